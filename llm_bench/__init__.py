@@ -1,0 +1,1 @@
+"""Compare vLLM engine modes."""

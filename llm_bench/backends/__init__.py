@@ -1,0 +1,1 @@
+"""Engines behind one interface. Nothing here imports torch or vLLM before `Backend.start`."""

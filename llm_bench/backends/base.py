@@ -1,0 +1,97 @@
+"""The interface that every engine implements."""
+
+from __future__ import annotations
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from llm_bench.errors import RunError
+from llm_bench.model import Model, fetch
+from llm_bench.records import Command, Reading, Reply, Request, now
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ALL_SHAPES = frozenset({"n", "logprobs", "prompt_logprobs"})
+PromptForm = Literal["ids", "text", "messages"]
+
+
+class EngineError(RunError):
+    """The engine failed to start, or died."""
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a scenario wants switched on before the engine starts."""
+
+    adapters: int = 0
+    adapter_rank: int = 0
+    sleep: bool = False
+    profile_dir: str | None = None
+
+
+class Backend(ABC):
+    """Reports what arrived and when. Every job yields exactly one `Reply`; a failed job is data, a dead engine raises.
+
+    The five abstract methods are enough. The constructor must be cheap: load in `start`.
+    """
+
+    commands: frozenset[type[Command]] = frozenset()  # what this engine, on this device, really does
+    shapes: frozenset[str] = frozenset()  # which of ALL_SHAPES it serves
+    prompt_form: PromptForm = "ids"
+    local = True  # the engine runs in this process tree, so local meters describe it
+    simulated = False
+    blocking = False  # `poll` computes, so a request that falls due meanwhile waits through no fault of the client
+    needs = Needs()
+
+    @abstractmethod
+    def start(self) -> Mapping[str, object]:
+        """Load the engine, and return its effective settings."""
+
+    @abstractmethod
+    def submit(self, id: int, job: Request | Command) -> None: ...
+
+    @abstractmethod
+    def poll(self, until: float) -> list[Reply]:
+        """Finished jobs. Returns at a completion, at the time `until`, or after one step of the engine."""
+
+    @abstractmethod
+    def cancel(self, id: int) -> None:
+        """End a request, whose reply then has the status `cancelled`. An unknown or finished id is ignored."""
+
+    @abstractmethod
+    def stop(self) -> None:
+        """Free everything. Idempotent, and safe after a failed start."""
+
+    def open_model(self) -> Model:
+        """The model's config and tokenizer. Called before `start`, so that downloads are not timed."""
+        name = getattr(self, "model", None)
+        return Model(fetch(name) if isinstance(name, str) else None)
+
+    def prepare(self, request: Request) -> Request:
+        """Do before the timed window what can be done then, such as encoding a body."""
+        return request
+
+    def expect(self, streams: int) -> None:  # noqa: B027 - optional
+        """Get ready for this many requests at once, just before a timed window."""
+
+    def why_not(self, command: type[Command]) -> str:
+        """Why a command is missing from `commands`."""
+        return f"this backend has no {command.kind} command"
+
+    def gpus(self) -> Sequence[str]:
+        """UUIDs of the GPUs that the started engine uses."""
+        return ()
+
+    def readings(self) -> list[Reading]:
+        """The engine's gauges since the last call. Called on both sides of each timed window."""
+        return []
+
+    def start_phases(self) -> Mapping[str, float]:
+        """Seconds that each part of `start` took."""
+        return {}
+
+
+def sleep_until(until: float) -> None:
+    time.sleep(max(0.0, until - now()))

@@ -1,0 +1,111 @@
+"""Typed options: a dataclass declares keys, defaults and limits once, and config nodes are checked against it."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import inspect
+import math
+import pkgutil
+import re
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+
+from llm_bench.errors import UsageError, describe
+
+T = TypeVar("T")
+
+Count = Annotated[int, msgspec.Meta(ge=1)]
+Whole = Annotated[int, msgspec.Meta(ge=0)]
+Positive = Annotated[float, msgspec.Meta(gt=0)]
+NonNegative = Annotated[float, msgspec.Meta(ge=0)]
+Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
+Text = Annotated[str, msgspec.Meta(min_length=1)]
+Counts = Count | Annotated[list[Count], msgspec.Meta(min_length=1)]
+Rates = Positive | Annotated[list[Positive], msgspec.Meta(min_length=1)]
+
+
+def each(value: T | list[T]) -> list[T]:
+    """The distinct values of a key that takes one value or a list."""
+    return list(dict.fromkeys(value)) if isinstance(value, list) else [value]
+
+
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in tree.items():
+        if isinstance(value, Mapping):
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
+
+
+def refuse_unknown(keys: Iterable[str], known: Iterable[str], prefix: str) -> None:
+    names = sorted(known)
+    for key in keys:
+        if key not in names:
+            close = difflib.get_close_matches(str(key), names, n=1)
+            hint = f"Did you mean {prefix}{close[0]}?" if close else f"The keys here are: {', '.join(names)}."
+            raise UsageError(f"unknown key {prefix}{key}. {hint}")
+
+
+def convert(keys: Mapping[str, Any], kind: type[T], prefix: str = "") -> T:
+    """Build the dataclass `kind`, or raise an error that names the key."""
+    _check_keys(keys, kind, prefix)
+    try:
+        return msgspec.convert(keys, kind)
+    except msgspec.ValidationError as error:
+        problem, _, place = str(error).partition(" - at `$.")
+        key = re.sub(r"\[.*|`", "", place)
+        if not key:
+            raise UsageError(f"{prefix.rstrip('.') or 'config'}: {problem}") from None
+        found = flatten(keys).get(key)
+        shown = f"={found!r}" if found is not None else ""
+        raise UsageError(f"bad value {prefix}{key}{shown}: {_expected(kind, key, problem)}") from None
+
+
+def _check_keys(keys: Mapping[str, Any], kind: type, prefix: str) -> None:
+    fields = {field.name: field.type for field in _struct(kind).fields}
+    refuse_unknown(keys, fields, prefix)
+    for name, value in keys.items():
+        inner = fields[name]
+        if isinstance(inner, msgspec.inspect.DataclassType) and isinstance(value, Mapping):
+            _check_keys(value, inner.cls, f"{prefix}{name}.")
+        if any(isinstance(v, float) and not math.isfinite(v) for v in (value if isinstance(value, list) else [value])):
+            raise UsageError(f"bad value {prefix}{name}={value}: expected a finite number")
+
+
+def _struct(kind: type) -> Any:
+    return msgspec.inspect.type_info(kind)
+
+
+def _expected(kind: type, key: str, problem: str) -> str:
+    info = _struct(kind)
+    for part in key.split("."):
+        info = next((field.type for field in getattr(info, "fields", ()) if field.name == part), None)
+    for option in getattr(info, "types", [info]):
+        if isinstance(option, msgspec.inspect.LiteralType):
+            return f"expected one of {', '.join(map(str, option.values))}"
+    return problem[0].lower() + problem[1:].replace("`", "")
+
+
+def instantiate(node: Mapping[str, Any], group: str) -> Any:
+    """Call a node's `_target_` with its other keys. `name` only labels the results."""
+    path = node["_target_"]
+    keys = {key: value for key, value in node.items() if key not in ("_target_", "name")}
+    try:
+        target = pkgutil.resolve_name(path)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise UsageError(
+            f"cannot import {group}._target_={path} ({describe(error)}). "
+            "Install its module, or put it in the working folder or beside the config."
+        ) from None
+    if isinstance(target, type) and dataclasses.is_dataclass(target):
+        return convert(keys, target, f"{group}.")
+    try:
+        inspect.signature(target).bind(**keys)
+    except TypeError as error:
+        raise UsageError(f"the keys under {group} do not fit {path}: {error}") from None
+    return target(**keys)

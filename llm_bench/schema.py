@@ -17,6 +17,9 @@ from llm_bench.errors import UsageError, describe
 
 T = TypeVar("T")
 
+# Keys of a node that are for the harness, and do not reach its target.
+LABELS = ("_target_", "name", "python")
+
 Count = Annotated[int, msgspec.Meta(ge=1)]
 Whole = Annotated[int, msgspec.Meta(ge=0)]
 Positive = Annotated[float, msgspec.Meta(gt=0)]
@@ -92,9 +95,9 @@ def _expected(kind: type, key: str, problem: str) -> str:
 
 
 def instantiate(node: Mapping[str, Any], group: str) -> Any:
-    """Call a node's `_target_` with its other keys. `name` only labels the results."""
+    """Call a node's `_target_` with its other keys."""
     path = node["_target_"]
-    keys = {key: value for key, value in node.items() if key not in ("_target_", "name")}
+    keys = {key: value for key, value in node.items() if key not in LABELS}
     try:
         target = pkgutil.resolve_name(path)
     except (ImportError, AttributeError, ValueError) as error:

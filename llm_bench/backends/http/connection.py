@@ -1,0 +1,200 @@
+"""HTTP/1.1 connections to one server: as many as there are requests, kept alive, never retried."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import errno
+import os
+import resource
+import ssl
+from base64 import b64encode
+from collections.abc import Callable, Mapping
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+import httptools
+import msgspec
+
+from llm_bench.backends.base import EngineError
+from llm_bench.records import now
+
+# Servers close idle connections, vLLM after 5 s. A request that raced such a close would fail through our fault.
+_IDLE_S = 2.0
+_LOCAL_LIMITS = {errno.EMFILE: "open files", errno.ENFILE: "open files", errno.EADDRNOTAVAIL: "local ports"}
+
+
+class Exchange:
+    """One request and its answer. This base keeps the body whole."""
+
+    def __init__(self, ended: Callable[[str], None]) -> None:
+        self.ended = ended
+        self.link: Connection | None = None
+        self.closed = False
+        self.status = 0
+        self.body = bytearray()
+
+    def on_sent(self, time: float) -> None: ...
+
+    def on_body(self, piece: bytes, time: float) -> None:
+        self.body += piece
+
+    def close(self, error: str = "") -> None:
+        if not self.closed:
+            self.closed = True
+            self.ended(error)
+
+    def abort(self, error: str) -> None:
+        self.close(error)
+        if self.link:
+            self.link.transport.abort()
+
+
+class Connection(asyncio.Protocol):
+    transport: asyncio.Transport
+
+    def __init__(self, pool: Pool) -> None:
+        self.pool = pool
+        self.parser = httptools.HttpResponseParser(self)  # type: ignore[arg-type]
+        self.exchange: Exchange | None = None
+        self.received = 0.0
+
+    def send(self, message: bytes, exchange: Exchange) -> None:
+        self.exchange, exchange.link = exchange, self
+        exchange.on_sent(now())
+        self.transport.write(message)
+
+    def connection_made(self, transport: Any) -> None:
+        self.transport = transport
+        self.pool.open.add(self)
+
+    def data_received(self, data: bytes) -> None:
+        self.received = now()
+        try:
+            self.parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
+            if self.exchange:
+                self.exchange.close(f"not a valid HTTP answer: {error.__context__ or error}")
+            self.transport.abort()
+
+    def on_headers_complete(self) -> None:
+        if self.exchange:
+            self.exchange.status = self.parser.get_status_code()
+
+    def on_body(self, piece: bytes) -> None:
+        if self.exchange:
+            self.exchange.on_body(piece, self.received)
+
+    def on_message_complete(self) -> None:
+        exchange = self.exchange
+        if exchange is None or exchange.status < 200:
+            return
+        self.exchange = exchange.link = None
+        if self.parser.should_keep_alive():
+            self.pool.idle[self] = self.received
+        else:
+            self.transport.close()
+        exchange.close()
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self.pool.open.discard(self)
+        self.pool.idle.pop(self, None)
+        if self.exchange:
+            self.exchange.close("the connection closed before the answer ended" + (f": {error}" if error else ""))
+        self.exchange = None
+
+
+class Pool:
+    def __init__(self, base_url: str, headers: Mapping[str, str], loop: asyncio.AbstractEventLoop) -> None:
+        url = urlsplit(base_url)
+        self.loop = loop
+        self.host, self.port = url.hostname or "", url.port or (443 if url.scheme == "https" else 80)
+        self.tls = ssl.create_default_context() if url.scheme == "https" else None
+        authority = url.netloc.rpartition("@")[2]
+        path = url.path.rstrip("/")
+        self.root = path.removesuffix("/v1")
+        self.query = url.query
+        self.name = f"{url.scheme}://{authority}{path}"
+        fields = {"host": authority, "content-type": "application/json", "user-agent": "llm-bench"}
+        if url.username:
+            login = f"{unquote(url.username)}:{unquote(url.password or '')}"
+            fields["authorization"] = f"Basic {b64encode(login.encode()).decode()}"
+        fields |= {name.lower(): value for name, value in headers.items()}
+        self._fields = "".join(f"{name}: {value}\r\n" for name, value in fields.items())
+        self.open: set[Connection] = set()
+        self.idle: dict[Connection, float] = {}
+        self._connecting: set[asyncio.Task[None]] = set()
+        self.on_limit: Callable[[EngineError], None] = lambda error: None
+
+    def head(self, method: str, route: str) -> bytes:
+        """A request up to the headers that change from one to the next."""
+        query = self.query and f"{'&' if '?' in route else '?'}{self.query}"
+        return f"{method} {self.root}{route}{query} HTTP/1.1\r\n{self._fields}".encode()
+
+    def send(self, message: bytes, exchange: Exchange) -> None:
+        while self.idle:
+            link, since = self.idle.popitem()
+            if now() - since < _IDLE_S and not link.transport.is_closing():
+                return link.send(message, exchange)
+            link.transport.abort()
+        task = self.loop.create_task(self._connect_and_send(message, exchange))
+        self._connecting.add(task)
+        task.add_done_callback(self._connecting.discard)
+
+    async def _connect(self) -> Connection:
+        try:
+            return (await self.loop.create_connection(lambda: Connection(self), self.host, self.port, ssl=self.tls))[1]
+        except OSError as error:
+            if what := _LOCAL_LIMITS.get(error.errno or 0):
+                limit = f" (ulimit -n is {resource.getrlimit(resource.RLIMIT_NOFILE)[0]})" * (what == "open files")
+                message = f"the client ran out of {what} at {len(self.open)} connections{limit}"
+                self.on_limit(EngineError(f"{message}. Raise that limit, or lower the load."))
+            raise
+
+    async def _connect_and_send(self, message: bytes, exchange: Exchange) -> None:
+        try:
+            link = await self._connect()
+        except OSError as error:
+            cause = os.strerror(error.errno) if isinstance(error, ConnectionError) and error.errno else error
+            return exchange.close(f"cannot connect to {self.name}: {cause}")
+        if exchange.closed:
+            self.idle[link] = now()
+        else:
+            link.send(message, exchange)
+
+    async def fill(self, count: int) -> None:
+        """Have `count` fresh idle connections, so that handshakes stay out of the timed window."""
+        for link, since in list(self.idle.items()):
+            if now() - since > _IDLE_S / 2:
+                del self.idle[link]
+                link.transport.abort()
+        # A few at a time, so as not to overflow the server's accept queue. The requests report any failure.
+        for missing in range(count - len(self.idle), 0, -64):
+            attempts = (asyncio.wait_for(self._connect(), 5) for _ in range(min(missing, 64)))
+            results = await asyncio.gather(*attempts, return_exceptions=True)
+            self.idle |= {link: now() for link in results if isinstance(link, Connection)}
+            if any(isinstance(result, BaseException) for result in results):
+                break
+
+    async def call(self, method: str, route: str, body: Any = None) -> tuple[int, bytes]:
+        """One plain request. Raises ConnectionError if no answer comes."""
+        data = b"" if body is None else msgspec.json.encode(body)
+        ended: asyncio.Future[str] = self.loop.create_future()
+        exchange = Exchange(lambda error: None if ended.done() else ended.set_result(error))
+        self.send(b"%bcontent-length: %d\r\n\r\n%b" % (self.head(method, route), len(data), data), exchange)
+        try:
+            if error := await ended:
+                raise ConnectionError(error)
+        finally:
+            exchange.abort("cancelled")
+        return exchange.status, bytes(exchange.body)
+
+    def close(self) -> None:
+        for link in list(self.open):
+            link.transport.abort()
+
+
+def raise_file_limit() -> None:
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (1 << 20 if hard == resource.RLIM_INFINITY else hard, hard))

@@ -1,0 +1,49 @@
+"""Everything that differs between the supported versions of vLLM."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+# Keep in step with the `vllm` extra in pyproject.toml.
+OLDEST, NEWEST = (0, 32), (0, 35)
+
+
+def version_warning(version: str) -> str | None:
+    found = tuple(int(part) for part in re.findall(r"\d+", version)[:2])
+    if OLDEST <= found <= NEWEST:
+        return None
+    return (
+        f"vLLM {version} is outside the supported range, {OLDEST[0]}.{OLDEST[1]} to {NEWEST[0]}.{NEWEST[1]}. "
+        "It may fail, or be measured wrongly."
+    )
+
+
+class KvCacheHooks:
+    """How a worker describes its cache: 0.32 asks for specs, 0.35 for layer configs."""
+
+    def attention_layers(self) -> dict[str, dict[str, Any]]:
+        raise NotImplementedError
+
+    def get_kv_cache_spec(self) -> dict[str, Any]:
+        from vllm.v1.kv_cache_interface import FullAttentionSpec
+
+        return {name: FullAttentionSpec(**shape) for name, shape in self.attention_layers().items()}
+
+    def get_kv_cache_layer_configs(self) -> dict[str, Any]:
+        from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+        from vllm.v1.kv_cache_interface import AttentionSpec
+
+        layers = self.attention_layers().items()
+        return {name: FullAttentionManager.layer_config(AttentionSpec(**shape)) for name, shape in layers}
+
+
+def cache_tokens(vllm_config: Any, kv_cache_config: Any) -> int | None:
+    """Tokens that the KV cache holds. Layers of several kinds share blocks in ways that only vLLM can count."""
+    groups = kv_cache_config.kv_cache_groups
+    if len(groups) == 1:
+        return int(kv_cache_config.num_blocks * vllm_config.cache_config.block_size)
+    from vllm.v1.core import kv_cache_utils
+
+    capacity = getattr(kv_cache_utils, "get_kv_cache_capacity", None)
+    return int(capacity(vllm_config, kv_cache_config)[0]) if capacity and groups else None

@@ -1,0 +1,9 @@
+"""vLLM's platform plugin entry point. vLLM imports it in every process, so it imports nothing and is inert."""
+
+import os
+
+SIMULATED_ENV = "LLM_BENCH_SIMULATED"
+
+
+def platform() -> str | None:
+    return "llm_bench.backends.vllm.simulated.SimulatedPlatform" if os.environ.get(SIMULATED_ENV) else None

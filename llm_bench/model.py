@@ -25,6 +25,10 @@ _SMALL_PATTERNS = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 
 
+class RefusedConversation(UsageError):
+    """The chat template does not take these roles in this order."""
+
+
 def fetch(name: str, *, weights: bool = False, revision: str | None = None, token: Any = None) -> Path:
     """The folder that holds the model. A complete cached copy is used without touching the network."""
     path = Path(name).expanduser()
@@ -153,4 +157,4 @@ class Model:
         try:
             return str(self._wrapper.apply_chat_template(messages, tokenize=False, add_generation_prompt=True))
         except TemplateError as error:
-            raise UsageError(f"the model's chat template refuses a conversation: {error}") from None
+            raise RefusedConversation(f"the model's chat template refuses a conversation: {error}") from None

@@ -159,6 +159,88 @@ class Reply:
         return self
 
 
+@dataclass(slots=True)
+class Done:
+    """A finished job: the reply, beside what was asked and when it was due. The prompt is not kept."""
+
+    reply: Reply
+    due: float
+    held_s: float = 0.0  # spent waiting for one of the client's own slots
+    probe: bool = False
+    command: Command | None = None
+    input_len: int | None = None
+    output_len: int | None = None  # None where the model may stop early
+    samples: int = 1
+    planned_cached: int | None = None
+    adapter: str | None = None
+    conversation: int | None = None
+
+    @classmethod
+    def of(cls, job: Request | Command, reply: Reply, due: float, held_s: float, probe: bool) -> Done:
+        if isinstance(job, Command):
+            return cls(reply, due, held_s, probe, job)
+        samples = job.sampling.n
+        exact = job.output_len * samples if job.sampling.ignore_eos else None
+        asked = job.input_len, exact, samples, job.planned_cached, job.adapter, job.conversation
+        return cls(reply, due, held_s, probe, None, *asked)
+
+    @property
+    def first(self) -> float | None:
+        return self.reply.times[0] if self.reply.times else None
+
+    @property
+    def end(self) -> float:
+        """The last chunk that carried a token, or for a failure the moment it was known."""
+        reply = self.reply
+        return reply.times[-1] if reply.times and reply.status == "ok" else reply.done
+
+    @property
+    def tpot(self) -> float | None:
+        """Seconds a token after the first chunk. Samples of one prompt run side by side, so their spans add up."""
+        reply = self.reply
+        if not reply.times:
+            return None
+        if reply.choices:
+            last = dict(zip(reply.choices, reply.times, strict=True))
+            first = {choice: reply.choices.index(choice) for choice in last}
+            span_s = sum(last[choice] - reply.times[index] for choice, index in first.items())
+            tokens = reply.output_tokens - sum(reply.counts[index] for index in first.values())
+        else:
+            span_s, tokens = reply.times[-1] - reply.times[0], reply.output_tokens - reply.counts[0]
+        return span_s / tokens if tokens > 0 and len(reply.times) > self.samples else None
+
+
+@dataclass
+class Window:
+    """One timed span, and the jobs that finished in it."""
+
+    start: float
+    end: float = 0.0
+    load: str = ""
+    slots: int | None = None
+    done: list[Done] = field(default_factory=list)
+    stopped: bool = False  # given up before its plan was through
+    client_cpu_s: float | None = None
+
+    @property
+    def requests(self) -> list[Done]:
+        return [done for done in self.done if not done.command]
+
+    @property
+    def commands(self) -> list[Done]:
+        return [done for done in self.done if done.command]
+
+
+class Fact(NamedTuple):
+    """A figure that only a scenario can know. With no `value`, `note` says why."""
+
+    metric: str
+    unit: str
+    value: float | None
+    phase: str = ""
+    note: str = ""
+
+
 class Reading(NamedTuple):
     """One sample of a meter. Energy is cumulative. A `value` of None says that the meter failed, and `note` why."""
 

@@ -43,6 +43,7 @@ class Exchange:
         if not self.closed:
             self.closed = True
             self.ended(error)
+            del self.ended  # it may point back here, and the collector rests during a trial
 
     def abort(self, error: str) -> None:
         self.close(error)

@@ -1,0 +1,1 @@
+"""What to measure. A scenario is a dataclass of its config keys, with a `measure` method."""

@@ -104,7 +104,9 @@ class Bench:
 
     def run(self, plan: Plan, before: Callable[[], None] = lambda: None) -> Window:
         """Drive a plan without storing it."""
-        return drive(self.backend, plan, self._ids, self.timeout_s, lambda done: self.emit("progress", done=done), before)
+        return drive(
+            self.backend, plan, self._ids, self.timeout_s, lambda done: self.emit("progress", done=done), before
+        )
 
     def command(self, command: Command) -> Any:
         """Run a command outside any trial, and return its result."""
@@ -148,7 +150,9 @@ class Bench:
             for done in window.commands:
                 if done.command and done.reply.status != "ok":
                     about = " ".join(str(vars(done.command).get(key) or "") for key in ("adapter", "path")).strip()
-                    raise RunError(f"the {done.command.kind} command failed{about and f' for {about}'}: {done.reply.error}")
+                    raise RunError(
+                        f"the {done.command.kind} command failed{about and f' for {about}'}: {done.reply.error}"
+                    )
             facts = list(conclude(window) or ())
         except BenchError:
             self.files.add_trial("invalid", point, window)

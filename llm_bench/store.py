@@ -112,7 +112,17 @@ class RunFiles:
         planned = done.input_len, done.output_len, done.planned_cached, done.samples, int(done.probe)
         version = next(version for since, version in reversed(self._versions) if since <= (reply.sent or done.due))
         tags = reply.replica, done.adapter, done.conversation, version
-        return trial, reply.id, *times, reply.status, reply.error and self._scrub(reply.error), *counts, *how, *planned, *tags
+        return (
+            trial,
+            reply.id,
+            *times,
+            reply.status,
+            reply.error and self._scrub(reply.error),
+            *counts,
+            *how,
+            *planned,
+            *tags,
+        )
 
     def _command_row(self, trial: int, done: Done) -> Sequence[Any]:
         assert done.command

@@ -76,7 +76,9 @@ def inspect(config: Mapping[str, Any], path: str, name: str) -> Adapter:
             layer, module, side = parts.groups()
             width = shape[1] if side == "A" else shape[0]
             if int(layer) >= config.get("num_hidden_layers", 1 << 30):
-                raise UsageError(f"the adapter {path} is for another model: it has layer {layer}, and the model does not")
+                raise UsageError(
+                    f"the adapter {path} is for another model: it has layer {layer}, and the model does not"
+                )
             if module in shapes and width != (wanted := shapes[module][side == "B"]):
                 raise UsageError(f"the adapter {path} is for another model: {key} is {width} wide, not {wanted}")
     return Adapter(name, folder, rank)

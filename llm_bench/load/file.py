@@ -151,11 +151,15 @@ class File(Workload):
         if not any_usable:
             raise UsageError(f"{self.path} has no usable row: {'; '.join(note[2] for note in self.notes())}")
 
-    def _turn(self, prompter: Prompter, index: int, turns: list[Turn], asked: list[Request], past: list[Message]) -> Task:
+    def _turn(
+        self, prompter: Prompter, index: int, turns: list[Turn], asked: list[Request], past: list[Message]
+    ) -> Task:
         def follow(reply: Reply) -> Task:
             history = [*past, {"role": "assistant", "content": prompter.text_of(reply)}, *turns[1].messages]
             prompt, size = (history, None) if prompter.form == "messages" else prompter.from_messages(history)
-            task = self._turn(prompter, index, turns[1:], [Request(prompt, asked[1].output_len, size), *asked[2:]], history)
+            task = self._turn(
+                prompter, index, turns[1:], [Request(prompt, asked[1].output_len, size), *asked[2:]], history
+            )
             task.due_s = self.think_s
             return task
 

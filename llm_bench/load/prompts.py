@@ -102,7 +102,9 @@ class Prompter:
     def continued(self, prompt: Any, reply: Reply, units: list[Any]) -> Any:
         """The next turn's prompt: the history, the real reply, and new units."""
         if self.form == "ids":
-            said = reply.token_ids if reply.token_ids is not None else self.model.encode(reply.text or "", special=False)
+            said = (
+                reply.token_ids if reply.token_ids is not None else self.model.encode(reply.text or "", special=False)
+            )
             return [*prompt, *said, *units]
         if self.form == "text":
             return f"{prompt}{self.text_of(reply)} {' '.join(units)}"

@@ -45,7 +45,9 @@ class Synthetic(Workload):
         return [{"input_len": i, "output_len": o} for i in each(self.input_len) for o in each(self.output_len)]
 
     def _longest(self, mean: int, spread: float) -> int:
-        return math.ceil(mean * (1 + spread * {"uniform": math.sqrt(3), "normal": 4, "lognormal": 8}[self.distribution]))
+        return math.ceil(
+            mean * (1 + spread * {"uniform": math.sqrt(3), "normal": 4, "lognormal": 8}[self.distribution])
+        )
 
     def check(self, max_len: int) -> None:
         prompt = self._longest(max(each(self.input_len)), self.input_spread)

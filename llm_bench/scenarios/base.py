@@ -99,4 +99,6 @@ def note_reuse(bench: Bench) -> None:
     """Say that a file's rows are sent more than once."""
     cleared = ResetCache in bench.backend.commands
     detail = "the cache is reset between trials" if cleared else "an engine with a prefix cache may remember them"
-    bench.finding("rows_reused", "info" if cleared else "warning", f"the file's rows are sent in several trials; {detail}")
+    bench.finding(
+        "rows_reused", "info" if cleared else "warning", f"the file's rows are sent in several trials; {detail}"
+    )

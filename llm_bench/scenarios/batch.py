@@ -68,7 +68,9 @@ class Batch(Scenario):
                     yield batch
                 note_reuse(bench)
 
-    def _repeat_for_energy(self, bench: Bench, shape: Shape, point: Point, windows: list[Window], need_s: float) -> None:
+    def _repeat_for_energy(
+        self, bench: Bench, shape: Shape, point: Point, windows: list[Window], need_s: float
+    ) -> None:
         """Sensors step about every 100 ms, so a phase that is too short to read is run back to back."""
         if any(done.first is None for window in windows for done in window.done):
             return

@@ -51,7 +51,10 @@ def search(passes: Callable[[float], bool], rate: float, precision: float, probe
     if not passed:
         return None, f"no rate met the SLOs, down to {missed:.3g} requests/s"
     above = "" if missed == math.inf else f" and {missed:.3g} missed"
-    return None, f"not settled in {probes} probes: {max(passed):.3g} requests/s passed{above}. Raise scenario.max_probes."
+    return (
+        None,
+        f"not settled in {probes} probes: {max(passed):.3g} requests/s passed{above}. Raise scenario.max_probes.",
+    )
 
 
 def queue_grows(requests: list[Done]) -> bool:
@@ -99,7 +102,9 @@ class Capacity(Scenario):
         warm_up(bench, shape, self.warmup, self.warmup)
         numbers = itertools.count(1)
         first = self.rate or self._estimate(bench, shape)
-        rate, why = search(lambda r: self._probe(bench, shape, r, next(numbers)), first, self.precision, self.max_probes)
+        rate, why = search(
+            lambda r: self._probe(bench, shape, r, next(numbers)), first, self.precision, self.max_probes
+        )
         facts = [Fact("max_rate", "requests/s", rate, note=why), Fact("probes", "count", next(numbers) - 1)]
         bench.files.add_trial("result", {"arrival": self.arrival, **shape}, Window(now(), now()), facts)
         if rate is None:

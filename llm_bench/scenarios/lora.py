@@ -63,7 +63,8 @@ class Lora(Scenario):
             raise RunError("scenario.trainer needs PEFT. Run: pip install 'llm-bench[train]'")
         config, ranks = bench.model.config, self.rank if isinstance(self.rank, list) else [self.rank]
         self._adapters = [
-            adapters.inspect(config, path, f"adapter{index}-{Path(path).name}") for index, path in enumerate(self.adapters)
+            adapters.inspect(config, path, f"adapter{index}-{Path(path).name}")
+            for index, path in enumerate(self.adapters)
         ] or [
             adapters.generate(config, self.scratch / f"adapter{index}", ranks[index % len(ranks)], index)
             for index in range(self.num_adapters)
@@ -133,7 +134,9 @@ class Lora(Scenario):
 
             def conclude(window: Window, name: str = name, stale: Any = stale) -> None:
                 if self._prove(bench, window, name) == stale:
-                    raise RunError(f"after the swap to {name}, a greedy probe still gives the previous adapter's output")
+                    raise RunError(
+                        f"after the swap to {name}, a greedy probe still gives the previous adapter's output"
+                    )
 
             bench.trial(background.around(jobs, swap), {"operation": "swap", "rank": adapter.rank}, conclude=conclude)
             previous = name, index
@@ -164,7 +167,9 @@ class Lora(Scenario):
             detail = "every trained version differs from the base model, but a greedy probe cannot tell them apart"
             bench.finding("versions_alike", "warning", detail)
 
-    def _sample(self, bench: Bench, background: Background, name: str, old: Any, seconds: dict[str, float]) -> list[Any]:
+    def _sample(
+        self, bench: Bench, background: Background, name: str, old: Any, seconds: dict[str, float]
+    ) -> list[Any]:
         """Swap a trained adapter in and generate with it: the second half of a cycle."""
         rank, output = self._adapters[0].rank, []
         jobs = [LoadAdapter(name, str(self.scratch / name)), *([UnloadAdapter(old)] if old else [])]
@@ -173,7 +178,9 @@ class Lora(Scenario):
         def conclude(window: Window) -> list[Fact]:
             output.extend(self._prove(bench, window, name))
             parts = seconds | {"swap": swap.end - swap.start, "generate": window.end - window.start}
-            return [Fact("cycle_time", "s", value, phase) for phase, value in (parts | {"": sum(parts.values())}).items()]
+            return [
+                Fact("cycle_time", "s", value, phase) for phase, value in (parts | {"": sum(parts.values())}).items()
+            ]
 
         tasks = batch_of(bench, background.shape, self.concurrency, name, warm=True).tasks
         plan = Plan(_using(tasks, [name] * self.concurrency))

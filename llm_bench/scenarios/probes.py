@@ -19,7 +19,9 @@ def probe(bench: Bench, adapter: str | None = None, index: int = 0, output_len: 
     """A short greedy request that is the same every time."""
     prompter = bench.prompter
     prompt = prompter.from_units(prompter.draw(0, [index], _TOKENS))
-    return Request(prompt, output_len, _TOKENS if prompter.exact else None, planned_cached=None, adapter=adapter, keep_output=True)
+    return Request(
+        prompt, output_len, _TOKENS if prompter.exact else None, planned_cached=None, adapter=adapter, keep_output=True
+    )
 
 
 def greedy_output(bench: Bench, adapter: str | None = None) -> list[Any]:

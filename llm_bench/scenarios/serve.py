@@ -89,4 +89,6 @@ class Serve(Scenario):
         sent, last_s = len(window.done), max((done.due for done in window.done), default=0) - window.start
         if ran_out and ((count and sent < count) or (self.duration_s and last_s < 0.9 * self.duration_s)):
             asked = f"{count} requests" if count and sent < count else f"{self.duration_s:g} s"
-            bench.finding("too_few_rows", "warning", f"the file gave {sent} request(s), fewer than the {asked} asked for")
+            bench.finding(
+                "too_few_rows", "warning", f"the file gave {sent} request(s), fewer than the {asked} asked for"
+            )

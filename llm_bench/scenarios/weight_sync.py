@@ -44,7 +44,9 @@ class WeightSync(Scenario):
         for transport in each(self.transport):
             name = self._weights.join() if transport == "broadcast" else transport
             if name == "gloo" and bench.backend.gpus():
-                bench.finding("no_spare_gpu", "warning", "NCCL needs a GPU that the engine leaves free, so gloo is used")
+                bench.finding(
+                    "no_spare_gpu", "warning", "NCCL needs a GPU that the engine leaves free, so gloo is used"
+                )
             for _ in range(self.iterations):
                 self._sync(bench, background, name)
 

@@ -16,7 +16,9 @@ class Weights:
         if model.folder is None or "quantization_config" in model.config:
             raise Unsupported("new weights can be made only for a model with a config that is not quantised")
         self.bench, self.scratch, self.version = bench, scratch, 0
-        self.sender = Helper("sender", "llm_bench.load.sender.Sender", model.folder, model.trust_remote_code, checkpoint)
+        self.sender = Helper(
+            "sender", "llm_bench.load.sender.Sender", model.folder, model.trust_remote_code, checkpoint
+        )
 
     def join(self) -> str:
         """Put the sender and every worker in one group, and return its transport."""
@@ -24,7 +26,9 @@ class Weights:
         if bench.settings.get("data_parallel_size", 1) > 1:
             raise Unsupported("a broadcast cannot reach data-parallel engines. Use backend.replicas.")
         size = 1 + len(bench.command(Checksum()))
-        group = JoinGroup(str(self.scratch / "group"), size, self.sender.call("pick_transport", list(bench.backend.gpus())))
+        group = JoinGroup(
+            str(self.scratch / "group"), size, self.sender.call("pick_transport", list(bench.backend.gpus()))
+        )
         self.sender.begin("join", group.path, group.size, group.transport)
         bench.command(group)
         self.sender.result()

@@ -99,7 +99,9 @@ class HttpBackend(LoopBackend):
         stream = Stream(reply, job, self._ended)
         self._streams[id] = stream, index
         self._in_flight[index] += 1
-        self.pools[index].send(b"%b%d\r\ncontent-length: %d\r\n\r\n%b" % (self._heads[index], id, len(body), body), stream)
+        self.pools[index].send(
+            b"%b%d\r\ncontent-length: %d\r\n\r\n%b" % (self._heads[index], id, len(body), body), stream
+        )
 
     def _ended(self, reply: Reply) -> None:
         self._in_flight[self._streams.pop(reply.id)[1]] -= 1

@@ -170,7 +170,10 @@ class VllmBackend(Backend):
         for key in ("weights_bytes", "kv_cache_bytes"):
             sizes = [worker[key] for worker in self._workers]
             settings[key] = None if None in sizes else sum(sizes)
-        return settings | {"core": self.options.core, "thread_binding": self.environment().get("VLLM_CPU_OMP_THREADS_BIND")}
+        return settings | {
+            "core": self.options.core,
+            "thread_binding": self.environment().get("VLLM_CPU_OMP_THREADS_BIND"),
+        }
 
     def gpus(self) -> Sequence[str]:
         return sorted({worker["gpu"] for worker in self._workers if worker["gpu"]})

@@ -189,7 +189,9 @@ class ServerBackend(HttpBackend, VllmBackend):
                 await self._everywhere("/v1/unload_lora_adapter", {"lora_name": name})
             case records.ListAdapters():
                 lists = await self._everywhere("/v1/models", method="GET")
-                return sorted(set.intersection(*({m["id"] for m in found["data"] if m.get("parent")} for found in lists)))
+                return sorted(
+                    set.intersection(*({m["id"] for m in found["data"] if m.get("parent")} for found in lists))
+                )
             case records.Sleep(level):
                 await self._everywhere(f"/sleep?level={level}")
             case records.Wake(part):

@@ -62,7 +62,9 @@ def _records(source: Source) -> Iterator[tuple[int, Any]]:
 def _check_depth(value: Any, line: int) -> None:
     level = [value]
     for _ in range(MAX_DEPTH):
-        children = (item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list))
+        children = (
+            item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)
+        )
         level = [child for group in children for child in group if isinstance(child, dict | list)]
     if level:
         raise FileError(_TOO_DEEP, line)

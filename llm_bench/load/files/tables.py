@@ -82,7 +82,10 @@ def read_table(source: Source, header: Header, rows: Rows) -> None:
             if prompt is None:
                 if end > line:
                     _refuse_swallowed_rows(cells, header.separator, line)
-                sizes = length(cells[at["input"]], columns["input"], line), length(cells[at["output"]], columns["output"], line)
+                sizes = (
+                    length(cells[at["input"]], columns["input"], line),
+                    length(cells[at["output"]], columns["output"], line),
+                )
                 rows.add(line, when, *sizes, None if blocks is None else block_ids(cells[blocks], line))
             elif not any(cells) or [cell.strip() for cell in cells] == names:
                 raise FileError("not a row", line)

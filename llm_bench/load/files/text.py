@@ -57,7 +57,9 @@ class Source:
         with self.open() as file:
             head = file.read(_HEAD)
         if "\0" in head:
-            raise FileError("holds NUL characters, so it is damaged or not text", head.partition("\0")[0].count("\n") + 1)
+            raise FileError(
+                "holds NUL characters, so it is damaged or not text", head.partition("\0")[0].count("\n") + 1
+            )
         return head
 
     def lines(self) -> Iterator[str]:

@@ -1,0 +1,31 @@
+"""Service-level objectives, and the one definition of meeting them."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from llm_bench.records import Done
+from llm_bench.schema import Positive
+
+
+@dataclass(frozen=True)
+class Slo:
+    ttft: Positive | None = None
+    tpot: Positive | None = None
+    e2e_latency: Positive | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self.ttft or self.tpot or self.e2e_latency)
+
+    def met(self, ok: Any, ttft: Any, tpot: Any, e2e_latency: Any) -> Any:
+        """For single values or arrays. A reply of one chunk has no TPOT, and so cannot miss it."""
+        prompt = np.logical_and(ttft <= (self.ttft or math.inf), e2e_latency <= (self.e2e_latency or math.inf))
+        return ok & prompt & np.logical_not(tpot > (self.tpot or math.inf))
+
+    def met_by(self, done: Done) -> bool:
+        ttft = math.nan if done.first is None else done.first - done.due
+        return bool(self.met(done.reply.status == "ok", ttft, done.tpot or math.nan, done.end - done.due))

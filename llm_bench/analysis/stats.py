@@ -1,0 +1,78 @@
+"""Intervals and verdicts. The unit is the launch: requests inside one are not independent."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy.special import stdtrit
+
+FALSE_ALARMS = 0.01  # for a whole gate
+_MOST_LAUNCHES = 1000
+
+
+def half_width(error: Any, freedom: Any, tail: float = 0.025) -> Any:
+    return stdtrit(freedom, 1 - tail) * error
+
+
+@dataclass(frozen=True)
+class Ratio:
+    """Candidate over base, as a logarithm, with its standard error. With one launch the error is NaN."""
+
+    log: float
+    error: float
+    freedom: float
+    launches: int
+
+    @property
+    def value(self) -> float:
+        return math.exp(self.log)
+
+    def interval(self, tail: float = 0.025) -> tuple[float, float]:
+        reach = float(half_width(self.error, self.freedom, tail))
+        low, high = np.exp(np.clip([self.log - reach, self.log + reach], -700, 700))
+        return float(low), float(high)
+
+
+def ratio(base: Sequence[float], candidate: Sequence[float], paired: bool) -> Ratio:
+    """A paired t interval, or Welch's, on the logarithms."""
+    a, b = np.log(base), np.log(candidate)
+    log, launches = float(b.mean() - a.mean()), min(len(a), len(b))
+    if launches < 2:
+        return Ratio(log, math.nan, math.nan, launches)
+    if paired:
+        return Ratio(log, float((b - a).std(ddof=1)) / math.sqrt(launches), launches - 1, launches)
+    va, vb = float(a.var(ddof=1)) / len(a), float(b.var(ddof=1)) / len(b)
+    freedom = (va + vb) ** 2 / (va**2 / (len(a) - 1) + vb**2 / (len(b) - 1)) if va + vb else launches - 1
+    return Ratio(log, math.sqrt(va + vb), freedom, launches)
+
+
+def verdict(found: Ratio, higher_is_better: bool, tolerance: float, tests: int) -> str:
+    """`pass` if the 95% interval is within the tolerance, and `regression` if it is beyond it.
+
+    A regression must also differ from no change at 1% over all `tests` (Bonferroni), which bounds false alarms.
+    A pass needs no such allowance, since the gate passes only if every test does.
+    """
+    worse = -found.log if higher_is_better else found.log
+    limit = -math.log1p(-tolerance) if higher_is_better else math.log1p(tolerance)
+    reach = half_width(found.error, found.freedom)
+    if worse + reach <= limit:
+        return "pass"
+    if worse - reach > limit and worse > half_width(found.error, found.freedom, FALSE_ALARMS / tests):
+        return "regression"
+    return "inconclusive"
+
+
+def more_launches(found: Ratio, higher_is_better: bool, tolerance: float, tests: int) -> int | None:
+    """About how many more a side would settle it, if the ratio and the noise stay as seen. None if over a thousand."""
+    if found.launches < 2:
+        return 4  # nothing is known of the noise yet
+    for total in range(found.launches + 1, _MOST_LAUNCHES):
+        error = found.error * math.sqrt(found.launches / total)
+        freedom = found.freedom * (total - 1) / (found.launches - 1)
+        if verdict(Ratio(found.log, error, freedom, total), higher_is_better, tolerance, tests) != "inconclusive":
+            return total - found.launches
+    return None

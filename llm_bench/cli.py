@@ -1,0 +1,177 @@
+"""The command line: Hydra's flags for a run, and the subcommands."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from llm_bench import __version__
+from llm_bench.errors import BenchError, UsageError
+
+_MORE = """\
+examples:
+  llm-bench --config-name quickstart             vLLM offline against online, on a CPU or a GPU
+  llm-bench --config-name modes                  all three modes, five launches each
+  llm-bench --config-name overhead               the engine's own cost, on a simulated device
+  llm-bench backend=openai backend.base_url=http://127.0.0.1:8000 scenario=serve
+  llm-bench -m backend.serving_mode=offline,online,server repeat='range(5)'
+
+groups (see their keys with --cfg job):
+  backend    vllm, transformers, openai
+  scenario   batch, serve, capacity, lora, weight_sync, sleep, startup
+  workload   synthetic, file
+
+subcommands (each has --help):
+  report DIR                rebuild the tables and report.html from the raw files
+  compare BASE CANDIDATE    the regression gate; or: compare DIR --by KEY
+  workload FILE             print a dataset's or trace's requests as CSV
+  doctor                    what this machine can run and measure
+
+exit status: 0 done, 1 a failed run or a regression, 2 bad usage or input, 3 inconclusive
+"""
+
+
+def _run(argv: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser(
+        "llm-bench",
+        description="Compare vLLM's engine modes, and catch performance regressions. A Hydra application.",
+        epilog=_MORE,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="Hydra overrides")
+    parser.add_argument(
+        "--config-name", "-cn", default="default", metavar="NAME", help="a packaged config, or your own"
+    )
+    parser.add_argument("--config-dir", "-cd", metavar="DIR", help="the folder of your own configs")
+    parser.add_argument("--multirun", "-m", action="store_true", help="sweep the keys that have several values")
+    parser.add_argument("--cfg", "-c", choices=["job", "hydra"], help="print the config, and run nothing")
+    parser.add_argument("--resolve", action="store_true", help=argparse.SUPPRESS)  # Hydra's flag; --cfg always does
+    parser.add_argument("--version", action="version", version=f"llm-bench {__version__}")
+    args = parser.parse_intermixed_args(argv)
+    for override in args.overrides:
+        if "=" not in override and not override.startswith("~"):
+            raise UsageError(f"{override} is neither KEY=VALUE nor one of the subcommands {', '.join(SUBCOMMANDS)}")
+    from llm_bench.compose import as_yaml, compose
+
+    sweep = compose(args.config_name, args.config_dir, args.overrides, args.multirun)
+    if args.cfg:
+        print(as_yaml(sweep, args.cfg), end="")
+        return 0
+    from llm_bench.sweep import run_sweep
+
+    results = run_sweep(sweep)
+    from llm_bench.analysis.overview import as_console_text
+
+    print(as_console_text(results))
+    ours = results.runs[results.runs["run_id"].isin([job.run_id for job in sweep.jobs])]
+    return 0 if ours["status"].isin(["ok", "unsupported"]).all() else 1
+
+
+def _report(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
+    """Rebuild an experiment's tables and report.html from its raw files."""
+    parser.add_argument("folder", metavar="DIR")
+    args = parser.parse_args(argv)
+    from llm_bench.analysis.overview import as_console_text
+    from llm_bench.analysis.report import report
+
+    print(as_console_text(report(args.folder)))
+    return 0
+
+
+def _share(text: str) -> float:
+    try:
+        return float(text[:-1]) / 100 if text.endswith("%") else float(text)
+    except ValueError:
+        raise UsageError(f"--tolerance {text}: expected a share such as 5% or 0.05") from None
+
+
+def _compare(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
+    """Say whether the candidate is slower than the base: exit 0 for a pass, 1 for a regression, 3 if inconclusive."""
+    parser.add_argument("base", metavar="BASE")
+    parser.add_argument("candidate", metavar="CANDIDATE", nargs="?")
+    parser.add_argument("--by", metavar="KEY", help="compare the values of this swept key, inside one experiment")
+    parser.add_argument("--baseline", metavar="VALUE", help="with --by, the base's value (default: the first)")
+    parser.add_argument("--tolerance", action="append", default=[], metavar="[METRIC=]5%", help="default: 5%% for all")
+    parser.add_argument("--metric", action="append", default=[], metavar="NAME[:STAT]", help="gate these instead")
+    parser.add_argument("--output", metavar="DIR", help="for comparison.csv, .md and .xml (default: the candidate)")
+    args = parser.parse_intermixed_args(argv)
+    shares = {name: _share(text) for name, _, text in (option.rpartition("=") for option in args.tolerance)}
+    from llm_bench.analysis import gate, gate_files
+
+    comparison = gate.compare(
+        args.base,
+        args.candidate,
+        by=args.by,
+        baseline=args.baseline,
+        tolerance=shares.pop("", 0.05),
+        tolerances=shares,
+        metrics=args.metric,
+    )
+    print(gate_files.as_console_text(comparison))
+    folder = Path(args.output or args.candidate or args.base)
+    try:
+        gate_files.write(comparison, folder)
+    except OSError as error:
+        raise UsageError(f"cannot write the comparison to {folder}: {error.strerror}. Set --output.") from None
+    return {"pass": 0, "regression": 1, "inconclusive": 3}[comparison.verdict]
+
+
+def _workload(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
+    """Print a dataset's or trace's requests as CSV, and a summary on standard error."""
+    parser.add_argument("file", metavar="FILE")
+    parser.add_argument("--model", help="a hub id or folder, whose tokenizer counts the texts")
+    parser.add_argument("--time-unit", choices=["s", "ms"], help="of a time column whose name does not say")
+    args = parser.parse_args(argv)
+    from llm_bench.load.listing import print_workload
+
+    print_workload(args.file, args.model, args.time_unit)
+    return 0
+
+
+def _doctor(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
+    """Say what this machine can run and measure, and what to install or permit for the rest."""
+    parser.parse_args(argv)
+    from llm_bench.doctor import diagnose
+
+    print(diagnose())
+    return 0
+
+
+SUBCOMMANDS = {"report": _report, "compare": _compare, "workload": _workload, "doctor": _doctor}
+
+
+def execute(argv: Sequence[str]) -> int:
+    try:
+        if argv and (command := SUBCOMMANDS.get(argv[0])):
+            return command(argparse.ArgumentParser(f"llm-bench {argv[0]}", description=command.__doc__), argv[1:])
+        return _run(argv)
+    except BenchError as error:
+        print(f"llm-bench: {error}", file=sys.stderr)
+        return 2 if isinstance(error, UsageError) else 1
+
+
+def main() -> NoReturn:
+    received = signal.SIGINT.value
+
+    def interrupt(number: int, frame: Any) -> None:
+        nonlocal received
+        received = number
+        raise KeyboardInterrupt
+
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, interrupt)
+    try:
+        status = execute(sys.argv[1:])
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        status = 128 + received
+    except BrokenPipeError:  # as when the output goes to `head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 128 + signal.SIGPIPE
+    sys.exit(status)

@@ -1,0 +1,27 @@
+# All three modes, with five alternating launches each, so that every ratio has an interval.
+defaults:
+  - default
+  - _self_
+
+backend:
+  model: HuggingFaceTB/SmolLM2-135M-Instruct
+  no_weights: true
+  engine_args:
+    max_model_len: 2048
+
+scenario:
+  batch_size: [1, 8, 32]
+  iterations: 5
+  duration_s: 5
+  warmup: 2
+
+workload:
+  input_len: [128, 512]
+  output_len: 128
+
+hydra:
+  mode: MULTIRUN
+  sweeper:
+    params:
+      backend.serving_mode: offline,online,server
+      repeat: range(5)

@@ -1,0 +1,27 @@
+# vLLM offline against online, with no weights. Sized for a laptop's CPU.
+defaults:
+  - default
+  - _self_
+
+backend:
+  model: HuggingFaceTB/SmolLM2-135M-Instruct
+  no_weights: true
+  engine_args:
+    dtype: float32 # most CPUs emulate the 16-bit types, slowly
+    enforce_eager: true # compiling takes minutes on a CPU
+    max_model_len: 1024
+
+scenario:
+  batch_size: [1, 4]
+  iterations: 3
+  warmup: 1
+
+workload:
+  input_len: 64
+  output_len: 32
+
+hydra:
+  mode: MULTIRUN
+  sweeper:
+    params:
+      backend.serving_mode: offline,online

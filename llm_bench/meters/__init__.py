@@ -1,0 +1,1 @@
+"""Energy and memory, sampled from outside the measured process."""

@@ -1,0 +1,67 @@
+"""Runs the jobs of an experiment that are not complete, and builds its tables once at the end."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from llm_bench import folder as folders
+from llm_bench.compose import Sweep
+from llm_bench.config import Job, digest
+from llm_bench.errors import UsageError
+from llm_bench.launch import Launch
+from llm_bench.process import versions_in
+from llm_bench.progress import Progress
+
+if TYPE_CHECKING:
+    from llm_bench.analysis.tables import Results
+
+
+def output_dir(sweep: Sweep) -> Path:
+    """By default a name that only the same cases on the same versions get, so that the same command resumes."""
+    if chosen := sweep.jobs[0].config["output_dir"]:
+        return Path(chosen).expanduser()
+    cases = {job.variant_id: versions_in(job.config["backend"].get("python")) for job in sweep.jobs}
+    return Path("results") / f"{sweep.name}-{digest(cases, 8)}"
+
+
+def _run_here(jobs: Sequence[Job], folder: Path, progress: Progress) -> None:
+    for job in jobs:
+        progress.begin(f"{job.label} repeat={job.config['repeat']}")
+        folders.set_aside(folder, job.run_id)
+        try:
+            info = Launch(job, folder / "runs" / job.run_id, progress).run()
+        finally:
+            progress.close()
+        if len(jobs) > 1 or not info.get("usage"):
+            progress.end(info)
+
+
+def run_sweep(sweep: Sweep, quiet: bool = False) -> Results:
+    """Raises UsageError, after writing the tables, if every job was refused for bad input."""
+    folder = output_dir(sweep)
+    with folders.claim(folder, sweep.jobs) as waiting:
+        progress = Progress(len(waiting), quiet)
+        if done := len(sweep.jobs) - len(waiting):
+            progress.say(
+                f"{done} of {len(sweep.jobs)} run(s) are complete in {folder}, and are skipped. To measure afresh, set another output_dir."
+            )
+        try:
+            if sweep.local:
+                _run_here(waiting, folder.absolute(), progress)
+            elif waiting:
+                from llm_bench.cluster import run_on_cluster
+
+                run_on_cluster(sweep, waiting, folder.absolute(), progress)
+        except KeyboardInterrupt:
+            progress.say(f"Interrupted. The same command resumes, and `llm-bench report {folder}` reads what is done.")
+            raise
+        # Imported late: pandas and matplotlib would delay the first request.
+        from llm_bench.analysis.report import report
+
+        results = report(folder)
+    infos = [results.infos.get(job.run_id, {}) for job in sweep.jobs]
+    if all(info.get("usage") for info in infos):
+        raise UsageError(infos[0]["error"])
+    return results

@@ -18,7 +18,7 @@ scenario:
 
 workload:
   input_len: 64
-  output_len: 32
+  output_len: 16
 
 hydra:
   mode: MULTIRUN

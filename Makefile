@@ -1,0 +1,57 @@
+# `make bench` and `make test` build .venv first. They need Python 3.11-3.13 and make.
+PYTHON ?= python3
+# gpu: the official vLLM. cpu: the CPU build.
+FLAVOUR ?= $(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo gpu || echo cpu)
+BIN := .venv/bin
+STAMP := $(shell date +%Y%m%d-%H%M%S)
+INSTALLED := .venv/.installed-$(FLAVOUR)
+
+.PHONY: bench install test test-fast test-gpu test-latest lint perf-gate constraints
+
+bench: $(INSTALLED)
+	$(BIN)/llm-bench --config-name quickstart output_dir=results/quickstart-$(STAMP) $(ARGS)
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml scripts/install.sh $(wildcard constraints/*)
+	sh scripts/install.sh $(PYTHON) .venv $(FLAVOUR)
+	touch $@
+
+.venv-latest/.installed: pyproject.toml scripts/install.sh constraints/gpu.txt
+	sh scripts/install.sh $(PYTHON) .venv-latest gpu
+	touch $@
+
+test: $(INSTALLED)
+	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -m simulated
+
+test-fast: $(INSTALLED)
+	$(BIN)/pytest -m "not engine and not slow and not simulated and not gpu" $(ARGS)
+
+test-gpu: $(INSTALLED)
+	$(BIN)/pytest -m gpu $(ARGS)
+
+# The newest official vLLM, on the simulated device.
+test-latest: .venv-latest/.installed
+	.venv-latest/bin/pytest -m simulated $(ARGS)
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+# Alternates the two values of GATE_KEY in one sweep, and fails unless the candidate passes. See docs/gate.md.
+GATE_CONFIG ?= --config-dir examples --config-name perf_gate
+GATE_KEY ?= backend.python
+LAUNCHES ?= 5
+TOLERANCE ?= 5%
+GATE_DIR ?= results/perf-gate-$(STAMP)
+CANDIDATE ?= $(BIN)/python
+perf-gate: $(INSTALLED)
+	$(if $(BASE),,$(error Set BASE to the base's value of $(GATE_KEY), as in: make perf-gate BASE=../base/.venv/bin/python))
+	-$(BIN)/llm-bench $(GATE_CONFIG) -m "$(GATE_KEY)='$(BASE)','$(CANDIDATE)'" "repeat=range($(LAUNCHES))" output_dir=$(GATE_DIR) $(ARGS)
+	$(BIN)/llm-bench compare $(GATE_DIR) --by $(GATE_KEY) --tolerance $(TOLERANCE)
+
+constraints: $(INSTALLED)
+	sh scripts/pin.sh

@@ -1,0 +1,22 @@
+# Needs a GPU. The capacity of Llama 3.1 8B under MLPerf Inference's interactive limits. Not an MLPerf result: the prompts are made up.
+defaults:
+  - default
+  - override scenario: capacity
+  - _self_
+
+backend:
+  model: meta-llama/Llama-3.1-8B-Instruct # gated: set HF_TOKEN
+  no_weights: true
+  serving_mode: server
+  engine_args:
+    max_model_len: 4096
+
+scenario:
+  slo: {ttft: 0.5, tpot: 0.03}
+  attainment: 0.99
+  arrival: poisson
+  duration_s: 60
+
+workload:
+  input_len: 870
+  output_len: 128

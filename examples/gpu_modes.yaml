@@ -1,0 +1,25 @@
+# Needs a GPU of 40 GB or more. All three modes on an 8B model, with nothing downloaded but its config and tokenizer.
+defaults:
+  - default
+  - _self_
+
+backend:
+  model: Qwen/Qwen3-8B
+  no_weights: true
+  engine_args:
+    max_model_len: 4096
+
+scenario:
+  batch_size: [1, 16, 64, 256]
+  duration_s: 10
+
+workload:
+  input_len: [256, 2048]
+  output_len: 256
+
+hydra:
+  mode: MULTIRUN
+  sweeper:
+    params:
+      backend.serving_mode: offline,online,server
+      repeat: range(5)

@@ -1,0 +1,20 @@
+# Needs a running Ray cluster with GPUs. Each job gets a GPU of its own.
+defaults:
+  - default
+  - override hydra/launcher: ray
+  - _self_
+
+backend:
+  model: Qwen/Qwen3-8B
+  no_weights: true
+
+hydra:
+  mode: MULTIRUN
+  launcher:
+    ray:
+      init: {address: auto}
+      remote: {num_gpus: 1}
+  sweeper:
+    params:
+      backend.serving_mode: offline,online,server
+      repeat: range(5)

@@ -1,0 +1,27 @@
+# Needs four GPUs. Two servers of two GPUs each, quantised, under conversations that stay on one replica.
+defaults:
+  - default
+  - override scenario: serve
+  - _self_
+
+backend:
+  model: Qwen/Qwen3-32B
+  no_weights: true
+  serving_mode: server
+  replicas: 2
+  routing: sticky
+  engine_args:
+    tensor_parallel_size: 2
+    quantization: fp8
+    max_model_len: 8192
+
+scenario:
+  concurrency: [16, 64, 256]
+  duration_s: 120
+  slo: {ttft: 1.0, tpot: 0.05}
+
+workload:
+  input_len: 512
+  output_len: 256
+  turns: 4
+  think_s: 2

@@ -1,0 +1,22 @@
+# Needs a GPU. The request shape of RL rollouts: eight samples a prompt, with their log-probabilities.
+defaults:
+  - default
+  - _self_
+
+backend:
+  model: Qwen/Qwen3-8B
+  no_weights: true
+  engine_args:
+    max_model_len: 4096
+
+scenario:
+  batch_size: 32
+
+workload:
+  input_len: 512
+  output_len: 1024
+  output_spread: 0.25
+  temperature: 1.0
+  top_p: 0.95
+  n: 8
+  logprobs: 1

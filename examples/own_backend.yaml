@@ -1,0 +1,14 @@
+# A backend of your own. Its module may be installed, in the working folder, or beside this file.
+defaults:
+  - llm_bench_schema
+  - scenario: batch
+  - workload: synthetic
+  - _self_
+
+backend:
+  _target_: steady_backend.SteadyBackend
+  name: steady
+  step_ms: 5.0
+
+scenario:
+  batch_size: [1, 8]

@@ -1,0 +1,185 @@
+"""Ways to run the product, and to read what it wrote."""
+
+import contextlib
+import copy
+import importlib.util
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+import llm_bench
+from llm_bench.bench import Bench, Context
+from llm_bench.child import make_backend
+from llm_bench.compose import compose
+from llm_bench.errors import BenchError, Unsupported
+from llm_bench.launch import Launch
+from llm_bench.schema import instantiate
+
+ROOT = Path(__file__).parent.parent
+DATA = ROOT / "tests" / "data"
+COMMAND = [sys.executable, "-m", "llm_bench"]
+BREAKDOWNS = ("device", "replica", "adapter", "phase")
+QUIET = ("meters.energy=false", "meters.memory=false")
+
+
+def need(what, present):
+    """Skips on a developer's machine. In CI a missing tool is a failure."""
+    if not present:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"{what} is missing")
+
+
+def need_module(name):
+    need(name, importlib.util.find_spec(name))
+
+
+def need_program(name):
+    found = shutil.which(name, path=f"{os.environ['PATH']}:{ROOT / '.tools/bin'}:/usr/sbin")
+    need(name, found)
+    return found
+
+
+def cli(*args, prefix=(), timeout=600, **options):
+    return subprocess.run(
+        [*prefix, *COMMAND, *map(str, args)], capture_output=True, text=True, timeout=timeout, **options
+    )
+
+
+def own(target="steady_backend.SteadyBackend"):
+    """Arguments for a run on a backend that needs no engine."""
+    return "--config-dir", ROOT / "examples", "--config-name", "own_backend", f"backend._target_={target}"
+
+
+def small_vllm(model):
+    """Overrides for a real engine that starts as fast as it can."""
+    engine = "{enforce_eager:true,max_model_len:1024,kv_cache_memory_bytes:67108864}"
+    return f"backend.model={model}", "backend.no_weights=true", f"backend.engine_args={engine}"
+
+
+def in_process(folder, *overrides, backend=None):
+    """One run in this process, with no meters and no report: quick, and able to share a started engine."""
+    (job,) = compose("default", None, [*QUIET, *map(str, overrides)], False).jobs
+    launch = Launch(job, folder / "runs" / job.run_id, None)
+    launch.folder.mkdir(parents=True)
+    launch.files.create()
+    with contextlib.ExitStack() as stack:
+        if backend is None:
+            backend = make_backend(job.config["backend"])
+            stack.callback(backend.stop)
+
+        def emit(event, **fields):
+            launch.info.update(
+                fields if event == "describe" else {"settings": fields["settings"]} if event == "started" else {}
+            )
+
+        bench = Bench(
+            backend, instantiate(job.config["workload"], "workload"), launch.files, emit, Context(no_weights=True)
+        )
+        try:
+            instantiate(job.config["scenario"], "scenario").run(bench)
+            ending = {"status": "ok"}
+        except BenchError as error:
+            ending = {"status": "unsupported" if isinstance(error, Unsupported) else "failed", "error": str(error)}
+    traits = {"local": backend.local, "blocking": backend.blocking, "simulated": backend.simulated}
+    launch._save(**ending, **traits, trials=launch.files.trials)
+    return llm_bench.read(folder)
+
+
+def rows(table, metric, stat=None, **labels):
+    """Rows of one metric. A breakdown that is not named must be empty."""
+    mask = table["metric"] == metric
+    for name, value in ({name: None for name in BREAKDOWNS} | labels | ({"stat": stat} if stat else {})).items():
+        mask &= table[name].isna() if value is None else (table[name] == value).fillna(False)
+    return table[mask]
+
+
+def figure(results, metric, stat=None, **labels):
+    (value,) = rows(results.summary, metric, stat, **labels)["value"]
+    return value
+
+
+def raw(results, name, run=0):
+    return pd.read_csv(results.output_dir / "runs" / results.runs["run_id"][run] / name)
+
+
+def measured_requests(results, run=0):
+    requests, trials = raw(results, "requests.csv", run), raw(results, "trials.csv", run)
+    return requests[requests["trial"].isin(trials["trial"][trials["kind"] == "measure"])]
+
+
+def found(results, check):
+    return results.checks[results.checks["check"] == check]
+
+
+def error_of(results):
+    (error,) = results.runs["error"]
+    return error
+
+
+def wait_for(condition, seconds):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"still false after {seconds} s"
+        time.sleep(0.05)
+    return result
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+class Paced:
+    """tests/paced_server.py, running."""
+
+    def __init__(self, log, *flags):
+        self._log = log
+        command = [sys.executable, str(ROOT / "tests/paced_server.py"), *(["--log", log] if log else []), *flags]
+        self.process = subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, text=True)
+        self.url = self.process.stdout.readline().strip()
+        self.overrides = "backend=openai", f"backend.base_url={self.url}"
+
+    def log(self):
+        table = pd.DataFrame([json.loads(line) for line in self._log.read_text().splitlines()])
+        if len(table):
+            table["request"] = table["id"].str.rpartition("-")[2].astype(int)
+        return table
+
+    def stop(self):
+        self.process.kill()
+        self.process.communicate()
+
+
+def planted(folder, template, values, *, scale_key="backend.step_ms"):
+    """An experiment whose launches are copies of one stored run, stretched in time.
+
+    `values` maps each value of the swept key to the stretch of each launch.
+    """
+    source = next(template.glob("runs/*"))
+    info = json.loads((source / "run.json").read_text())
+    for value, stretches in values.items():
+        for repeat, stretch in enumerate(stretches):
+            target = folder / "runs" / f"{value}-r{repeat}"
+            shutil.copytree(source, target)
+            for name in ("trials.csv", "requests.csv", "chunks.csv.gz"):
+                table = pd.read_csv(target / name)
+                times = [column for column in table if column.endswith(("_s", "_us"))]
+                table[times] *= stretch
+                table.to_csv(target / name, index=False)
+            mine = copy.deepcopy(info) | {"variant_id": str(value), "label": str(value), "ended_at": None}
+            mine["config"]["repeat"] = repeat
+            if len(values) > 1:
+                mine["swept"], mine["config"]["backend"][scale_key.partition(".")[2]] = [scale_key], value
+            (target / "run.json").write_text(json.dumps(mine))
+    return folder
+
+
+def edit_info(run_folder, change):
+    info = json.loads((run_folder / "run.json").read_text())
+    change(info)
+    (run_folder / "run.json").write_text(json.dumps(info))

@@ -1,0 +1,30 @@
+"""Starting vLLM takes most of a minute, so tests share each engine."""
+
+import os
+from unittest import mock
+
+from llm_bench.backends.base import Needs
+from llm_bench.backends.vllm import Vllm
+from tests.helpers import need_module
+
+MODES = {
+    "offline": {},
+    "inline": {"core": "inline"},
+    "online": {"serving_mode": "online"},
+    "server": {"serving_mode": "server", "routing": "sticky"},
+}
+
+
+def engine(model, mode, needs=None, engine_args=None, **keys):
+    need_module("vllm")
+    args = {"enforce_eager": True, "max_model_len": 1024, "kv_cache_memory_bytes": 64 << 20, **(engine_args or {})}
+    backend = Vllm(model=str(model), no_weights=True, engine_args=args, **MODES[mode], **keys).create()
+    backend.needs = needs or Needs()
+    with mock.patch.dict(os.environ):
+        try:
+            settings = backend.start()
+            backend.settings, backend.start = settings, lambda: settings
+            yield backend
+        finally:
+            backend.stop()
+            backend.stop()

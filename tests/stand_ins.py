@@ -1,0 +1,143 @@
+"""Backends that stand in for hardware, or that misbehave in a known way."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from steady_backend import SteadyBackend
+
+from llm_bench import records
+from llm_bench.records import Reply, now
+
+
+class Modelled(SteadyBackend):
+    """Models what a GPU engine does on each command. `fakes` names one that it only pretends to do."""
+
+    commands = frozenset(records.Command.__subclasses__()) - {records.Profile, records.JoinGroup}
+
+    def __init__(self, step_ms=2.0, model=None, fakes=None, command_ms=30):
+        super().__init__(step_ms, model)
+        self.fakes, self.command_s = fakes, command_ms / 1000
+        self.adapters, self.checksum, self.asleep, self.log = {}, 1, set(), []
+
+    def next_token(self, request, position):
+        assert not self.asleep
+        return 3 + (super().next_token(request, position) + self.checksum + self.adapters.get(request.adapter, 0)) % 499
+
+    def submit(self, id, job):
+        if isinstance(job, records.Request):
+            return super().submit(id, job)
+        reply = Reply(id, now())
+        if job.kind not in ("reset_cache", "measure_memory", "checksum", "list_adapters"):
+            self.log.append(job)
+            time.sleep(self.command_s)
+        reply.result = self.obey(job, job.kind != self.fakes)
+        self.finished.append(reply.finish())
+
+    def obey(self, command, really):
+        match command:
+            case records.LoadAdapter(name, path):
+                self.adapters[name] = really * (1 + sum(Path(path, "adapter_model.safetensors").read_bytes()) % 400)
+            case records.UnloadAdapter(name) if really:
+                del self.adapters[name]
+            case records.ListAdapters():
+                return sorted(self.adapters)
+            case records.Sleep(level) if really:
+                self.asleep, self.checksum = {"weights", "kv_cache"}, self.checksum if level == 1 else 0
+            case records.Wake(part):
+                self.asleep -= {part} if part else self.asleep
+                self.checksum += not really  # wakes with damaged weights
+            case records.SyncWeights(path=path) if really:
+                from llm_bench.tensors import checksum, read_checkpoint
+
+                assert "weights" not in self.asleep
+                self.checksum = checksum(tensor for _, tensor in read_checkpoint(Path(path)))
+            case records.Checksum():
+                return [{"live": self.checksum, "whole": True}]
+            case records.MeasureMemory():
+                return [{"bytes": 1000 - 300 * ("weights" in self.asleep) - 600 * ("kv_cache" in self.asleep)}]
+
+
+class Remembering(SteadyBackend):
+    """Reports cache hits on every request."""
+
+    def submit(self, id, job):
+        super().submit(id, job)
+        self.running[id][1].cached_tokens = 16
+
+
+class Recording(SteadyBackend):
+    def start(self):
+        self.seen = []
+        return {}
+
+    def submit(self, id, job):
+        self.seen.append(job)
+        super().submit(id, job)
+
+
+class OnGpus(SteadyBackend):
+    """Claims the GPUs in STAND_IN_USES, and tells the stand-in NVML its process id."""
+
+    def start(self):
+        Path(os.environ["STAND_IN_NVML"], "pid").write_text(str(os.getpid()))
+        self.ballast = b"x" * (200 << 20)
+        time.sleep(0.4)
+        return {"device": "cuda"}
+
+    def gpus(self):
+        return os.environ["STAND_IN_USES"].split()
+
+
+WORKER = """
+import signal, socket, sys, time
+from multiprocessing import shared_memory
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+memory, server = shared_memory.SharedMemory(create=True, size=64), socket.create_server(("127.0.0.1", 0))
+print(server.getsockname()[1], memory.name, flush=True)
+time.sleep(300)
+"""
+
+
+class Troubled(SteadyBackend):
+    """Holds what an engine holds: a stubborn worker, a port, shared memory and a temporary file.
+
+    `trouble` strikes at load, or at the third request.
+    """
+
+    def __init__(self, step_ms=5.0, trouble="none", notes=None):
+        super().__init__(step_ms)
+        self.trouble, self.notes, self.count = os.environ.get("STAND_IN_TROUBLE", trouble), notes, 0
+
+    def start(self):
+        worker = subprocess.Popen([sys.executable, "-c", WORKER], stdout=subprocess.PIPE, text=True)
+        port, memory = worker.stdout.readline().split()
+        held = {
+            "pids": [os.getpid(), worker.pid],
+            "port": int(port),
+            "files": [tempfile.mkstemp()[1], f"/dev/shm/{memory}"],
+        }
+        if self.notes:
+            Path(f"{self.notes}.new").write_text(json.dumps(held))
+            os.rename(f"{self.notes}.new", self.notes)
+        print("the engine's noise, and", os.environ.get("HF_TOKEN"))
+        if self.trouble == "slow_load":
+            time.sleep(300)
+        if self.trouble == "bad_load":
+            raise RuntimeError("no kernel image")
+        return {}
+
+    def submit(self, id, job):
+        self.count += 1
+        if self.count == 3 and self.trouble == "hang":
+            time.sleep(300)
+        if self.count == 3 and self.trouble == "killed":
+            os.kill(os.getpid(), signal.SIGKILL)
+        if self.count == 3 and self.trouble == "oom":
+            raise MemoryError("CUDA out of memory")
+        super().submit(id, job)

@@ -24,6 +24,7 @@ from llm_bench.launch import Launch
 from llm_bench.progress import Progress
 from llm_bench.redact import Redactor, is_secret
 from llm_bench.schema import flatten
+from llm_bench.store import LOG
 
 
 def _run_job(folder: Path, experiment: str, swept: Sequence[str], paths: Sequence[str], config: DictConfig) -> bytes:
@@ -36,7 +37,9 @@ def _run_job(folder: Path, experiment: str, swept: Sequence[str], paths: Sequenc
         Launch(job, folder / "runs" / job.run_id, lambda *_: None).run()
         return b""
     with tempfile.TemporaryDirectory() as scratch:
-        Launch(job, Path(scratch, "runs", job.run_id), lambda *_: None).run()
+        launch = Launch(job, Path(scratch, "runs", job.run_id), lambda *_: None)
+        launch.info["gathered"], launch.log_name = True, folder / "runs" / job.run_id / LOG
+        launch.run()
         return Path(shutil.make_archive(f"{scratch}/run", "zip", scratch, "runs")).read_bytes()
 
 

@@ -65,6 +65,7 @@ class Launch:
             "versions": versions_in(job.config["backend"].get("python")),
             "hardware": machine.hardware(),
         }
+        self.log_name = (folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder) / LOG
         self.sampler: Sampler | None = None
         self.readings: list[Reading] = []
         self.ending: dict[str, Any] | None = None
@@ -117,9 +118,7 @@ class Launch:
             )
             if re.search(r"out of memory|OutOfMemory|MemoryError|allocate memory", error):
                 error += ". Lower the load, or the engine's gpu_memory_utilization, max_num_seqs or max_model_len"
-            ending["error"] = (
-                f"{error}. Log: {os.path.relpath(self.folder / LOG) if self.folder.is_relative_to(Path.cwd()) else self.folder / LOG}"
-            )
+            ending["error"] = f"{error}. Log: {self.log_name}"
         self._save(**ending, ended_at=time.time())
 
     def _watch(self, child: subprocess.Popen[bytes], events: IO[bytes], log: IO[bytes]) -> None:

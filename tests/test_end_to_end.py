@@ -1,0 +1,131 @@
+"""The command on real vLLM: the main job from an installed wheel with no network, start-up, and a failed start."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+import llm_bench
+from tests import tiny_model
+from tests.helpers import ROOT, cli, error_of, figure, need_module, need_program, raw, rows, small_vllm
+
+UV = Path(sys.executable).with_name("uv")
+CLEAN = {
+    name: value
+    for name, value in os.environ.items()
+    if name not in ("PYTHONPATH", "HF_HUB_OFFLINE", "VLLM_NO_USAGE_STATS")
+}
+
+
+def installed(folder, source):
+    """A new environment with the base package alone."""
+    subprocess.run([UV, "venv", "--quiet", "--python", sys.executable, folder], check=True)
+    subprocess.run(
+        [UV, "pip", "install", "--quiet", "--python", folder, "--constraints", ROOT / "constraints/cpu.txt", source],
+        check=True,
+    )
+    return folder / "bin/llm-bench"
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dist")
+    subprocess.run([UV, "build", "--quiet", "--wheel", "--out-dir", folder, ROOT], check=True)
+    return next(folder.glob("*.whl"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_base_package_measures_a_server_outside_the_checkout(tmp_path, paced, wheel, source):
+    command = installed(tmp_path / "env", wheel if source == "wheel" else f"llm-bench @ git+{ROOT.as_uri()}")
+    assert not [*tmp_path.glob("env/lib/*/site-packages/torch"), *tmp_path.glob("env/lib/*/site-packages/vllm")]
+    subprocess.run(
+        [command, *paced().overrides, "scenario=serve", "scenario.num_requests=8", "output_dir=out"],
+        cwd=tmp_path,
+        env=CLEAN,
+        check=True,
+    )
+    assert "Side by side" in (tmp_path / "out/report.html").read_text()
+
+
+@pytest.mark.engine
+def test_quickstart_runs_from_a_wheel_with_only_loopback_and_tries_no_other_address(tmp_path, wheel):
+    need_module("vllm")
+    subprocess.run([UV, "venv", "--quiet", "--python", sys.executable, tmp_path / "env"], check=True)
+    subprocess.run([UV, "pip", "install", "--quiet", "--python", tmp_path / "env", "--no-deps", wheel], check=True)
+    (next(tmp_path.glob("env/lib/*/site-packages")) / "with_vllm.pth").write_text(sysconfig.get_path("purelib"))
+    # The hub's cache, with a tiny model under the name that quickstart asks for.
+    cached = tmp_path / "hub/models--HuggingFaceTB--SmolLM2-135M-Instruct"
+    tiny_model.build(cached / "snapshots" / ("0" * 40))
+    (cached / "refs").mkdir()
+    (cached / "refs/main").write_text("0" * 40)
+    alone = (
+        need_program("unshare"),
+        "--map-root-user",
+        "--net",
+        "sh",
+        "-ec",
+        f'{need_program("ip")} link set lo up; exec "$@"',
+        "sh",
+    )
+    traced = need_program("strace"), "-f", "--seccomp-bpf", "-e", "trace=connect,sendto,bind", "-o", tmp_path / "calls"
+    command = tmp_path / "env/bin/llm-bench", "--config-name", "quickstart", "output_dir=out", "scenario.profile=true"
+    done = subprocess.run(
+        [*alone, *traced, *command],
+        cwd=tmp_path,
+        env=CLEAN | {"HF_HUB_CACHE": str(tmp_path / "hub")},
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert done.returncode == 0, done.stderr
+    addresses = set(re.findall(r'(?:inet_addr\(|AF_INET6, )"([^"]+)"', (tmp_path / "calls").read_text()))
+    assert addresses <= {"127.0.0.1", "::1"}
+    assert done.stdout.splitlines()[0].split() == ["offline", "online"] and len(done.stderr.splitlines()) == 4
+    results = llm_bench.read(tmp_path / "out")
+    assert rows(results.summary, "output_tokens", batch_size=4)[["mode", "value"]].values.tolist() == [
+        ["offline", 192],
+        ["online", 192],
+    ]
+    assert not {"settings_differ", "wrong_length", "unplanned_cache_hits"} & set(results.checks["check"])
+    assert raw(results, "trials.csv")["kind"].iloc[-1] == "profile" and "profile" not in set(results.metrics["kind"])
+    assert len({path.parent for path in tmp_path.glob("out/runs/*/profile/*.json*")}) == 2
+
+
+@pytest.mark.engine
+def test_the_startup_example(model, tmp_path):
+    need_module("vllm")
+    inline = "backend.serving_mode=offline", "backend.core=inline"
+    assert (
+        cli(
+            "-cd", ROOT / "examples", "-cn", "startup", *small_vllm(model), *inline, f"output_dir={tmp_path}"
+        ).returncode
+        == 0
+    )
+    results = llm_bench.read(tmp_path)
+    for start in ("cold", "warm"):
+        phases = (
+            results.summary.query("metric == 'startup_time' and start == @start")
+            .dropna(subset="phase")
+            .set_index("phase")["value"]
+        )
+        assert {"import", "weights", "kv_profile", "compile_warmup", "first_token"} <= set(phases.index)
+        assert phases.min() >= 0 and phases["import"] > 1 and phases["other"] < phases.sum() / 3
+        assert phases.sum() == pytest.approx(figure(results, "startup_time", start=start))
+        assert [figure(results, name, start=start) for name in ("max_sequence_len", "healthy")] == [1024, 1]
+
+
+@pytest.mark.engine
+def test_an_engine_that_fails_to_start_gives_its_own_cause(model, tmp_path):
+    need_module("vllm")
+    broken = shutil.copytree(model, tmp_path / "model")
+    (broken / "config.json").write_text(json.dumps(tiny_model.CONFIG | {"hidden_act": "nonesuch"}))
+    done = cli(*small_vllm(broken), f"output_dir={tmp_path}/out")
+    assert done.returncode == 1 and "Traceback" not in done.stderr
+    assert "nonesuch" in error_of(llm_bench.read(tmp_path / "out"))

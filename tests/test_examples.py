@@ -1,0 +1,35 @@
+"""Every example composes, and those that need no GPU run. The startup example runs in test_end_to_end.py."""
+
+import pytest
+
+import llm_bench
+from llm_bench.compose import compose
+from tests.helpers import QUIET, ROOT, figure, need_module, rows, small_vllm
+
+EXAMPLES = ROOT / "examples"
+RUN_ELSEWHERE = {"startup", "own_backend"}
+ON_VLLM = {"lora": "cycle_time", "weight_sync": "sync_bandwidth", "perf_gate": "output_throughput"}
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in EXAMPLES.glob("*.yaml")))
+def test_it_composes_and_is_run_by_a_test_unless_it_needs_a_gpu(name):
+    assert compose(name, EXAMPLES, [], multirun=False).jobs
+    assert name.startswith("gpu_") or name in {*RUN_ELSEWHERE, *ON_VLLM, "running_server"}
+
+
+@pytest.mark.slow
+def test_running_server(paced, tmp_path):
+    overrides = {"backend.base_url": paced().url, "scenario.num_requests": 12}
+    results = llm_bench.run("running_server", overrides, config_dir=EXAMPLES, output_dir=tmp_path, quiet=True)
+    assert [figure(results, "slo_attainment", rate=rate) for rate in (10, 40)] == [1, 1]
+
+
+@pytest.mark.engine
+@pytest.mark.parametrize("name", ON_VLLM)
+def test_on_vllm(name, model, tmp_path):
+    """With the core inline, which starts fastest. test_vllm.py runs these scenarios in the other modes."""
+    need_module("vllm")
+    overrides = [*small_vllm(model), *QUIET, "backend.serving_mode=offline", "backend.core=inline"]
+    results = llm_bench.run(name, overrides, config_dir=EXAMPLES, output_dir=tmp_path, quiet=True)
+    assert results.ok, results.runs["error"][0]
+    assert rows(results.summary, ON_VLLM[name])["value"].min() > 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import os
 import re
@@ -33,6 +34,7 @@ PACKAGED = Path(__file__).parent / "conf"
 _HYDRA_ERRORS = (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError, AssertionError)
 
 
+@functools.cache
 def register() -> None:
     """Offer each packaged backend, scenario and workload to Hydra, with the defaults that its dataclass declares."""
     version.setbase("1.3")
@@ -113,6 +115,13 @@ def _axes(loader: ConfigLoaderImpl, master: DictConfig, given: list[str], multir
 
 def _compose(config_name: str, config_dir: str | Path | None, overrides: list[str], multirun: bool) -> Sweep:
     register()
+    for override in overrides:
+        try:
+            OverridesParser.create().parse_override(override)
+        except HydraException:
+            key = override.partition("=")[0].lstrip("+")
+            hint = "A value with commas, brackets or other signs needs quotes that the shell passes on"
+            raise UsageError(f"Hydra cannot parse the override of {key}. {hint}: \"{key}='...'\"") from None
     path = create_config_search_path("pkg://llm_bench.conf")
     import_paths = [os.getcwd()]
     if config_dir is not None:

@@ -102,12 +102,12 @@ def _complete(group: str, node: dict[str, Any]) -> dict[str, Any]:
     if node.get("name", own_name) != own_name and node["name"] in known:
         raise UsageError(f"to choose another {group}, write {group}={node['name']}, not {group}.name")
     labels = {key: node[key] for key in LABELS if key in node}
-    return {"name": own_name, **labels, **msgspec.to_builtins(instantiate(node, group))}
+    return {"name": own_name, **labels, **dataclasses.asdict(instantiate(node, group))}
 
 
 def validate(keys: Mapping[str, Any]) -> dict[str, Any]:
     """The whole config, with every default filled in. Imports no engine."""
-    config = msgspec.to_builtins(convert(keys, Root))
+    config = dataclasses.asdict(convert(keys, Root))
     for group in GROUPS:
         config[group] = _complete(group, config[group])
     if (python := config["backend"].get("python")) and not shutil.which(Path(str(python)).expanduser()):

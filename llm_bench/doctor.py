@@ -53,7 +53,8 @@ def _measures() -> Iterator[Line]:
 def diagnose() -> str:
     hardware = machine.hardware()
     out = [
-        f"{hardware['cpu']}, {hardware['cpu_count']} cores, {hardware['ram_bytes'] / 2**30:.0f} GiB, Python {machine.versions()['python']}"
+        f"{hardware['cpu']}, {hardware['cpu_count']} cores, {hardware['ram_bytes'] / 2**30:.0f} GiB, "
+        f"Python {machine.versions()['python']}"
     ]
     for title, lines in (("Can run", _runs()), ("Can measure", _measures())):
         out += ["", title, *(f"  {'yes' if works else 'no ':3}  {what:30} {detail}" for what, works, detail in lines)]

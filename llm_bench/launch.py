@@ -155,7 +155,10 @@ class Launch:
     def _silence(self, status: int | None) -> str:
         if status is None:
             what = "start" if self.limit == "start_s" else "finish any request or command"
-            return f"the engine hangs: it did not {what} within limits.{self.limit}={self.job.config['limits'][self.limit]:g} s"
+            return (
+                f"the engine hangs: it did not {what} within "
+                f"limits.{self.limit}={self.job.config['limits'][self.limit]:g} s"
+            )
         if status < 0:
             return f"the run's process was killed by signal {-status}" + ", as when memory runs out" * (status == -9)
         return f"the run's process exited with status {status}"

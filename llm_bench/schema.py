@@ -30,7 +30,7 @@ Counts = Count | Annotated[list[Count], msgspec.Meta(min_length=1)]
 Rates = Positive | Annotated[list[Positive], msgspec.Meta(min_length=1)]
 
 
-def each(value: T | list[T]) -> list[T]:
+def each(value: Any) -> list[Any]:
     """The distinct values of a key that takes one value or a list."""
     return list(dict.fromkeys(value)) if isinstance(value, list) else [value]
 

@@ -45,7 +45,8 @@ def run_sweep(sweep: Sweep, quiet: bool = False) -> Results:
         progress = Progress(len(waiting), quiet)
         if done := len(sweep.jobs) - len(waiting):
             progress.say(
-                f"{done} of {len(sweep.jobs)} run(s) are complete in {folder}, and are skipped. To measure afresh, set another output_dir."
+                f"{done} of {len(sweep.jobs)} run(s) are complete in {folder}, and are skipped. To "
+                "measure afresh, set another output_dir."
             )
         try:
             if sweep.local:

@@ -58,7 +58,7 @@ def own(target="steady_backend.SteadyBackend"):
 
 def small_vllm(model):
     """Overrides for a real engine that starts as fast as it can."""
-    engine = "{enforce_eager:true,max_model_len:1024,kv_cache_memory_bytes:67108864}"
+    engine = "{dtype:float32,enforce_eager:true,max_model_len:1024,kv_cache_memory_bytes:67108864}"
     return f"backend.model={model}", "backend.no_weights=true", f"backend.engine_args={engine}"
 
 
@@ -94,7 +94,7 @@ def in_process(folder, *overrides, backend=None):
 def rows(table, metric, stat=None, **labels):
     """Rows of one metric. A breakdown that is not named must be empty."""
     mask = table["metric"] == metric
-    for name, value in ({name: None for name in BREAKDOWNS} | labels | ({"stat": stat} if stat else {})).items():
+    for name, value in (dict.fromkeys(BREAKDOWNS) | labels | ({"stat": stat} if stat else {})).items():
         mask &= table[name].isna() if value is None else (table[name] == value).fillna(False)
     return table[mask]
 

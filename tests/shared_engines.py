@@ -17,10 +17,17 @@ MODES = {
 
 def engine(model, mode, needs=None, engine_args=None, **keys):
     need_module("vllm")
-    args = {"enforce_eager": True, "max_model_len": 1024, "kv_cache_memory_bytes": 64 << 20, **(engine_args or {})}
+    args = {
+        "dtype": "float32",
+        "enforce_eager": True,
+        "max_model_len": 1024,
+        "kv_cache_memory_bytes": 64 << 20,
+        **(engine_args or {}),
+    }
     backend = Vllm(model=str(model), no_weights=True, engine_args=args, **MODES[mode], **keys).create()
     backend.needs = needs or Needs()
-    with mock.patch.dict(os.environ):
+    # Even an eager engine compiles its log-probability kernel, which takes a minute on a CPU.
+    with mock.patch.dict(os.environ, TORCH_COMPILE_DISABLE="1"):
         try:
             settings = backend.start()
             backend.settings, backend.start = settings, lambda: settings

@@ -106,6 +106,7 @@ def test_https_checks_the_certificate(paced, tmp_path, monkeypatch):
     assert figure(in_process(tmp_path / "b", *server.overrides, *TEN), "requests_ok") == 10
 
 
+@pytest.mark.slow
 def test_keys_and_headers_reach_the_server_and_no_file(paced, tmp_path, monkeypatch):
     server = paced(*FAST, "--api-key", "sk-right-key", "--log-requests")
     extra = (

@@ -33,7 +33,8 @@ class TestOpenAI(Contract):
 @pytest.mark.engine
 class TestTransformers(Contract):
     @pytest.fixture(scope="class")
-    def backend(self, model):
+    @classmethod
+    def backend(cls, model):
         need_module("torch")
         yield from started(Transformers(model=str(model), no_weights=True).create())
 

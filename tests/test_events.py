@@ -1,5 +1,6 @@
 """Any split of a stream's bytes gives the same events, and the same reply."""
 
+import itertools
 import json
 
 import pytest
@@ -17,7 +18,7 @@ cuts = st.lists(st.integers(0, 400), max_size=12)
 
 def pieces(data, places):
     edges = [0, *sorted(place % (len(data) + 1) for place in places), len(data)]
-    return [data[start:end] for start, end in zip(edges, edges[1:], strict=False)]
+    return [data[start:end] for start, end in itertools.pairwise(edges)]
 
 
 def read(parts):

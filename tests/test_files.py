@@ -110,8 +110,10 @@ def test_dates_in_other_spellings(tmp_path, first, second):
     [
         'start_s;input_len;output_len\n0;1.200;8,0\n1.000,5;"1 300";8\n',
         HEAD + '0,"1,200",8.0\n"1,000.5",1.3e3,8\n',
-        '[{"Start_ms": 0, "input_len": "1200", "output_len": 8},\n {"Start_ms": 1000500, "input_len": 1300.0, "output_len": 8}]',
-        '{"data": [{"start_s": 0, "input_len": 1200, "output_len": 8}, {"start_s": 1000.5, "input_len": 1300, "output_len": 8}]}',
+        '[{"Start_ms": 0, "input_len": "1200", "output_len": 8},\n'
+        '{"Start_ms": 1000500, "input_len": 1300.0, "output_len": 8}]',
+        '{"data": [{"start_s": 0, "input_len": 1200, "output_len": 8},'
+        '{"start_s": 1000.5, "input_len": 1300, "output_len": 8}]}',
         HEAD + "0,1200,8\n" + HEAD + "1000.5,1300,8",
     ],
 )

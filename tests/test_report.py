@@ -93,7 +93,10 @@ def test_the_page_in_a_browser(hostile, tmp_path):
 
     options = webdriver.ChromeOptions()
     options.binary_location = need_program("chromium")
-    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update disable-sync"
+    flags = (
+        "headless disable-gpu disable-quic no-first-run disable-background-networking "
+        "disable-component-update disable-sync"
+    )
     for flag in [
         *flags.split(),
         f"user-data-dir={tmp_path}/profile",

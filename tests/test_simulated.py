@@ -13,7 +13,8 @@ CACHE_TOKENS = 2048
 
 class TestModes(VllmContract):
     @pytest.fixture(scope="class", params=MODES)
-    def backend(self, request, model):
+    @classmethod
+    def backend(cls, request, model):
         args = {
             "kv_cache_memory_bytes": CACHE_TOKENS * 2 * 2 * 128 * 4,
             "max_num_batched_tokens": 256,

@@ -25,6 +25,7 @@ def sweep(output_dir, *overrides):
     )
 
 
+@pytest.mark.slow
 def test_a_failed_job_is_a_row_the_rest_go_on_and_the_same_command_resumes(tmp_path):
     args = *own("tests.stand_ins.Troubled"), *SMALL, "-m", "backend.trouble=bad_load,none"
     first = cli(*args, cwd=tmp_path, env=os.environ | {"HF_TOKEN": "hf_0123456789"})
@@ -58,7 +59,6 @@ def test_swept_keys_are_columns_and_repeats_can_be_added(tmp_path):
     with pytest.raises(UsageError, match="holds another experiment"):
         sweep(tmp_path, "backend.step_ms=1,5")
     assert snapshot(tmp_path) == before
-    edit_info(next(tmp_path.glob("runs/*")), lambda info: info["versions"].update(vllm="0.1"))
     for run in tmp_path.glob("runs/*"):
         edit_info(run, lambda info: info["versions"].update(vllm="0.1"))
     with pytest.raises(UsageError, match=r"measured with vllm 0\.1"):
@@ -81,6 +81,7 @@ def test_a_folder_that_cannot_be_ours_is_refused_before_anything_runs(tmp_path):
         sweep(tmp_path / "busy")
 
 
+@pytest.mark.slow
 def test_a_bad_workload_file_is_exit_2_and_does_not_claim_the_folder(tmp_path):
     (tmp_path / "t.csv").write_text("input_len,output_len\nlots,1\n")
     args = *own(), *QUIET, "workload=file", "workload.path=t.csv", "scenario.batch_size=1", "output_dir=out"
@@ -123,9 +124,10 @@ def test_ray_spreads_jobs_over_two_nodes(tmp_path):
     need_module("ray")
     script = f"""
         {need_program("ip")} link set lo up
-        node="{os.path.dirname(sys.executable)}/ray start --node-ip-address=127.0.0.1 --num-cpus=1 --object-store-memory=100000000"
+        node="{os.path.dirname(sys.executable)}/ray start --node-ip-address=127.0.0.1"
+        node="$node --num-cpus=1 --object-store-memory=100000000"
         mkdir out
-        $node --head --port=6379 --include-dashboard=false --disable-usage-stats --temp-dir=$(mktemp -d /dev/shm/ray.XXXX)
+        $node --head --port=6379 --include-dashboard=false --disable-usage-stats --temp-dir=/dev/shm/ray
         unshare --mount sh -c "mount -t tmpfs none out && $node --address=127.0.0.1:6379"
         "$@"
     """

@@ -15,7 +15,8 @@ settings_seen = []
 
 class TestModes(VllmContract):
     @pytest.fixture(scope="class", params=["offline", "online", "server"])
-    def backend(self, request, model):
+    @classmethod
+    def backend(cls, request, model):
         replicas = 2 if request.param == "server" else 1
         yield from engine(model, request.param, Needs(adapters=2, adapter_rank=16), replicas=replicas, threads=1)
 
@@ -116,7 +117,8 @@ class TestModes(VllmContract):
 
 class TestInlineCore(VllmContract):
     @pytest.fixture(scope="class")
-    def backend(self, model):
+    @classmethod
+    def backend(cls, model):
         yield from engine(model, "inline")
 
     def test_the_engine_reports_the_size_of_the_weights(self, backend):

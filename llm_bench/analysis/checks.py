@@ -70,13 +70,13 @@ def _load(run: Run, trial: Trial) -> Iterator[tuple[str, str, str]]:
     requests, ok = trial.requests, trial.served.requests
     if trial.stopped:
         yield "stopped_early", "info", "the probe was stopped once it had missed, so its slowest requests are absent"
-    if trial.load == "batch" and (boundary := prefill_end(trial)) is not None:
-        if (trial.chunks["time"] < boundary - 1e-6).sum() > requests["samples"].sum():
-            yield (
-                "batch_split",
-                "info",
-                "some requests decoded before the last had its first token: prefill includes that",
-            )
+    boundary = prefill_end(trial) if trial.load == "batch" else None
+    if boundary and (trial.chunks["time"] < boundary - 1e-6).sum() > requests["samples"].sum():
+        yield (
+            "batch_split",
+            "info",
+            "some requests decoded before the last had its first token: prefill includes that",
+        )
     if trial.load not in ("open", "closed") or not len(ok["first_s"]):
         return
     if len(ok["first_s"]) < P99_REQUESTS and not trial.stopped:
@@ -90,7 +90,10 @@ def _load(run: Run, trial: Trial) -> Iterator[tuple[str, str, str]]:
     busy = (trial.client_cpu_s or 0) / (trial.end - trial.start)
     if late_s > max(_LATE_S, 0.1 * np.nanmedian(ok["first_s"] - ok["due_s"])) or busy > 0.9:
         who = "the client" if run.info.get("client_apart") else "the process of the driver and the engine's front end"
-        detail = f"{who} was the limit: it used {busy:.0%} of a core, and a tenth of requests left {late_s * 1000:.1f} ms late or more"
+        detail = (
+            f"{who} was the limit: it used {busy:.0%} of a core, and a tenth of requests left "
+            f"{late_s * 1000:.1f} ms late or more"
+        )
         yield "client_limited", "warning", detail
 
 
@@ -168,10 +171,9 @@ def _shared_devices(infos: Mapping[str, Mapping[str, Any]]) -> Iterator[Finding]
 
     ordered = sorted((info["started_at"], id) for id, info in infos.items() if info.get("ended_at"))
     for place, (_, first) in enumerate(ordered):
-        overlapping = itertools.takewhile(
-            lambda later, id=first: later[0] < infos[id]["ended_at"], ordered[place + 1 :]
-        )  # type: ignore[misc]
-        for _, second in overlapping:
+        for started, second in itertools.islice(ordered, place + 1, None):
+            if started >= infos[first]["ended_at"]:
+                break
             if used(infos[first]) & used(infos[second]):
                 for id, other in ((first, second), (second, first)):
                     yield Finding(id, None, "shared_device", "error", f"it shared its device with the run {other}")

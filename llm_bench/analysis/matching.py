@@ -122,6 +122,6 @@ def within(results: Results, key: str, baseline: str | None) -> Iterator[Pair]:
     if first is None:
         raise UsageError(f"--baseline {baseline}: {key} takes the values {', '.join(values)}")
     for group in groups.values():
-        for value in [value for value in values if value != first] or [None]:
+        for value in [value for value in values if value != first] or [""]:
             if first in group or value in group:
-                yield _describe(Pair(group.get(first), group.get(value or ""), paired=True), chosen=True)
+                yield _describe(Pair(group.get(first), group.get(value), paired=True), chosen=True)

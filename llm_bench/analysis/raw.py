@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import csv
+import dataclasses
 import gzip
 import io
 import json
@@ -63,10 +64,7 @@ class Trial:
         rows = self.spread(mask)
         requests = {name: column[mask] for name, column in self.requests.items()}
         chunks = {name: column[rows] for name, column in self.chunks.items()}
-        return Trial(
-            **{name: getattr(self, name) for name in self.__dataclass_fields__}
-            | {"requests": requests, "chunks": chunks}
-        )
+        return dataclasses.replace(self, requests=requests, chunks=chunks)
 
     @cached_property
     def load_only(self) -> Trial:
@@ -107,8 +105,9 @@ def read_info(folder: Path) -> dict[str, Any]:
         version = info["schema_version"]
         if version > SCHEMA_VERSION:
             raise Damaged(f"it has schema version {version}, and this llm-bench reads up to {SCHEMA_VERSION}. Upgrade.")
-        for key in ("case_id", "variant_id", "status", "config", "case", "swept", "versions", "hardware"):
-            info[key]  # noqa: B018
+        needed = ("case_id", "variant_id", "status", "config", "case", "swept", "versions", "hardware")
+        if missing := [key for key in needed if key not in info]:
+            raise KeyError(missing[0])
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise Damaged(f"run.json: {describe(error)}") from None
     return dict(info)
@@ -187,7 +186,8 @@ def _series(path: Path) -> dict[tuple[str, str], Series]:
     series = {}
     for key, rows in groups.items():
         order = np.array(rows)[np.argsort(table["time_s"][rows], kind="stable")]
-        series[key] = Series(*(table[name][order] for name in ("time_s", "value", "note")), table["method"][rows[0]])
+        time, value, note = (table[name][order] for name in ("time_s", "value", "note"))
+        series[key] = Series(time, value, note, table["method"][rows[0]])
     return series
 
 

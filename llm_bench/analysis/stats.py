@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 from scipy.special import stdtrit
 
-FALSE_ALARMS = 0.01  # for a whole gate
+# For a whole gate. Half of the 1% that is promised, since real noise is not quite log-normal.
+FALSE_ALARMS = 0.005
 _MOST_LAUNCHES = 1000
 
 
@@ -53,7 +54,7 @@ def ratio(base: Sequence[float], candidate: Sequence[float], paired: bool) -> Ra
 def verdict(found: Ratio, higher_is_better: bool, tolerance: float, tests: int) -> str:
     """`pass` if the 95% interval is within the tolerance, and `regression` if it is beyond it.
 
-    A regression must also differ from no change at 1% over all `tests` (Bonferroni), which bounds false alarms.
+    A regression must also differ from no change over all `tests` (Bonferroni), which bounds false alarms.
     A pass needs no such allowance, since the gate passes only if every test does.
     """
     worse = -found.log if higher_is_better else found.log

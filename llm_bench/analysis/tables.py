@@ -206,9 +206,9 @@ def read(output_dir: str | Path) -> Results:
     rows |= {id: {"run_id": id, "status": status, "error": why} for id, (status, why) in lost.items()}
     columns = list(rows[next(iter(infos))]) if infos else ["run_id", "case_id", "repeat", "status", "error"]
     runs = pd.DataFrame([rows[id] for id in ids], columns=columns)
-    for id, status, error in zip(runs["run_id"], runs["status"], runs["error"], strict=True):
+    for id, status, cause in zip(runs["run_id"], runs["status"], runs["error"], strict=True):
         if status != "ok":
-            detail = f"{id} is left out: {error}" if status == "damaged" else error
+            detail = f"{id} is left out: {cause}" if status == "damaged" else cause
             findings.append(
                 Finding(id, None, f"run_{status}", "warning" if status == "unsupported" else "error", detail)
             )

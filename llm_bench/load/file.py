@@ -115,7 +115,8 @@ class File(Workload):
         except RefusedConversation:
             self._left_out.setdefault("the model's chat template refuses", {})[index] = len(self.rows.content[index])
             return []
-        requests, limit = [], prompter.model.max_len
+        requests: list[Request] = []
+        limit = prompter.model.max_len
         for size, wanted, prompt in sized:
             output_len = 1 if self.prompt_logprobs is not None else wanted or self.output_len
             if limit and (size or 0) + output_len > limit:
@@ -175,6 +176,9 @@ class File(Workload):
     def notes(self) -> list[tuple[str, str, str]]:
         notes = [("workload_file", "warning" if "skipped" in note else "info", note) for note in self.rows.notes]
         for why, counts in self._left_out.items():
-            detail = f"skipped {sum(counts.values())} request(s) that {why} (the first on line {self.rows.line[min(counts)]})"
+            detail = (
+                f"skipped {sum(counts.values())} request(s) that {why} (the first on line "
+                f"{self.rows.line[min(counts)]})"
+            )
             notes.append(("rows_skipped", "warning", detail))
         return notes

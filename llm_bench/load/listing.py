@@ -41,6 +41,7 @@ def print_workload(path: str, model_name: str | None, time_unit: TimeUnit | None
             refused += len(content)
             continue
         for turn, (size, wanted, _) in enumerate(sizes):
+            rest: tuple[object, ...]
             if isinstance(content, list):
                 rest = None, index, turn, line, as_text(content[turn].messages[-1]["content"])
             elif isinstance(content, str):

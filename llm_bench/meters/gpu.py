@@ -65,7 +65,7 @@ class Gpu:
             yield self._reading("gpu_memory", None, f"NVML gives no memory figure: {error}")
 
     def company(self, tree: Set[int] | None, memory: bool) -> Iterator[Reading]:
-        """The engine's own memory, and what disturbs it. `tree` is None for an engine that the harness did not start."""
+        """The engine's own memory, and what disturbs it. `tree` is None for a remote engine."""
         if self._throttles and (reasons := (_optional(self._throttles, self.handle) or 0) & sum(THROTTLES)):
             names = sorted({name for bit, name in THROTTLES.items() if reasons & bit})
             yield self._reading("gpu_throttled", 1, ", ".join(names))

@@ -84,5 +84,5 @@ class Sampler:
         for card in self.gpus:
             readings += card.energy() if self.options.energy else ()
             readings += card.memory() if self.options.memory else ()
-            readings += card.company(self._tree and self._tree.processes.keys(), self.options.memory)
+            readings += card.company(self._tree.processes.keys() if self._tree else None, self.options.memory)
         return readings

@@ -70,5 +70,7 @@ class SleepWake(Scenario):
             parts = [*zip(names, steps, strict=True), ("", sum(steps))]
             return [Fact("memory_freed", "bytes", awake - asleep), *(Fact("cycle_time", "s", s, n) for n, s in parts)]
 
-        jobs = Sleep(level), MeasureMemory(), *waking, probe(bench, output_len=_GENERATED)
-        bench.trial(Plan([], side=[chain(*jobs)]), {"level": level}, conclude=conclude)
+        jobs = [Sleep(level), MeasureMemory(), *waking]
+        bench.trial(
+            Plan([], side=[chain(*jobs, probe(bench, output_len=_GENERATED))]), {"level": level}, conclude=conclude
+        )

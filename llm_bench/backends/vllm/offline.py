@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 from llm_bench.backends.base import EngineError, sleep_until
@@ -74,4 +75,6 @@ class OfflineBackend(InProcessBackend):
     def stop(self) -> None:
         engine, self.engine = self.engine, None
         if engine is not None:
-            engine.engine_core.shutdown()
+            # An inline core ends by emptying the accelerator's cache, and the simulated device has none.
+            with contextlib.suppress(*[RuntimeError] * self.simulated):
+                engine.engine_core.shutdown()

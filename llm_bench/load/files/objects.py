@@ -144,7 +144,8 @@ def _messages(entries: Any, line: int) -> list[Message] | None:
 
 def _turns(messages: list[Message], each_reply: bool) -> list[Turn]:
     """A ShareGPT conversation is one request for each reply. A `messages` row is one request, history and all."""
-    turns, pending = [], []
+    turns: list[Turn] = []
+    pending: list[Message] = []
     for index, message in enumerate(messages):
         answers = message["role"] == "assistant" and any(earlier["role"] == "user" for earlier in pending)
         if answers and (each_reply or index == len(messages) - 1):

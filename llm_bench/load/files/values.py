@@ -101,7 +101,7 @@ def dates(cells: Sequence[Any], lines: Sequence[int], column: str) -> Any:
             return readings[-1]
     if not readings:
         raise max(errors, key=lambda error: error.line or 0)
-    if len(readings) == 2 and not np.allclose(*readings, rtol=0, atol=1e-5):
+    if len(readings) == 2 and not np.allclose(readings[0], readings[1], rtol=0, atol=1e-5):
         raise FileError(f"{column} could have the day or the month first. Write dates as YYYY-MM-DD.", doubtful)
     return readings[0]
 

@@ -50,7 +50,7 @@ GATE_DIR ?= results/perf-gate-$(STAMP)
 CANDIDATE ?= $(BIN)/python
 perf-gate: $(INSTALLED)
 	$(if $(BASE),,$(error Set BASE to the base's value of $(GATE_KEY), as in: make perf-gate BASE=../base/.venv/bin/python))
-	-$(BIN)/llm-bench $(GATE_CONFIG) -m "$(GATE_KEY)='$(BASE)','$(CANDIDATE)'" "repeat=range($(LAUNCHES))" output_dir=$(GATE_DIR) $(ARGS)
+	-$(BIN)/llm-bench $(GATE_CONFIG) -m "$(GATE_KEY)=$(BASE),$(CANDIDATE)" "repeat=range($(LAUNCHES))" output_dir=$(GATE_DIR) $(ARGS)
 	$(BIN)/llm-bench compare $(GATE_DIR) --by $(GATE_KEY) --tolerance $(TOLERANCE)
 
 constraints: $(INSTALLED)

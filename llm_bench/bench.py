@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
+import secrets
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -56,6 +57,13 @@ class Bench:
         self.prompter = Prompter(self.model, backend.prompt_form)
         if self.model.max_len:
             workload.check(self.model.max_len)
+        # A server that outlives the run remembers its prompts, so by default it never gets the same ones twice.
+        fresh = workload.seed is None and not backend.local
+        self._seed = secrets.randbits(32) if fresh else workload.seed or 0
+        self.emit("describe", seed=self._seed)
+        if not backend.local and (not fresh or workload.has_text):
+            detail = "the server's prefix cache cannot be reset: prompts that an earlier run sent will look too fast"
+            self.finding("cache_not_reset", "warning", detail)
         if not self.prompter.exact:
             self.finding(
                 "approximate_prompts",
@@ -97,10 +105,12 @@ class Bench:
         self.emit("progress")
         return window
 
-    def tasks(self, shape: Shape, *key: object, warm: bool = False) -> Iterator[Task]:
+    def tasks(self, shape: Shape, *key: object, warm: bool = False, draw: int = 0) -> Iterator[Task]:
         """The workload's tasks. Their tokens depend on `key`, the seed and the repeat, but never on the backend."""
-        source = self.workload.warm_tasks if warm else self.workload.tasks
-        return source(self.prompter, shape, salt(self.workload.seed, self.context.repeat, shape, warm, key) >> 1)
+        seed = salt(self._seed, self.context.repeat, shape, warm, key)
+        if warm:
+            return self.workload.warm_tasks(self.prompter, shape, seed)
+        return self.workload.tasks(self.prompter, shape, seed, draw)
 
     def run(self, plan: Plan, before: Callable[[], None] = lambda: None) -> Window:
         """Drive a plan without storing it."""

@@ -134,6 +134,10 @@ def _compose(config_name: str, config_dir: str | Path | None, overrides: list[st
     axes = _axes(loader, master, overrides, multirun)
     repeats = axes.pop("repeat", [""])
     swept = [key for key, values in axes.items() if len(values) > 1]
+    for key in (key for key in swept if is_secret(key, "value")):
+        raise UsageError(
+            f"{key} cannot be swept: its values are kept out of the results, so the cases would look alike"
+        )
     jobs: dict[str, Job] = {}
     lines: dict[str, list[str]] = {}
     composed: list[tuple[list[str], DictConfig]] = []

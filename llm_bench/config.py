@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import hashlib
 import json
@@ -40,6 +41,7 @@ GROUPS = {
 # Where a case runs, and how patiently it is watched, are no part of what it measures.
 _PLACES = ("backend.python", "backend.base_url", "backend.api_key_env")
 _PATIENCE = ("scenario.timeout_s", "scenario.max_failure_rate", "scenario.profile")
+_WATCHING = (*_PATIENCE, "limits.")
 _FILES = (
     "backend.model",
     "backend.tokenizer",
@@ -60,7 +62,7 @@ _POINT_KEYS = (
 @dataclass
 class Limits:
     start_s: Positive = 1800.0
-    stall_s: Positive = 600.0
+    stall_s: Positive | None = None  # by default twice scenario.timeout_s, and 30 s
 
 
 @dataclass
@@ -137,6 +139,20 @@ def _contents(value: Any) -> Any:
     return value
 
 
+def _weights(flat: Mapping[str, Any]) -> str | None:
+    """A fingerprint of the weights in local folders, from each file's size and its last mebibyte."""
+    folders = [flat.get("scenario.checkpoint"), *(flat.get("scenario.adapters") or [])]
+    folders += [] if flat.get("backend.no_weights") else [flat.get("backend.model")]
+    marks = []
+    for folder in (Path(str(folder)).expanduser() for folder in folders if folder):
+        with contextlib.suppress(OSError):
+            for path in sorted([*folder.glob("*.safetensors"), *folder.glob("*.bin")]):
+                with path.open("rb") as file:
+                    file.seek(max(0, (size := path.stat().st_size) - (1 << 20)))
+                    marks.append([size, hashlib.sha256(file.read()).hexdigest()])
+    return digest(marks) if marks else None
+
+
 def _chosen(config: Mapping[str, Any]) -> dict[str, Any]:
     """The keys that differ from their defaults, so that a key added in a later release leaves ids as they were."""
     chosen = {}
@@ -179,6 +195,7 @@ class Job:
     config: dict[str, Any] = field(repr=False)
     public: dict[str, Any]
     case: dict[str, Any]
+    weights: str | None
     variant_id: str  # the case, and the place where it runs
     swept: tuple[str, ...]
     import_paths: tuple[str, ...]
@@ -192,14 +209,13 @@ class Job:
             key: _contents(value) if key in _FILES else value for key, value in chosen.items() if key not in _PLACES
         }
         flat = flatten(public)
-        also = {
-            key: flat[key]
-            for key in flat
-            if key in swept and key not in chosen and (key in _PATIENCE or key.startswith("limits."))
-        }
+        also = {key: flat[key] for key in swept if key in flat and key not in chosen and key.startswith(_WATCHING)}
+        also |= {"profile": True} if flat.get("scenario.profile") else {}
+        weights = _weights(flat)
         usual = flatten(defaults(Meters))
         meters = {key: value for key, value in public["meters"].items() if value != usual[key]}
-        return cls(config, public, case, digest([chosen, case, meters, also]), tuple(swept), tuple(import_paths))
+        variant_id = digest([chosen, case, meters, also, weights])
+        return cls(config, public, case, weights, variant_id, tuple(swept), tuple(import_paths))
 
     @property
     def case_id(self) -> str:

@@ -89,7 +89,17 @@ def _adopt(folder: Path, jobs: Sequence[Job]) -> list[Job]:
         folder / MANIFEST,
         {"schema_version": SCHEMA_VERSION, "id": manifest.get("id") or uuid.uuid4().hex, "runs": runs},
     )
-    return [job for job in jobs if stored.get(job.run_id, {}).get("status") not in _COMPLETE]
+    return [job for job in jobs if not is_complete(folder, job)]
+
+
+def is_complete(folder: Path, job: Job) -> bool:
+    """Whether the run finished, and its files are still as it left them."""
+    run = folder / "runs" / job.run_id
+    info = read_json(run / "run.json")
+    intact = (
+        (run / name).is_file() and (run / name).stat().st_size == size for name, size in info.get("sizes", {}).items()
+    )
+    return info.get("status") in _COMPLETE and all(intact)
 
 
 def set_aside(folder: Path, run_id: str) -> None:

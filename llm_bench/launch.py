@@ -21,7 +21,7 @@ from llm_bench.meters.sampler import Sampler
 from llm_bench.process import child_process, versions_in
 from llm_bench.records import Reading, now
 from llm_bench.redact import Redactor
-from llm_bench.store import LOG, SCHEMA_VERSION, RunFiles, write_json
+from llm_bench.store import COLUMNS, LOG, SCHEMA_VERSION, RunFiles, write_json
 
 Progress = Callable[[str, dict[str, Any]], None]
 _STOP_S = 8.0
@@ -61,6 +61,7 @@ class Launch:
             "monotonic_origin_s": self.files.origin,
             "swept": job.swept,
             "case": job.case,
+            "weights": job.weights,
             "config": job.public,
             "versions": versions_in(job.config["backend"].get("python")),
             "hardware": machine.hardware(),
@@ -69,10 +70,12 @@ class Launch:
         self.sampler: Sampler | None = None
         self.readings: list[Reading] = []
         self.ending: dict[str, Any] | None = None
+        self.limits = dict(job.config["limits"])
+        self.limits["stall_s"] = self.limits["stall_s"] or 2 * job.config["scenario"].get("timeout_s", 300) + 30
         self._allow("start_s")
 
     def _allow(self, limit: str) -> None:
-        self.limit, self.deadline = limit, now() + self.job.config["limits"][limit]
+        self.limit, self.deadline = limit, now() + self.limits[limit]
 
     def _save(self, **fields: Any) -> None:
         self.info |= self.redactor.tree(fields)
@@ -119,7 +122,8 @@ class Launch:
             if re.search(r"out of memory|OutOfMemory|MemoryError|allocate memory", error):
                 error += ". Lower the load, or the engine's gpu_memory_utilization, max_num_seqs or max_model_len"
             ending["error"] = f"{error}. Log: {self.log_name}"
-        self._save(**ending, ended_at=time.time())
+        sizes = {name: (self.folder / name).stat().st_size for name in COLUMNS}
+        self._save(**ending, ended_at=time.time(), sizes=sizes)
 
     def _watch(self, child: subprocess.Popen[bytes], events: IO[bytes], log: IO[bytes]) -> None:
         order = {"config": self.job.config, "folder": str(self.folder), "origin": self.files.origin}
@@ -155,10 +159,7 @@ class Launch:
     def _silence(self, status: int | None) -> str:
         if status is None:
             what = "start" if self.limit == "start_s" else "finish any request or command"
-            return (
-                f"the engine hangs: it did not {what} within "
-                f"limits.{self.limit}={self.job.config['limits'][self.limit]:g} s"
-            )
+            return f"the engine hangs: it did not {what} within limits.{self.limit}={self.limits[self.limit]:g} s"
         if status < 0:
             return f"the run's process was killed by signal {-status}" + ", as when memory runs out" * (status == -9)
         return f"the run's process exited with status {status}"

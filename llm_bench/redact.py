@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
-from urllib.parse import parse_qsl, urlsplit
+from urllib.parse import unquote, urlsplit
 
 from llm_bench.schema import flatten
 
@@ -33,7 +33,8 @@ def _in_urls(value: Any) -> Iterator[str]:
                 url = urlsplit(text)
             except ValueError:
                 continue
-            yield from (part for part in (url.password, *(v for _, v in parse_qsl(url.query))) if part)
+            written = url.password or url.username, *(pair.partition("=")[2] for pair in url.query.split("&"))
+            yield from (form for part in written if part for form in (part, unquote(part)))
 
 
 class Redactor:

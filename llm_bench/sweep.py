@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -23,7 +24,12 @@ def output_dir(sweep: Sweep) -> Path:
     if chosen := sweep.jobs[0].config["output_dir"]:
         return Path(chosen).expanduser()
     cases = {job.variant_id: versions_in(job.config["backend"].get("python")) for job in sweep.jobs}
-    return Path("results") / f"{sweep.name}-{digest(cases, 8)}"
+    first = Path("results") / f"{sweep.name}-{digest(cases, 8)}"
+    if all(job.config["backend"]["name"] != "openai" for job in sweep.jobs):
+        return first
+    # Nothing tells whether a server has changed since, so a finished experiment on one is measured again.
+    names = (first.with_name(f"{first.name}-{number}") for number in itertools.count(1))
+    return next(name for name in names if not all(folders.is_complete(name, job) for job in sweep.jobs))
 
 
 def _run_here(jobs: Sequence[Job], folder: Path, progress: Progress) -> None:

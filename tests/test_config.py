@@ -43,6 +43,7 @@ def jobs(*overrides, name="default", folder=None):
         ("workload.n=4", "temperature"),
         ("scenario=capacity", "scenario.slo"),
         ("meters.country=France", "FRA"),
+        ("-m backend=openai backend.headers.pool=blue,green", "cannot be swept"),
         ("repeat=-1", "repeat"),
         ("--config-name nothing", "quickstart"),
         ("--config-dir /no/folder", "/no/folder"),
@@ -141,6 +142,18 @@ def test_any_model_name_gives_a_safe_folder():
 def test_the_printed_config_has_no_secret(capsys):
     assert execute(["--cfg", "job", "backend.engine_args.hf_token=hf_abcdefgh"]) == 0
     assert "hf_token: <redacted>" in capsys.readouterr().out
+    assert (
+        execute(["--cfg", "job", "backend=openai", "backend.base_url='http://sk-in-url@127.0.0.1/?key=a%2Bcdefg'"]) == 0
+    )
+    assert "http://<redacted>@127.0.0.1/?key=<redacted>" in capsys.readouterr().out
+
+
+def test_other_weights_are_the_same_case_with_another_fingerprint(model, tmp_path):
+    found = []
+    for name in "ab":
+        (shutil.copytree(model, tmp_path / name) / "model.safetensors").write_text(name)
+        found += jobs(f"backend.model={tmp_path / name}")
+    assert found[0].case_id == found[1].case_id and found[0].weights != found[1].weights
 
 
 @pytest.mark.parametrize(

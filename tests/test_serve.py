@@ -97,3 +97,26 @@ def test_capacity_is_within_a_tenth_of_the_servers_slots(paced, tmp_path, ttft_s
     assert figure(results, "max_rate") == pytest.approx(8 / (0.04 + 8 * 0.02), rel=0.1)
     assert len(rows(results.summary, "ttft", "p99")) == figure(results, "probes") <= 12
     assert bool(len(found(results, "stopped_early"))) == (ttft_s < 1)
+
+
+def test_a_rate_counts_every_turn_of_a_conversation(paced, tmp_path):
+    load = "scenario.rate=40", "scenario.arrival=constant", "scenario.duration_s=0.99", "workload.turns=4"
+    results = in_process(tmp_path, *paced("--ttft-ms", 1).overrides, *SERVE, *load, "workload.output_len=1")
+    assert figure(results, "requests_ok") == 40
+
+
+def test_an_slo_that_a_lone_request_misses_ends_the_search(paced, tmp_path):
+    keys = "scenario.slo.ttft=0.01", "scenario.rate=5", "scenario.warmup=0", "workload.output_len=1"
+    results = in_process(tmp_path, *paced().overrides, "scenario=capacity", *keys)
+    assert np.isnan(figure(results, "max_rate")) and figure(results, "probes") == 1
+    assert "alone" in found(results, "no_max_rate")["detail"].item()
+
+
+@pytest.mark.parametrize("seed, distinct", [("null", 4), ("7", 2)])
+def test_a_running_server_gets_the_same_prompts_twice_only_with_a_seed_and_a_warning(paced, tmp_path, seed, distinct):
+    server = paced("--log-requests")
+    for name in "ab":
+        keys = f"workload.seed={seed}", "scenario.num_requests=2", "workload.output_len=1"
+        results = in_process(tmp_path / name, *server.overrides, *SERVE, *keys)
+    assert len({str(body["prompt"]) for body in server.log()["body"]}) == distinct
+    assert len(found(results, "cache_not_reset")) == (seed != "null")

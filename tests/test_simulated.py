@@ -36,6 +36,7 @@ class TestModes(VllmContract):
         assert len(ends) == 200
         assert figure(results, "tpot", "mean") == pytest.approx(np.diff(ends).mean(), rel=0.01)
         assert figure(results, "tpot", "mean") > 0.02
+        assert figure(results, "step_time") == pytest.approx(np.diff(ends).mean(), rel=0.05)
         assert set(results.summary["method"].dropna()) == {"simulated"}
 
     def test_a_long_prompt_is_prefilled_in_chunks(self, backend, tmp_path):

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import secrets
 import subprocess
 import sys
 import sysconfig
@@ -55,6 +56,8 @@ def test_swept_keys_are_columns_and_repeats_can_be_added(tmp_path):
     results = asyncio.run(in_a_notebook())
     assert rows(results.summary, "tpot", "p50")[["backend.step_ms", "runs"]].values.tolist() == [[1, 2], [9, 2]]
     assert results.runs["started"].is_monotonic_increasing
+    next(tmp_path.glob("runs/*/chunks.csv.gz")).unlink()
+    assert sweep(tmp_path, "backend.step_ms=1,9", "repeat=range(2)").ok  # a damaged run is measured again
     before = snapshot(tmp_path)
     with pytest.raises(UsageError, match="holds another experiment"):
         sweep(tmp_path, "backend.step_ms=1,5")
@@ -126,6 +129,7 @@ def test_ray_spreads_jobs_over_two_nodes(tmp_path):
         {need_program("ip")} link set lo up
         node="{os.path.dirname(sys.executable)}/ray start --node-ip-address=127.0.0.1"
         node="$node --num-cpus=1 --object-store-memory=100000000"
+        export RAY_AUTH_MODE=token RAY_AUTH_TOKEN={secrets.token_hex(32)}
         mkdir out
         $node --head --port=6379 --include-dashboard=false --disable-usage-stats --temp-dir=/dev/shm/ray
         unshare --mount sh -c "mount -t tmpfs none out && $node --address=127.0.0.1:6379"

@@ -112,3 +112,8 @@ def test_a_backend_without_a_shape_says_so_before_it_starts(tmp_path):
         in_process(tmp_path, "workload.n=2", "workload.temperature=1", backend=backend)
     )
     assert not hasattr(backend, "seen")
+
+
+def test_each_batch_draws_its_own_lengths(tmp_path):
+    results = in_process(tmp_path, "workload.input_spread=0.5", "scenario.warmup=0", backend=Recording(0))
+    assert measured_requests(results)["prompt_tokens"].nunique() == 5

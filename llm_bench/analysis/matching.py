@@ -77,6 +77,7 @@ def _describe(pair: Pair, chosen: bool) -> Pair:
         pair.obstacles.append("one device is simulated and the other is real")
     for kind, ours, theirs in (
         ("hardware", _machine(a), _machine(b)),
+        ("weights", {"fingerprint": a.get("weights")}, {"fingerprint": b.get("weights")}),
         ("version", a["versions"], b["versions"]),
         ("engine", a.get("settings", {}), b.get("settings", {})),
     ):

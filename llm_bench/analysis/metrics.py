@@ -94,6 +94,13 @@ def phases(trial: Trial) -> Iterator[Figure]:
     )
 
 
+def overhead(trial: Trial) -> Iterator[Figure]:
+    """Over the whole pass, since a front end that lags merges steps and would make the later ones look short."""
+    tokens, length_s = trial.requests["output_tokens"], trial.end - trial.start if trial.ok.all() else None
+    yield Figure("step_time", "s", length_s, over=(tokens / trial.requests["samples"]).max())
+    yield Figure("time_per_token", "s", length_s, over=tokens.sum())
+
+
 def steady_state(trial: Trial) -> Iterator[Figure]:
     """From the first completion, when the load has built up, to the last request sent, when it starts to drain."""
     ok, tokens, length_s = trial.served.requests, None, 1.0
@@ -146,6 +153,7 @@ def measured(run: Run, trial: Trial) -> Iterator[Figure]:
         return
     if trial.load == "batch":
         yield from phases(load)
+        yield from overhead(load) if run.info.get("simulated") else ()
     yield from latencies(load)
     yield from totals(load, slo)
     if trial.load in ("closed", "open"):

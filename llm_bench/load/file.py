@@ -13,7 +13,7 @@ from llm_bench.errors import UsageError
 from llm_bench.load.backlog import Task
 from llm_bench.load.files import read_workload
 from llm_bench.load.files.rows import UNKNOWN, Rows, TimeUnit, Turn
-from llm_bench.load.prompts import Prompter
+from llm_bench.load.prompts import Prompter, salt
 from llm_bench.load.synthetic import Synthetic
 from llm_bench.load.workload import Shape, Workload
 from llm_bench.model import RefusedConversation
@@ -79,8 +79,13 @@ class File(Workload):
         return len(self._chosen)
 
     @property
-    def conversations(self) -> bool:
-        return any(isinstance(content, list) and len(content) > 1 for content in self.rows.content)
+    def turns_each(self) -> float:
+        contents = (self.rows.content[index] for index in self._chosen)
+        return sum(len(content) if isinstance(content, list) else 1 for content in contents) / self.size
+
+    @property
+    def has_text(self) -> bool:
+        return any(isinstance(content, str | list) for content in self.rows.content)
 
     def sizes(self, index: int, prompter: Prompter | None) -> list[Sized]:
         """The requests of one row. With no tokenizer, the lengths of its texts are unknown."""
@@ -127,7 +132,7 @@ class File(Workload):
             requests.append(Request(prompt, output_len, size, self.sampling, planned_cached=None))
         return requests
 
-    def tasks(self, prompter: Prompter, shape: Shape, seed: int) -> Iterator[Task]:
+    def tasks(self, prompter: Prompter, shape: Shape, seed: int, draw: int = 0) -> Iterator[Task]:
         rows, any_usable = self.rows, False
         seen: set[int] = set()
         for index in self._chosen:
@@ -140,7 +145,7 @@ class File(Workload):
                 task = Task(first)
             else:
                 size = first.input_len or 0
-                units = prompter.draw(seed + 1, content, size, self.block_size) if content else []
+                units = prompter.draw(salt(seed, "blocks"), content, size, self.block_size) if content else []
                 units += prompter.draw(seed, [index], size - len(units)) if len(units) < size else []
                 known = (size, self.sampling, self.shared_len(index, seen))
                 counts = known if prompter.exact else (None, self.sampling, None)

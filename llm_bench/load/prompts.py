@@ -22,7 +22,7 @@ _PLAIN_WORDS = (
 
 def salt(*key: object) -> int:
     """A seed that depends on nothing but `key`."""
-    return int.from_bytes(hashlib.sha256(json.dumps(key, sort_keys=True).encode()).digest()[:8])
+    return int.from_bytes(hashlib.sha256(json.dumps(key, sort_keys=True).encode()).digest()[:7])
 
 
 def _mix(values: Any) -> Any:

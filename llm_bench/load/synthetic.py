@@ -13,7 +13,7 @@ import numpy as np
 
 from llm_bench.errors import RunError, UsageError
 from llm_bench.load.backlog import Task
-from llm_bench.load.prompts import Prompter
+from llm_bench.load.prompts import Prompter, salt
 from llm_bench.load.workload import Shape, Workload
 from llm_bench.records import Reply, Request
 from llm_bench.schema import Count, Counts, NonNegative, each
@@ -38,8 +38,8 @@ class Synthetic(Workload):
             self.output_len = 1  # scoring a sequence generates nothing of interest
 
     @property
-    def conversations(self) -> bool:
-        return self.turns > 1
+    def turns_each(self) -> float:
+        return self.turns
 
     def points(self) -> list[Shape]:
         return [{"input_len": i, "output_len": o} for i in each(self.input_len) for o in each(self.output_len)]
@@ -71,13 +71,13 @@ class Synthetic(Workload):
             factor = rng.lognormal(-variance / 2, math.sqrt(variance))
         return min(max(1, round(mean * factor)), self._longest(mean, spread))
 
-    def tasks(self, prompter: Prompter, shape: Shape, seed: int) -> Iterator[Task]:
-        rng, sampling = np.random.default_rng(self.seed), self.sampling
+    def tasks(self, prompter: Prompter, shape: Shape, seed: int, draw: int = 0) -> Iterator[Task]:
+        rng, sampling = np.random.default_rng([self.seed or 0, draw]), self.sampling
         sent = [0] * self.num_prefixes  # how much of each prefix earlier requests have carried
 
         def turn(index: int, prompt: Any, planned: int | None, size: int | None, left: list[tuple[int, int]]) -> Task:
             def follow(reply: Reply) -> Task:
-                units = prompter.draw(seed + len(left), [index], left[1][0])
+                units = prompter.draw(salt(seed, len(left)), [index], left[1][0])
                 longer = prompter.continued(prompt, reply, units)
                 # Text is tokenised again by the server, which may join or split the reply's tokens.
                 known = len(longer) if prompter.form == "ids" else None
@@ -86,7 +86,7 @@ class Synthetic(Workload):
                 return task
 
             more = len(left) > 1
-            conversation = index if self.conversations else None
+            conversation = index if self.turns > 1 else None
             request = Request(prompt, left[0][1], size, sampling, planned, None, conversation, keep_output=more)
             return Task(request, then=follow if more else None)
 

@@ -20,7 +20,7 @@ Shape = dict[str, int]
 
 @dataclass
 class Workload(ABC):
-    seed: Whole = 0
+    seed: Whole | None = None
     temperature: NonNegative = 0.0
     top_p: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1.0
     n: Count = 1
@@ -56,7 +56,13 @@ class Workload(ABC):
         return None
 
     @property
-    def conversations(self) -> bool:
+    def turns_each(self) -> float:
+        """Requests in a task, on average."""
+        return 1.0
+
+    @property
+    def has_text(self) -> bool:
+        """Whether its prompts are the same whatever the seed."""
         return False
 
     def check(self, max_len: int) -> None:  # noqa: B027 - optional
@@ -67,8 +73,8 @@ class Workload(ABC):
         return [{}]
 
     @abstractmethod
-    def tasks(self, prompter: Prompter, shape: Shape, seed: int) -> Iterator[Task]:
-        """One task for each request or conversation. Made-up tokens differ with `seed`; lengths do not."""
+    def tasks(self, prompter: Prompter, shape: Shape, seed: int, draw: int = 0) -> Iterator[Task]:
+        """One task for each request or conversation. Made-up tokens differ with `seed`, and lengths with `draw`."""
 
     def warm_tasks(self, prompter: Prompter, shape: Shape, seed: int) -> Iterator[Task]:
         """Tasks for warming up, which use up none of the user's rows."""

@@ -33,7 +33,7 @@ class Batch(Scenario):
         return max(each(self.batch_size))
 
     def prepare(self, bench: Bench) -> Needs:
-        if bench.workload.conversations:
+        if bench.workload.turns_each > 1:
             bench.finding("first_turns_only", "warning", "a batch takes only the first turn of each conversation")
         return Needs()
 
@@ -58,7 +58,7 @@ class Batch(Scenario):
 
     def _batches(self, bench: Bench, shape: Shape, size: int) -> Iterator[list[Task]]:
         for index in itertools.count():
-            tasks = bench.tasks(shape, size, index)
+            tasks = bench.tasks(shape, size, index, draw=index)
             batch = single_turns(tasks, size)
             if len(batch) < size:
                 raise UsageError(f"the workload file has {len(batch)} usable row(s), too few for a batch of {size}")

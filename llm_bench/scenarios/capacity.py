@@ -28,12 +28,19 @@ _GROWTH = 0.025
 _ESTIMATE_SLOTS = 32
 
 
-def search(passes: Callable[[float], bool], rate: float, precision: float, probes: int) -> tuple[float | None, str]:
-    """The highest rate that passed twice, with a miss within `precision` above it; or None, and why."""
+def search(
+    passes: Callable[[float], bool | None], rate: float, precision: float, probes: int
+) -> tuple[float | None, str]:
+    """The highest rate that passed twice, with a miss within `precision` above it; or None, and why.
+
+    `passes` gives None when requests miss even with the engine to themselves, so that no lower rate can help.
+    """
     passed: list[float] = []
     missed = math.inf
     for _ in range(probes):
-        if passes(rate):
+        if (outcome := passes(rate)) is None and not passed:
+            return None, "no rate met the SLOs: a request misses them even when it is alone"
+        if outcome:
             passed.append(rate)
         else:
             retreat = rate in passed  # a confirmation failed, so the answer is just below
@@ -126,7 +133,7 @@ class Capacity(Scenario):
             raise RunError(f"every request failed: {window.done[0].reply.error}")
         return 0.8 * served / (window.end - window.start)
 
-    def _probe(self, bench: Bench, shape: Shape, rate: float, number: int) -> bool:
+    def _probe(self, bench: Bench, shape: Shape, rate: float, number: int) -> bool | None:
         count = max(self.num_requests, math.ceil(rate * self.duration_s))
         allowed, misses, passed = math.floor((1 - self.attainment) * count + 1e-9), 0, False
 
@@ -142,11 +149,13 @@ class Capacity(Scenario):
             why = "the queue grew" if grows else "too many requests missed an SLO" if window.stopped else ""
             return [Fact("probe_passed", "count", int(passed), note=why)]
 
-        times = arrival_times(count, rate, self.arrival, self.burstiness, bench.workload.seed + number)
+        turns, seed = bench.workload.turns_each, (bench.workload.seed or 0) + number
+        times = arrival_times(math.ceil(count / turns), rate / turns, self.arrival, self.burstiness, seed)
         plan = Plan(at_times(self._tasks(bench, shape, number), times), "open", give_up=hopeless)
         point = {"probe": number, "rate": float(f"{rate:.4g}"), "arrival": self.arrival, **shape}
-        bench.trial(plan, point, conclude=conclude, total=count)
-        return passed
+        done = sorted(bench.trial(plan, point, conclude=conclude, total=count).done, key=lambda each: each.due)
+        alone = all(first.end <= second.due for first, second in itertools.pairwise(done))
+        return None if alone and misses == len(done) > 1 else passed
 
     def judge(self, bench: Bench) -> None:
         """Failures under overload are what the search looks for, and each has already counted as a miss."""

@@ -76,9 +76,10 @@ class Serve(Scenario):
         tasks: Iterator[Task] = itertools.islice(source(), count)
         duration_s, ahead = self.duration_s or math.inf, None
         if rate:
-            arrivals = min(count or math.inf, rate * duration_s, workload.size or math.inf)
+            starts = rate / workload.turns_each  # the rate counts every turn of a conversation
+            arrivals = min(count or math.inf, starts * duration_s, workload.size or math.inf)
             wanted = math.ceil(arrivals) + (arrivals == workload.size)  # one more shows that the file ran out
-            tasks = at_times(tasks, arrival_times(wanted, rate, self.arrival, self.burstiness, workload.seed))
+            tasks = at_times(tasks, arrival_times(wanted, starts, self.arrival, self.burstiness, workload.seed or 0))
         elif workload.timed:
             tasks = itertools.takewhile(lambda task: (task.due_s or 0) <= duration_s, tasks)
         elif count is None and self.duration_s:

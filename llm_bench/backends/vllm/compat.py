@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import re
 from typing import Any
 
@@ -36,6 +37,26 @@ class KvCacheHooks:
 
         layers = self.attention_layers().items()
         return {name: FullAttentionManager.layer_config(AttentionSpec(**shape)) for name, shape in layers}
+
+
+def server_arguments() -> Any:
+    """The module with `make_arg_parser` and `validate_parsed_serve_args`, which has moved since 0.32."""
+    try:
+        return importlib.import_module("vllm.entrypoints.common.cli_args")
+    except ModuleNotFoundError:
+        return importlib.import_module("vllm.entrypoints.launchers.cli_args")
+
+
+def step_output(kind: Any, ids: list[str], tokens: list[list[int]]) -> Any:
+    """A `ModelRunnerOutput`. That of 0.32 also wants each request's position."""
+    if "req_id_to_index" in kind.__dataclass_fields__:
+        return kind(req_ids=ids, sampled_token_ids=tokens, req_id_to_index={id: at for at, id in enumerate(ids)})
+    return kind(req_ids=ids, sampled_token_ids=tokens)
+
+
+def preempted(scheduler_stats: Any, iteration_stats: Any) -> int:
+    """Requests preempted in one step. 0.32 counts them in the front end, and 0.35 in the scheduler."""
+    return getattr(scheduler_stats, "num_preempted_reqs", 0) or getattr(iteration_stats, "num_preempted_reqs", 0)
 
 
 def cache_tokens(vllm_config: Any, kv_cache_config: Any) -> int | None:

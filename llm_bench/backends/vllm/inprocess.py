@@ -10,6 +10,7 @@ from typing import Any
 
 from llm_bench import records
 from llm_bench.backends.vllm.common import IMPORTED_ENV, VllmBackend, worker_call
+from llm_bench.backends.vllm.compat import preempted
 from llm_bench.errors import RunError
 from llm_bench.records import Command, Reading, Reply, Request, now
 from llm_bench.schema import refuse_unknown
@@ -30,8 +31,7 @@ class Gauges:
         self._next = 0.0
 
     def record(self, scheduler_stats: Any, iteration_stats: Any, *_: Any, **__: Any) -> None:
-        if iteration_stats is not None:
-            self._preemptions += iteration_stats.num_preempted_reqs
+        self._preemptions += preempted(scheduler_stats, iteration_stats)
         if (stats := scheduler_stats) is not None:
             usage, running, waiting = stats.kv_cache_usage, stats.num_running_reqs, stats.num_waiting_reqs
             time, peak = now(), self._peak
@@ -150,7 +150,8 @@ class InProcessBackend(VllmBackend):
                 return engine.start_profile() if start else engine.stop_profile()
 
     def interpret(self, command: Command, result: Any) -> Any:
-        if result is False:
+        # After waking one part, False only says that another still sleeps.
+        if result is False and not isinstance(command, records.Wake):
             raise RunError(f"the engine refused the {command.kind} command")
         if isinstance(command, records.ListAdapters):
             return sorted(name for name, adapter in self._adapters.items() if adapter.lora_int_id in result)

@@ -7,6 +7,7 @@ import os
 import sys
 
 from llm_bench.backends.vllm.common import IMPORTED_ENV
+from llm_bench.backends.vllm.compat import server_arguments
 from llm_bench.errors import UsageError
 from llm_bench.records import now
 from llm_bench.schema import refuse_unknown
@@ -18,17 +19,17 @@ def main() -> None:
         os.sched_setaffinity(0, order["cores"])
     import uvloop
     from vllm.entrypoints.launchers.api_server.entry import run_server
-    from vllm.entrypoints.launchers.cli_args import make_arg_parser, validate_parsed_serve_args
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
+    arguments = server_arguments()
     os.environ[IMPORTED_ENV] = repr(now())
-    args = make_arg_parser(FlexibleArgumentParser()).parse_args([])
+    args = arguments.make_arg_parser(FlexibleArgumentParser()).parse_args([])
     try:
         refuse_unknown(order["args"], vars(args), "backend.engine_args.")
     except UsageError as error:
         sys.exit(f"UsageError: {error}")
     vars(args).update(order["args"])
-    validate_parsed_serve_args(args)
+    arguments.validate_parsed_serve_args(args)
     uvloop.run(run_server(args))
 
 

@@ -12,7 +12,7 @@ import torch
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
-from llm_bench.backends.vllm.compat import KvCacheHooks
+from llm_bench.backends.vllm.compat import KvCacheHooks, step_output
 from llm_bench.plugin import SIMULATED_ENV
 from llm_bench.records import now
 
@@ -90,8 +90,7 @@ class SimulatedWorker(KvCacheHooks, WorkerBase):
             if (left_s := began + cost_s - now()) > 0:
                 time.sleep(left_s)
             self._ends.append(now())
-        index = {id: position for position, id in enumerate(scheduled)}
-        return ModelRunnerOutput(req_ids=list(scheduled), req_id_to_index=index, sampled_token_ids=sampled)
+        return step_output(ModelRunnerOutput, list(scheduled), sampled)
 
     def step_ends(self) -> list[float]:
         """When each step since the last call ended: ground truth for the harness's own stamps."""

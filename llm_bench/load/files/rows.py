@@ -138,7 +138,7 @@ class Rows:
         name, lengths = plain(column), plain(self.columns.get("input", ""))
         if name.endswith("s"):
             return "ms" if name.endswith("ms") else "s"
-        if "blocks" in self.columns or lengths == "inputlength":  # Mooncake
+        if "blocks" in self.columns:  # Mooncake
             return "ms"
         if lengths == "requesttokens":  # BurstGPT
             return "s"

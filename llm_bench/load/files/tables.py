@@ -15,6 +15,7 @@ from llm_bench.load.files.values import length
 
 _SEPARATORS = ",;\t| "
 _TITLE_LINES = 50
+_END = "\uffff"
 
 
 class Header(NamedTuple):
@@ -71,10 +72,15 @@ def read_table(source: Source, header: Header, rows: Rows) -> None:
         rows.notes.append(f"columns not used: {', '.join(unused)}")
     at = {role: names.index(name) for role, name in columns.items()}
     time, prompt, blocks = at.get("time"), at.get("prompt"), at.get("blocks")
-    reader = _cells(itertools.islice(source.lines(), header.line, None), header.separator)
+    # The reader takes an unclosed quote to run to the end, and then this mark ends up inside a cell.
+    reader = _cells(itertools.chain(itertools.islice(source.lines(), header.line, None), [_END]), header.separator)
     needed, end = max(at.values()) + 1, header.line
     for cells in reader:
         line, end = end + 1, header.line + reader.line_num  # type: ignore[attr-defined]
+        if cells and cells[-1].endswith(_END):
+            if cells != [_END]:
+                raise FileError("a quote is opened here and never closed", line)
+            return
         try:
             if len(cells) < needed or (len(cells) > width and any(cell.strip() for cell in cells[width:])):
                 raise FileError(f"the row has {len(cells)} cell(s), but the header has {width}", line)

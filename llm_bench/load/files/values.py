@@ -13,6 +13,7 @@ import numpy as np
 from llm_bench.load.files.text import FileError
 
 _MAX_LENGTH = 1 << 30
+_DAY_S = 86_400
 _SPACES = re.compile("[ '\u00a0\u202f\u2019]")
 _GROUPED = re.compile(r"-?[1-9]\d{0,2}([.,])\d{3}(\1\d{3})*")
 _NUMBER = re.compile(r"[-+]?(\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?")
@@ -31,9 +32,9 @@ def length(cell: Any, column: str, line: int) -> int:
     if type(cell) is int and 0 <= cell < _MAX_LENGTH:
         return cell
     text = _SPACES.sub("", str(cell).strip())
-    if re.fullmatch(r"[1-9]\d{0,2}[.,]000", text):
+    if type(cell) is str and re.fullmatch(r"[1-9]\d{0,2}[.,]000", text):
         raise FileError(f"{column} is {cell!r}, which could be {text[:-4]} or {text[:-4]}000. Write digits only.", line)
-    if _GROUPED.fullmatch(text):
+    if type(cell) is str and _GROUPED.fullmatch(text):
         text = re.sub("[.,]", "", text)
     try:
         value = float(text.replace(",", "."))
@@ -96,6 +97,8 @@ def dates(cells: Sequence[Any], lines: Sequence[int], column: str) -> Any:
         except FileError as error:
             errors.append(error)
             continue
+        if seconds.max() < _DAY_S and (back := np.flatnonzero(np.diff(seconds) < -_DAY_S / 2)).size:
+            raise FileError(f"{column} has no date, and may cross midnight here. Add the dates.", lines[back[0] + 1])
         readings.append(seconds - seconds.min())
         if doubtful is None:
             return readings[-1]

@@ -1,0 +1,67 @@
+"""What released versions promised. Names may be added to tests/data/public_names.json, and never taken out."""
+
+import dataclasses
+import inspect
+import json
+import re
+
+import pandas as pd
+import pytest
+
+import llm_bench
+from llm_bench import cli, config, store
+from llm_bench.analysis import gate
+from llm_bench.load import listing
+from llm_bench.schema import flatten
+from tests.helpers import DATA
+
+VERSION_1 = DATA / "experiment_v1"
+PINNED = json.loads((DATA / "public_names.json").read_text())
+
+
+def flags(capsys, *command):
+    with pytest.raises(SystemExit):
+        cli.execute([*command, "--help"])
+    return sorted(set(re.findall(r"(?<![\w-])--?[a-z][\w-]*", capsys.readouterr().out)))
+
+
+def members(thing):
+    if inspect.isfunction(thing):
+        return list(inspect.signature(thing).parameters)
+    fields = [field.name for field in dataclasses.fields(thing)] if dataclasses.is_dataclass(thing) else []
+    return sorted({*fields, *(name for name in vars(thing) if not name.startswith("_"))})
+
+
+def public_names(capsys):
+    names = {f"flags {command}".strip(): flags(capsys, *command.split()) for command in ("", *cli.SUBCOMMANDS)}
+    names["keys"] = list(flatten(config.defaults(config.Root)))
+    for group, options in config.GROUPS.items():
+        for option in options:
+            node = config.group_defaults(group, option)
+            names[f"keys {group}={option}"] = sorted({*node, *flatten(node)})
+    names |= {f"api {name}": members(getattr(llm_bench, name)) for name in llm_bench.__all__}
+    names |= {f"columns {file}": columns.split() for file, columns in store.COLUMNS.items()}
+    results = llm_bench.read(VERSION_1)
+    names |= {f"columns {table}.csv": list(getattr(results, table)) for table in ("summary", "metrics", "runs", "checks")}
+    return names | {"columns comparison.csv": gate.COLUMNS.split(), "columns workload": list(listing.COLUMNS)}
+
+
+def test_no_public_name_has_gone(capsys):
+    current = public_names(capsys)
+    gone = {place: set(names) - set(current.get(place, ())) for place, names in PINNED.items()}
+    assert {place: names for place, names in gone.items() if names or place not in current} == {}
+
+
+@pytest.mark.parametrize("table, known", [("summary", ["value", "ci_high", "runs"]), ("metrics", ["value", "n"])])
+def test_an_experiment_of_version_1_opens_whole(table, known):
+    results = llm_bench.read(VERSION_1)
+    assert results.runs["status"].tolist() == ["ok"] * 4
+    stored, rebuilt = pd.read_csv(VERSION_1 / f"{table}.csv"), getattr(results, table)
+    rebuilt = rebuilt[rebuilt["metric"].isin(stored["metric"])].reset_index(drop=True)
+    columns = ["case_id", "metric", "stat", "unit", *known]
+    pd.testing.assert_frame_equal(rebuilt[columns], stored[columns], check_dtype=False, rtol=1e-9)
+
+
+def test_a_stored_config_still_gives_its_case_id():
+    info = json.loads(next(VERSION_1.glob("runs/*/run.json")).read_text())
+    assert config.Job.of(info["config"]).case_id == info["case_id"]

@@ -54,13 +54,13 @@ def main() -> None:
     if args.vllm_rs is None:
         parser.error("vllm-rs was not found: run `make test-latest`, or give --vllm-rs")
     fetch(DEFAULT_MODEL)
-    turns = [(client, size) for _ in range(args.rounds) for size in (128, 1664) for client in ("llm-bench", "vllm-rs")]
+    turns = [(client, size) for _ in range(args.rounds) for size in (256, 1792) for client in ("llm-bench", "vllm-rs")]
     table = pd.DataFrame(once(client, args.vllm_rs, size) | {"requests": size} for client, size in turns)
     print(table.round(2).to_string(index=False))
     means = table.groupby(["requests", "client"]).mean()
-    further = means.loc[1664] - means.loc[128]
+    further = means.loc[1792] - means.loc[256]
     micros = further["cpu_s"] / further["tokens"] * 1e6
-    print(means.loc[1664].assign(us_a_further_token=micros).round(2).to_string())
+    print(means.loc[1792].assign(us_a_further_token=micros).round(2).to_string())
     print(f"CPU a further token, ours / theirs: {micros['llm-bench'] / micros['vllm-rs']:.2f}")
 
 

@@ -42,7 +42,9 @@ def public_names(capsys):
     names |= {f"api {name}": members(getattr(llm_bench, name)) for name in llm_bench.__all__}
     names |= {f"columns {file}": columns.split() for file, columns in store.COLUMNS.items()}
     results = llm_bench.read(VERSION_1)
-    names |= {f"columns {table}.csv": list(getattr(results, table)) for table in ("summary", "metrics", "runs", "checks")}
+    names |= {
+        f"columns {table}.csv": list(getattr(results, table)) for table in ("summary", "metrics", "runs", "checks")
+    }
     return names | {"columns comparison.csv": gate.COLUMNS.split(), "columns workload": list(listing.COLUMNS)}
 
 

@@ -72,7 +72,7 @@ class Startup(Scenario):
             cause = done.reply.error or f"it gave {done.reply.output_tokens} tokens, not {_PROBE_TOKENS}"
             raise RunError(f"the health probe failed after the {start} start: {cause}")
         load_s, first_s = load.end - load.start, done.first - done.due
-        parts = {**phases, "first_token": first_s, "": load_s + first_s}
+        parts = {**phases, "other": load_s - sum(phases.values()), "first_token": first_s, "": load_s + first_s}
         limits = [settings[key] for key in ("max_model_len", "kv_cache_tokens") if settings.get(key)]
         facts = [
             *(Fact("startup_time", "s", seconds, phase) for phase, seconds in parts.items()),

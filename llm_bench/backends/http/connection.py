@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import errno
+import itertools
 import os
 import resource
 import ssl
@@ -21,6 +22,7 @@ from llm_bench.records import now
 
 # Servers close idle connections, vLLM after 5 s. A request that raced such a close would fail through our fault.
 _IDLE_S = 2.0
+_BATCH = 8
 _LOCAL_LIMITS = {errno.EMFILE: "open files", errno.ENFILE: "open files", errno.EADDRNOTAVAIL: "local ports"}
 
 
@@ -46,6 +48,8 @@ class Exchange:
             del self.ended  # it may point back here, and the collector rests during a trial
 
     def abort(self, error: str) -> None:
+        if self.link and error == "cancelled":
+            self.link.parse()  # what has arrived may hold the real cause
         self.close(error)
         if self.link:
             self.link.transport.abort()
@@ -59,20 +63,34 @@ class Connection(asyncio.Protocol):
         self.parser = httptools.HttpResponseParser(self)
         self.exchange: Exchange | None = None
         self.received = 0.0
+        self.inbox: list[tuple[float, bytes]] = []
+        self.batch = _BATCH
 
     def send(self, message: bytes, exchange: Exchange) -> None:
         self.exchange, exchange.link = exchange, self
+        self.batch = 1 + next(self.pool.turns) % _BATCH  # streams that run in step must not all parse in the same one
         exchange.on_sent(now())
         self.transport.write(message)
 
     def connection_made(self, transport: Any) -> None:
         self.transport = transport
         self.pool.open.add(self)
+        if not self.pool.tls:
+            # uvloop would otherwise hold a small write back until its next turn, after the stamp.
+            transport.set_write_buffer_limits(high=0)
 
     def data_received(self, data: bytes) -> None:
-        self.received = now()
+        inbox = self.inbox
+        inbox.append((now(), data))
+        # Parsing a few events together costs half as much. Only a chunk that ends no answer may wait.
+        if len(inbox) >= self.batch or data[-4:] != b"\n\n\r\n" or b"[DONE]" in data:
+            self.parse()
+
+    def parse(self) -> None:
+        pieces, self.inbox, self.batch = self.inbox, [], _BATCH
         try:
-            self.parser.feed_data(data)
+            for self.received, data in pieces:  # noqa: B020 - `on_body` reads it
+                self.parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
             if self.exchange:
                 self.exchange.close(f"not a valid HTTP answer: {error.__context__ or error}")
@@ -98,6 +116,7 @@ class Connection(asyncio.Protocol):
         exchange.close()
 
     def connection_lost(self, error: Exception | None) -> None:
+        self.parse()
         self.pool.open.discard(self)
         self.pool.idle.pop(self, None)
         if self.exchange:
@@ -122,6 +141,7 @@ class Pool:
             fields["authorization"] = f"Basic {b64encode(login.encode()).decode()}"
         fields |= {name.lower(): value for name, value in headers.items()}
         self._fields = "".join(f"{name}: {value}\r\n" for name, value in fields.items())
+        self.turns = itertools.count()
         self.open: set[Connection] = set()
         self.idle: dict[Connection, float] = {}
         self._connecting: set[asyncio.Task[None]] = set()

@@ -42,7 +42,7 @@ class VllmBackend(Backend):
         self.simulated = options.device == "simulated"
         self.shapes = (self.shapes or ALL_SHAPES) & ({"n"} if self.simulated else ALL_SHAPES)
         self._workers: list[dict[str, Any]] = []
-        self._began = self._ready = 0.0
+        self._began = 0.0
 
     @cached_property
     def device(self) -> str:
@@ -164,7 +164,6 @@ class VllmBackend(Backend):
         self.open_model()
         self._began = records.now()
         self.launch()
-        self._ready = records.now()
         self._workers = self.call_workers("llm_bench_describe")
         settings = dict(self._workers[0]["settings"], device=self.device, replicas=self.options.replicas)
         for key in ("weights_bytes", "kv_cache_bytes"):
@@ -183,4 +182,4 @@ class VllmBackend(Backend):
         phases = dict(worker["phases"])
         if not self.distributed:  # another machine has another clock
             phases = {"import": worker["imported"] - self._began, "spawn": worker["made"] - worker["imported"]} | phases
-        return phases | {"other": self._ready - self._began - sum(phases.values())}
+        return phases

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import threading
+import time
+from concurrent.futures import InvalidStateError
 from typing import Any
 
 from llm_bench.backends.base import EngineError, sleep_until
@@ -22,6 +25,19 @@ class OfflineBackend(InProcessBackend):
 
     def launch(self) -> None:
         self.construct("EngineArgs", lambda vllm: vllm.LLMEngine, enable_multiprocessing=self.options.core == "process")
+        if self.options.core == "process":
+            threading.Thread(target=self._watch, args=(self.engine.engine_core,), daemon=True).start()
+
+    def _watch(self, client: Any) -> None:
+        """vLLM notes that its core was killed, but leaves `step` and any command waiting for an answer."""
+        from vllm.v1.engine.exceptions import EngineDeadError
+
+        while not client.resources.engine_dead:
+            time.sleep(0.5)
+        client.outputs_queue.put(EngineDeadError())
+        for answer in list(client.utility_results.values()):
+            with contextlib.suppress(InvalidStateError):
+                answer.set_exception(EngineDeadError())
 
     def call_workers(self, method: str) -> list[Any]:
         return list(self.engine.collective_rpc(method))
@@ -53,11 +69,12 @@ class OfflineBackend(InProcessBackend):
         try:
             outputs = self.engine.step()
         except Exception as error:
-            raise EngineError(f"the engine core died: {describe(error)}") from error
-        time, replies = now(), []
+            cause = "" if type(error).__name__ == "EngineDeadError" else f": {describe(error)}"
+            raise EngineError(f"the engine core died{cause}") from error
+        stamp, replies = now(), []
         for output in outputs:
             reply, samples = live[output.request_id]
-            record(reply, output, time, samples)
+            record(reply, output, stamp, samples)
             if output.finished:
                 del live[output.request_id]
                 try:

@@ -25,12 +25,10 @@ class Progress:
     def __call__(self, event: str, fields: dict[str, Any]) -> None:
         if event == "warn":
             self.say(f"warning: {fields['text']}")
-        elif event == "stage" and not self._quiet:
+        elif event == "stage" and not self._quiet and sys.stderr.isatty():
             self.close()
             text = f"  {fields['stage']} {fields.get('label', '')}"
-            self._bar = tqdm(
-                desc=text, total=fields.get("total"), unit="req", leave=False, disable=None, file=sys.stderr
-            )
+            self._bar = tqdm(desc=text, total=fields.get("total"), unit="req", leave=False, file=sys.stderr)
         elif event == "progress" and self._bar is not None and "done" in fields:
             self._bar.update(max(0, fields["done"] - self._bar.n))
 

@@ -183,3 +183,9 @@ def test_a_damaged_file_is_read_or_refused_but_never_crashes(tmp_path_factory, s
         assert len(read_workload(path)) > 0
     except UsageError as error:
         assert str(path) in str(error)
+
+
+def test_lines_are_counted_across_the_readers_buffers(tmp_path):
+    (tmp_path / "t.jsonl").write_text('{"input_len": 5, "output_len": 1}\n' * 70_000 + '{"input_len": 5}\n')
+    with pytest.raises(UsageError, match="line 70001"):
+        read_workload(tmp_path / "t.jsonl")

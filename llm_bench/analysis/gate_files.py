@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
+from llm_bench.analysis.csv_file import write_csv
 from llm_bench.analysis.gate import Comparison
 from llm_bench.analysis.overview import show
-from llm_bench.analysis.tables import write_csv
 from llm_bench.store import write_atomically
 
 _HEADS = ("Verdict", "Case", "Point", "Figure", "Base", "Candidate", "Ratio [95%]", "Tolerance", "Note")

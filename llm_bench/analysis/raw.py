@@ -6,6 +6,7 @@ import csv
 import dataclasses
 import gzip
 import io
+import itertools
 import json
 import zlib
 from dataclasses import dataclass, field
@@ -21,6 +22,7 @@ from llm_bench.store import COLUMNS, SCHEMA_VERSION
 
 Columns = dict[str, Any]
 _TEXT = ("status", "error", "counted_by", "finish_reason", "adapter", "meter", "method", "device", "note")
+_SMALL_BYTES = 1 << 16
 _CHUNK_TYPES = {"request": np.int32, "choice": np.int16, "time_us": np.float64, "tokens": np.float32}
 
 
@@ -127,16 +129,28 @@ def _rows(path: Path) -> list[dict[str, str]]:
     return list(csv.DictReader(io.StringIO(_whole_lines(path).decode(errors="replace")), strict=True))
 
 
+def _small_table(data: bytes, names: list[str], count: int | None) -> Columns:
+    """pandas takes milliseconds for any file, and a sweep has thousands of small ones."""
+    header, *rows = itertools.islice(csv.reader(io.StringIO(data.decode())), None if count is None else count + 1)
+    cells = dict(zip(header, zip(*rows, strict=True) if rows else [()] * len(header), strict=True))
+    return {
+        name: np.array(cells[name], object) if name in _TEXT else np.array([float(c or "nan") for c in cells[name]])
+        for name in names
+    }
+
+
 def _columns(path: Path, count: int | None = None) -> Columns:
-    names = COLUMNS[path.name].split()
-    types = {name: object if name in _TEXT else float for name in names}
-    empty = {name: [""] for name in names if name not in _TEXT}
-    table = pd.read_csv(
-        io.BytesIO(_whole_lines(path)), nrows=count, dtype=types, keep_default_na=False, na_values=empty
-    )
-    if count is not None and len(table) < count:
-        raise ValueError(f"it has {len(table)} rows, but the finished trials have {count}")
-    return {name: table[name].to_numpy() for name in names}
+    names, data = COLUMNS[path.name].split(), _whole_lines(path)
+    if len(data) < _SMALL_BYTES:
+        columns = _small_table(data, names, count)
+    else:
+        types = {name: object if name in _TEXT else float for name in names}
+        empty = {name: [""] for name in names if name not in _TEXT}
+        table = pd.read_csv(io.BytesIO(data), nrows=count, dtype=types, keep_default_na=False, na_values=empty)
+        columns = {name: table[name].to_numpy() for name in names}
+    if count is not None and (found := len(columns[names[0]])) < count:
+        raise ValueError(f"it has {found} rows, but the finished trials have {count}")
+    return columns
 
 
 class _UpToTheCut(io.RawIOBase):

@@ -13,13 +13,14 @@ import pandas as pd
 
 from llm_bench.analysis import checks, stats
 from llm_bench.analysis.checks import Finding
+from llm_bench.analysis.csv_file import write_csv
 from llm_bench.analysis.figures import BREAKDOWNS, Figure
 from llm_bench.analysis.pooling import figures_of
 from llm_bench.analysis.raw import Damaged, read_info, read_run
 from llm_bench.analysis.sketch import MOST_SKETCHES, Sketch, sketch
 from llm_bench.errors import UsageError
 from llm_bench.schema import flatten
-from llm_bench.store import SCHEMA_VERSION, as_text, write_atomically
+from llm_bench.store import SCHEMA_VERSION
 
 FIGURE = [*BREAKDOWNS, "metric", "stat", "unit"]
 _ROW = [*FIGURE, "value", "n", "method", "note"]
@@ -49,17 +50,6 @@ class Results:
     def write(self) -> None:
         for name in ("summary", "metrics", "runs", "checks"):
             write_csv(getattr(self, name), self.output_dir / f"{name}.csv")
-
-
-def write_csv(table: pd.DataFrame, path: Path) -> None:
-    safe = table.copy(deep=False)
-    for name in table.columns:
-        if not pd.api.types.is_numeric_dtype(table[name]):
-            risky = {
-                text: as_text(text) for text in table[name].unique() if isinstance(text, str) and as_text(text) != text
-            }
-            safe[name] = table[name].replace(risky) if risky else table[name]
-    write_atomically(path, safe.to_csv(index=False, float_format="%.12g", lineterminator="\n"))
 
 
 def swept_value(config: Mapping[str, Any], key: str) -> Any:

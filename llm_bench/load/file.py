@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -107,12 +107,15 @@ class File(Workload):
             history = [*history, {"role": "assistant", "content": turn.reference or ""}]
         return sized
 
-    def shared_len(self, index: int, seen: set[int]) -> int:
+    def shared_len(self, blocks: Sequence[int] | None, input_len: int, seen: set[int]) -> int:
         """Leading tokens of a trace row that are in the blocks `seen`, to which its own are then added."""
-        blocks = self.rows.content[index] or ()
-        known = next((place for place, block in enumerate(blocks) if block not in seen), len(blocks))
-        seen.update(blocks)
-        return min(known * self.block_size, int(self.rows.input_len[index]))
+        known = 0
+        for block in blocks or ():
+            if block not in seen:
+                break
+            known += self.block_size
+        seen.update(blocks or ())
+        return min(known, input_len)
 
     def _usable(self, index: int, prompter: Prompter) -> list[Request]:
         try:
@@ -147,7 +150,7 @@ class File(Workload):
                 size = first.input_len or 0
                 units = prompter.draw(salt(seed, "blocks"), content, size, self.block_size) if content else []
                 units += prompter.draw(seed, [index], size - len(units)) if len(units) < size else []
-                known = (size, self.sampling, self.shared_len(index, seen))
+                known = (size, self.sampling, self.shared_len(content, size, seen))
                 counts = known if prompter.exact else (None, self.sampling, None)
                 task = Task(Request(prompter.from_units(units), first.output_len, *counts))
             if rows.start_s is not None:

@@ -22,36 +22,45 @@ def print_workload(path: str, model_name: str | None, time_unit: TimeUnit | None
         prompter = Prompter(Model(fetch(model_name)), "ids") if model_name else None
     except RunError as error:
         raise UsageError(str(error)) from None
-    limit = prompter and prompter.model.declared_len
+    limit = (prompter.model.declared_len if prompter else None) or sys.maxsize
     out = csv.writer(sys.stdout, lineterminator="\n")
     out.writerow(COLUMNS)
     times = [None] * len(rows) if rows.start_s is None else rows.start_s.tolist()
     seen: set[int] = set()
+    numbers: list[str] = []
+
+    def flush() -> None:
+        sys.stdout.write("".join(numbers))
+        numbers.clear()
+
     count = inputs = outputs = uncounted = defaulted = too_long = refused = 0
     columns = zip(
         times, rows.input_len.tolist(), rows.output_len.tolist(), rows.line.tolist(), rows.content, strict=True
     )
     for index, (time, input_len, output_len, line, content) in enumerate(columns):
         start = "" if time is None else f"{time:.6f}".rstrip("0").rstrip(".")
+        if not isinstance(content, (str, list)):  # a trace's row: only numbers, and perhaps a million of them
+            shared = workload.shared_len(content, input_len, seen) if content else ""
+            numbers.append(f"{start},{input_len},{output_len},{shared},,,{line},\n")
+            count, inputs, outputs = count + 1, inputs + input_len, outputs + output_len
+            too_long += input_len + output_len > limit
+            if len(numbers) > 4096:
+                flush()
+            continue
+        flush()
         try:
-            sizes = (
-                workload.sizes(index, prompter) if isinstance(content, str | list) else [(input_len, output_len, None)]
-            )
+            sizes = workload.sizes(index, prompter)
         except RefusedConversation:
             refused += len(content)
             continue
         for turn, (size, wanted, _) in enumerate(sizes):
-            rest: tuple[object, ...]
-            if isinstance(content, list):
-                rest = None, index, turn, line, as_text(content[turn].messages[-1]["content"])
-            elif isinstance(content, str):
-                rest = None, None, None, line, as_text(content)
-            else:
-                rest = workload.shared_len(index, seen) if content else None, None, None, line, None
-            out.writerow(("" if turn else start, size, wanted, *rest))
+            place = (index, turn) if isinstance(content, list) else (None, None)
+            text = content[turn].messages[-1]["content"] if isinstance(content, list) else content
+            out.writerow(("" if turn else start, size, wanted, None, *place, line, as_text(text)))
             count, inputs, outputs = count + 1, inputs + (size or 0), outputs + (wanted or 0)
             uncounted, defaulted = uncounted + (size is None), defaulted + (wanted is None)
-            too_long += bool(limit and (size or 0) + (wanted or workload.output_len) > limit)
+            too_long += (size or 0) + (wanted or workload.output_len) > limit
+    flush()
     sys.stdout.flush()
     totals = [
         f"{total:,} {side}"

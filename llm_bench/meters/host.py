@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Iterator
+from pathlib import Path
 
 import psutil
 
@@ -13,11 +14,20 @@ from llm_bench.records import Reading, now
 _RESCAN_S = 1.0  # finding the tree reads all of /proc
 
 
+def _newest_pid() -> bytes | None:
+    """While this stays the same, no process has started."""
+    try:
+        return Path("/proc/loadavg").read_bytes().split()[-1]
+    except OSError:
+        return None
+
+
 class Tree:
     def __init__(self, pid: int) -> None:
         self._root = psutil.Process(pid)
         self.processes = {pid: self._root}
         self._scanned = -_RESCAN_S
+        self._newest: bytes | None = None
         self._cpu: tuple[float, dict[int, float]] | None = None
 
     def rescan(self, force: bool = False) -> Iterator[Reading]:
@@ -25,8 +35,12 @@ class Tree:
         if passed_s < _RESCAN_S and not force:
             return
         self._scanned, own = time, {}
+        newest, self._newest = self._newest, _newest_pid()
         with contextlib.suppress(psutil.Error):
-            self.processes = {process.pid: process for process in (self._root, *self._root.children(recursive=True))}
+            if force or newest is None or newest != self._newest:
+                self.processes = {
+                    process.pid: process for process in (self._root, *self._root.children(recursive=True))
+                }
         for pid, process in self.processes.items():
             with contextlib.suppress(psutil.Error):
                 own[pid] = sum(process.cpu_times()[:2])

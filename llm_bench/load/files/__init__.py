@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import csv
+import gc
 import re
 import zlib
 from pathlib import Path
@@ -20,10 +21,13 @@ _NUMBERS = re.compile(r"[\d\s.,;:|+\-\"T/]*[,;|\t][\d\s.,;:|+\-\"T/]*")
 def read_workload(path: str | Path, time_unit: TimeUnit | None = None) -> Rows:
     try:
         source = Source(Path(path).expanduser())
+        gc.disable()  # it would walk a million new rows again and again, and find nothing
         try:
             return _read(source, time_unit)
         except UnicodeError:
             return _read(source.as_windows_text(), time_unit)
+        finally:
+            gc.enable()
     except FileError as error:
         raise UsageError(f"{path}{f', line {error.line}' if error.line else ''}: {error}") from None
     except (OSError, EOFError, zlib.error, csv.Error, UnicodeError) as error:

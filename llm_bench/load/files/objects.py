@@ -8,6 +8,8 @@ from array import array
 from collections.abc import Iterator
 from typing import Any
 
+import msgspec
+
 from llm_bench.load.files.rows import ACCEPTED, UNKNOWN, Rows, Turn, roles, single_roles
 from llm_bench.load.files.text import MAX_LINE, TOO_LONG, FileError, Source
 from llm_bench.load.files.values import length
@@ -15,10 +17,22 @@ from llm_bench.records import Message
 
 MAX_DEPTH = 32
 _TOO_DEEP = f"the record is nested deeper than the limit of {MAX_DEPTH} levels"
+_TEXTS = frozenset(("prompt", "messages", "conversation"))
 _BETWEEN = re.compile(r"[\s,\ufeff]*")
 _SPEAKERS = {"human": "user", "user": "user", "system": "system", "developer": "system"} | dict.fromkeys(
     ("gpt", "assistant", "chatgpt", "bing", "bard", "model", "bot"), "assistant"
 )
+
+
+def _one_a_line(text: str) -> list[Any] | None:
+    """The quick way, for whole lines that each hold one small object. Anything else takes the careful one."""
+    lines = text.split("\n")[:-1]
+    if any(line[:1] != "{" or len(line) > MAX_LINE or line.count("[") + line.count("{") > MAX_DEPTH for line in lines):
+        return None
+    try:
+        return list(map(msgspec.json.decode, lines))
+    except ValueError:
+        return None
 
 
 def _records(source: Source) -> Iterator[tuple[int, Any]]:
@@ -27,6 +41,9 @@ def _records(source: Source) -> Iterator[tuple[int, Any]]:
     text, at, line, in_array, ended = "", 0, 1, False, False
     with source.open() as file:
         while True:
+            if at == 0 and not in_array and (values := _one_a_line(text)):
+                yield from enumerate(values, line)
+                at, line = text.rindex("\n") + 1, line + len(values)
             start = _BETWEEN.match(text, at).end()  # type: ignore[union-attr]
             line, at = line + text.count("\n", at, start), start
             if text[at : at + 1] == ("]" if in_array else "["):
@@ -80,6 +97,9 @@ def block_ids(value: Any, line: int) -> array[int]:
 def read_objects(source: Source, rows: Rows) -> None:
     shapes: dict[tuple[str, ...], dict[str, str]] = {}
     for line, value in _records(source):
+        if type(value) is dict and (keys := shapes.get(tuple(value))):
+            _add(rows, line, value, keys)
+            continue
         wrapped = isinstance(value, dict) and not roles(tuple(value))
         lists = [inner for inner in value.values() if isinstance(inner, list)] if wrapped else []
         for record in lists[0] if len(lists) == 1 else [value]:
@@ -98,6 +118,10 @@ def read_objects(source: Source, rows: Rows) -> None:
 def _add(rows: Rows, line: int, record: dict[str, Any], keys: dict[str, str]) -> None:
     time, wanted = record.get(keys.get("time", "")), record.get(keys.get("output", ""))
     output_len = UNKNOWN if wanted is None else length(wanted, keys["output"], line)
+    if "input" in keys and wanted is not None and _TEXTS.isdisjoint(keys):
+        rows.format = rows.format or ("Mooncake trace" if "blocks" in keys else "trace")
+        blocks = block_ids(record[keys["blocks"]], line) if "blocks" in keys else None
+        return rows.add(line, time, length(record[keys["input"]], keys["input"], line), output_len, blocks)
     prompt = record.get(keys.get("prompt", ""))
     talk = record.get(keys.get("conversation", "")) or record.get(keys.get("messages", ""))
     if talk or isinstance(prompt, list) or (prompt is None and ("conversation" in keys or "messages" in keys)):
@@ -114,10 +138,6 @@ def _add(rows: Rows, line: int, record: dict[str, Any], keys: dict[str, str]) ->
             raise FileError(f"{keys['prompt']} is {str(prompt)[:60]!r}, but must be text", line)
         rows.format = rows.format or "prompts"
         rows.add(line, time, UNKNOWN if prompt.strip() else 0, output_len, _whole_characters(prompt))
-    elif "input" in keys and wanted is not None:
-        rows.format = rows.format or ("Mooncake trace" if "blocks" in keys else "trace")
-        blocks = block_ids(record[keys["blocks"]], line) if "blocks" in keys else None
-        rows.add(line, time, length(record[keys["input"]], keys["input"], line), output_len, blocks)
     else:
         raise FileError(f"unknown or missing keys. Found: {', '.join(list(record)[:20]) or 'none'}. {ACCEPTED}", line)
 

@@ -9,6 +9,9 @@ import json
 import os
 import sys
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from benchmarks.common import LLM_BENCH, cost_of, figure, scratch, serve
 from llm_bench.backends.base import DEFAULT_MODEL
@@ -21,6 +24,13 @@ VLLM = Path(sys.executable).with_name("vllm")
 
 def show(name: str, ours: float, theirs: float) -> None:
     print(f"{name}: llm-bench {ours:.5g}, vllm bench {theirs:.5g}, ratio {ours / theirs:.3f}")
+
+
+def server_ttft(server: ServerBackend) -> Any:
+    """The sum and the count of the server's own TTFT histogram."""
+    lines = server.wait(server.pools[0].call("GET", "/metrics"))[1].decode().splitlines()
+    names = (f"vllm:time_to_first_token_seconds_{part}" for part in ("sum", "count"))
+    return np.array([next(float(line.split()[-1]) for line in lines if line.startswith(name)) for name in names])
 
 
 def main() -> None:
@@ -40,18 +50,27 @@ def main() -> None:
             server.start()
             url = server.pools[0].name
             ours = f"backend.tokenizer={model} scenario.concurrency=8 scenario.num_requests=64 workload.output_len=64"
-            cost_of(*serve(url, folder / "serve", *ours.split(), "scenario.warmup=8"))
+            cost_of(*serve(url, folder / "warm-up", *ours.split(), "scenario.num_requests=8"))
+            marks = [server_ttft(server)]
+            cost_of(*serve(url, folder / "serve", *ours.split()))
+            marks.append(server_ttft(server))
             theirs = (
                 f"--base-url {url} --model {server.served_name} --tokenizer {model} --dataset-name random --ignore-eos "
                 "--random-input-len 128 --random-output-len 64 --num-prompts 64 --max-concurrency 8 --temperature 0 "
                 f"--save-result --result-filename {folder}/serve.json"
             )
             cost_of(VLLM, "bench", "serve", *theirs.split())
+            marks.append(server_ttft(server))
         finally:
             server.stop()
         result = json.loads((folder / "serve.json").read_text())
         for metric in ("ttft", "tpot"):
             show(f"median {metric}, ms", figure(folder / "serve", metric, "p50") * 1000, result[f"median_{metric}_ms"])
+        show("mean ttft, ms", figure(folder / "serve", "ttft", "mean") * 1000, result["mean_ttft_ms"])
+        show(
+            "mean ttft by the server's own count, ms",
+            *(1000 * total / count for total, count in np.diff(marks, axis=0)),
+        )
         show("output tokens/s", figure(folder / "serve", "output_throughput"), result["output_throughput"])
 
 

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import argparse
 import json
+import sys
 from datetime import datetime, timedelta
 
 from benchmarks.common import LLM_BENCH, cost_of, figure, log_of, paced, scratch, serve
+
+_PARSE = "import sys; from llm_bench.load.files import read_workload; read_workload(sys.argv[1])"
 
 
 def azure(index: int) -> str:
@@ -34,8 +37,10 @@ def main() -> None:
                 with (folder / "trace").open("w") as file:
                     file.write(header)
                     file.writelines(map(row, range(count)))
-                cost = cost_of(*LLM_BENCH, "workload", folder / "trace")
-            print(f"{row.__name__}, {count:,} rows, parsed and printed: {cost.wall_s:.1f} s, {cost.peak_mib:.0f} MiB")
+                cost = cost_of(sys.executable, "-c", _PARSE, folder / "trace")
+                printed = cost_of(*LLM_BENCH, "workload", folder / "trace")
+            print(f"{row.__name__}, {count:,} rows: {cost.wall_s:.1f} s, {cost.peak_mib:.0f} MiB")
+            print(f"  and printed by `llm-bench workload`: {printed.wall_s:.1f} s, {printed.peak_mib:.0f} MiB")
     if args.replay:
         with scratch() as folder, paced(folder / "log", "--itl-ms", 1) as url:
             cost = cost_of(

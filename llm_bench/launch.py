@@ -164,9 +164,9 @@ class Launch:
             return f"the run's process was killed by signal {-status}" + ", as when memory runs out" * (status == -9)
         return f"the run's process exited with status {status}"
 
-    def _sample(self) -> None:
+    def _sample(self, last: bool = False) -> None:
         if self.sampler and self.ending is None:
-            self.readings += self.sampler.sample()
+            self.readings += self.sampler.sample(last)
             if self.readings and now() - self.readings[0].time > 1:
                 readings, self.readings = self.readings, []
                 self.files.add_samples(readings)
@@ -189,7 +189,7 @@ class Launch:
         elif event == "describe":
             self._save(**fields)
         elif event == "end":
-            self._sample()
+            self._sample(last=True)
             self.ending, self.deadline = fields, now() + _STOP_S
         elif event == "stage":
             self._allow("start_s" if fields["stage"] == "load" else "stall_s")

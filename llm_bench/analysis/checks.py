@@ -71,12 +71,12 @@ def _load(run: Run, trial: Trial) -> Iterator[tuple[str, str, str]]:
     if trial.stopped:
         yield "stopped_early", "info", "the probe was stopped once it had missed, so its slowest requests are absent"
     boundary = prefill_end(trial) if trial.load == "batch" else None
-    if boundary and (trial.chunks["time"] < boundary - 1e-6).sum() > requests["samples"].sum():
-        yield (
-            "batch_split",
-            "info",
-            "some requests decoded before the last had its first token: prefill includes that",
-        )
+    early = trial.chunks["time"] < (boundary or 0) - 1e-6
+    if early.sum() > requests["samples"].sum():
+        share = np.nan_to_num(trial.chunks["tokens"][early], nan=1).sum() / requests["output_tokens"].sum()
+        decoded = share - requests["samples"].sum() / requests["output_tokens"].sum()
+        detail = f"{share:.0%} of the tokens came before the last request's first, and count as prefill time"
+        yield "batch_split", "warning" if decoded > 0.1 else "info", detail
     if trial.load not in ("open", "closed") or not len(ok["first_s"]):
         return
     if len(ok["first_s"]) < P99_REQUESTS and not trial.stopped:

@@ -38,22 +38,24 @@ class Figure:
     def stats(self) -> list[tuple[str, float | None]]:
         if self.kind != "spread":
             known = self.value is not None and self.over > 0
-            return [("max" if self.kind == "peak" else self.stat, float(self.value / self.over) if known else None)]
+            return [
+                ("max" if self.kind == "peak" else self.stat, float(self.value) / float(self.over) if known else None)
+            ]
         if not self.n:
             return [(stat, None) for stat in ("mean", *_QUANTILES, "max")]
         values = self.value
         found = [("mean", float(values.sum()) / self.n)]
         for stat, share in _QUANTILES.items():  # numpy's linear method, without its cost for each call
             below, part = divmod(share * (self.n - 1), 1)
-            low, high = values[int(below)], values[min(int(below) + 1, self.n - 1)]
-            found.append((stat, float(low + part * (high - low))))
+            low, high = values.item(int(below)), values.item(min(int(below) + 1, self.n - 1))
+            found.append((stat, low + part * (high - low)))
         return [*found, ("max", float(values[-1]))]
 
 
 def spread(metric: str, unit: str, values: Any, why_empty: str = "no request succeeded", **labels: Any) -> Figure:
     """Takes `values` over, and sorts it in place."""
     values.sort()
-    values = values[: np.searchsorted(values, np.inf)]  # NaN sorts last
+    values = values[: values.searchsorted(np.inf)]  # NaN sorts last
     return Figure(metric, unit, values, "spread", n=len(values), note="" if len(values) else why_empty, **labels)
 
 

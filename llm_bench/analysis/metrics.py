@@ -14,27 +14,22 @@ _FIRST_TOKEN_AFTER = {"load_adapter": "swap_ttft", "sync_weights": "sync_ttft", 
 _NO_CHUNK_SIZES = "the server does not say how many tokens each chunk holds"
 
 
-def _counting(trial: Trial) -> str:
-    """The method of a figure that rests on token counts."""
-    return "chunks" if (trial.requests["counted_by"] == "chunks").any() else ""
-
-
 def latencies(trial: Trial) -> Iterator[Figure]:
     ok, sent = trial.served.requests, trial.requests
     times, same_stream = trial.served.gaps
     one_chunk = "no reply had a second chunk"
     yield spread("ttft", "s", ok["first_s"] - ok["due_s"])
-    yield spread("tpot", "s", ok["tpot_s"].copy(), one_chunk, method=_counting(trial.served))
+    yield spread("tpot", "s", ok["tpot_s"].copy(), one_chunk, method=trial.served.counting)
     yield spread("itl", "s", np.diff(times)[same_stream], one_chunk)
     yield spread("e2e_latency", "s", ok["end_s"] - ok["due_s"])
     yield spread("send_lag", "s", sent["sent_s"] - sent["due_s"], "no request was sent")
-    tokens = ok["output_tokens"].sum() if not _counting(trial.served) else None
+    tokens = ok["output_tokens"].sum() if not trial.served.counting else None
     yield Figure("tokens_per_chunk", "tokens", tokens, over=ok["chunks"].sum(), stat="mean")
 
 
 def totals(trial: Trial, slo: Slo) -> Iterator[Figure]:
     requests, ok, length_s = trial.requests, trial.ok, trial.end - trial.start
-    tokens, method = requests["output_tokens"][ok].sum(), _counting(trial.served)
+    tokens, method = requests["output_tokens"][ok].sum(), trial.served.counting
     yield Figure("requests_ok", "count", ok.sum(), "sum")
     yield Figure("requests_failed", "count", (~ok & (requests["status"] != "cancelled")).sum(), "sum")
     yield Figure("output_tokens", "count", tokens, "sum", method=method)
@@ -89,9 +84,7 @@ def phases(trial: Trial) -> Iterator[Figure]:
     if prompt is not None and np.isnan(prompt):
         prompt, note = None, "the prompts' lengths are unknown"
     yield Figure("prefill_throughput", "tokens/s", prompt, over=prefill_s or 1, note=note)
-    yield Figure(
-        "decode_throughput", "tokens/s", decoded, over=decode_s or 1, note=decode_note, method=_counting(trial)
-    )
+    yield Figure("decode_throughput", "tokens/s", decoded, over=decode_s or 1, note=decode_note, method=trial.counting)
 
 
 def overhead(trial: Trial) -> Iterator[Figure]:
@@ -111,9 +104,7 @@ def steady_state(trial: Trial) -> Iterator[Figure]:
             time = trial.served.chunks["time"]
             inside = trial.served.chunks["tokens"][(time > start) & (time <= end)].sum(dtype=float)
             tokens, length_s, note = (None, 1.0, _NO_CHUNK_SIZES) if np.isnan(inside) else (inside, end - start, "")
-    yield Figure(
-        "steady_output_throughput", "tokens/s", tokens, over=length_s, note=note, method=_counting(trial.served)
-    )
+    yield Figure("steady_output_throughput", "tokens/s", tokens, over=length_s, note=note, method=trial.served.counting)
 
 
 def operations(trial: Trial) -> Iterator[Figure]:

@@ -60,6 +60,11 @@ class Trial:
         """A value for each request, repeated for each of its chunks."""
         return np.repeat(values, self.requests["chunks"].astype(int))
 
+    @cached_property
+    def counting(self) -> str:
+        """The method of a figure that rests on its token counts."""
+        return "chunks" if (self.requests["counted_by"] == "chunks").any() else ""
+
     def only(self, mask: Any) -> Trial:
         if mask.all():
             return self
@@ -178,9 +183,9 @@ def _chunks(path: Path, requests: Columns) -> Columns:
     if count:
         with gzip.GzipFile(path) as file:
             source = io.BufferedReader(_UpToTheCut(file), 1 << 18)
-            for part in pd.read_csv(source, nrows=count, dtype=_CHUNK_TYPES, chunksize=1 << 19):
-                for name, column in columns.items():
-                    column[filled : filled + len(part)] = part[name].to_numpy()
+            for part in pd.read_csv(source, nrows=count, dtype=float, chunksize=1 << 19):
+                for name, values in zip(part.columns, part.to_numpy().T, strict=True):
+                    columns[name][filled : filled + len(part)] = values
                 filled += len(part)
     if filled < count:
         raise ValueError(f"it has {filled} rows, but the finished trials have {count}")
@@ -195,7 +200,7 @@ def _chunks(path: Path, requests: Columns) -> Columns:
 def _series(path: Path) -> dict[tuple[str, str], Series]:
     table = _columns(path)
     groups: dict[tuple[str, str], list[int]] = {}
-    for row, key in enumerate(zip(table["meter"], table["device"], strict=True)):
+    for row, key in enumerate(zip(table["meter"].tolist(), table["device"].tolist(), strict=True)):
         groups.setdefault(key, []).append(row)
     series = {}
     for key, rows in groups.items():

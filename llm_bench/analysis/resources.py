@@ -41,11 +41,12 @@ def _joules(run: Run, meter: str, device: str, start: float, end: float, phase: 
     if series is None:
         figure.note = _absent(run, meter)
         return figure
-    first, last = np.searchsorted(series.time, start, "right") - 1, np.searchsorted(series.time, end)
-    rows = slice(max(first, 0), last + 1)
     if end - start < shortest_s:
         figure.note = f"the window is shorter than meters.min_window_s={shortest_s:g}, too short for the sensors"
-    elif (fault := _fault(series, rows)) or first < 0 or last == len(series.time):
+        return figure
+    first, last = series.time.searchsorted(start, "right") - 1, series.time.searchsorted(end)
+    rows = slice(max(first, 0), last + 1)
+    if (fault := _fault(series, rows)) or first < 0 or last == len(series.time):
         figure.note = fault or "the samples do not cover the window"
     else:
         before, after = np.interp([start, end], series.time[rows], series.value[rows])
@@ -123,7 +124,7 @@ def energy(
 
 
 def inside(series: Series, start: float, end: float) -> slice:
-    return slice(np.searchsorted(series.time, start), np.searchsorted(series.time, end, "right"))
+    return slice(series.time.searchsorted(start), series.time.searchsorted(end, "right"))
 
 
 def _peak(run: Run, meter: str, names: Sequence[str], start: float, end: float, **labels: Any) -> Figure:

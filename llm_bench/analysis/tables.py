@@ -180,13 +180,13 @@ def read(output_dir: str | Path) -> Results:
             info["status"], info["error"] = "damaged", str(error)
             continue
         labels = {"run_id": id, "repeat": info["config"]["repeat"], **_case(info, swept)}
-        simulated = labels["simulated"]
+        simulated, ranks = labels["simulated"], info.get("adapters", {})
         for trial, figures in by_trial:
             trial_rows += _rows(figures, len(trials), simulated)
             trials.append(labels | {"trial": trial.number, "kind": trial.kind} | trial.point)
         for point, figures in by_point.items():
-            for rank in dict.fromkeys(info.get("adapters", {}).get(figure.adapter) for figure in figures):
-                same = [figure for figure in figures if info.get("adapters", {}).get(figure.adapter) == rank]
+            for rank in dict.fromkeys(ranks.get(figure.adapter) for figure in figures):
+                same = [figure for figure in figures if ranks.get(figure.adapter) == rank]
                 point_rows += _rows(same, len(points), simulated)
                 ranked = {"rank": rank} if rank else {}
                 points.append(labels | {"variant_id": info["variant_id"], "point": point} | json.loads(point) | ranked)

@@ -14,6 +14,7 @@ from typing import Any
 from llm_bench.records import Reading, now
 
 _JOULES_PER_KWH = 3.6e6
+_ESTIMATE_S = 0.25  # the model is the dearest meter, and the load that it reads comes in ticks of 10 ms
 
 
 def _quiet() -> None:
@@ -63,11 +64,15 @@ class CpuEnergy:
             self._model = CPU(output_dir=".", mode="cpu_load", model=model, tdp=watts)
             self._model.start()
         self._energy_j, self._time = 0.0, now()
+        self.due = 0.0
 
     def __call__(self) -> Iterator[Reading]:
+        if now() < self.due:
+            return
         time, note, self._note = now(), self._note, ""
         passed_s, self._time = time - self._time, time
         if not self._rapl:
+            self.due = time + _ESTIMATE_S
             self._energy_j += self._model.total_power().W * passed_s
             yield Reading(time, "cpu_energy", round(self._energy_j, 4), "estimated", note=note)
             return

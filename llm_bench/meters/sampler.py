@@ -73,7 +73,9 @@ class Sampler:
             "grid_intensity": self.options.intensity(),
         }
 
-    def sample(self) -> list[Reading]:
+    def sample(self, last: bool = False) -> list[Reading]:
+        if last and isinstance(estimate := self._meters.get("cpu_energy"), cpu.CpuEnergy):
+            estimate.due = 0.0
         readings: list[Reading] = []
         for name, meter in list(self._meters.items()):
             try:

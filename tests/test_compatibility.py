@@ -64,6 +64,7 @@ def test_an_experiment_of_version_1_opens_whole(table, known):
     pd.testing.assert_frame_equal(rebuilt[columns], stored[columns], check_dtype=False, rtol=1e-9)
 
 
-def test_a_stored_config_still_gives_its_case_id():
+def test_a_stored_config_still_gives_its_case_id(model, monkeypatch):
+    monkeypatch.chdir(model.parent)  # the config names the folder "tiny"
     info = json.loads(next(VERSION_1.glob("runs/*/run.json")).read_text())
     assert config.Job.of(info["config"]).case_id == info["case_id"]

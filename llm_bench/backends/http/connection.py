@@ -89,7 +89,7 @@ class Connection(asyncio.Protocol):
     def parse(self) -> None:
         pieces, self.inbox, self.batch = self.inbox, [], _BATCH
         try:
-            for self.received, data in pieces:  # noqa: B020 - `on_body` reads it
+            for self.received, data in pieces:
                 self.parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
             if self.exchange:

@@ -96,7 +96,7 @@ def _compare(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
     parser.add_argument("candidate", metavar="CANDIDATE", nargs="?")
     parser.add_argument("--by", metavar="KEY", help="compare the values of this swept key, inside one experiment")
     parser.add_argument("--baseline", metavar="VALUE", help="with --by, the base's value (default: the first)")
-    parser.add_argument("--tolerance", action="append", default=[], metavar="[METRIC=]5%", help="default: 5%% for all")
+    parser.add_argument("--tolerance", action="append", default=[], metavar="[METRIC=]SHARE", help="default: 5%%")
     parser.add_argument("--metric", action="append", default=[], metavar="NAME[:STAT]", help="gate these instead")
     parser.add_argument("--output", metavar="DIR", help="for comparison.csv, .md and .xml (default: the candidate)")
     args = parser.parse_intermixed_args(argv)

@@ -62,6 +62,9 @@ def run_on_cluster(sweep: Sweep, jobs: Sequence[Job], folder: Path, progress: Pr
     with open_dict(master):
         master.hydra.sweep.dir, master.hydra.output_subdir = str(folder / "launcher"), None
         master.hydra.overrides.hydra = [*master.hydra.overrides.hydra, *fixed]
+    if (ray := OmegaConf.select(master, "hydra.launcher.ray.init")) is not None:
+        with open_dict(ray):  # the launcher would set a size, which Ray refuses for a cluster that is running
+            ray.setdefault("object_store_memory", None)
     experiment = folders.read_json(folder / folders.MANIFEST)["id"]
     task = functools.partial(_run_job, folder, experiment, first.swept, first.import_paths)
     context = HydraContext(config_loader=sweep.loader, callbacks=Callbacks(master))

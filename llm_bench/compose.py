@@ -152,7 +152,8 @@ def _compose(config_name: str, config_dir: str | Path | None, overrides: list[st
             OmegaConf.update(config, "repeat", value, force_add=True)
         job = Job.of(keys_of(config), swept, import_paths)
         jobs.setdefault(job.run_id, job)
-        lines.setdefault(job.run_id, [*chosen, *filter(None, [repeat])])
+        # A launcher adds Hydra's own overrides itself.
+        lines.setdefault(job.run_id, [line for line in (*chosen, repeat) if not re.match(r"[+~]*hydra\b|$", line)])
     folders = {job.config["output_dir"] for job in jobs.values()}
     if len(folders) > 1 and "${now:" not in str(master._get_node("output_dir")):
         raise UsageError("output_dir must be the same for every job: a sweep is one experiment")

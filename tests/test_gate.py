@@ -35,7 +35,7 @@ def test_the_interval_is_that_of_scipys_t_test(paired):
 
 @pytest.mark.parametrize("paired", [False, True])
 def test_false_alarms_are_rare_and_a_slowdown_is_caught(paired):
-    assert outcomes(0.2, 1.0, 5, paired, gates=500)["regression"] <= 0.01
+    assert outcomes(0.2, 1.0, 5, paired, gates=4000)["regression"] <= 0.01
     assert outcomes(0.01, 1.1, 5, paired, gates=200)["regression"] >= 0.95
 
 

@@ -51,7 +51,7 @@ def test_a_batch(tmp_path):
         ("tokens_per_chunk", None): 9 / 6,
     }
     assert {key: figure(results, *key) for key in expected} == pytest.approx(expected)
-    assert len(found(results, "batch_split")) == 0
+    assert len(found(results, "batch_split")) == 1
 
 
 def test_trials_pool_tokens_over_time_and_not_their_rates(tmp_path):
@@ -69,6 +69,10 @@ def test_what_is_unknown_is_empty_and_has_a_reason(tmp_path):
     for metric in ("tpot", "itl", "decode_latency", "decode_throughput", "cache_hit_rate"):
         assert rows(summary, metric)["value"].isna().all() and rows(summary, metric)["note"].notna().all()
     assert summary["ci_low"].isna().all()
+
+
+def test_a_batch_that_starts_in_one_step_is_not_split(tmp_path):
+    assert found(stored(tmp_path, [request(0, [1, 2]), request(1, [1.01, 2.01])]), "batch_split").empty
 
 
 def test_a_batch_with_a_failure_has_no_phases(tmp_path):

@@ -72,10 +72,11 @@ def _load(run: Run, trial: Trial) -> Iterator[tuple[str, str, str]]:
         yield "stopped_early", "info", "the probe was stopped once it had missed, so its slowest requests are absent"
     boundary = prefill_end(trial) if trial.load == "batch" else None
     early = trial.chunks["time"] < (boundary or 0) - 1e-6
-    if early.sum() > requests["samples"].sum():
+    steps_s = requests["tpot_s"][~np.isnan(requests["tpot_s"])]
+    if boundary and len(steps_s) and np.ptp(requests["first_s"]) > np.median(steps_s) / 2:
         share = np.nan_to_num(trial.chunks["tokens"][early], nan=1).sum() / requests["output_tokens"].sum()
         decoded = share - requests["samples"].sum() / requests["output_tokens"].sum()
-        detail = f"{share:.0%} of the tokens came before the last request's first, and count as prefill time"
+        detail = f"first tokens came in several steps: {share:.0%} of all tokens arrived inside prefill_latency"
         yield "batch_split", "warning" if decoded > 0.1 else "info", detail
     if trial.load not in ("open", "closed") or not len(ok["first_s"]):
         return

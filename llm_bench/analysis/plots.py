@@ -35,7 +35,7 @@ def _panels(count: int, columns: int = 3) -> tuple[Any, list[Any]]:
     rows = -(-count // columns)
     figure = Figure(figsize=(10, 3.1 * rows))
     # Fixed margins: working them out draws everything twice.
-    figure.subplots_adjust(0.07, 0.16 / rows, 0.99, 1 - 0.1 / rows, wspace=0.25, hspace=0.45)
+    figure.subplots_adjust(0.07, 0.16 / rows, 0.975, 1 - 0.1 / rows, wspace=0.25, hspace=0.45)
     return figure, [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
 
 

@@ -189,3 +189,8 @@ def test_lines_are_counted_across_the_readers_buffers(tmp_path):
     (tmp_path / "t.jsonl").write_text('{"input_len": 5, "output_len": 1}\n' * 70_000 + '{"input_len": 5}\n')
     with pytest.raises(UsageError, match="line 70001"):
         read_workload(tmp_path / "t.jsonl")
+
+
+def test_block_ids_may_be_written_as_text_or_with_a_point(tmp_path):
+    (tmp_path / "t.jsonl").write_text('{"timestamp": 0, "input_length": 9, "output_length": 1, "hash_ids": [7.0, "8"]}')
+    assert list(read_workload(tmp_path / "t.jsonl").content[0]) == [7, 8]

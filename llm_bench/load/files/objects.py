@@ -89,7 +89,11 @@ def _check_depth(value: Any, line: int) -> None:
 
 def block_ids(value: Any, line: int) -> array[int]:
     try:
-        return array("q", json.loads(value) if isinstance(value, str) else value)
+        ids = json.loads(value) if isinstance(value, str) else value
+        try:
+            return array("q", ids)
+        except TypeError:  # written as 7.0 or "7"
+            return array("q", [int(str(id).removesuffix(".0")) for id in ids])
     except (ValueError, TypeError, OverflowError, RecursionError):
         raise FileError(f"hash_ids is {str(value)[:60]!r}, but must be a list of whole numbers", line) from None
 

@@ -149,10 +149,11 @@ def _columns(path: Path, count: int | None = None) -> Columns:
     if len(data) < _SMALL_BYTES:
         columns = _small_table(data, names, count)
     else:
-        types = {name: object if name in _TEXT else float for name in names}
+        texts = {name: object for name in names if name in _TEXT}
         empty = {name: [""] for name in names if name not in _TEXT}
-        table = pd.read_csv(io.BytesIO(data), nrows=count, dtype=types, keep_default_na=False, na_values=empty)
-        columns = {name: table[name].to_numpy() for name in names}
+        options = {"keep_default_na": False, "na_values": empty, "low_memory": len(data) > 16 << 20}
+        table = pd.read_csv(io.BytesIO(data), nrows=count, dtype=texts, **options)
+        columns = {name: table[name].to_numpy(texts.get(name, float)) for name in names}
     if count is not None and (found := len(columns[names[0]])) < count:
         raise ValueError(f"it has {found} rows, but the finished trials have {count}")
     return columns

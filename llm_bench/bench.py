@@ -71,8 +71,8 @@ class Bench:
                 "no usable tokenizer was found, so made-up prompts count words, not tokens. Set backend.tokenizer.",
             )
 
-    def start(self, point: Point | None = None) -> Window:
-        """Load the engine, and store the time that it took unless the caller gives the `point` to do so itself."""
+    def start(self, store: bool = True) -> Window:
+        """Load the engine, and store the time that it took unless the caller does so itself."""
         self.emit("stage", stage="load")
         window = Window(now())
         try:
@@ -83,7 +83,7 @@ class Bench:
             raise EngineError(f"the engine failed to start: {describe(error)}") from error
         window.end = now()
         self.emit("started", settings=self.settings, gpus=list(self.backend.gpus()))
-        if point is None and self.backend.local:
+        if store and self.backend.local:
             self.files.add_trial("load", {}, window, [Fact("load_time", "s", window.end - window.start)])
         if limit := self.settings.get("max_model_len"):
             self.model.max_len = limit

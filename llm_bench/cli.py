@@ -66,10 +66,11 @@ def _run(argv: Sequence[str]) -> int:
 
     results = run_sweep(sweep)
     from llm_bench.analysis.overview import as_console_text
+    from llm_bench.store import COMPLETE
 
     print(as_console_text(results))
     ours = results.runs[results.runs["run_id"].isin([job.run_id for job in sweep.jobs])]
-    return 0 if ours["status"].isin(["ok", "unsupported"]).all() else 1
+    return 0 if ours["status"].isin(COMPLETE).all() else 1
 
 
 def _report(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:

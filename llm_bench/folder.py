@@ -14,11 +14,10 @@ from typing import Any
 from llm_bench.config import Job
 from llm_bench.errors import UsageError
 from llm_bench.process import versions_in
-from llm_bench.store import SCHEMA_VERSION, write_json
+from llm_bench.store import COMPLETE, SCHEMA_VERSION, write_json
 
 MANIFEST = "experiment.json"
 _OURS = ("runs", "summary.csv", "metrics.csv", "runs.csv", "checks.csv", "report.html")
-_COMPLETE = ("ok", "unsupported")
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -99,7 +98,7 @@ def is_complete(folder: Path, job: Job) -> bool:
     intact = (
         (run / name).is_file() and (run / name).stat().st_size == size for name, size in info.get("sizes", {}).items()
     )
-    return info.get("status") in _COMPLETE and all(intact)
+    return info.get("status") in COMPLETE and all(intact)
 
 
 def set_aside(folder: Path, run_id: str) -> None:

@@ -16,6 +16,7 @@ from llm_bench.records import Done, Fact, Reading, SyncWeights, Window
 
 SCHEMA_VERSION = 1
 LOG = "engine.log"
+COMPLETE = ("ok", "unsupported")  # the statuses of a run that is no failure, and is not run again
 COLUMNS = {
     "trials.csv": "trial kind point load slots start_s end_s stopped client_cpu_s requests chunks commands",
     "requests.csv": (

@@ -12,6 +12,7 @@ import numpy as np
 from llm_bench.analysis import resources
 from llm_bench.analysis.metrics import prefill_end
 from llm_bench.analysis.raw import Run, Trial
+from llm_bench.schema import each
 
 P99_REQUESTS = 100
 _LATE_S = 0.005
@@ -71,9 +72,9 @@ def _load(run: Run, trial: Trial) -> Iterator[tuple[str, str, str]]:
     if trial.stopped:
         yield "stopped_early", "info", "the probe was stopped once it had missed, so its slowest requests are absent"
     boundary = prefill_end(trial) if trial.load == "batch" else None
-    early = trial.chunks["time"] < (boundary or 0) - 1e-6
     steps_s = requests["tpot_s"][~np.isnan(requests["tpot_s"])]
     if boundary and len(steps_s) and np.ptp(requests["first_s"]) > np.median(steps_s) / 2:
+        early = trial.chunks["time"] < boundary - 1e-6
         share = np.nan_to_num(trial.chunks["tokens"][early], nan=1).sum() / requests["output_tokens"].sum()
         decoded = share - requests["samples"].sum() / requests["output_tokens"].sum()
         detail = f"first tokens came in several steps: {share:.0%} of all tokens arrived inside prefill_latency"
@@ -165,8 +166,7 @@ def across_runs(infos: Mapping[str, Mapping[str, Any]]) -> Iterator[Finding]:
 def _shared_devices(infos: Mapping[str, Mapping[str, Any]]) -> Iterator[Finding]:
     def used(info: Mapping[str, Any]) -> set[Any]:
         if not info.get("local"):
-            urls = info["config"]["backend"].get("base_url", [])
-            return set(urls if isinstance(urls, list) else [urls])
+            return set(each(info["config"]["backend"].get("base_url", [])))
         cores = {(info["hardware"]["host"], core) for core in info["hardware"]["cores"]}
         return set(info.get("engine_gpus") or cores)
 

@@ -20,7 +20,7 @@ from llm_bench.analysis.raw import Damaged, read_info, read_run
 from llm_bench.analysis.sketch import MOST_SKETCHES, Sketch, sketch
 from llm_bench.errors import UsageError
 from llm_bench.schema import flatten
-from llm_bench.store import SCHEMA_VERSION
+from llm_bench.store import COMPLETE, SCHEMA_VERSION
 
 FIGURE = [*BREAKDOWNS, "metric", "stat", "unit"]
 _ROW = [*FIGURE, "value", "n", "method", "note"]
@@ -45,7 +45,7 @@ class Results:
 
     @property
     def ok(self) -> bool:
-        return bool(self.runs["status"].isin(["ok", "unsupported"]).all())
+        return bool(self.runs["status"].isin(COMPLETE).all())
 
     def write(self) -> None:
         for name in ("summary", "metrics", "runs", "checks"):

@@ -57,7 +57,7 @@ class Startup(Scenario):
             self._store(bench, "cold", *helper.call("measure", bench.backend, request, self.timeout_s))
         finally:
             helper.close()
-        load = bench.start({"start": "warm"})
+        load = bench.start(store=False)
         asked = bench.run(Plan([], side=[chain(request)]))
         self._store(bench, "warm", load, asked, bench.backend.start_phases(), bench.settings)
 

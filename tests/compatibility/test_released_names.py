@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 import json
 import re
+import shutil
 
 import pandas as pd
 import pytest
@@ -54,14 +55,19 @@ def test_no_public_name_has_gone(capsys):
     assert {place: names for place, names in gone.items() if names or place not in current} == {}
 
 
-@pytest.mark.parametrize("table, known", [("summary", ["value", "ci_high", "runs"]), ("metrics", ["value", "n"])])
-def test_an_experiment_of_version_1_opens_whole(table, known):
-    results = llm_bench.read(VERSION_1)
-    assert results.runs["status"].tolist() == ["ok"] * 4
-    stored, rebuilt = pd.read_csv(VERSION_1 / f"{table}.csv"), getattr(results, table)
-    rebuilt = rebuilt[rebuilt["metric"].isin(stored["metric"])].reset_index(drop=True)
-    columns = ["case_id", "metric", "stat", "unit", *known]
-    pd.testing.assert_frame_equal(rebuilt[columns], stored[columns], check_dtype=False, rtol=1e-9)
+@pytest.mark.parametrize("table", ["summary", "metrics", "runs", "checks"])
+def test_an_experiment_of_version_1_gives_the_tables_that_it_stored(table, tmp_path):
+    llm_bench.report(shutil.copytree(VERSION_1, tmp_path / "copy"))
+    stored, rebuilt = (pd.read_csv(folder / f"{table}.csv") for folder in (VERSION_1, tmp_path / "copy"))
+    if "metric" in stored:  # a later release may add metrics
+        rebuilt = rebuilt[rebuilt["metric"].isin(stored["metric"])].reset_index(drop=True)
+    pd.testing.assert_frame_equal(rebuilt[stored.columns], stored, rtol=1e-9, atol=0)
+
+
+def test_the_infos_of_version_1_hold_all_of_run_json():
+    for run_id, info in llm_bench.read(VERSION_1).infos.items():
+        stored = json.loads((VERSION_1 / "runs" / run_id / "run.json").read_text())
+        assert {key: info[key] for key in stored} == stored
 
 
 def test_a_stored_config_still_gives_its_case_id(model, monkeypatch):

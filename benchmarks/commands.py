@@ -13,14 +13,14 @@ from benchmarks.common import scratch
 from llm_bench.backends.base import Needs
 from llm_bench.backends.vllm import Vllm
 from llm_bench.bench import Bench, Context
-from llm_bench.load import adapters
 from llm_bench.load.arrivals import arrival_times
 from llm_bench.load.driver import Plan
-from llm_bench.load.synthetic import Synthetic
 from llm_bench.records import LoadAdapter, UnloadAdapter, now
-from llm_bench.scenarios.probes import chain, probe
+from llm_bench.scenarios.canary import canary, chain
 from llm_bench.scenarios.serve import at_times
-from llm_bench.store import RunFiles
+from llm_bench.store.writer import RunFiles
+from llm_bench.weights import adapters
+from llm_bench.workloads.synthetic import Synthetic
 from tests import tiny_model
 
 
@@ -29,7 +29,7 @@ def swaps(bench: Bench, adapter: Path) -> None:
     for index in range(220):
         name = f"swap{index}"
         bench.trial(
-            Plan([], side=[chain(LoadAdapter(name, str(adapter)), probe(bench, name), UnloadAdapter(name))]), {}
+            Plan([], side=[chain(LoadAdapter(name, str(adapter)), canary(bench, name), UnloadAdapter(name))]), {}
         )
         if index in (19, 119, 219):
             gc.collect()

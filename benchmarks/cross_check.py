@@ -17,7 +17,7 @@ from benchmarks.common import LLM_BENCH, cost_of, figure, scratch, serve
 from llm_bench.backends.base import DEFAULT_MODEL
 from llm_bench.backends.vllm import Vllm
 from llm_bench.backends.vllm.server import ServerBackend
-from llm_bench.model import fetch
+from llm_bench.host.model import fetch
 
 VLLM = Path(sys.executable).with_name("vllm")
 

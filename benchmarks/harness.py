@@ -11,10 +11,10 @@ from benchmarks.common import scratch
 from llm_bench.analysis import stats
 from llm_bench.backends.vllm import Vllm
 from llm_bench.bench import Bench, Context
-from llm_bench.load.synthetic import Synthetic
 from llm_bench.records import now
 from llm_bench.scenarios.base import batch_of
-from llm_bench.store import RunFiles
+from llm_bench.store.writer import RunFiles
+from llm_bench.workloads.synthetic import Synthetic
 
 MODES: dict[str, Any] = {"offline": {}, "inline": {"core": "inline"}, "online": {"serving_mode": "online"}}
 _ids = itertools.count()

@@ -11,7 +11,7 @@ import numpy as np
 
 from benchmarks.common import LLM_BENCH, ROOT, cost_of, scratch
 from llm_bench.records import Done, Reply, Window
-from llm_bench.store import RunFiles
+from llm_bench.store.writer import RunFiles
 
 
 def many_runs(source: Path, folder: Path) -> None:

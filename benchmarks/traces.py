@@ -9,7 +9,7 @@ from datetime import datetime, timedelta
 
 from benchmarks.common import LLM_BENCH, cost_of, figure, log_of, paced, scratch, serve
 
-_PARSE = "import sys; from llm_bench.load.files import read_workload; read_workload(sys.argv[1])"
+_PARSE = "import sys; from llm_bench.workloads.formats import read_workload; read_workload(sys.argv[1])"
 
 
 def azure(index: int) -> str:

@@ -8,14 +8,16 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from llm_bench.moved import keep_released_modules_importable
+
 if TYPE_CHECKING:
-    from llm_bench.analysis.gate import Comparison, compare
-    from llm_bench.analysis.report import report
+    from llm_bench.analysis.comparison import Comparison, compare
     from llm_bench.analysis.tables import Results, read
     from llm_bench.api import run
     from llm_bench.backends.base import Backend, EngineError
     from llm_bench.errors import RunError, UsageError
     from llm_bench.records import Command, Reply, Request
+    from llm_bench.reporting.page import report
 
 __version__ = "0.1.0"
 __all__ = [
@@ -23,18 +25,25 @@ __all__ = [
     "compare", "read", "report", "run",
 ]  # fmt: skip
 _HOMES = {
-    "api": "run",
-    "analysis.gate": "Comparison compare",
-    "analysis.report": "report",
-    "analysis.tables": "Results read",
-    "backends.base": "Backend EngineError",
-    "errors": "RunError UsageError",
-    "records": "Command Reply Request",
+    "Backend": "backends.base",
+    "Command": "records",
+    "Comparison": "analysis.comparison",
+    "EngineError": "backends.base",
+    "Reply": "records",
+    "Request": "records",
+    "Results": "analysis.tables",
+    "RunError": "errors",
+    "UsageError": "errors",
+    "compare": "analysis.comparison",
+    "read": "analysis.tables",
+    "report": "reporting.page",
+    "run": "api",
 }
+
+keep_released_modules_importable()
 
 
 def __getattr__(name: str) -> Any:
-    for module, names in _HOMES.items():
-        if name in names.split():
-            return getattr(importlib.import_module(f"llm_bench.{module}"), name)
-    raise AttributeError(f"module 'llm_bench' has no attribute {name!r}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'llm_bench' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"llm_bench.{_HOMES[name]}"), name)

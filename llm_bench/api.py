@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from llm_bench.compose import compose
-from llm_bench.sweep import run_sweep
+from llm_bench.experiment.runner import run_sweep
+from llm_bench.experiment.sweep import compose
 
 if TYPE_CHECKING:
     from llm_bench.analysis.tables import Results

@@ -14,10 +14,10 @@ from llm_bench.backends.base import Backend, EngineError
 from llm_bench.errors import BenchError, RunError, UsageError, describe
 from llm_bench.load.backlog import Task
 from llm_bench.load.driver import Plan, drive
-from llm_bench.load.prompts import Prompter, salt
-from llm_bench.load.workload import Shape, Workload
 from llm_bench.records import Command, Fact, ResetCache, Window, now
-from llm_bench.store import RunFiles
+from llm_bench.store.writer import RunFiles
+from llm_bench.workloads.base import Shape, Workload
+from llm_bench.workloads.prompts import Prompter, salt
 
 Point = Mapping[str, Any]
 _HOPELESS = re.compile(r"HTTP 4(?!29|08)|cannot connect")

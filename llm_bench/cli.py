@@ -56,17 +56,17 @@ def _run(argv: Sequence[str]) -> int:
     for override in args.overrides:
         if "=" not in override and not override.startswith("~"):
             raise UsageError(f"{override} is neither KEY=VALUE nor one of the subcommands {', '.join(SUBCOMMANDS)}")
-    from llm_bench.compose import as_yaml, compose
+    from llm_bench.experiment.sweep import as_yaml, compose
 
     sweep = compose(args.config_name, args.config_dir, args.overrides, args.multirun)
     if args.cfg:
         print(as_yaml(sweep, args.cfg), end="")
         return 0
-    from llm_bench.sweep import run_sweep
+    from llm_bench.experiment.runner import run_sweep
 
     results = run_sweep(sweep)
-    from llm_bench.analysis.overview import as_console_text
-    from llm_bench.store import COMPLETE
+    from llm_bench.reporting.overview import as_console_text
+    from llm_bench.store.writer import COMPLETE
 
     print(as_console_text(results))
     ours = results.runs[results.runs["run_id"].isin([job.run_id for job in sweep.jobs])]
@@ -77,8 +77,8 @@ def _report(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
     """Rebuild an experiment's tables and report.html from its raw files."""
     parser.add_argument("folder", metavar="DIR")
     args = parser.parse_args(argv)
-    from llm_bench.analysis.overview import as_console_text
-    from llm_bench.analysis.report import report
+    from llm_bench.reporting.overview import as_console_text
+    from llm_bench.reporting.page import report
 
     print(as_console_text(report(args.folder)))
     return 0
@@ -102,9 +102,10 @@ def _compare(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
     parser.add_argument("--output", metavar="DIR", help="for comparison.csv, .md and .xml (default: the candidate)")
     args = parser.parse_intermixed_args(argv)
     shares = {name: _share(text) for name, _, text in (option.rpartition("=") for option in args.tolerance)}
-    from llm_bench.analysis import gate, gate_files
+    from llm_bench.analysis.comparison import compare
+    from llm_bench.reporting import verdicts
 
-    comparison = gate.compare(
+    comparison = compare(
         args.base,
         args.candidate,
         by=args.by,
@@ -113,10 +114,10 @@ def _compare(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
         tolerances=shares,
         metrics=args.metric,
     )
-    print(gate_files.as_console_text(comparison))
+    print(verdicts.as_console_text(comparison))
     folder = Path(args.output or args.candidate or args.base)
     try:
-        gate_files.write(comparison, folder)
+        verdicts.write(comparison, folder)
     except OSError as error:
         raise UsageError(f"cannot write the comparison to {folder}: {error.strerror}. Set --output.") from None
     return {"pass": 0, "regression": 1, "inconclusive": 3}[comparison.verdict]
@@ -128,7 +129,7 @@ def _workload(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
     parser.add_argument("--model", help="a hub id or folder, whose tokenizer counts the texts")
     parser.add_argument("--time-unit", choices=["s", "ms"], help="of a time column whose name does not say")
     args = parser.parse_args(argv)
-    from llm_bench.load.listing import print_workload
+    from llm_bench.workloads.listing import print_workload
 
     print_workload(args.file, args.model, args.time_unit)
     return 0

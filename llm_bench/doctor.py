@@ -5,8 +5,8 @@ from __future__ import annotations
 import resource
 from collections.abc import Iterator
 
-from llm_bench import machine
 from llm_bench.backends.vllm.compat import version_warning
+from llm_bench.host import machine
 from llm_bench.meters import cpu, gpu
 from llm_bench.meters.options import Meters
 

@@ -6,4 +6,6 @@ SIMULATED_ENV = "LLM_BENCH_SIMULATED"
 
 
 def platform() -> str | None:
-    return "llm_bench.backends.vllm.simulated.SimulatedPlatform" if os.environ.get(SIMULATED_ENV) else None
+    if not os.environ.get(SIMULATED_ENV):
+        return None
+    return "llm_bench.backends.vllm.worker.simulated_platform.SimulatedPlatform"

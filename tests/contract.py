@@ -3,8 +3,8 @@
 import pytest
 
 from llm_bench import records
-from llm_bench.load.prompts import Prompter
 from llm_bench.records import Request, Sampling, now
+from llm_bench.workloads.prompts import Prompter
 
 
 def collect(backend, count):

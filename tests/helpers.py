@@ -16,11 +16,11 @@ import pytest
 
 import llm_bench
 from llm_bench.bench import Bench, Context
-from llm_bench.child import make_backend
-from llm_bench.compose import compose
+from llm_bench.config.options import instantiate
 from llm_bench.errors import BenchError, Unsupported
-from llm_bench.launch import Launch
-from llm_bench.schema import instantiate
+from llm_bench.experiment.sweep import compose
+from llm_bench.launch.child import make_backend
+from llm_bench.launch.parent import Launch
 
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"

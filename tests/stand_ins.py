@@ -53,7 +53,7 @@ class Modelled(SteadyBackend):
                 self.asleep -= {part} if part else self.asleep
                 self.checksum += not really  # wakes with damaged weights
             case records.SyncWeights(path=path) if really:
-                from llm_bench.tensors import checksum, read_checkpoint
+                from llm_bench.weights.tensors import checksum, read_checkpoint
 
                 assert "weights" not in self.asleep
                 self.checksum = checksum(tensor for _, tensor in read_checkpoint(Path(path)))

@@ -3,7 +3,7 @@
 import pytest
 
 import llm_bench
-from llm_bench.compose import compose
+from llm_bench.experiment.sweep import compose
 from tests.helpers import QUIET, ROOT, figure, need_module, rows, small_vllm
 
 EXAMPLES = ROOT / "examples"

@@ -7,7 +7,7 @@ import time
 import pytest
 
 import llm_bench
-from llm_bench import machine
+from llm_bench.host import machine
 from llm_bench.meters import gpu
 from tests.helpers import figure, rows
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from llm_bench.analysis.checks import differing
+from llm_bench.analysis.findings import differing
 from llm_bench.analysis.tables import Results, swept_value
 from llm_bench.errors import UsageError
 

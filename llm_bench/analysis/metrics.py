@@ -7,8 +7,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from llm_bench.analysis.figures import Figure, spread
-from llm_bench.analysis.raw import Run, Trial
 from llm_bench.analysis.slo import Slo
+from llm_bench.store.reader import Run, Trial
 
 _FIRST_TOKEN_AFTER = {"load_adapter": "swap_ttft", "sync_weights": "sync_ttft", "wake": "wake_ttft"}
 _NO_CHUNK_SIZES = "the server does not say how many tokens each chunk holds"

@@ -8,7 +8,7 @@ from typing import Any
 
 from llm_bench.analysis import metrics, resources
 from llm_bench.analysis.figures import Figure, pool
-from llm_bench.analysis.raw import Run, Trial
+from llm_bench.store.reader import Run, Trial
 
 Point = dict[str, Any]
 

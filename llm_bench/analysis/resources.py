@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from llm_bench.analysis.figures import Figure
-from llm_bench.analysis.raw import Run, Series
+from llm_bench.store.reader import Run, Series
 
 _JOULES_PER_KWH = 3.6e6
 _GAUGES = {"kv_cache_usage": "share", "requests_running": "count", "requests_waiting": "count"}

@@ -11,7 +11,7 @@ import numpy as np
 
 from llm_bench.analysis import resources
 from llm_bench.analysis.figures import Figure
-from llm_bench.analysis.raw import Run
+from llm_bench.store.reader import Run
 
 MOST_SKETCHES = 8
 SHARES = np.linspace(0, 1, 201)

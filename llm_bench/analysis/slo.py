@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from llm_bench.config.options import Positive
 from llm_bench.records import Done
-from llm_bench.schema import Positive
 
 
 @dataclass(frozen=True)

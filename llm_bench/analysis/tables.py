@@ -11,16 +11,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from llm_bench.analysis import checks, stats
-from llm_bench.analysis.checks import Finding
-from llm_bench.analysis.csv_file import write_csv
+from llm_bench.analysis import findings as checks
+from llm_bench.analysis import stats
 from llm_bench.analysis.figures import BREAKDOWNS, Figure
+from llm_bench.analysis.findings import Finding
 from llm_bench.analysis.pooling import figures_of
-from llm_bench.analysis.raw import Damaged, read_info, read_run
 from llm_bench.analysis.sketch import MOST_SKETCHES, Sketch, sketch
+from llm_bench.config.options import flatten
 from llm_bench.errors import UsageError
-from llm_bench.schema import flatten
-from llm_bench.store import COMPLETE, SCHEMA_VERSION
+from llm_bench.store.csv_file import write_csv
+from llm_bench.store.reader import Damaged, read_info, read_run
+from llm_bench.store.writer import COMPLETE, SCHEMA_VERSION
 
 FIGURE = [*BREAKDOWNS, "metric", "stat", "unit"]
 _ROW = [*FIGURE, "value", "n", "method", "note"]

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from llm_bench.errors import RunError
-from llm_bench.model import Model, fetch
+from llm_bench.host.model import Model, fetch
 from llm_bench.records import Command, Reading, Reply, Request, now
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -16,9 +16,9 @@ from llm_bench.backends.base import EngineError
 from llm_bench.backends.http.client import Endpoint, HttpBackend, Routing
 from llm_bench.backends.http.connection import Pool
 from llm_bench.backends.http.stream import error_text
+from llm_bench.config.options import Text, each
 from llm_bench.errors import RunError, UsageError
-from llm_bench.model import Model, fetch
-from llm_bench.schema import Text, each
+from llm_bench.host.model import Model, fetch
 
 _ANSWER_S = 15
 _OWN_FIELDS = {"model", "prompt", "messages", "stream", "max_tokens", "max_completion_tokens", "n"}

@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from llm_bench import machine
 from llm_bench.backends.base import DEFAULT_MODEL, Backend, EngineError, sleep_until
-from llm_bench.model import Model, fetch
+from llm_bench.config.options import Count, Text
+from llm_bench.host import machine
+from llm_bench.host.model import Model, fetch
 from llm_bench.records import Command, Reply, Request, now
-from llm_bench.schema import Count, Text
 
 
 @dataclass

@@ -1,1 +1,1 @@
-"""What is sent, and when."""
+"""When to send: the driver, its backlog of prepared requests, and arrival times."""

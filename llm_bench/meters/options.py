@@ -7,8 +7,8 @@ from typing import Annotated
 
 import msgspec
 
+from llm_bench.config.options import NonNegative, Positive, Text, Whole
 from llm_bench.errors import UsageError
-from llm_bench.schema import NonNegative, Positive, Text, Whole
 
 
 @dataclass

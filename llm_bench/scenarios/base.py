@@ -13,12 +13,12 @@ from pathlib import Path
 
 from llm_bench.backends.base import Needs
 from llm_bench.bench import Bench
+from llm_bench.config.options import Positive, Share
 from llm_bench.errors import RunError, Unsupported
 from llm_bench.load.backlog import Task
 from llm_bench.load.driver import Plan
-from llm_bench.load.workload import Shape
 from llm_bench.records import Command, Profile, ResetCache
-from llm_bench.schema import Positive, Share
+from llm_bench.workloads.base import Shape
 
 
 @dataclass

@@ -10,13 +10,13 @@ from dataclasses import dataclass
 
 from llm_bench.backends.base import Needs
 from llm_bench.bench import Bench, Point
+from llm_bench.config.options import Count, Counts, NonNegative, Whole, each
 from llm_bench.errors import UsageError
 from llm_bench.load.backlog import Task
 from llm_bench.load.driver import Plan
-from llm_bench.load.workload import Shape
 from llm_bench.records import Window
 from llm_bench.scenarios.base import Scenario, batch_of, note_reuse, single_turns
-from llm_bench.schema import Count, Counts, NonNegative, Whole, each
+from llm_bench.workloads.base import Shape
 
 _MAX_ROUNDS = 2000
 

@@ -13,15 +13,15 @@ import numpy as np
 
 from llm_bench.analysis.slo import Slo
 from llm_bench.bench import Bench
+from llm_bench.config.options import Count, Positive, Whole
 from llm_bench.errors import RunError, UsageError
 from llm_bench.load.arrivals import Arrival, arrival_times
 from llm_bench.load.backlog import Task
 from llm_bench.load.driver import Plan
-from llm_bench.load.workload import Shape
 from llm_bench.records import Done, Fact, Window, now
 from llm_bench.scenarios.base import Scenario, note_reuse, single_turns
 from llm_bench.scenarios.serve import at_times, warm_up
-from llm_bench.schema import Count, Positive, Whole
+from llm_bench.workloads.base import Shape
 
 # Arrivals x% above what the engine serves make the wait grow by x% of the time that passes.
 _GROWTH = 0.025

@@ -9,19 +9,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from llm_bench import machine
 from llm_bench.backends.base import Needs
 from llm_bench.bench import Bench
+from llm_bench.config.options import Count, Counts, Positive, Text, Whole
 from llm_bench.errors import RunError, UsageError
-from llm_bench.load import adapters
-from llm_bench.load.adapters import Adapter
+from llm_bench.host import machine
+from llm_bench.host.remote_object import RemoteObject
 from llm_bench.load.backlog import Task
 from llm_bench.load.driver import Plan
-from llm_bench.load.helper import Helper
 from llm_bench.records import Command, Fact, ListAdapters, LoadAdapter, Request, UnloadAdapter, Window, now
 from llm_bench.scenarios.base import Scenario, batch_of, single_turns
-from llm_bench.scenarios.probes import Background, chain, greedy_output, probe, require_probe
-from llm_bench.schema import Count, Counts, Positive, Text, Whole
+from llm_bench.scenarios.canary import Background, canary, chain, greedy_output, require_canary
+from llm_bench.weights import adapters
+from llm_bench.weights.adapters import Adapter
 
 
 def weighted_turns(weights: list[float], count: int) -> list[int]:
@@ -92,7 +92,7 @@ class Lora(Scenario):
             self._train(bench, background)
 
     def _prove(self, bench: Bench, window: Window, name: str) -> list[Any]:
-        require_probe(window)
+        require_canary(window)
         output = greedy_output(bench, name)
         if output == self._base:
             raise RunError(f"the adapter {name} had no effect: a greedy probe gives the base model's output")
@@ -100,7 +100,7 @@ class Lora(Scenario):
 
     def _load(self, bench: Bench, adapter: Adapter) -> list[Any]:
         output: list[Any] = []
-        plan = Plan([], side=[chain(LoadAdapter(adapter.name, str(adapter.path)), probe(bench, adapter.name))])
+        plan = Plan([], side=[chain(LoadAdapter(adapter.name, str(adapter.path)), canary(bench, adapter.name))])
         point = {"operation": "load", "rank": adapter.rank}
         bench.trial(plan, point, conclude=lambda window: output.extend(self._prove(bench, window, adapter.name)))
         return output
@@ -128,7 +128,7 @@ class Lora(Scenario):
             # The engine's caches key on the name and the path, so every version gets its own.
             name, adapter = f"swap{swap}", self._adapters[index]
             (self.scratch / name).symlink_to(adapter.path)
-            jobs: list[Request | Command] = [LoadAdapter(name, str(self.scratch / name)), probe(bench, name)]
+            jobs: list[Request | Command] = [LoadAdapter(name, str(self.scratch / name)), canary(bench, name)]
             jobs += [UnloadAdapter(previous[0])] if previous else []
             stale = outputs[previous[1]] if previous and outputs[previous[1]] != outputs[index] else None
 
@@ -147,7 +147,7 @@ class Lora(Scenario):
         model, rank, shape = bench.model, self._adapters[0].rank, background.shape
         bench.emit("stage", stage="load", label="trainer")
         arguments = model.folder, model.trust_remote_code, bench.context.no_weights, rank, bench.settings
-        trainer = Helper("trainer", "llm_bench.load.trainer.Trainer", *arguments)
+        trainer = RemoteObject("trainer", "llm_bench.weights.trainer.Trainer", *arguments)
         self.cleanup.callback(trainer.close)
         length = shape.get("input_len", 96) + shape.get("output_len", 32)
         trainer.call("step", self.train_batch_size, length)  # warm-up

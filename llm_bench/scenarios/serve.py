@@ -10,13 +10,13 @@ from dataclasses import dataclass, field
 
 from llm_bench.analysis.slo import Slo
 from llm_bench.bench import Bench
+from llm_bench.config.options import Count, Counts, Positive, Rates, Whole, each
 from llm_bench.errors import UsageError
 from llm_bench.load.arrivals import Arrival, arrival_times
 from llm_bench.load.backlog import Task
 from llm_bench.load.driver import Plan
-from llm_bench.load.workload import Shape
 from llm_bench.scenarios.base import Scenario, note_reuse, single_turns
-from llm_bench.schema import Count, Counts, Positive, Rates, Whole, each
+from llm_bench.workloads.base import Shape
 
 _DEFAULT_REQUESTS = 100
 _DEFAULT_CONCURRENCY = 8

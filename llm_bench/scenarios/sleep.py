@@ -8,13 +8,13 @@ from typing import Literal
 
 from llm_bench.backends.base import Needs
 from llm_bench.bench import Bench
+from llm_bench.config.options import Count, each
 from llm_bench.errors import RunError, UsageError
 from llm_bench.load.driver import Plan
 from llm_bench.records import Checksum, Command, Fact, MeasureMemory, ResetCache, Sleep, SyncWeights, Wake, Window
 from llm_bench.scenarios.base import Scenario
-from llm_bench.scenarios.probes import chain, greedy_output, probe, require_probe
-from llm_bench.scenarios.weights import Weights
-from llm_bench.schema import Count, each
+from llm_bench.scenarios.canary import canary, chain, greedy_output, require_canary
+from llm_bench.scenarios.weight_versions import Weights
 
 Level = Literal[1, 2]
 _GENERATED = 16
@@ -57,7 +57,7 @@ class SleepWake(Scenario):
         output, awake = greedy_output(bench), _total(bench.command(MeasureMemory()))
 
         def conclude(window: Window) -> list[Fact]:
-            require_probe(window)
+            require_canary(window)
             asleep = _total(window.commands[1].reply.result)
             if asleep > 0.99 * awake:
                 raise RunError(f"sleep at level {level} freed no memory: {awake} bytes before, {asleep} asleep")
@@ -72,5 +72,5 @@ class SleepWake(Scenario):
 
         jobs = [Sleep(level), MeasureMemory(), *waking]
         bench.trial(
-            Plan([], side=[chain(*jobs, probe(bench, output_len=_GENERATED))]), {"level": level}, conclude=conclude
+            Plan([], side=[chain(*jobs, canary(bench, output_len=_GENERATED))]), {"level": level}, conclude=conclude
         )

@@ -12,11 +12,11 @@ from typing import Any
 from llm_bench.backends.base import Backend, Needs
 from llm_bench.bench import Bench
 from llm_bench.errors import RunError, Unsupported
+from llm_bench.host.remote_object import RemoteObject
 from llm_bench.load.driver import Plan, drive
-from llm_bench.load.helper import Helper
 from llm_bench.records import Fact, Request, Window, now
 from llm_bench.scenarios.base import Scenario
-from llm_bench.scenarios.probes import chain, probe
+from llm_bench.scenarios.canary import canary, chain
 
 _CACHES = ("VLLM_CACHE_ROOT", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
 _PROBE_TOKENS = 4
@@ -50,9 +50,9 @@ class Startup(Scenario):
         return Needs()
 
     def start(self, bench: Bench) -> None:
-        request = probe(bench, output_len=_PROBE_TOKENS)
+        request = canary(bench, output_len=_PROBE_TOKENS)
         bench.emit("stage", stage="load", label="cold")
-        helper = Helper("cold start", "llm_bench.scenarios.startup.ColdStart")
+        helper = RemoteObject("cold start", "llm_bench.scenarios.startup.ColdStart")
         try:
             self._store(bench, "cold", *helper.call("measure", bench.backend, request, self.timeout_s))
         finally:

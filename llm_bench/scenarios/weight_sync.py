@@ -8,12 +8,12 @@ from typing import Literal
 
 from llm_bench.backends.base import Needs
 from llm_bench.bench import Bench
+from llm_bench.config.options import Count, Text, each
 from llm_bench.errors import RunError, UsageError
 from llm_bench.records import Checksum, Command, JoinGroup, ResetCache, SyncWeights, Window
 from llm_bench.scenarios.base import Scenario
-from llm_bench.scenarios.probes import Background, greedy_output, probe, require_probe
-from llm_bench.scenarios.weights import Weights
-from llm_bench.schema import Count, Text, each
+from llm_bench.scenarios.canary import Background, canary, greedy_output, require_canary
+from llm_bench.scenarios.weight_versions import Weights
 
 Transport = Literal["checkpoint", "broadcast"]
 
@@ -57,12 +57,12 @@ class WeightSync(Scenario):
         def conclude(window: Window) -> None:
             if broadcast:
                 weights.sender.result()
-            require_probe(window)
+            require_canary(window)
             weights.prove()
             before, self._output = self._output, greedy_output(bench)
             if self._output == before:
                 raise RunError(f"version {command.version} of the weights left a greedy probe's output as it was")
 
         # The prefix cache outlives a sync, and would serve blocks that the old weights computed.
-        plan = background.around([command, ResetCache(running=True), probe(bench)], command.version)
+        plan = background.around([command, ResetCache(running=True), canary(bench)], command.version)
         bench.trial(plan, {"transport": transport}, conclude=conclude)

@@ -8,7 +8,7 @@ import json
 import pytest
 import yaml
 
-from llm_bench.compose import compose
+from llm_bench.experiment.sweep import compose
 from tests.helpers import DATA
 
 PINNED = json.loads((DATA / "released_ids.json").read_text())

@@ -10,10 +10,11 @@ import pandas as pd
 import pytest
 
 import llm_bench
-from llm_bench import cli, config, store
-from llm_bench.analysis import gate
-from llm_bench.load import listing
-from llm_bench.schema import flatten
+from llm_bench import cli, store
+from llm_bench.analysis import comparison as gate
+from llm_bench.config import schema as config
+from llm_bench.config.options import flatten
+from llm_bench.workloads import listing
 from tests.helpers import DATA
 
 VERSION_1 = DATA / "experiment_v1"

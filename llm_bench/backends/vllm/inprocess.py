@@ -9,11 +9,11 @@ from collections.abc import Callable
 from typing import Any
 
 from llm_bench import records
-from llm_bench.backends.vllm.common import IMPORTED_ENV, VllmBackend, worker_call
 from llm_bench.backends.vllm.compat import preempted
+from llm_bench.backends.vllm.spec import IMPORTED_ENV, VllmBackend, worker_call
+from llm_bench.config.options import refuse_unknown
 from llm_bench.errors import RunError
 from llm_bench.records import Command, Reading, Reply, Request, now
-from llm_bench.schema import refuse_unknown
 
 _GAUGES = ("kv_cache_usage", "requests_running", "requests_waiting")
 

@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 from llm_bench.backends.base import DEFAULT_MODEL
 from llm_bench.backends.http.client import Endpoint, Routing
+from llm_bench.config.options import Count, NonNegative, Text
 from llm_bench.errors import UsageError
-from llm_bench.schema import Count, NonNegative, Text
 
 
 @dataclass

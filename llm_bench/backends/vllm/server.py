@@ -14,14 +14,15 @@ from typing import IO, Any
 
 import psutil
 
-from llm_bench import machine, records
+from llm_bench import records
 from llm_bench.backends.base import EngineError
 from llm_bench.backends.http.client import HttpBackend
 from llm_bench.backends.http.connection import Pool
 from llm_bench.backends.http.stream import error_text
-from llm_bench.backends.vllm.common import REPLICA_ENV, VllmBackend, worker_call
 from llm_bench.backends.vllm.options import Options
+from llm_bench.backends.vllm.spec import REPLICA_ENV, VllmBackend, worker_call
 from llm_bench.errors import RunError
+from llm_bench.host import machine
 from llm_bench.records import Command, Reading, Reply, Request, now
 
 _SCRAPE_S = 0.25
@@ -75,7 +76,7 @@ class ServerBackend(HttpBackend, VllmBackend):
             front = {"enable_prompt_tokens_details": True, "disable_uvicorn_access_log": True}
             order = {"cores": cores, "args": front | args | {"host": "127.0.0.1", "port": port}}
             server = subprocess.Popen(
-                [sys.executable, "-P", "-m", "llm_bench.backends.vllm.serve"],
+                [sys.executable, "-P", "-m", "llm_bench.backends.vllm.worker.api_server"],
                 env=env | own,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,

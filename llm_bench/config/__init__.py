@@ -1,0 +1,1 @@
+"""A config: its keys, how Hydra composes it, its validation, its identity and its secrets."""

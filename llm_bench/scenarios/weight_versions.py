@@ -1,0 +1,55 @@
+"""Versions of the weights, from a sender process to the engine, and the proof that they arrived."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from llm_bench.bench import Bench
+from llm_bench.errors import RunError, Unsupported
+from llm_bench.host.remote_object import RemoteObject
+from llm_bench.records import Checksum, JoinGroup, SyncWeights
+
+
+class Weights:
+    def __init__(self, bench: Bench, scratch: Path, checkpoint: str | None = None) -> None:
+        model = bench.model
+        if model.folder is None or "quantization_config" in model.config:
+            raise Unsupported("new weights can be made only for a model with a config that is not quantised")
+        self.bench, self.scratch, self.version = bench, scratch, 0
+        self.sender = RemoteObject(
+            "sender", "llm_bench.weights.sender.Sender", model.folder, model.trust_remote_code, checkpoint
+        )
+
+    def join(self) -> str:
+        """Put the sender and every worker in one group, and return its transport."""
+        bench = self.bench
+        if bench.settings.get("data_parallel_size", 1) > 1:
+            raise Unsupported("a broadcast cannot reach data-parallel engines. Use backend.replicas.")
+        size = 1 + len(bench.command(Checksum()))
+        group = JoinGroup(
+            str(self.scratch / "group"), size, self.sender.call("pick_transport", list(bench.backend.gpus()))
+        )
+        self.sender.begin("join", group.path, group.size, group.transport)
+        bench.command(group)
+        self.sender.result()
+        return group.transport
+
+    def next_version(self, broadcast: bool = False) -> SyncWeights:
+        """The command for a new version. After a broadcast, collect the sender's result."""
+        self.version += 1
+        self._before = [worker["live"] for worker in self.bench.command(Checksum())]
+        size, self._checksum = self.sender.call("make", self.version, self.bench.settings.get("dtype", "float32"))
+        if broadcast:
+            self.sender.begin("send")
+        else:
+            self.sender.call("save", self.scratch / "checkpoint")
+        return SyncWeights(self.version, size, None if broadcast else str(self.scratch / "checkpoint"))
+
+    def prove(self) -> None:
+        for worker, before in zip(self.bench.command(Checksum()), self._before, strict=True):
+            found = worker["live" if worker["whole"] else "received"]
+            if int(found) != self._checksum or worker["live"] == before:
+                raise RunError(
+                    f"version {self.version} of the weights did not take effect: the sender's checksum is "
+                    f"{self._checksum}, and a worker's is {found}" + (", as before" if worker["live"] == before else "")
+                )

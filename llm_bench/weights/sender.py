@@ -1,0 +1,75 @@
+"""Holds new weights, and saves or broadcasts them. Runs as a helper process."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from llm_bench.errors import UsageError
+from llm_bench.weights.tensors import Group, checksum, read_checkpoint
+
+
+class Sender:
+    def __init__(self, folder: Path, trust_remote_code: bool, checkpoint: str | None) -> None:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
+        self._shapes = {name: tuple(tensor.shape) for name, tensor in model.named_parameters()}
+        self._own = self._read(checkpoint) if checkpoint else None
+        self._weights: dict[str, Any] = {}
+        self._device = torch.device("cpu")
+
+    def _read(self, path: str) -> dict[str, Any]:
+        try:
+            found = dict(read_checkpoint(Path(path).expanduser()))
+        except (OSError, SafetensorError) as error:
+            raise UsageError(f"the checkpoint {path} cannot be read: {error}") from None
+        if not found:
+            raise UsageError(f"the checkpoint {path} is not a folder of .safetensors files")
+        for name, shape in self._shapes.items():
+            if name not in found or tuple(found[name].shape) != shape:
+                has = f"has the shape {tuple(found[name].shape)}" if name in found else "is missing"
+                raise UsageError(f"the checkpoint {path} does not fit the model: {name} {has}, and must be {shape}")
+        return {name: found[name] for name in self._shapes}
+
+    def make(self, version: int, dtype: str) -> tuple[int, int]:
+        """Get a version ready, and return its bytes and checksum.
+
+        The user's checkpoint takes turns with random weights: sending the same twice would prove nothing.
+        """
+        generator, kind = torch.Generator().manual_seed(version), getattr(torch, dtype)
+        self._weights = {}
+        for name, shape in self._shapes.items():
+            if self._own and version % 2 == 0:
+                tensor = self._own[name]
+            else:
+                # The layers outweigh the embeddings, so that every version has an output of its own.
+                tensor = torch.randn(shape, generator=generator)
+                tensor *= shape[-1] ** -0.5 if len(shape) > 1 and "embed" not in name else 0.02
+                tensor += len(shape) == 1 and name.endswith("weight")
+            self._weights[name] = tensor.to(self._device, kind)
+        return sum(tensor.nbytes for tensor in self._weights.values()), checksum(self._weights.values())
+
+    def save(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        save_file(self._weights, folder / "model.safetensors")
+
+    def pick_transport(self, engine_gpus: list[str]) -> str:
+        """NCCL takes one process a GPU, so it needs a card that the engine leaves free."""
+        for index in range(torch.cuda.device_count() if engine_gpus else 0):
+            if f"GPU-{torch.cuda.get_device_properties(index).uuid}" not in engine_gpus:
+                self._device = torch.device("cuda", index)
+                torch.cuda.set_device(self._device)
+                return "nccl"
+        return "gloo"
+
+    def join(self, path: str, size: int, transport: str) -> None:
+        self._group = Group(path, 0, size, transport, self._device)
+
+    def send(self) -> None:
+        self._group.send(self._weights)

@@ -1,0 +1,50 @@
+"""Real LoRA training steps with PEFT, on random tokens. Runs as a helper process."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from llm_bench.weights.adapters import GAIN, attention_shapes
+from llm_bench.weights.tensors import checksum
+
+
+class Trainer:
+    def __init__(self, folder: Path, trust_remote_code: bool, no_weights: bool, rank: int, settings: dict) -> None:
+        self._device = "cuda" if settings.get("device") == "cuda" else "cpu"
+        if settings.get("threads"):
+            torch.set_num_threads(settings["threads"])
+        torch.manual_seed(0)
+        options = {"trust_remote_code": trust_remote_code, "dtype": getattr(torch, settings.get("dtype", "float32"))}
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        if no_weights:
+            with torch.device(self._device):
+                model = AutoModelForCausalLM.from_config(config, **options)
+        else:
+            model = AutoModelForCausalLM.from_pretrained(folder, **options).to(self._device)
+        modules = list(attention_shapes(config.to_dict()))
+        self._model = get_peft_model(model, LoraConfig(r=rank, lora_alpha=rank, target_modules=modules)).train()
+        self._vocabulary = model.get_input_embeddings().num_embeddings
+        self._trained = {name: tensor for name, tensor in self._model.named_parameters() if tensor.requires_grad}
+        # PEFT starts from an adapter that changes nothing, and no probe could tell that from none at all.
+        for name, tensor in self._trained.items():
+            if "lora_B" in name:
+                torch.nn.init.normal_(tensor, std=GAIN * rank**-0.5)
+        self._optimiser = torch.optim.AdamW(self._trained.values(), lr=0.01)
+
+    def step(self, batch_size: int, length: int) -> None:
+        tokens = torch.randint(self._vocabulary, (batch_size, length), device=self._device)
+        self._model(input_ids=tokens, labels=tokens).loss.backward()
+        self._optimiser.step()
+        self._optimiser.zero_grad()
+        if self._device == "cuda":
+            torch.cuda.synchronize()
+
+    def save(self, folder: Path) -> None:
+        self._model.save_pretrained(folder, save_embedding_layers=False)  # "auto" would ask the hub
+
+    def checksum(self) -> int:
+        return checksum(self._trained.values())

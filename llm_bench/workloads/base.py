@@ -1,0 +1,85 @@
+"""What every workload has: the request shape, and the interface that scenarios draw requests through."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Annotated
+
+import msgspec
+
+from llm_bench.config.options import Count, NonNegative, Whole
+from llm_bench.errors import UsageError
+from llm_bench.load.backlog import Task
+from llm_bench.records import Sampling
+from llm_bench.workloads.prompts import Prompter
+
+Shape = dict[str, int]
+
+
+@dataclass
+class Workload(ABC):
+    seed: Whole | None = None
+    temperature: NonNegative = 0.0
+    top_p: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1.0
+    n: Count = 1
+    logprobs: Whole | None = None
+    prompt_logprobs: Whole | None = None
+    ignore_eos: bool = True
+    think_s: NonNegative = 0.0
+
+    def __post_init__(self) -> None:
+        if self.n > 1 and self.temperature == 0:
+            raise UsageError(f"workload.n={self.n} needs workload.temperature above 0: greedy samples are all alike")
+
+    @property
+    def sampling(self) -> Sampling:
+        return Sampling(self.temperature, self.top_p, self.n, self.logprobs, self.prompt_logprobs, self.ignore_eos)
+
+    @property
+    def shapes_needed(self) -> set[str]:
+        used = {"n": self.n > 1, "logprobs": self.logprobs is not None}
+        return {name for name, on in (used | {"prompt_logprobs": self.prompt_logprobs is not None}).items() if on}
+
+    def read(self) -> None:  # noqa: B027 - optional
+        """Read any input file. Called first, so that a bad one is refused before anything loads."""
+
+    @property
+    def timed(self) -> bool:
+        """Whether its tasks carry their own arrival times."""
+        return False
+
+    @property
+    def size(self) -> int | None:
+        """How many tasks it has; None if it never runs out."""
+        return None
+
+    @property
+    def turns_each(self) -> float:
+        """Requests in a task, on average."""
+        return 1.0
+
+    @property
+    def has_text(self) -> bool:
+        """Whether its prompts are the same whatever the seed."""
+        return False
+
+    def check(self, max_len: int) -> None:  # noqa: B027 - optional
+        """Refuse lengths that the model cannot take, since an engine cuts them silently."""
+
+    def points(self) -> list[Shape]:
+        """Labels of the lengths that it is measured at."""
+        return [{}]
+
+    @abstractmethod
+    def tasks(self, prompter: Prompter, shape: Shape, seed: int, draw: int = 0) -> Iterator[Task]:
+        """One task for each request or conversation. Made-up tokens differ with `seed`, and lengths with `draw`."""
+
+    def warm_tasks(self, prompter: Prompter, shape: Shape, seed: int) -> Iterator[Task]:
+        """Tasks for warming up, which use up none of the user's rows."""
+        return self.tasks(prompter, shape, seed)
+
+    def notes(self) -> list[tuple[str, str, str]]:
+        """Findings so far, as check, severity and detail."""
+        return []

@@ -1,0 +1,125 @@
+"""Real vLLM on this machine's device, in every mode: the contract, and the scenarios on the same engines."""
+
+import psutil
+import pytest
+
+from llm_bench.backends.base import Needs
+from tests.backends.shared_engines import engine
+from tests.contract import VllmContract
+from tests.helpers import DATA, error_of, figure, found, in_process, measured_requests, raw, rows
+
+pytestmark = pytest.mark.engine
+SHORT = "workload.input_len=16", "workload.output_len=96"
+settings_seen = []
+
+
+class TestModes(VllmContract):
+    @pytest.fixture(scope="class", params=["offline", "online", "server"])
+    @classmethod
+    def backend(cls, request, model):
+        replicas = 2 if request.param == "server" else 1
+        yield from engine(model, request.param, Needs(adapters=2, adapter_rank=16), replicas=replicas, threads=1)
+
+    def test_modes_have_the_same_settings(self, backend):
+        replicas = backend.options.replicas
+        assert backend.settings["kv_cache_bytes"] == replicas * (64 << 20)
+        assert backend.settings["kv_cache_tokens"] == (64 << 20) // (2 * 2 * 128 * 4)  # K and V, layers, width, bytes
+        assert backend.settings["trust_remote_code"] is False
+        settings_seen.append({k: v for k, v in backend.settings.items() if not k.endswith(("_bytes", "replicas"))})
+        assert settings_seen[-1] == settings_seen[0]
+
+    def test_nothing_listens_beyond_loopback(self, backend):
+        family = [psutil.Process(), *psutil.Process().children(recursive=True)]
+        addresses = {c.laddr.ip for p in family for c in p.net_connections() if c.status == "LISTEN"}
+        assert addresses <= {"127.0.0.1", "::1"}
+
+    def test_batch(self, backend, tmp_path):
+        results = in_process(
+            tmp_path, "scenario.batch_size=[1,4]", "scenario.iterations=2", "workload.input_len=200", backend=backend
+        )
+        assert figure(results, "output_tokens", batch_size=4) == 2 * 4 * 32
+        assert figure(results, "cache_hit_rate", batch_size=4) == 0
+        assert figure(results, "preemptions", batch_size=4) == 0
+        assert set(results.checks["check"]) <= {"batch_split"}
+        assert set(raw(results, "samples.csv")["meter"]) >= {"kv_cache_usage", "requests_waiting", "preemptions"}
+
+    def test_shared_prefixes_hit_as_planned(self, backend, tmp_path):
+        shape = "workload.input_len=512", "workload.output_len=2", "workload.prefix_hit_rate=0.5"
+        results = in_process(
+            tmp_path, "scenario=serve", "scenario.concurrency=1", "scenario.num_requests=8", *shape, backend=backend
+        )
+        assert figure(results, "planned_cache_hit_rate") == 7 / 16
+        assert figure(results, "cache_hit_rate") == (8 - backend.options.replicas) / 16  # each replica misses once
+        if backend.options.replicas == 2:
+            assert [figure(results, "requests_ok", replica=replica) for replica in "01"] == [4, 4]
+
+    def test_a_conversation_finds_its_real_history_in_the_cache(self, backend, tmp_path):
+        shape = "workload.input_len=100", "workload.output_len=40", "workload.turns=2"
+        results = in_process(
+            tmp_path, "scenario=serve", "scenario.concurrency=2", "scenario.num_requests=4", *shape, backend=backend
+        )
+        second_turns = measured_requests(results).query("prompt_tokens == 240")
+        # The cached 128 tokens reach 28 into the first reply.
+        assert second_turns["cached_tokens"].tolist() == [128, 128]
+
+    @pytest.mark.parametrize("shape, tokens", [("workload.logprobs=2", 32), ("workload.prompt_logprobs=1", 1)])
+    def test_rollout_shapes(self, backend, tmp_path, shape, tokens):
+        results = in_process(tmp_path, shape, "scenario.iterations=1", "scenario.warmup=0", backend=backend)
+        assert measured_requests(results)[["prompt_tokens", "output_tokens", "status"]].values.tolist() == [
+            [128, tokens, "ok"]
+        ]
+
+    def test_sharegpt(self, backend, tmp_path):
+        results = in_process(
+            tmp_path,
+            "scenario=serve",
+            "workload=file",
+            f"workload.path={DATA}/workloads/sharegpt.json",
+            backend=backend,
+        )
+        assert (figure(results, "requests_ok"), len(found(results, "wrong_length"))) == (3, 0)
+
+    def test_lora(self, backend, tmp_path):
+        trainer = backend.options.serving_mode == "online"
+        keys = "scenario.rank=[8,16]", "scenario.weights=[3,1]", "scenario.num_requests=8", "scenario.swaps=2"
+        results = in_process(tmp_path, "scenario=lora", *keys, f"scenario.trainer={trainer}", *SHORT, backend=backend)
+        assert error_of(results) is None
+        served = [
+            figure(results, "requests_ok", adapters=2, adapter=f"adapter{i}", rank=r) for i, r in enumerate((8, 16))
+        ]
+        assert served == [6, 2]
+        swap = {"operation": "swap", "rank": 16}
+        assert figure(results, "swap_ttft", "p50", **swap) > figure(results, "load_adapter_latency", "p50", **swap) > 0
+        if trainer:
+            parts = [figure(results, "cycle_time", phase=phase) for phase in ("train", "save", "swap", "generate")]
+            assert figure(results, "cycle_time") == pytest.approx(sum(parts))
+
+    def test_a_rank_over_the_limit_is_named(self, backend, tmp_path):
+        assert "rank 32, over max_lora_rank=16" in error_of(
+            in_process(tmp_path, "scenario=lora", "scenario.rank=32", backend=backend)
+        )
+
+    def test_sleep_is_unsupported_on_cpu(self, backend, tmp_path):
+        if backend.device != "cpu":
+            pytest.skip("make test-gpu checks sleep on a card")
+        results = in_process(tmp_path, "scenario=sleep", backend=backend)
+        assert (results.runs["status"][0], len(results.summary)) == ("unsupported", 0)
+        assert "frees nothing" in error_of(results)
+
+    def test_weight_sync(self, backend, tmp_path):
+        results = in_process(tmp_path, "scenario=weight_sync", "scenario.iterations=2", *SHORT, backend=backend)
+        assert error_of(results) is None
+        assert len(rows(results.summary, "sync_bandwidth").dropna(subset="value")) == 2
+        size = 4 * (2 * 512 * 128 + 2 * (4 * 128 * 128 + 3 * 128 * 256) + 5 * 128)
+        assert set(raw(results, "commands.csv")["bytes"].dropna()) == {size}
+        assert measured_requests(results).query("probe == 1")["weight_version"].tolist() == [1, 2, 3, 4]
+
+
+class TestInlineCore(VllmContract):
+    @pytest.fixture(scope="class")
+    @classmethod
+    def backend(cls, model):
+        yield from engine(model, "inline")
+
+    def test_the_engine_reports_the_size_of_the_weights(self, backend):
+        assert backend.settings["weights_bytes"] == 4 * (2 * 512 * 128 + 2 * (4 * 128 * 128 + 3 * 128 * 256) + 5 * 128)

@@ -1,0 +1,54 @@
+"""vLLM on the simulated device, in every mode. `make test-latest` runs this on the newest official release."""
+
+import numpy as np
+import pytest
+
+from tests.backends.shared_engines import MODES, engine
+from tests.contract import VllmContract
+from tests.helpers import figure, found, in_process, measured_requests
+
+pytestmark = pytest.mark.simulated
+CACHE_TOKENS = 2048
+
+
+class TestModes(VllmContract):
+    @pytest.fixture(scope="class", params=MODES)
+    @classmethod
+    def backend(cls, request, model):
+        args = {
+            "kv_cache_memory_bytes": CACHE_TOKENS * 2 * 2 * 128 * 4,
+            "max_num_batched_tokens": 256,
+            "max_num_seqs": 64,
+        }
+        yield from engine(model, request.param, engine_args=args, device="simulated", step_ms=20)
+
+    def once(self, backend, folder, size, input_len, output_len):
+        shape = f"scenario.batch_size={size}", f"workload.input_len={input_len}", f"workload.output_len={output_len}"
+        backend.call_workers("step_ends")
+        results = in_process(folder, *shape, "scenario.iterations=1", "scenario.warmup=0", backend=backend)
+        return results, np.array(backend.call_workers("step_ends")[0])
+
+    def test_the_cache_is_sized_from_the_config(self, backend):
+        assert backend.settings["kv_cache_tokens"] == CACHE_TOKENS
+
+    def test_tpot_is_within_a_percent_of_the_workers_own_record(self, backend, tmp_path):
+        results, ends = self.once(backend, tmp_path, 1, 16, 200)
+        assert len(ends) == 200
+        assert figure(results, "tpot", "mean") == pytest.approx(np.diff(ends).mean(), rel=0.01)
+        assert figure(results, "tpot", "mean") > 0.02
+        assert figure(results, "step_time") == pytest.approx(np.diff(ends).mean(), rel=0.05)
+        assert set(results.summary["method"].dropna()) == {"simulated"}
+
+    def test_a_long_prompt_is_prefilled_in_chunks(self, backend, tmp_path):
+        _, ends = self.once(backend, tmp_path, 1, 1000, 2)
+        assert len(ends) == 4 + 1  # 1000 tokens at 256 a step, then one more token
+
+    def test_a_full_cache_preempts_and_every_length_stays_exact(self, backend, tmp_path):
+        results, _ = self.once(backend, tmp_path, 24, 64, 48)  # the prompts fit, but not with their replies
+        assert figure(results, "preemptions") > 0
+        assert figure(results, "kv_cache_usage") > 0.8
+        assert set(measured_requests(results)["output_tokens"]) == {48}
+        assert found(results, "unplanned_cache_hits").empty
+
+    def test_what_needs_a_model_is_unsupported(self, backend, tmp_path):
+        assert in_process(tmp_path, "scenario=lora", backend=backend).runs["status"][0] == "unsupported"

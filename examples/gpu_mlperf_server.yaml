@@ -1,11 +1,12 @@
-# Needs a GPU. The capacity of Llama 3.1 8B under MLPerf Inference's server limits. Not an MLPerf result: the prompts are made up.
+# Needs a GPU. Finds the highest request rate of Llama 3.1 8B within MLPerf Inference's server latency limits.
+# This is not an MLPerf result, because the prompts are synthetic.
 defaults:
   - default
   - override scenario: capacity
   - _self_
 
 backend:
-  model: meta-llama/Llama-3.1-8B-Instruct # gated: set HF_TOKEN
+  model: meta-llama/Llama-3.1-8B-Instruct # a gated model, so set HF_TOKEN
   no_weights: true
   serving_mode: server
   engine_args:

@@ -1,4 +1,5 @@
-# Needs a GPU of 40 GB or more. All three modes on an 8B model, with nothing downloaded but its config and tokenizer.
+# Needs a GPU of 40 GB or more. Compares all three modes on an 8B model with random weights.
+# Only the model's config and tokenizer are downloaded.
 defaults:
   - default
   - _self_

@@ -1,4 +1,5 @@
-# Needs two nodes of eight GPUs in a running Ray cluster. One engine across both, through vLLM's own Ray executor.
+# Needs a running Ray cluster with two nodes of eight GPUs each.
+# Runs one engine across both nodes, with vLLM's own Ray executor.
 defaults:
   - default
   - override scenario: serve

@@ -1,4 +1,4 @@
-# Needs a running Ray cluster with GPUs. Each job gets a GPU of its own.
+# Needs a running Ray cluster with GPUs. Each launch runs as a Ray job with a GPU of its own.
 defaults:
   - default
   - override hydra/launcher: ray

@@ -1,4 +1,5 @@
-# Needs four GPUs. Two servers of two GPUs each, quantised, under conversations that stay on one replica.
+# Needs four GPUs. Sends multi-turn conversations to two FP8 servers with two GPUs each.
+# Every conversation stays on one server.
 defaults:
   - default
   - override scenario: serve

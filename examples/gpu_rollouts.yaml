@@ -1,4 +1,4 @@
-# Needs a GPU. The request shape of RL rollouts: eight samples a prompt, with their log-probabilities.
+# Needs a GPU. Sends requests like those of RL rollouts: eight completions per prompt, with their log-probabilities.
 defaults:
   - default
   - _self_

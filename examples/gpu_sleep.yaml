@@ -1,4 +1,4 @@
-# Needs a GPU. Sleep and wake at both levels, and the whole RL cycle.
+# Needs a GPU. Times sleep and wake at levels 1 and 2. Level 2 includes the weight sync of an RL cycle.
 defaults:
   - default
   - override scenario: sleep

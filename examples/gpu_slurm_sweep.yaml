@@ -1,4 +1,4 @@
-# Needs Slurm with GPUs. Each job gets a GPU of its own.
+# Needs Slurm with GPUs. Each launch runs as a Slurm job with a GPU of its own.
 defaults:
   - default
   - override hydra/launcher: submitit_slurm

@@ -1,5 +1,5 @@
-# Adapter loads, mixes and swaps, and a PEFT trainer that takes turns with the engine. On a GPU, leave the trainer room
-# with backend.engine_args.gpu_memory_utilization=0.5.
+# Times loading, mixing and swapping LoRA adapters, and a cycle that alternates PEFT training with generation.
+# On a GPU, leave memory for the trainer with backend.engine_args.gpu_memory_utilization=0.5.
 defaults:
   - default
   - override scenario: lora

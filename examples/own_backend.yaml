@@ -1,4 +1,4 @@
-# A backend of your own. Its module may be installed, in the working folder, or beside this file.
+# Runs a backend of your own. Its module may be an installed package, or a file in the working folder or in this one.
 defaults:
   - llm_bench_schema
   - scenario: batch

@@ -1,4 +1,5 @@
-# What `make perf-gate` measures by default: the engine's own cost, which needs no GPU. Put your model and load here.
+# The default config of `make perf-gate`. It measures vLLM's own overhead on the simulated device, so it needs no GPU.
+# Replace the model and the load with your own.
 defaults:
   - default
   - _self_

@@ -1,4 +1,4 @@
-# A server that is already running, under rising Poisson load. Set backend.base_url.
+# Measures a server that is already running, with Poisson arrivals at two rates. Set backend.base_url to its address.
 defaults:
   - default
   - override backend: openai

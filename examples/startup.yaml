@@ -1,4 +1,4 @@
-# Cold and warm start, split into phases.
+# Times a cold and a warm start of the engine, and splits each into phases.
 defaults:
   - default
   - override scenario: startup

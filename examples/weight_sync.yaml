@@ -1,4 +1,4 @@
-# New weights into a running engine, from a checkpoint and by broadcast.
+# Times loading new weights into a running engine, from a checkpoint and by broadcast.
 defaults:
   - default
   - override scenario: weight_sync

@@ -1,5 +1,5 @@
-# What runs with no --config-name, and what a config of your own can start from.
-# Each group's keys and defaults are those of its dataclass: `llm-bench --cfg job` prints them.
+# The config that is used when there is no --config-name. A config of your own can start from it.
+# Each group's dataclass declares its keys and defaults. `llm-bench --cfg job` prints them.
 defaults:
   - llm_bench_schema
   - backend: vllm

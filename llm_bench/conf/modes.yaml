@@ -1,4 +1,4 @@
-# All three modes, with five alternating launches each, so that every ratio has an interval.
+# Compares all three modes. Each gets five launches, so that every ratio has a confidence interval.
 defaults:
   - default
   - _self_

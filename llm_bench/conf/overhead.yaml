@@ -1,4 +1,4 @@
-# What each mode costs by itself: the real engine over a device whose steps take no time.
+# Measures vLLM's own overhead in each mode, on a simulated device whose steps take no time.
 defaults:
   - default
   - _self_

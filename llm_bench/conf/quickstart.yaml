@@ -1,4 +1,4 @@
-# vLLM offline against online, with no weights. Sized for a laptop's CPU.
+# Compares vLLM's offline and online modes with random weights. It is small enough for a laptop's CPU.
 defaults:
   - default
   - _self_

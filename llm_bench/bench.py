@@ -3,24 +3,23 @@
 from __future__ import annotations
 
 import itertools
-import re
 import secrets
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from llm_bench.backends.base import Backend, EngineError
+from llm_bench.backends.base import Backend, EngineError, JobError
 from llm_bench.errors import BenchError, RunError, UsageError, describe
 from llm_bench.load.backlog import Task
 from llm_bench.load.driver import Plan, drive
-from llm_bench.records import Command, Fact, ResetCache, Window, now
+from llm_bench.records import Cause, Command, Fact, ResetCache, Window, now
 from llm_bench.store.writer import RunFiles
 from llm_bench.workloads.base import Shape, Workload
 from llm_bench.workloads.prompts import Prompter, salt
 
 Point = Mapping[str, Any]
-_HOPELESS = re.compile(r"HTTP 4(?!29|08)|cannot connect")
+_HOPELESS = (Cause.REJECTED, Cause.UNREACHABLE)
 
 
 @dataclass(frozen=True)
@@ -122,7 +121,7 @@ class Bench:
         """Run a command outside any trial, and return its result."""
         reply = self.run(Plan([], side=[Task(command)])).done[0].reply
         if reply.status != "ok":
-            raise RunError(f"the {command.kind} command failed: {reply.error}")
+            raise JobError(f"the {command.kind} command failed: {reply.error}", reply.cause or Cause.OTHER)
         return reply.result
 
     def reset_cache(self) -> None:
@@ -133,8 +132,8 @@ class Bench:
         while True:
             try:
                 return self.command(ResetCache())
-            except RunError as error:
-                if isinstance(error, EngineError) or "refused" not in str(error) or now() > deadline:
+            except JobError as error:
+                if error.cause is not Cause.BUSY or now() > deadline:
                     raise
                 time.sleep(0.05)
 
@@ -172,7 +171,7 @@ class Bench:
         if kind == "measure":
             self.measured, self.failed = self.measured + len(window.requests), self.failed + len(errors)
             self.first_error = self.first_error or next(iter(errors), "")
-        elif errors and len(errors) == len(window.requests) and all(map(_HOPELESS.match, errors)):
+        elif errors and all(done.reply.cause in _HOPELESS for done in window.requests):
             raise RunError(f"every warm-up request failed: {errors[0]}")
         return window
 

@@ -65,3 +65,19 @@ class _Importer:
 
 def keep_released_modules_importable() -> None:
     sys.meta_path.append(_Importer())
+
+
+class OldName:
+    """The released name of a renamed attribute.
+
+    A user's subclass may override either name. The harness therefore reads the old one, which falls back to the new.
+    """
+
+    def __init__(self, new_name: str) -> None:
+        self._new_name = new_name
+
+    def __get__(self, instance: Any, owner: type) -> Any:
+        return getattr(owner if instance is None else instance, self._new_name)
+
+    def __set__(self, instance: Any, value: Any) -> None:
+        setattr(instance, self._new_name, value)

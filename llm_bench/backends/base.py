@@ -8,17 +8,27 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from llm_bench.errors import RunError
+from llm_bench.errors import RunError, describe
 from llm_bench.host.model import Model, fetch
-from llm_bench.records import Command, Reading, Reply, Request, now
+from llm_bench.moved import OldName
+from llm_bench.records import Cause, Command, Finding, Reading, Reply, Request, now
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-ALL_SHAPES = frozenset({"n", "logprobs", "prompt_logprobs"})
+SAMPLING_OPTIONS = frozenset({"n", "logprobs", "prompt_logprobs"})  # those that not every engine serves
+ALL_SHAPES = SAMPLING_OPTIONS  # its released name
 PromptForm = Literal["ids", "text", "messages"]
 
 
 class EngineError(RunError):
     """The engine failed to start, or died."""
+
+
+class JobError(RunError):
+    """One request or command failed, and the engine lives on."""
+
+    def __init__(self, message: str, cause: Cause = Cause.OTHER) -> None:
+        super().__init__(message)
+        self.cause = cause
 
 
 @dataclass(frozen=True)
@@ -38,11 +48,14 @@ class Backend(ABC):
     """
 
     commands: frozenset[type[Command]] = frozenset()  # what this engine, on this device, really does
-    shapes: frozenset[str] = frozenset()  # which of ALL_SHAPES it serves
+    sampling_options: frozenset[str] = frozenset()  # which of SAMPLING_OPTIONS it serves
+    shapes = OldName("sampling_options")
     prompt_form: PromptForm = "ids"
     local = True  # the engine runs in this process tree, so local meters describe it
     simulated = False
     blocking = False  # `poll` computes, so a request that falls due meanwhile waits through no fault of the client
+    client_apart = False  # this process holds only a client, and no part of the engine
+    speculative = False  # it decodes speculatively, so random weights distort its speed
     needs = Needs()
 
     @abstractmethod
@@ -69,6 +82,10 @@ class Backend(ABC):
         name = getattr(self, "model", None)
         return Model(fetch(name) if isinstance(name, str) else None)
 
+    def caveats(self) -> Sequence[Finding]:
+        """What the user should know about this engine before it starts, such as an untested version."""
+        return ()
+
     def prepare(self, request: Request) -> Request:
         """Do before the timed window what can be done then, such as encoding a body."""
         return request
@@ -91,6 +108,12 @@ class Backend(ABC):
     def start_phases(self) -> Mapping[str, float]:
         """Seconds that each part of `start` took."""
         return {}
+
+
+def fail(reply: Reply, error: BaseException) -> Reply:
+    """Finish a reply with the exception that ended its job."""
+    cause = error.cause if isinstance(error, JobError) else None
+    return reply.finish("error", describe(error), cause)
 
 
 def sleep_until(until: float) -> None:

@@ -7,14 +7,15 @@ from collections.abc import Awaitable, Coroutine
 from functools import cached_property
 from typing import Any, TypeVar
 
-from llm_bench.backends.base import Backend, EngineError
-from llm_bench.errors import describe
+from llm_bench.backends.base import Backend, EngineError, fail
 from llm_bench.records import Reply, now
 
 T = TypeVar("T")
 
 
 class LoopBackend(Backend):
+    """A subclass implements `start`, and a `submit` that hands each job to `spawn` or answers it with `deliver`."""
+
     def __init__(self) -> None:
         self._replies: list[Reply] = []
         self._tasks: dict[int, asyncio.Task[None]] = {}
@@ -28,6 +29,7 @@ class LoopBackend(Backend):
         return uvloop.new_event_loop()
 
     def wait(self, work: Awaitable[T]) -> T:
+        """Run `work` on the loop, outside `poll`."""
         return self.loop.run_until_complete(work)
 
     def deliver(self, reply: Reply) -> None:
@@ -35,6 +37,7 @@ class LoopBackend(Backend):
         self._wake()
 
     def die(self, error: EngineError) -> None:
+        """Make `poll` raise `error`."""
         self._fatal = self._fatal or error
         self._wake()
 
@@ -56,9 +59,10 @@ class LoopBackend(Backend):
             if task.cancelled():
                 reply.finish("cancelled")
             elif isinstance(error := task.exception(), EngineError):
-                return self.die(error)
+                self.die(error)
+                return
             elif error:
-                reply.finish("error", describe(error))
+                fail(reply, error)
             self.deliver(reply)
 
         self._tasks[reply.id] = self.loop.create_task(job())

@@ -5,7 +5,8 @@ from __future__ import annotations
 import asyncio
 import os
 import re
-from collections.abc import Mapping
+import resource
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 from urllib.parse import urlsplit
@@ -16,6 +17,7 @@ from llm_bench.backends.base import EngineError
 from llm_bench.backends.http.client import Endpoint, HttpBackend, Routing
 from llm_bench.backends.http.connection import Pool
 from llm_bench.backends.http.stream import error_text
+from llm_bench.backends.options import Ability, BackendOptions
 from llm_bench.config.options import Text, each
 from llm_bench.errors import RunError, UsageError
 from llm_bench.host.model import Model, fetch
@@ -24,8 +26,22 @@ _ANSWER_S = 15
 _OWN_FIELDS = {"model", "prompt", "messages", "stream", "max_tokens", "max_completion_tokens", "n"}
 
 
+def _check_url(text: str) -> None:
+    try:
+        url = urlsplit(text)
+        valid = url.scheme in ("http", "https") and url.hostname and url.port != 0 and " " not in text
+    except ValueError:
+        valid = False
+    if not valid:
+        raise UsageError(f"bad value backend.base_url={text!r}: expected a URL like http://127.0.0.1:8000")
+    if url.path.rstrip("/").endswith("/completions"):
+        raise UsageError("backend.base_url ends at /v1 or before it. backend.endpoint chooses the route.")
+
+
 @dataclass
-class OpenAI:
+class OpenAI(BackendOptions):
+    starts_engine = False
+
     base_url: Text | list[Text] = "http://127.0.0.1:8000"
     model: Text | None = None
     tokenizer: Text | None = None
@@ -39,25 +55,22 @@ class OpenAI:
 
     def __post_init__(self) -> None:
         for text in each(self.base_url) or [""]:
-            try:
-                url = urlsplit(text)
-                valid = url.scheme in ("http", "https") and url.hostname and url.port != 0 and " " not in text
-            except ValueError:
-                valid = False
-            if not valid:
-                raise UsageError(f"bad value backend.base_url={text!r}: expected a URL like http://127.0.0.1:8000")
-            if url.path.rstrip("/").endswith("/completions"):
-                raise UsageError("backend.base_url ends at /v1 or before it. backend.endpoint chooses the route.")
+            _check_url(text)
         if not re.fullmatch(r"[A-Z_][A-Z0-9_]*", self.api_key_env):
             raise UsageError("backend.api_key_env takes the upper-case name of an environment variable, not the key")
         for name, value in self.headers.items():
             if not re.fullmatch(r"[\w-]+", name) or not str(value).isprintable():
                 raise UsageError(f"backend.headers.{name} is not a valid HTTP header")
-        for name in _OWN_FIELDS & set(self.extra_body):
-            raise UsageError(f"backend.extra_body.{name} is set by the harness. Use the backend or workload key.")
+        if taken := _OWN_FIELDS & set(self.extra_body):
+            raise UsageError(f"backend.extra_body.{min(taken)} is set by the harness. Use the backend or workload key.")
 
     def create(self) -> OpenAIBackend:
         return OpenAIBackend(self)
+
+    @classmethod
+    def abilities(cls) -> Iterable[Ability]:
+        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        yield Ability("backend=openai", True, f"up to {most_files} open connections")
 
 
 class OpenAIBackend(HttpBackend):

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from llm_bench.backends.base import DEFAULT_MODEL, Backend, EngineError, sleep_until
+from llm_bench.backends.options import Ability, BackendOptions, package_ability
 from llm_bench.config.options import Count, Text
 from llm_bench.host import machine
 from llm_bench.host.model import Model, fetch
@@ -14,7 +15,7 @@ from llm_bench.records import Command, Reply, Request, now
 
 
 @dataclass
-class Transformers:
+class Transformers(BackendOptions):
     model: Text = DEFAULT_MODEL
     no_weights: bool = False
     device: Literal["auto", "cuda", "cpu"] = "auto"
@@ -25,6 +26,10 @@ class Transformers:
 
     def create(self) -> TransformersBackend:
         return TransformersBackend(self)
+
+    @classmethod
+    def abilities(cls) -> Iterable[Ability]:
+        yield package_ability("backend=transformers", package="torch", extra="transformers")
 
 
 class _Stamps:

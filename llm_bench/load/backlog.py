@@ -14,6 +14,7 @@ from typing import IO, Any
 from llm_bench.records import Reply, Request
 
 MEMORY_TOKENS = 1_000_000
+_CHARACTERS_PER_TOKEN = 4  # roughly, for a prompt that no tokenizer has counted
 
 
 @dataclass(slots=True)
@@ -27,10 +28,13 @@ class Task:
     job: Any
     due_s: float | None = None
     then: Callable[[Reply], Task | None] | None = None
-    probe: bool = False  # checks an operation, and stays out of the latencies
+    # It is a canary, which checks an operation and stays out of the latencies. The field has its released name.
+    probe: bool = False
 
 
 class Backlog:
+    """A plan's tasks in order. The first `ahead` are prepared now, and any others when they are taken."""
+
     def __init__(
         self, tasks: Iterable[Task], prepare: Callable[[Request], Request], ahead: int | None, beat: Callable[[], None]
     ) -> None:
@@ -41,7 +45,7 @@ class Backlog:
         for index, task in enumerate(itertools.islice(self._source, ahead)):
             job = task.job
             if isinstance(job, Request):
-                tokens += job.input_len or len(str(job.prompt)) // 4
+                tokens += job.input_len or len(str(job.prompt)) // _CHARACTERS_PER_TOKEN
                 job = prepare(job)
             if tokens > MEMORY_TOKENS:
                 self._spool = self._spool or tempfile.TemporaryFile()  # noqa: SIM115 - lives until close()
@@ -59,7 +63,9 @@ class Backlog:
     def pop(self) -> Task | None:
         if not self._ready:
             task = next(self._source, None)
-            return task and dataclasses.replace(task, job=self._prepare(task.job))
+            if task is None:
+                return None
+            return dataclasses.replace(task, job=self._prepare(task.job))
         task = self._ready.popleft()
         if task.job is None and self._spool:
             task.job = pickle.load(self._spool)

@@ -1,25 +1,30 @@
-"""What every workload has: the request shape, and the interface that scenarios draw requests through."""
+"""What every workload has: its sampling keys, and the interface through which scenarios draw requests."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 import msgspec
 
 from llm_bench.config.options import Count, NonNegative, Whole
 from llm_bench.errors import UsageError
 from llm_bench.load.backlog import Task
+from llm_bench.moved import OldName
 from llm_bench.records import Sampling
 from llm_bench.workloads.prompts import Prompter
 
-Shape = dict[str, int]
+Shape = dict[str, int]  # the lengths of a point's requests, such as input_len and output_len
 
 
 @dataclass
 class Workload(ABC):
+    """A dataclass derived from this, in a module of workloads/, is offered as `workload=<the module's name>`."""
+
+    point_keys: ClassVar[tuple[str, ...]] = ()  # keys that `points` turns into labels
+
     seed: Whole | None = None
     temperature: NonNegative = 0.0
     top_p: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1.0
@@ -35,12 +40,26 @@ class Workload(ABC):
 
     @property
     def sampling(self) -> Sampling:
-        return Sampling(self.temperature, self.top_p, self.n, self.logprobs, self.prompt_logprobs, self.ignore_eos)
+        return Sampling(
+            temperature=self.temperature,
+            top_p=self.top_p,
+            n=self.n,
+            logprobs=self.logprobs,
+            prompt_logprobs=self.prompt_logprobs,
+            ignore_eos=self.ignore_eos,
+        )
 
     @property
-    def shapes_needed(self) -> set[str]:
-        used = {"n": self.n > 1, "logprobs": self.logprobs is not None}
-        return {name for name, on in (used | {"prompt_logprobs": self.prompt_logprobs is not None}).items() if on}
+    def sampling_options(self) -> set[str]:
+        """The options that it uses, of those that not every backend serves."""
+        used = {
+            "n": self.n > 1,
+            "logprobs": self.logprobs is not None,
+            "prompt_logprobs": self.prompt_logprobs is not None,
+        }
+        return {name for name, is_used in used.items() if is_used}
+
+    shapes_needed = OldName("sampling_options")
 
     def read(self) -> None:  # noqa: B027 - optional
         """Read any input file. Called first, so that a bad one is refused before anything loads."""
@@ -69,7 +88,7 @@ class Workload(ABC):
         """Refuse lengths that the model cannot take, since an engine cuts them silently."""
 
     def points(self) -> list[Shape]:
-        """Labels of the lengths that it is measured at."""
+        """The shapes that it is measured at."""
         return [{}]
 
     @abstractmethod

@@ -4,24 +4,31 @@ from __future__ import annotations
 
 import asyncio
 import dataclasses
+import math
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
-from llm_bench.backends.base import ALL_SHAPES
-from llm_bench.backends.http.connection import Pool, raise_file_limit
+from llm_bench.backends.base import SAMPLING_OPTIONS
+from llm_bench.backends.http.connection import CANCELLED, Pool, raise_file_limit
 from llm_bench.backends.http.stream import Stream
 from llm_bench.backends.loop import LoopBackend
-from llm_bench.records import Command, Reply, Request
+from llm_bench.records import Cause, Command, Reply, Request
 
 Endpoint = Literal["completions", "chat"]
 Routing = Literal["round_robin", "least_in_flight", "sticky"]
 
 
+class _Routed(NamedTuple):
+    stream: Stream
+    server: int
+
+
 class HttpBackend(LoopBackend):
-    shapes = ALL_SHAPES
+    sampling_options = SAMPLING_OPTIONS
+    client_apart = True
 
     def __init__(self, endpoint: Endpoint, routing: Routing, vllm_fields: bool, extra_body: Mapping[str, Any]) -> None:
         super().__init__()
@@ -29,13 +36,13 @@ class HttpBackend(LoopBackend):
         self.pools: list[Pool] = []
         self._chat, self._routing = endpoint == "chat", routing
         self._vllm_fields, self._extra_body = vllm_fields, extra_body
-        self._streams: dict[int, tuple[Stream, int]] = {}
+        self._streams: dict[int, _Routed] = {}
         self._turn = 0
-        self._homes: dict[int, int] = {}
+        self._homes: dict[int, int] = {}  # the server of each conversation, under sticky routing
         if self._chat:
             self.prompt_form = "messages"
         if self._chat or not vllm_fields:
-            self.shapes = ALL_SHAPES - {"prompt_logprobs"}
+            self.sampling_options = SAMPLING_OPTIONS - {"prompt_logprobs"}
 
     def connect(self, urls: Sequence[str], headers: Mapping[str, str]) -> None:
         raise_file_limit()
@@ -48,19 +55,22 @@ class HttpBackend(LoopBackend):
 
     def prepare(self, request: Request) -> Request:
         sampling = request.sampling
+        prompt_field = "messages" if self._chat else "prompt"
+        length_field = "max_completion_tokens" if self._chat and not self._vllm_fields else "max_tokens"
         body: dict[str, Any] = {
             "model": request.adapter or self.served_name,
-            "messages" if self._chat else "prompt": request.prompt,
-            "max_completion_tokens" if self._chat and not self._vllm_fields else "max_tokens": request.output_len,
+            prompt_field: request.prompt,
+            length_field: request.output_len,
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
             "n": sampling.n,
             "stream": True,
             "stream_options": {"include_usage": True},
         }
-        if sampling.logprobs is not None:
-            wanted = sampling.logprobs
-            body |= {"logprobs": True, "top_logprobs": wanted} if self._chat else {"logprobs": wanted}
+        if sampling.logprobs is not None and self._chat:
+            body |= {"logprobs": True, "top_logprobs": sampling.logprobs}
+        elif sampling.logprobs is not None:
+            body["logprobs"] = sampling.logprobs
         if sampling.prompt_logprobs is not None:
             # vLLM refuses prompt_logprobs on a stream. Echo makes the engine compute the same scores.
             body |= {"echo": True, "logprobs": sampling.prompt_logprobs}
@@ -72,7 +82,7 @@ class HttpBackend(LoopBackend):
 
     def expect(self, streams: int) -> None:
         async def fill() -> None:
-            await asyncio.gather(*(pool.fill(-(-streams // len(self.pools))) for pool in self.pools))
+            await asyncio.gather(*(pool.fill(math.ceil(streams / len(self.pools))) for pool in self.pools))
 
         self._homes.clear()
         self.wait(fill())
@@ -81,35 +91,37 @@ class HttpBackend(LoopBackend):
         if request.conversation in self._homes:
             return self._homes[request.conversation]
         count = len(self.pools)
-        index, self._turn = self._turn % count, self._turn + 1
+        index = self._turn % count
+        self._turn += 1
         if self._routing == "least_in_flight":
-            index = min((i % count for i in range(index, index + count)), key=self._in_flight.__getitem__)
+            in_turn = [(index + step) % count for step in range(count)]  # so that ties go round robin
+            index = min(in_turn, key=lambda server: self._in_flight[server])
         elif self._routing == "sticky" and request.conversation is not None:
             self._homes[request.conversation] = index
         return index
 
     def submit(self, id: int, job: Request | Command) -> None:
         if isinstance(job, Command):
-            return self.deliver(Reply(id).finish("error", self.why_not(type(job))))
+            return self.deliver(Reply(id).finish("error", self.why_not(type(job)), Cause.OTHER))
         body = job.payload or self.prepare(job).payload or b""
         index = self._route(job)
         # A chat template adds tokens that only the server can count.
         reply = Reply(id, prompt_tokens=None if self._chat else job.input_len)
         reply.replica = index if len(self.pools) > 1 else None
         stream = Stream(reply, job, self._ended)
-        self._streams[id] = stream, index
+        self._streams[id] = _Routed(stream, index)
         self._in_flight[index] += 1
         self.pools[index].send(
             b"%b%d\r\ncontent-length: %d\r\n\r\n%b" % (self._heads[index], id, len(body), body), stream
         )
 
     def _ended(self, reply: Reply) -> None:
-        self._in_flight[self._streams.pop(reply.id)[1]] -= 1
+        self._in_flight[self._streams.pop(reply.id).server] -= 1
         self.deliver(reply)
 
     def cancel(self, id: int) -> None:
         if id in self._streams:
-            self._streams[id][0].abort("cancelled")
+            self._streams[id].stream.abort(CANCELLED)
         super().cancel(id)
 
     def stop(self) -> None:

@@ -11,25 +11,36 @@ import resource
 import ssl
 from base64 import b64encode
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import unquote, urlsplit
 
 import httptools
 import msgspec
 
 from llm_bench.backends.base import EngineError
-from llm_bench.records import now
+from llm_bench.records import Cause, now
 
 # Servers close idle connections, vLLM after 5 s. A request that raced such a close would fail through our fault.
 _IDLE_S = 2.0
-_BATCH = 8
+_BATCH = 8  # pieces of a stream that are parsed together
+_CONNECTS_AT_ONCE = 64  # more could overflow the server's accept queue
 _LOCAL_LIMITS = {errno.EMFILE: "open files", errno.ENFILE: "open files", errno.EADDRNOTAVAIL: "local ports"}
+
+
+class Failure(NamedTuple):
+    """Why an exchange ended without a whole answer."""
+
+    cause: Cause
+    text: str
+
+
+CANCELLED = Failure(Cause.CANCELLED, "cancelled")
 
 
 class Exchange:
     """One request and its answer. This base keeps the body whole."""
 
-    def __init__(self, ended: Callable[[str], None]) -> None:
+    def __init__(self, ended: Callable[[Failure | None], None]) -> None:
         self.ended = ended
         self.link: Connection | None = None
         self.closed = False
@@ -41,21 +52,24 @@ class Exchange:
     def on_body(self, piece: bytes, time: float) -> None:
         self.body += piece
 
-    def close(self, error: str = "") -> None:
+    def close(self, failure: Failure | None = None) -> None:
         if not self.closed:
             self.closed = True
-            self.ended(error)
+            self.ended(failure)
             del self.ended  # it may point back here, and the collector rests during a trial
 
-    def abort(self, error: str) -> None:
-        if self.link and error == "cancelled":
+    def abort(self, failure: Failure) -> None:
+        """End the exchange, and its connection with it."""
+        if self.link and failure.cause is Cause.CANCELLED:
             self.link.parse()  # what has arrived may hold the real cause
-        self.close(error)
+        self.close(failure)
         if self.link:
             self.link.transport.abort()
 
 
 class Connection(asyncio.Protocol):
+    """Stamps each piece as it arrives, and parses it afterwards. httptools calls the `on_` methods."""
+
     transport: asyncio.Transport
 
     def __init__(self, pool: Pool) -> None:
@@ -68,7 +82,8 @@ class Connection(asyncio.Protocol):
 
     def send(self, message: bytes, exchange: Exchange) -> None:
         self.exchange, exchange.link = exchange, self
-        self.batch = 1 + next(self.pool.turns) % _BATCH  # streams that run in step must not all parse in the same one
+        # The first batch varies in size, so that streams that run in step do not all parse at the same moment.
+        self.batch = 1 + next(self.pool.turns) % _BATCH
         exchange.on_sent(now())
         self.transport.write(message)
 
@@ -87,13 +102,15 @@ class Connection(asyncio.Protocol):
             self.parse()
 
     def parse(self) -> None:
-        pieces, self.inbox, self.batch = self.inbox, [], _BATCH
+        pieces, self.inbox = self.inbox, []
+        self.batch = _BATCH
         try:
-            for self.received, data in pieces:
+            for time, data in pieces:
+                self.received = time
                 self.parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
             if self.exchange:
-                self.exchange.close(f"not a valid HTTP answer: {error.__context__ or error}")
+                self.exchange.close(Failure(Cause.OTHER, f"not a valid HTTP answer: {error.__context__ or error}"))
             self.transport.abort()
 
     def on_headers_complete(self) -> None:
@@ -120,11 +137,16 @@ class Connection(asyncio.Protocol):
         self.pool.open.discard(self)
         self.pool.idle.pop(self, None)
         if self.exchange:
-            self.exchange.close("the connection closed before the answer ended" + (f": {error}" if error else ""))
+            detail = f": {error}" if error else ""
+            self.exchange.close(
+                Failure(Cause.CONNECTION_LOST, f"the connection closed before the answer ended{detail}")
+            )
         self.exchange = None
 
 
 class Pool:
+    """The connections to one server."""
+
     def __init__(self, base_url: str, headers: Mapping[str, str], loop: asyncio.AbstractEventLoop) -> None:
         url = urlsplit(base_url)
         self.loop = loop
@@ -143,14 +165,17 @@ class Pool:
         self._fields = "".join(f"{name}: {value}\r\n" for name, value in fields.items())
         self.turns = itertools.count()
         self.open: set[Connection] = set()
-        self.idle: dict[Connection, float] = {}
+        self.idle: dict[Connection, float] = {}  # and since when
         self._connecting: set[asyncio.Task[None]] = set()
         self.on_limit: Callable[[EngineError], None] = lambda error: None
 
     def head(self, method: str, route: str) -> bytes:
         """A request up to the headers that change from one to the next."""
-        query = self.query and f"{'&' if '?' in route else '?'}{self.query}"
-        return f"{method} {self.root}{route}{query} HTTP/1.1\r\n{self._fields}".encode()
+        target = self.root + route
+        if self.query:
+            separator = "&" if "?" in route else "?"
+            target += separator + self.query
+        return f"{method} {target} HTTP/1.1\r\n{self._fields}".encode()
 
     def send(self, message: bytes, exchange: Exchange) -> None:
         while self.idle:
@@ -167,8 +192,9 @@ class Pool:
             return (await self.loop.create_connection(lambda: Connection(self), self.host, self.port, ssl=self.tls))[1]
         except OSError as error:
             if what := _LOCAL_LIMITS.get(error.errno or 0):
-                limit = f" (ulimit -n is {resource.getrlimit(resource.RLIMIT_NOFILE)[0]})" * (what == "open files")
-                message = f"the client ran out of {what} at {len(self.open)} connections{limit}"
+                message = f"the client ran out of {what} at {len(self.open)} connections"
+                if error.errno != errno.EADDRNOTAVAIL:
+                    message += f" (ulimit -n is {resource.getrlimit(resource.RLIMIT_NOFILE)[0]})"
                 self.on_limit(EngineError(f"{message}. Raise that limit, or lower the load."))
             raise
 
@@ -176,8 +202,9 @@ class Pool:
         try:
             link = await self._connect()
         except OSError as error:
-            cause = os.strerror(error.errno) if isinstance(error, ConnectionError) and error.errno else error
-            return exchange.close(f"cannot connect to {self.name}: {cause}")
+            why = os.strerror(error.errno) if isinstance(error, ConnectionError) and error.errno else error
+            exchange.close(Failure(Cause.UNREACHABLE, f"cannot connect to {self.name}: {why}"))
+            return
         if exchange.closed:
             self.idle[link] = now()
         else:
@@ -189,9 +216,9 @@ class Pool:
             if now() - since > _IDLE_S / 2:
                 del self.idle[link]
                 link.transport.abort()
-        # A few at a time, so as not to overflow the server's accept queue. The requests report any failure.
-        for missing in range(count - len(self.idle), 0, -64):
-            attempts = (asyncio.wait_for(self._connect(), 5) for _ in range(min(missing, 64)))
+        # A failure here is ignored, since the requests will report it.
+        for missing in range(count - len(self.idle), 0, -_CONNECTS_AT_ONCE):
+            attempts = (asyncio.wait_for(self._connect(), 5) for _ in range(min(missing, _CONNECTS_AT_ONCE)))
             results = await asyncio.gather(*attempts, return_exceptions=True)
             self.idle |= {link: now() for link in results if isinstance(link, Connection)}
             if any(isinstance(result, BaseException) for result in results):
@@ -200,14 +227,19 @@ class Pool:
     async def call(self, method: str, route: str, body: Any = None) -> tuple[int, bytes]:
         """One plain request. Raises ConnectionError if no answer comes."""
         data = b"" if body is None else msgspec.json.encode(body)
-        ended: asyncio.Future[str] = self.loop.create_future()
-        exchange = Exchange(lambda error: None if ended.done() else ended.set_result(error))
+        ended: asyncio.Future[Failure | None] = self.loop.create_future()
+
+        def on_end(failure: Failure | None) -> None:
+            if not ended.done():
+                ended.set_result(failure)
+
+        exchange = Exchange(on_end)
         self.send(b"%bcontent-length: %d\r\n\r\n%b" % (self.head(method, route), len(data), data), exchange)
         try:
-            if error := await ended:
-                raise ConnectionError(error)
+            if failure := await ended:
+                raise ConnectionError(failure.text)
         finally:
-            exchange.abort("cancelled")
+            exchange.abort(CANCELLED)
         return exchange.status, bytes(exchange.body)
 
     def close(self) -> None:

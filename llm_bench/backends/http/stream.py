@@ -7,9 +7,9 @@ from typing import Any
 
 import msgspec
 
-from llm_bench.backends.http.connection import Exchange
+from llm_bench.backends.http.connection import Exchange, Failure
 from llm_bench.backends.http.events import EventReader
-from llm_bench.records import Reply, Request
+from llm_bench.records import Cause, Reply, Request
 
 
 class _Delta(msgspec.Struct, gc=False):
@@ -54,7 +54,8 @@ def error_text(body: bytes | bytearray) -> str:
     except ValueError:
         found = body.decode(errors="replace")
     for key in ("error", "message", "detail"):
-        found = found.get(key, found) if isinstance(found, dict) else found
+        if isinstance(found, dict):
+            found = found.get(key, found)
     return " ".join(str(found).split())[:500]
 
 
@@ -67,7 +68,7 @@ class Stream(Exchange):
         self._feed = EventReader().feed
         self._text: list[str] | None = [] if request.keep_output else None
         self._ids: list[int] = []
-        self._uncounted = False
+        self._uncounted = False  # some chunk had text but no token ids
 
     def on_sent(self, time: float) -> None:
         self.reply.sent = time
@@ -85,12 +86,12 @@ class Stream(Exchange):
                 elif data:
                     self._read(data, time)
         except (ValueError, OverflowError) as error:
-            self.abort(f"unreadable event: {error}")
+            self.abort(Failure(Cause.OTHER, f"unreadable event: {error}"))
 
     def _read(self, data: bytes, time: float) -> None:
         event, reply = _decode(data), self.reply
         if event.error:
-            return self.abort(f"error event: {error_text(data)}")
+            return self.abort(Failure(Cause.OTHER, f"error event: {error_text(data)}"))
         for choice in event.choices or ():
             delta = choice.delta
             if choice.token_ids:
@@ -111,7 +112,8 @@ class Stream(Exchange):
                     self._ids += choice.token_ids or ()
             if choice.finish_reason:
                 if choice.finish_reason in ("error", "abort"):
-                    return self.abort(f"the server ended the request with finish reason {choice.finish_reason}")
+                    text = f"the server ended the request with finish reason {choice.finish_reason}"
+                    return self.abort(Failure(Cause.OTHER, text))
                 reply.finish_reason = choice.finish_reason
                 self._unfinished.discard(choice.index or 0)
         if usage := event.usage:
@@ -120,19 +122,22 @@ class Stream(Exchange):
             if usage.prompt_tokens_details:
                 reply.cached_tokens = usage.prompt_tokens_details.cached_tokens
 
-    def _end(self, error: str) -> None:
+    def _end(self, failure: Failure | None) -> None:
         reply = self.reply
         if self._uncounted or reply.output_tokens != sum(reply.counts):
             reply.counted_by = "chunks" if reply.usage_tokens is None else "usage"
         if self._text is not None:
-            reply.text, reply.token_ids = "".join(self._text), None if self._uncounted else self._ids
-        if error == "cancelled":
+            reply.text = "".join(self._text)
+            reply.token_ids = None if self._uncounted else self._ids
+        if failure and failure.cause is Cause.CANCELLED:
             reply.finish("cancelled")
         elif self.status not in (0, 200):
-            reply.finish("error", f"HTTP {self.status}: {error_text(self.body)}")
-        elif not self._unfinished and (not error or error.startswith("the connection closed")):
+            reply.finish("error", f"HTTP {self.status}: {error_text(self.body)}", Cause.of_http_status(self.status))
+        elif not self._unfinished and (failure is None or failure.cause is Cause.CONNECTION_LOST):
             # Once every sample has its finish reason, a close is only an older way to end a body.
             reply.finish()
+        elif failure:
+            reply.finish("error", failure.text, failure.cause)
         else:
-            reply.finish("error", error or "the stream ended with no finish reason")
+            reply.finish("error", "the stream ended with no finish reason", Cause.OTHER)
         self._deliver(reply)

@@ -1,0 +1,50 @@
+"""The base class of a packaged backend's options."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar, NamedTuple
+
+from llm_bench.backends.base import Backend
+from llm_bench.host import machine
+
+
+class Ability(NamedTuple):
+    """One line of `llm-bench doctor`. If it does not work, `detail` gives the remedy."""
+
+    what: str
+    works: bool
+    detail: str
+
+
+def package_ability(what: str, package: str, extra: str) -> Ability:
+    """Something that works if `package` is installed, which llm-bench's `extra` sees to."""
+    if version := machine.version(package):
+        return Ability(what, True, f"{package} {version}")
+    return Ability(what, False, f"pip install 'llm-bench[{extra}]'")
+
+
+class BackendOptions(ABC):
+    """A dataclass derived from this, in a module of backends/, is offered as `backend=<the module's name>`.
+
+    Its fields are the config's keys. Its class methods tell the command's process what it must know of the backend,
+    so that no other module checks a backend's name.
+    """
+
+    starts_engine: ClassVar[bool] = True  # False if it measures a server that may change between two commands
+    label_keys: ClassVar[tuple[str, ...]] = ("serving_mode",)  # keys that `label` shows, so a sweep need not
+
+    @abstractmethod
+    def create(self) -> Backend:
+        """Called in the launch's own process."""
+
+    @classmethod
+    def label(cls, keys: Mapping[str, Any]) -> str:
+        """What the console and the page call a case with these keys under `backend`."""
+        return str(keys.get("serving_mode") or keys["name"])
+
+    @classmethod
+    def abilities(cls) -> Iterable[Ability]:
+        """What it can do on this machine. It must import no engine."""
+        return ()

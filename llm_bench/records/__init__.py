@@ -1,0 +1,30 @@
+"""The plain records that pass between scenarios, the driver, backends and meters. Import them from here."""
+
+from llm_bench.records.clock import SYSTEM_CLOCK, Clock, now
+from llm_bench.records.jobs import (
+    Checksum,
+    Command,
+    JoinGroup,
+    ListAdapters,
+    LoadAdapter,
+    MeasureMemory,
+    Message,
+    Profile,
+    Request,
+    ResetCache,
+    Sampling,
+    Sleep,
+    SyncWeights,
+    UnloadAdapter,
+    Wake,
+)
+from llm_bench.records.observations import JOULES_PER_KWH, Better, Fact, Finding, Metric, Pooling, Reading, Severity
+from llm_bench.records.replies import Cause, Done, Reply
+from llm_bench.records.trials import Load, Point, TrialKind, Window
+
+__all__ = [
+    "JOULES_PER_KWH", "SYSTEM_CLOCK", "Better", "Cause", "Checksum", "Clock", "Command", "Done", "Fact", "Finding",
+    "JoinGroup", "ListAdapters", "Load", "LoadAdapter", "MeasureMemory", "Message", "Metric", "Point", "Pooling",
+    "Profile", "Reading", "Reply", "Request", "ResetCache", "Sampling", "Severity", "Sleep", "SyncWeights", "TrialKind",
+    "UnloadAdapter", "Wake", "Window", "now",
+]  # fmt: skip

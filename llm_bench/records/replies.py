@@ -1,0 +1,142 @@
+"""What came back for a job."""
+
+from __future__ import annotations
+
+import re
+from array import array
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any, Literal
+
+from llm_bench.records.clock import now
+from llm_bench.records.jobs import Command, Request
+
+Status = Literal["ok", "error", "cancelled", "timeout"]
+
+
+class Cause(StrEnum):
+    """Why a job failed. The harness decides from this whether to try again or give up."""
+
+    BUSY = "busy"  # the engine cannot do it at the moment, and may later
+    REJECTED = "rejected"  # the server finds the request invalid, and would again
+    UNREACHABLE = "unreachable"  # no connection could be opened
+    CONNECTION_LOST = "connection_lost"
+    CANCELLED = "cancelled"
+    OTHER = "other"
+
+    @classmethod
+    def of_http_status(cls, status: int) -> Cause:
+        if status in (408, 429):
+            return cls.BUSY
+        return cls.REJECTED if 400 <= status < 500 else cls.OTHER
+
+    @classmethod
+    def of_text(cls, error: str) -> Cause:
+        """For a user's backend that names no cause. These are the words that the first release acted on."""
+        if status := re.match(r"HTTP (4\d\d)", error):
+            return cls.of_http_status(int(status[1]))
+        if error.startswith("cannot connect"):
+            return cls.UNREACHABLE
+        return cls.BUSY if "refused" in error else cls.OTHER
+
+
+@dataclass(slots=True)
+class Reply:
+    """A backend's answer to one job. Times are readings of `now`.
+
+    `times` and `counts` hold one entry for each chunk that carried tokens. `choices` says which sample each chunk
+    belongs to, and stays empty when the request asked for one sample.
+    """
+
+    id: int
+    sent: float | None = None
+    done: float = 0.0
+    status: Status = "ok"
+    error: str = ""
+    times: array[float] = field(default_factory=lambda: array("d"))
+    counts: array[int] = field(default_factory=lambda: array("I"))
+    choices: array[int] = field(default_factory=lambda: array("I"))
+    prompt_tokens: int | None = None
+    usage_tokens: int | None = None  # the server's total, which overrules `counts`
+    cached_tokens: int | None = None
+    counted_by: Literal["ids", "usage", "chunks"] = "ids"
+    finish_reason: str | None = None
+    replica: int | None = None
+    token_ids: list[int] | None = None
+    text: str | None = None
+    result: Any = None  # of a command
+    cause: Cause | None = None  # of an error
+
+    @property
+    def output_tokens(self) -> int:
+        return sum(self.counts) if self.usage_tokens is None else self.usage_tokens
+
+    def finish(self, status: Status = "ok", error: str = "", cause: Cause | None = None) -> Reply:
+        self.done = now()
+        self.status, self.error, self.cause = status, error, cause
+        return self
+
+
+@dataclass(slots=True)
+class Done:
+    """A finished job: the reply, beside what was asked and when it was due. The prompt is not kept."""
+
+    reply: Reply
+    due: float
+    held_s: float = 0.0  # spent waiting for one of the client's own slots
+    probe: bool = False  # it is a canary: see `Task.probe`
+    command: Command | None = None
+    input_len: int | None = None
+    output_len: int | None = None  # None where the model may stop early
+    samples: int = 1
+    planned_cached: int | None = None
+    adapter: str | None = None
+    conversation: int | None = None
+
+    @classmethod
+    def of(cls, job: Request | Command, reply: Reply, due: float, held_s: float, probe: bool) -> Done:
+        if isinstance(job, Command):
+            return cls(reply, due, held_s, probe, command=job)
+        samples = job.sampling.n
+        return cls(
+            reply,
+            due,
+            held_s,
+            probe,
+            input_len=job.input_len,
+            output_len=job.output_len * samples if job.sampling.ignore_eos else None,
+            samples=samples,
+            planned_cached=job.planned_cached,
+            adapter=job.adapter,
+            conversation=job.conversation,
+        )
+
+    @property
+    def first(self) -> float | None:
+        return self.reply.times[0] if self.reply.times else None
+
+    @property
+    def end(self) -> float:
+        """The last chunk that carried a token, or for a failure the moment it was known."""
+        reply = self.reply
+        return reply.times[-1] if reply.times and reply.status == "ok" else reply.done
+
+    @property
+    def tpot(self) -> float | None:
+        """Time per output token, for a scenario that must decide while it runs. The results use analysis/tpot.py."""
+        reply = self.reply
+        if len(reply.times) <= self.samples:
+            return None
+        span_s, tokens = 0.0, reply.output_tokens
+        for first, last in self._first_and_last_chunks():
+            span_s += reply.times[last] - reply.times[first]
+            tokens -= reply.counts[first]
+        return span_s / tokens if tokens > 0 else None
+
+    def _first_and_last_chunks(self) -> list[tuple[int, int]]:
+        """The indices of each sample's first and last chunk."""
+        choices = self.reply.choices
+        if not choices:
+            return [(0, len(self.reply.times) - 1)]
+        last = {choice: index for index, choice in enumerate(choices)}
+        return [(choices.index(choice), index) for choice, index in last.items()]

@@ -1,0 +1,114 @@
+"""A trial: what it is for, the point that it measures, and its timed window."""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any
+
+from llm_bench.records.replies import Done
+
+
+class TrialKind(StrEnum):
+    """What a trial is for, which decides the figures that the analysis takes from it."""
+
+    LOAD = "load"  # the engine's start
+    IDLE = "idle"  # the loaded engine at rest, for its idle power
+    COLD = "cold"  # the launch's first pass
+    WARMUP = "warmup"
+    MEASURE = "measure"  # the only kind that gives latencies and throughput
+    ENERGY_PREFILL = "energy_prefill"  # prefills back to back, since one is too short for the sensors
+    ENERGY_PASS = "energy_pass"  # the same for whole passes
+    RESULT = "result"  # no window, only a scenario's facts
+    PROFILE = "profile"
+    INVALID = "invalid"  # its operation failed, or did not take effect
+
+
+class Load(StrEnum):
+    """How a trial's requests arrive."""
+
+    BATCH = "batch"  # all at once
+    CLOSED = "closed"  # each when a slot becomes free
+    OPEN = "open"  # at set times, whatever the engine does
+    ROUNDS = "rounds"  # batches back to back
+    BACKGROUND = "background"  # a batch that only keeps the engine busy during a command
+
+
+class Point(Mapping[str, Any]):
+    """The labels of one load level, such as batch_size=4 input_len=64. Each becomes a column of the tables.
+
+    Trials with equal points are pooled. A label whose value is None does not apply.
+    """
+
+    def __init__(self, labels: Mapping[str, Any] | None = None, /, **more: Any) -> None:
+        self._labels = {**(labels or {}), **more}
+        self.json = json.dumps(self._labels)
+
+    @staticmethod
+    @functools.lru_cache(maxsize=4096)
+    def from_json(text: str) -> Point:
+        """A stored point, without the labels that do not apply."""
+        labels = json.loads(text)
+        if not isinstance(labels, dict):
+            raise ValueError(f"the point {text[:60]} is not a JSON object")
+        return Point({name: value for name, value in labels.items() if value is not None})
+
+    @property
+    def name(self) -> str:
+        return " ".join(f"{name}={value}" for name, value in self.items() if value is not None)
+
+    @property
+    def is_probe(self) -> bool:
+        """Whether it is a step of the capacity search, which visits other rates in each launch."""
+        return "probe" in self
+
+    @property
+    def shape(self) -> tuple[int | None, int | None]:
+        """Its input and output lengths."""
+        return self.get("input_len"), self.get("output_len")
+
+    def __getitem__(self, name: str) -> Any:
+        return self._labels[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._labels)
+
+    def __len__(self) -> int:
+        return len(self._labels)
+
+    def __eq__(self, other: object) -> bool:
+        return self.json == other.json if isinstance(other, Point) else self._labels == other
+
+    def __hash__(self) -> int:
+        return hash(self.json)
+
+    def __repr__(self) -> str:
+        return f"Point({self.json})"
+
+
+@dataclass
+class Window:
+    """One timed span, and the jobs that finished in it."""
+
+    start: float
+    end: float = 0.0
+    load: Load | str = ""
+    slots: int | None = None
+    done: list[Done] = field(default_factory=list)
+    stopped: bool = False  # given up before its plan was through
+    client_cpu_s: float | None = None
+
+    @property
+    def length_s(self) -> float:
+        return self.end - self.start
+
+    @property
+    def requests(self) -> list[Done]:
+        return [done for done in self.done if not done.command]
+
+    @property
+    def commands(self) -> list[Done]:
+        return [done for done in self.done if done.command]

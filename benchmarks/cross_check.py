@@ -12,11 +12,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.common import LLM_BENCH, cost_of, figure, scratch, serve
 from llm_bench.backends.base import DEFAULT_MODEL
 from llm_bench.backends.vllm import Vllm
-from llm_bench.backends.vllm.server import ServerBackend
+from llm_bench.backends.vllm.server import ServerMode
+from llm_bench.backends.vllm.spec import EngineSpec
 from llm_bench.host.model import fetch
 
 VLLM = Path(sys.executable).with_name("vllm")
@@ -26,16 +28,18 @@ def show(name: str, ours: float, theirs: float) -> None:
     print(f"{name}: llm-bench {ours:.5g}, vllm bench {theirs:.5g}, ratio {ours / theirs:.3f}")
 
 
-def server_ttft(server: ServerBackend) -> Any:
+def server_ttft(server: ServerMode) -> Any:
     """The sum and the count of the server's own TTFT histogram."""
-    lines = server.wait(server.pools[0].call("GET", "/metrics"))[1].decode().splitlines()
-    names = (f"vllm:time_to_first_token_seconds_{part}" for part in ("sum", "count"))
-    return np.array([next(float(line.split()[-1]) for line in lines if line.startswith(name)) for name in names])
+    _, page = server.wait(server.pools[0].call("GET", "/metrics"))
+    families = text_string_to_metric_families(page.decode())
+    values = {sample.name: sample.value for family in families for sample in family.samples}
+    return np.array([values[f"vllm:time_to_first_token_seconds_{part}"] for part in ("sum", "count")])
 
 
 def main() -> None:
-    model, server = fetch(DEFAULT_MODEL), ServerBackend(Vllm(serving_mode="server", device="simulated", step_ms=20))
-    os.environ.update(server.environment() | {"HF_HUB_OFFLINE": "1"})
+    model = fetch(DEFAULT_MODEL)
+    server = ServerMode(EngineSpec(Vllm(serving_mode="server", device="simulated", step_ms=20)))
+    os.environ.update(server.spec.environment() | {"HF_HUB_OFFLINE": "1"})
     with scratch() as folder:
         ours = (
             "backend.device=simulated backend.step_ms=20 backend.core=inline scenario.batch_size=8 "

@@ -12,8 +12,6 @@ from pathlib import Path
 from typing import Any
 
 from llm_bench.backends.base import Backend, EngineError
-from llm_bench.backends.http.client import HttpBackend
-from llm_bench.backends.vllm.compat import version_warning
 from llm_bench.bench import Bench, Context
 from llm_bench.config.options import instantiate
 from llm_bench.config.secrets import Redactor
@@ -31,19 +29,16 @@ def make_backend(node: dict[str, Any]) -> Backend:
 
 
 def _caveats(bench: Bench, config: dict[str, Any]) -> None:
-    keys = config["backend"]
-    if keys["name"] == "vllm" and (version := machine.vllm_version()) and (warning := version_warning(version)):
-        bench.finding("vllm_version", "warning", warning)
-        bench.emit("warn", text=warning)
+    for caveat in bench.backend.caveats():
+        bench.finding(*caveat)
+        bench.emit("warn", text=caveat.detail)
     if bench.backend.simulated:
         bench.finding(
             "simulated", "info", "the device is simulated: the figures show the engine's own cost, and no model's"
         )
     elif bench.context.no_weights:
         detail = "the weights are random: load time, expert routing and speculative acceptance are not a real model's"
-        bench.finding(
-            "no_weights", "warning" if keys.get("engine_args", {}).get("speculative_config") else "info", detail
-        )
+        bench.finding("no_weights", "warning" if bench.backend.speculative else "info", detail)
 
 
 def run(order: dict[str, Any], emit: Callable[..., None], cleanup: contextlib.ExitStack) -> int:
@@ -58,7 +53,7 @@ def run(order: dict[str, Any], emit: Callable[..., None], cleanup: contextlib.Ex
     emit(
         "backend",
         **traits,
-        client_apart=isinstance(backend, HttpBackend),
+        client_apart=backend.client_apart,
         no_weights=no_weights,
         versions=machine.versions(),
     )

@@ -100,7 +100,7 @@ class TestModes(VllmContract):
         )
 
     def test_sleep_is_unsupported_on_cpu(self, backend, tmp_path):
-        if backend.device != "cpu":
+        if backend.spec.device != "cpu":
             pytest.skip("make test-gpu checks sleep on a card")
         results = in_process(tmp_path, "scenario=sleep", backend=backend)
         assert (results.runs["status"][0], len(results.summary)) == ("unsupported", 0)

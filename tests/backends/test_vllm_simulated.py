@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from llm_bench.backends.vllm.spec import WorkerCall
 from tests.backends.shared_engines import MODES, engine
 from tests.contract import VllmContract
 from tests.helpers import figure, found, in_process, measured_requests
@@ -24,9 +25,9 @@ class TestModes(VllmContract):
 
     def once(self, backend, folder, size, input_len, output_len):
         shape = f"scenario.batch_size={size}", f"workload.input_len={input_len}", f"workload.output_len={output_len}"
-        backend.call_workers("step_ends")
+        backend.mode.call_workers(WorkerCall("step_ends"))
         results = in_process(folder, *shape, "scenario.iterations=1", "scenario.warmup=0", backend=backend)
-        return results, np.array(backend.call_workers("step_ends")[0])
+        return results, np.array(backend.mode.call_workers(WorkerCall("step_ends"))[0])
 
     def test_the_cache_is_sized_from_the_config(self, backend):
         assert backend.settings["kv_cache_tokens"] == CACHE_TOKENS

@@ -189,6 +189,6 @@ def test_the_supported_range_is_that_of_the_package():
 def test_the_plugin_is_inert_unless_the_device_is_chosen(monkeypatch):
     monkeypatch.setattr(machine, "vllm_version", lambda: "0.32.0+cpu")
     for device in ("auto", "simulated"):
-        for name, value in Vllm(device=device).create().environment().items():
+        for name, value in Vllm(device=device).create().spec.environment().items():
             monkeypatch.setenv(name, value)
         assert bool(plugin.platform()) == (device == "simulated")

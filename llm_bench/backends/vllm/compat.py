@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
-import re
 from typing import Any
+
+from packaging.version import InvalidVersion, Version
 
 # Keep in step with the `vllm` extra in pyproject.toml.
 OLDEST, NEWEST = (0, 32), (0, 35)
 
 
 def version_warning(version: str) -> str | None:
-    found = tuple(int(part) for part in re.findall(r"\d+", version)[:2])
-    if OLDEST <= found <= NEWEST:
-        return None
+    with contextlib.suppress(InvalidVersion):
+        found = Version(version)
+        if OLDEST <= (found.major, found.minor) <= NEWEST:
+            return None
     return (
         f"vLLM {version} is outside the supported range, {OLDEST[0]}.{OLDEST[1]} to {NEWEST[0]}.{NEWEST[1]}. "
         "It may fail, or be measured wrongly."

@@ -5,93 +5,122 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
+from collections.abc import Mapping
 from concurrent.futures import InvalidStateError
-from typing import Any
+from typing import Any, NamedTuple
 
-from llm_bench.backends.base import EngineError, sleep_until
-from llm_bench.backends.vllm.inprocess import InProcessBackend, conclude, record
-from llm_bench.backends.vllm.options import Options
-from llm_bench.errors import RunError, describe
-from llm_bench.records import Command, Reply, Request, now
+from llm_bench.backends.base import SAMPLING_OPTIONS, Backend, EngineError, JobError, fail, sleep_until
+from llm_bench.backends.vllm.inprocess import InProcessEngine, add_output, conclude, open_reply
+from llm_bench.backends.vllm.spec import EngineSpec, WorkerCall
+from llm_bench.errors import describe
+from llm_bench.records import Cause, Command, Reading, Reply, Request, now
 
 
-class OfflineBackend(InProcessBackend):
+class _Running(NamedTuple):
+    reply: Reply
+    samples: int
+
+
+def _is_dead_core(error: Exception) -> bool:
+    from vllm.v1.engine.exceptions import EngineDeadError
+
+    return isinstance(error, EngineDeadError)
+
+
+def _fail_waiters_when_dead(client: Any) -> None:
+    """vLLM notes that its core was killed, but leaves `step` and any command waiting for an answer."""
+    from vllm.v1.engine.exceptions import EngineDeadError
+
+    while not client.resources.engine_dead:
+        time.sleep(0.5)
+    client.outputs_queue.put(EngineDeadError())
+    for answer in list(client.utility_results.values()):
+        with contextlib.suppress(InvalidStateError):
+            answer.set_exception(EngineDeadError())
+
+
+class OfflineMode(Backend):
     blocking = True
+    sampling_options = SAMPLING_OPTIONS
+    engine: InProcessEngine
 
-    def __init__(self, options: Options) -> None:
-        self.configure(options)
-        self._live: dict[str, tuple[Reply, int]] = {}
+    def __init__(self, spec: EngineSpec) -> None:
+        self.spec = spec
+        self._started = False
+        self._running: dict[str, _Running] = {}
         self._replies: list[Reply] = []
 
-    def launch(self) -> None:
-        self.construct("EngineArgs", lambda vllm: vllm.LLMEngine, enable_multiprocessing=self.options.core == "process")
-        if self.options.core == "process":
-            threading.Thread(target=self._watch, args=(self.engine.engine_core,), daemon=True).start()
+    def start(self) -> Mapping[str, object]:
+        self.engine = InProcessEngine(self.spec, self.needs, "offline")
+        self._started = True
+        if self.spec.options.core == "process":
+            threading.Thread(target=_fail_waiters_when_dead, args=(self.engine.llm.engine_core,), daemon=True).start()
+        return {}
 
-    def _watch(self, client: Any) -> None:
-        """vLLM notes that its core was killed, but leaves `step` and any command waiting for an answer."""
-        from vllm.v1.engine.exceptions import EngineDeadError
+    def call_workers(self, call: WorkerCall) -> list[Any]:
+        return list(self.engine.call_workers(call))
 
-        while not client.resources.engine_dead:
-            time.sleep(0.5)
-        client.outputs_queue.put(EngineDeadError())
-        for answer in list(client.utility_results.values()):
-            with contextlib.suppress(InvalidStateError):
-                answer.set_exception(EngineDeadError())
-
-    def call_workers(self, method: str) -> list[Any]:
-        return list(self.engine.collective_rpc(method))
+    def readings(self) -> list[Reading]:
+        return self.engine.readings()
 
     def submit(self, id: int, job: Request | Command) -> None:
-        reply = self.open_reply(id, job) if isinstance(job, Request) else Reply(id, now())
+        engine = self.engine
+        reply = open_reply(id, job) if isinstance(job, Request) else Reply(id, sent=now())
         try:
             if isinstance(job, Request):
-                self.engine.add_request(**self.arguments(id, job))
-                self._live[str(id)] = reply, job.sampling.n
+                engine.llm.add_request(str(id), engine.prompt(job), engine.params(job), lora_request=engine.lora(job))
+                self._running[str(id)] = _Running(reply, job.sampling.n)
             else:
-                reply.result = self.interpret(job, self.invoke(job))
+                reply.result = engine.interpret(job, engine.invoke(job))
                 self._replies.append(reply.finish())
+        except JobError as error:
+            self._replies.append(fail(reply, error))
         except Exception as error:
-            from vllm.v1.engine.exceptions import EngineDeadError
-
-            if isinstance(error, EngineDeadError):
+            if _is_dead_core(error):
                 raise EngineError("the engine core died") from error
-            self._replies.append(reply.finish("error", describe(error)))
+            self._replies.append(reply.finish("error", describe(error), Cause.OTHER))
 
     def poll(self, until: float) -> list[Reply]:
         if self._replies:
             replies, self._replies = self._replies, []
             return replies
-        live = self._live
-        if not live:
+        if not self._running:
             sleep_until(until)  # a step with nothing to do would block for ever
             return []
+        return self._step()
+
+    def _step(self) -> list[Reply]:
         try:
-            outputs = self.engine.step()
+            outputs = self.engine.llm.step()
         except Exception as error:
-            cause = "" if type(error).__name__ == "EngineDeadError" else f": {describe(error)}"
-            raise EngineError(f"the engine core died{cause}") from error
-        stamp, replies = now(), []
+            detail = "" if _is_dead_core(error) else f": {describe(error)}"
+            raise EngineError(f"the engine core died{detail}") from error
+        stamp = now()
+        replies = []
         for output in outputs:
-            reply, samples = live[output.request_id]
-            record(reply, output, stamp, samples)
+            reply, samples = self._running[output.request_id]
+            add_output(reply, output, stamp, samples)
             if output.finished:
-                del live[output.request_id]
+                del self._running[output.request_id]
                 try:
                     conclude(reply, output)
                     replies.append(reply.finish())
-                except RunError as error:
-                    replies.append(reply.finish("error", str(error)))
+                except JobError as error:
+                    replies.append(fail(reply, error))
         return replies
 
     def cancel(self, id: int) -> None:
-        if entry := self._live.pop(str(id), None):
-            self.engine.abort_request([str(id)])
-            self._replies.append(entry[0].finish("cancelled"))
+        if running := self._running.pop(str(id), None):
+            self.engine.llm.abort_request([str(id)])
+            self._replies.append(running.reply.finish("cancelled"))
 
     def stop(self) -> None:
-        engine, self.engine = self.engine, None
-        if engine is not None:
+        if not self._started:
+            return
+        self._started = False
+        try:
+            self.engine.llm.engine_core.shutdown()
+        except RuntimeError:
             # An inline core ends by emptying the accelerator's cache, and the simulated device has none.
-            with contextlib.suppress(*[RuntimeError] * self.simulated):
-                engine.engine_core.shutdown()
+            if not self.spec.simulated:
+                raise

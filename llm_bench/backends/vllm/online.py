@@ -1,60 +1,74 @@
-"""vLLM online: `AsyncLLMEngine.generate`, one consumer for each request."""
+"""vLLM online: `AsyncLLMEngine.generate`, with one consumer for each request."""
 
 from __future__ import annotations
 
-from collections.abc import Awaitable
+from collections.abc import Mapping
 from typing import Any
 
-from llm_bench.backends.base import EngineError
+from llm_bench.backends.base import SAMPLING_OPTIONS, EngineError, JobError
 from llm_bench.backends.loop import LoopBackend
-from llm_bench.backends.vllm.inprocess import InProcessBackend, conclude, record
-from llm_bench.backends.vllm.options import Options
-from llm_bench.records import Command, Reply, Request, now
+from llm_bench.backends.vllm.inprocess import InProcessEngine, add_output, conclude, open_reply
+from llm_bench.backends.vllm.spec import EngineSpec, WorkerCall
+from llm_bench.errors import RunError, describe
+from llm_bench.records import Command, Reading, Reply, Request, now
 
 
-class OnlineBackend(LoopBackend, InProcessBackend):
-    def __init__(self, options: Options) -> None:
+class OnlineMode(LoopBackend):
+    sampling_options = SAMPLING_OPTIONS
+    engine: InProcessEngine
+
+    def __init__(self, spec: EngineSpec) -> None:
         super().__init__()
-        self.configure(options)
+        self.spec = spec
+        self._started = False
 
-    def launch(self) -> None:
-        async def inside_loop() -> None:  # the engine binds to the first loop that it meets
-            self.construct("AsyncEngineArgs", lambda vllm: vllm.AsyncLLMEngine)
+    def start(self) -> Mapping[str, object]:
+        async def build() -> InProcessEngine:  # inside the loop, since the engine binds to the first that it meets
+            return InProcessEngine(self.spec, self.needs, "online")
 
-        self.wait(inside_loop())
+        self.engine = self.wait(build())
+        self._started = True
+        return {}
 
-    def call_workers(self, method: str) -> list[Any]:
-        return list(self.wait(self.engine.collective_rpc(method)))
+    def call_workers(self, call: WorkerCall) -> list[Any]:
+        return list(self.wait(self.engine.call_workers(call)))
+
+    def readings(self) -> list[Reading]:
+        return self.engine.readings()
 
     def submit(self, id: int, job: Request | Command) -> None:
         if isinstance(job, Request):
-            reply = self.open_reply(id, job)
+            reply = open_reply(id, job)
             self.spawn(reply, self._generate(reply, job))
         else:
-            self.spawn(Reply(id, now()), self._command(job))
+            self.spawn(Reply(id, sent=now()), self._command(job))
 
     async def _generate(self, reply: Reply, request: Request) -> None:
-        arguments, samples = self.arguments(reply.id, request), request.sampling.n
-        arguments["sampling_params"] = arguments.pop("params")
+        engine, samples = self.engine, request.sampling.n
+        outputs = engine.llm.generate(
+            engine.prompt(request), engine.params(request), str(reply.id), lora_request=engine.lora(request)
+        )
         try:
-            async for output in self.engine.generate(**arguments):
-                record(reply, output, now(), samples)
+            async for output in outputs:
+                add_output(reply, output, now(), samples)
         except Exception as error:
             raise self._classify(error.__cause__ or error) from error
         conclude(reply, output)
 
     async def _command(self, command: Command) -> Any:
         try:
-            pending: Awaitable[Any] = self.invoke(command)
-            return self.interpret(command, await pending)
+            return self.engine.interpret(command, await self.engine.invoke(command))
         except Exception as error:
             raise self._classify(error) from None
 
-    def _classify(self, error: BaseException) -> BaseException:
-        return EngineError("the engine core died") if self.engine.errored else error
+    def _classify(self, error: BaseException) -> RunError:
+        """Tell a dead engine from a failed job."""
+        if self.engine.llm.errored:
+            return EngineError("the engine core died")
+        return error if isinstance(error, JobError) else JobError(describe(error))
 
     def stop(self) -> None:
-        engine, self.engine = self.engine, None
-        if engine is not None:
-            engine.shutdown()
+        if self._started:
+            self._started = False
+            self.engine.llm.shutdown()
         super().stop()

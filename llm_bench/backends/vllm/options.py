@@ -35,8 +35,10 @@ class Options:
             raise UsageError("backend.engine_args.model is not allowed. Set backend.model.")
         if "load_format" in self.engine_args and (self.no_weights or self.engine_args["load_format"] == "dummy"):
             raise UsageError("for random weights set backend.no_weights=true, and no backend.engine_args.load_format")
-        for key in {"host", "port", "uds", "api_key"} & set(self.engine_args):
-            raise UsageError(f"backend.engine_args.{key} is not allowed: the harness runs its servers on loopback")
+        if taken := {"host", "port", "uds", "api_key"} & set(self.engine_args):
+            raise UsageError(
+                f"backend.engine_args.{min(taken)} is not allowed: the harness runs its servers on loopback"
+            )
         if self.replicas > 1 and self.serving_mode != "server":
             raise UsageError(f"backend.replicas={self.replicas} needs backend.serving_mode=server")
         if self.device != "simulated" and (self.step_ms or self.prefill_token_ms or self.sequence_ms):

@@ -1,0 +1,120 @@
+"""The vLLM backend: an engine's specification, joined to one of the modes that reach it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from llm_bench.backends.base import SAMPLING_OPTIONS, Backend
+from llm_bench.backends.vllm.compat import version_warning
+from llm_bench.backends.vllm.offline import OfflineMode
+from llm_bench.backends.vllm.online import OnlineMode
+from llm_bench.backends.vllm.options import Options
+from llm_bench.backends.vllm.server import ServerMode
+from llm_bench.backends.vllm.spec import EngineSpec, WorkerCall
+from llm_bench.host import machine
+from llm_bench.host.model import Model
+from llm_bench.records import Command, Finding, Reading, Reply, Request, now
+
+# A mode builds the engine from the specification, carries jobs to it, and can call its workers.
+Mode = OfflineMode | OnlineMode | ServerMode
+_MODES: dict[str, type[Mode]] = {"offline": OfflineMode, "online": OnlineMode, "server": ServerMode}
+
+
+@dataclass(frozen=True)
+class _Worker:
+    """What the extension's `llm_bench_describe` says of one worker."""
+
+    settings: dict[str, Any]
+    gpu: str | None
+    weights_bytes: int | None
+    kv_cache_bytes: int | None
+    imported: float  # when the front end had imported vLLM
+    made: float  # when the worker was constructed
+    phases: dict[str, float]
+
+
+def _total(sizes: Sequence[int | None]) -> int | None:
+    known = [size for size in sizes if size is not None]
+    return sum(known) if len(known) == len(sizes) else None
+
+
+class VllmBackend(Backend):
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.spec = EngineSpec(options)
+        self.mode = _MODES[options.serving_mode](self.spec)
+        self.blocking = self.mode.blocking
+        self.client_apart = self.mode.client_apart
+        self.prompt_form = self.mode.prompt_form
+        self.simulated = self.spec.simulated
+        self.speculative = bool(options.engine_args.get("speculative_config"))
+        # The simulated device has no model to give log-probabilities.
+        self.sampling_options = self.mode.sampling_options & ({"n"} if self.simulated else SAMPLING_OPTIONS)
+        self._workers: list[_Worker] = []
+        self._began = 0.0
+
+    @property
+    def commands(self) -> frozenset[type[Command]]:  # type: ignore[override]
+        return self.spec.commands
+
+    def why_not(self, command: type[Command]) -> str:
+        return self.spec.why_not(command)
+
+    def caveats(self) -> Sequence[Finding]:
+        version = machine.vllm_version()
+        if version and (warning := version_warning(version)):
+            return [Finding("vllm_version", "warning", warning)]
+        return []
+
+    def open_model(self) -> Model:
+        self.spec.check_hardware()
+        return self.spec.model
+
+    def start(self) -> Mapping[str, object]:
+        self.open_model()
+        self._began = now()
+        self.mode.needs = self.needs
+        self.mode.start()
+        self._workers = msgspec.convert(self.mode.call_workers(WorkerCall("llm_bench_describe")), list[_Worker])
+        return self._workers[0].settings | {
+            "device": self.spec.device,
+            "replicas": self.options.replicas,
+            "weights_bytes": _total([worker.weights_bytes for worker in self._workers]),
+            "kv_cache_bytes": _total([worker.kv_cache_bytes for worker in self._workers]),
+            "core": self.options.core,
+            "thread_binding": self.spec.environment().get("VLLM_CPU_OMP_THREADS_BIND"),
+        }
+
+    def gpus(self) -> Sequence[str]:
+        return sorted({worker.gpu for worker in self._workers if worker.gpu})
+
+    def start_phases(self) -> Mapping[str, float]:
+        worker = self._workers[0]
+        if self.spec.distributed:  # another machine has another clock, so only the worker's own spans can be used
+            return worker.phases
+        return {"import": worker.imported - self._began, "spawn": worker.made - worker.imported} | worker.phases
+
+    def prepare(self, request: Request) -> Request:
+        return self.mode.prepare(request)
+
+    def expect(self, streams: int) -> None:
+        self.mode.expect(streams)
+
+    def submit(self, id: int, job: Request | Command) -> None:
+        self.mode.submit(id, job)
+
+    def poll(self, until: float) -> list[Reply]:
+        return self.mode.poll(until)
+
+    def cancel(self, id: int) -> None:
+        self.mode.cancel(id)
+
+    def readings(self) -> list[Reading]:
+        return self.mode.readings()
+
+    def stop(self) -> None:
+        self.mode.stop()

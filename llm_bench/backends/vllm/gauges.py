@@ -1,0 +1,87 @@
+"""The engine's gauges as readings: from a stat logger in this process, or from a server's Prometheus page."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from llm_bench.backends.vllm.compat import preempted
+from llm_bench.records import Reading, now
+
+_INTERVAL_S = 0.1
+# The Prometheus series of each gauge.
+_SERIES = {
+    "vllm:kv_cache_usage_perc": "kv_cache_usage",
+    "vllm:num_requests_running": "requests_running",
+    "vllm:num_requests_waiting": "requests_waiting",
+    "vllm:num_preemptions_total": "preemptions",
+}
+METRICS_ROUTE = "/metrics?" + "&".join(f"name[]={name}" for name in _SERIES)
+
+
+class _Levels(NamedTuple):
+    """The fields are named as the gauges are."""
+
+    kv_cache_usage: float
+    requests_running: int
+    requests_waiting: int
+
+
+class GaugeLogger:
+    """A vLLM stat logger. It keeps ten readings per second and each new peak, so no peak falls between samples."""
+
+    def __init__(self) -> None:
+        self._preemptions = 0
+        self._forget()
+
+    def _forget(self) -> None:
+        self._kept: list[tuple[float, _Levels]] = []
+        self._peak = _Levels(-1.0, -1, -1)
+        self._next = 0.0
+
+    def record(self, scheduler_stats: Any, iteration_stats: Any, *_: Any, **__: Any) -> None:
+        """vLLM calls this after every step."""
+        self._preemptions += preempted(scheduler_stats, iteration_stats)
+        if scheduler_stats is None:
+            return
+        usage = scheduler_stats.kv_cache_usage
+        running, waiting = scheduler_stats.num_running_reqs, scheduler_stats.num_waiting_reqs
+        time, peak = now(), self._peak
+        is_peak = usage > peak.kv_cache_usage or running > peak.requests_running or waiting > peak.requests_waiting
+        if is_peak or time >= self._next:
+            levels = _Levels(usage, running, waiting)
+            self._kept.append((time, levels))
+            self._peak = _Levels._make(map(max, levels, peak))
+            self._next = time + _INTERVAL_S
+
+    def drain(self) -> list[Reading]:
+        readings = [
+            Reading(time, gauge, value, "engine")
+            for time, levels in self._kept
+            for gauge, value in levels._asdict().items()
+        ]
+        self._forget()
+        return [*readings, Reading(now(), "preemptions", self._preemptions, "engine")]
+
+    def log(self) -> None: ...
+
+    def log_engine_initialized(self) -> None: ...
+
+    def record_sleep_state(self, *_: Any, **__: Any) -> None: ...
+
+
+def scraped(page: str, time: float, replica: str) -> list[Reading]:
+    """The gauges on a server's /metrics page."""
+    # This runs on the loop that stamps tokens, and the page may hold hundreds of histogram lines.
+    wanted = "\n".join(line for line in page.splitlines() if line.startswith(tuple(_SERIES)))
+    found: dict[str, list[float]] = defaultdict(list)  # one value for each data-parallel engine
+    for family in text_string_to_metric_families(wanted):
+        for sample in family.samples:
+            if sample.name in _SERIES:
+                found[_SERIES[sample.name]].append(sample.value)
+    return [
+        Reading(time, gauge, max(values) if gauge == "kv_cache_usage" else sum(values), "scraped", replica)
+        for gauge, values in found.items()
+    ]

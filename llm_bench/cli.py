@@ -56,11 +56,11 @@ def _run(argv: Sequence[str]) -> int:
     for override in args.overrides:
         if "=" not in override and not override.startswith("~"):
             raise UsageError(f"{override} is neither KEY=VALUE nor one of the subcommands {', '.join(SUBCOMMANDS)}")
-    from llm_bench.experiment.sweep import as_yaml, compose
+    from llm_bench.experiment.sweep import compose
 
     sweep = compose(args.config_name, args.config_dir, args.overrides, args.multirun)
     if args.cfg:
-        print(as_yaml(sweep, args.cfg), end="")
+        print(sweep.config_yaml() if args.cfg == "job" else sweep.hydra_yaml(), end="")
         return 0
     from llm_bench.experiment.runner import run_sweep
 
@@ -69,7 +69,7 @@ def _run(argv: Sequence[str]) -> int:
     from llm_bench.store.writer import COMPLETE
 
     print(as_console_text(results))
-    ours = results.runs[results.runs["run_id"].isin([job.run_id for job in sweep.jobs])]
+    ours = results.runs[results.runs["run_id"].isin([job.run_id for job in sweep.launches])]
     return 0 if ours["status"].isin(COMPLETE).all() else 1
 
 

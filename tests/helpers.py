@@ -64,7 +64,7 @@ def small_vllm(model):
 
 def in_process(folder, *overrides, backend=None):
     """One run in this process, with no meters and no report: quick, and able to share a started engine."""
-    (job,) = compose("default", None, [*QUIET, *map(str, overrides)], False).jobs
+    (job,) = compose("default", None, [*QUIET, *map(str, overrides)], False).launches
     launch = Launch(job, folder / "runs" / job.run_id, None)
     launch.folder.mkdir(parents=True)
     launch.files.create()

@@ -13,7 +13,7 @@ ON_VLLM = {"lora": "cycle_time", "weight_sync": "sync_bandwidth", "perf_gate": "
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in EXAMPLES.glob("*.yaml")))
 def test_it_composes_and_is_run_by_a_test_unless_it_needs_a_gpu(name):
-    assert compose(name, EXAMPLES, [], multirun=False).jobs
+    assert compose(name, EXAMPLES, [], multirun=False).launches
     assert name.startswith("gpu_") or name in {*RUN_ELSEWHERE, *ON_VLLM, "running_server"}
 
 

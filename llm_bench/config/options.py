@@ -36,6 +36,7 @@ def each(value: Any) -> list[Any]:
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested dicts as one dict with dotted keys."""
     flat: dict[str, Any] = {}
     for key, value in tree.items():
         if isinstance(value, Mapping):
@@ -43,6 +44,14 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
         else:
             flat[f"{prefix}{key}"] = value
     return flat
+
+
+def defaults(kind: type) -> dict[str, Any]:
+    """The default of each key that the dataclass `kind` declares, as plain values."""
+    found = {}
+    for field in dataclasses.fields(kind):
+        found[field.name] = field.default_factory() if callable(field.default_factory) else field.default
+    return dict(msgspec.to_builtins(found))
 
 
 def refuse_unknown(keys: Iterable[str], known: Iterable[str], prefix: str) -> None:
@@ -60,6 +69,7 @@ def convert(keys: Mapping[str, Any], kind: type[T], prefix: str = "") -> T:
     try:
         return msgspec.convert(keys, kind)
     except msgspec.ValidationError as error:
+        # msgspec gives the key only in its text, as in: Expected `int` >= 1 - at `$.batch_size[0]`
         problem, _, place = str(error).partition(" - at `$.")
         key = re.sub(r"\[.*|`", "", place)
         if not key:
@@ -70,22 +80,25 @@ def convert(keys: Mapping[str, Any], kind: type[T], prefix: str = "") -> T:
 
 
 def _check_keys(keys: Mapping[str, Any], kind: type, prefix: str) -> None:
-    fields = {field.name: field.type for field in _struct(kind).fields}
+    """Refuse what msgspec lets through: unknown keys, infinity and NaN."""
+    fields = {field.name: field.type for field in _type_info(kind).fields}
     refuse_unknown(keys, fields, prefix)
     for name, value in keys.items():
         inner = fields[name]
         if isinstance(inner, msgspec.inspect.DataclassType) and isinstance(value, Mapping):
             _check_keys(value, inner.cls, f"{prefix}{name}.")
-        if any(isinstance(v, float) and not math.isfinite(v) for v in (value if isinstance(value, list) else [value])):
+        items = value if isinstance(value, list) else [value]
+        if any(isinstance(item, float) and not math.isfinite(item) for item in items):
             raise UsageError(f"bad value {prefix}{name}={value}: expected a finite number")
 
 
-def _struct(kind: type) -> Any:
+def _type_info(kind: type) -> Any:
     return msgspec.inspect.type_info(kind)
 
 
 def _expected(kind: type, key: str, problem: str) -> str:
-    info = _struct(kind)
+    """What would work: the allowed values if the key has a list of them, and otherwise msgspec's own words."""
+    info = _type_info(kind)
     for part in key.split("."):
         info = next((field.type for field in getattr(info, "fields", ()) if field.name == part), None)
     for option in getattr(info, "types", [info]):

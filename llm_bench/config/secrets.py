@@ -21,35 +21,50 @@ _SHORTEST = 6
 
 
 def is_secret(key: str, value: Any) -> bool:
-    """Every header counts, since any name can carry a credential."""
-    named = ".headers." in key or (_SECRET_NAME.search(key) and not _PLAIN_NAME.search(key))
-    return bool(named) and value not in (None, "") and not isinstance(value, bool)
+    if value in (None, "") or isinstance(value, bool):
+        return False
+    if ".headers." in key:  # a header of any name can carry a credential
+        return True
+    return bool(_SECRET_NAME.search(key)) and not _PLAIN_NAME.search(key)
 
 
-def _in_urls(value: Any) -> Iterator[str]:
-    for text in value if isinstance(value, list) else [value]:
-        if isinstance(text, str) and "://" in text:
-            try:
-                url = urlsplit(text)
-            except ValueError:
-                continue
-            written = url.password or url.username, *(pair.partition("=")[2] for pair in url.query.split("&"))
-            yield from (form for part in written if part for form in (part, unquote(part)))
+def _in_url(text: Any) -> Iterator[str]:
+    """The login and the query's values of a URL, as written and as decoded."""
+    if not isinstance(text, str) or "://" not in text:
+        return
+    try:
+        url = urlsplit(text)
+    except ValueError:
+        return
+    query_values = [pair.partition("=")[2] for pair in url.query.split("&")]
+    for part in (url.password or url.username, *query_values):
+        if part:
+            yield part
+            yield unquote(part)
+
+
+def _secrets_of(config: Mapping[str, Any]) -> Iterator[str]:
+    flat = flatten(config)
+    yield from (value for name, value in os.environ.items() if is_secret(name, value))
+    yield os.environ.get(str(flat.get("backend.api_key_env")), "")
+    for key, value in flat.items():
+        for item in value if isinstance(value, list) else [value]:
+            yield from _in_url(item)
+        if is_secret(key, value):
+            yield str(value)
+            yield str(value).rpartition(" ")[2]  # the token of "Bearer TOKEN"
 
 
 class Redactor:
     """Knows the secrets of one config and of the environment."""
 
     def __init__(self, config: Mapping[str, Any]) -> None:
-        flat = flatten(config)
-        found = {value for name, value in os.environ.items() if is_secret(name, value)}
-        found.add(os.environ.get(str(flat.get("backend.api_key_env")), ""))
-        for key, value in flat.items():
-            found.update(_in_urls(value))
-            if is_secret(key, value):
-                found.update((str(value), str(value).rpartition(" ")[2]))
-        found = {form for secret in found for form in (secret, secret.strip(), json.dumps(secret)[1:-1])}
-        self._secrets = sorted((secret for secret in found if len(secret) >= _SHORTEST), key=len, reverse=True)
+        forms = set()
+        for secret in _secrets_of(config):
+            as_in_json = json.dumps(secret)[1:-1]
+            forms |= {secret, secret.strip(), as_in_json}
+        # The longest first, since one secret may hold another.
+        self._secrets = sorted((form for form in forms if len(form) >= _SHORTEST), key=len, reverse=True)
 
     def text(self, text: str) -> str:
         for secret in self._secrets:
@@ -57,6 +72,7 @@ class Redactor:
         return text
 
     def tree(self, value: Any, key: str = "") -> Any:
+        """Nested dicts and lists, with secret keys masked whole and every text cleaned."""
         if isinstance(value, Mapping):
             return {name: self.tree(inner, f"{key}.{name}") for name, inner in value.items()}
         if isinstance(value, list | tuple):

@@ -11,19 +11,16 @@ import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from hydra._internal.callbacks import Callbacks
-from hydra.core.plugins import Plugins
-from hydra.types import HydraContext
-from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf import DictConfig
 
-from llm_bench.config.options import flatten
-from llm_bench.config.schema import Job
+from llm_bench.config.hydra_api import resolved_keys
 from llm_bench.config.secrets import Redactor, is_secret
 from llm_bench.errors import UsageError, describe
 from llm_bench.experiment import folder as folders
 from llm_bench.experiment.progress import Progress
-from llm_bench.experiment.sweep import Sweep, keys_of
+from llm_bench.experiment.sweep import Sweep
 from llm_bench.launch.parent import Launch
+from llm_bench.launch.spec import LaunchSpec
 from llm_bench.store.writer import LOG
 
 
@@ -31,7 +28,7 @@ def _run_job(folder: Path, experiment: str, swept: Sequence[str], paths: Sequenc
     """On a worker. Where it cannot see the experiment's folder, the run comes back as a zip."""
     if os.path.isdir(paths[0]):
         os.chdir(paths[0])
-    job = Job.of(keys_of(config), swept, paths)
+    job = LaunchSpec.of(resolved_keys(config), swept, paths)
     if folders.read_json(folder / folders.MANIFEST).get("id") == experiment:
         folders.set_aside(folder, job.run_id)  # a requeued job finds its own earlier attempt
         Launch(job, folder / "runs" / job.run_id, lambda *_: None).run()
@@ -45,7 +42,7 @@ def _run_job(folder: Path, experiment: str, swept: Sequence[str], paths: Sequenc
 
 def _refuse_written_secrets(sweep: Sweep) -> None:
     """Launchers pickle the config and log the overrides, so a secret may travel only as a variable's name."""
-    written = flatten(OmegaConf.to_container(sweep.master, resolve=False))  # type: ignore[arg-type]
+    written = sweep.composer.written_keys()
     for line in (line for lines in sweep.overrides.values() for line in lines):
         written[line.partition("=")[0].lstrip("+")] = line.partition("=")[2]
     for key, value in written.items():
@@ -54,32 +51,23 @@ def _refuse_written_secrets(sweep: Sweep) -> None:
             raise UsageError(f"a cluster launcher would store {key} in its files. Write its value as ${{oc.env:NAME}}.")
 
 
-def run_on_cluster(sweep: Sweep, jobs: Sequence[Job], folder: Path, progress: Progress) -> None:
+def run_on_cluster(sweep: Sweep, jobs: Sequence[LaunchSpec], folder: Path, progress: Progress) -> None:
     _refuse_written_secrets(sweep)
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    master, first = sweep.master, jobs[0]
-    fixed = [f"hydra.sweep.dir='{folder / 'launcher'}'", "hydra.output_subdir=null", "hydra.job.chdir=false"]
-    with open_dict(master):
-        master.hydra.sweep.dir, master.hydra.output_subdir = str(folder / "launcher"), None
-        master.hydra.overrides.hydra = [*master.hydra.overrides.hydra, *fixed]
-    if (ray := OmegaConf.select(master, "hydra.launcher.ray.init")) is not None:
-        with open_dict(ray):  # the launcher would set a size, which Ray refuses for a cluster that is running
-            ray.setdefault("object_store_memory", None)
+    first = jobs[0]
     experiment = folders.read_json(folder / folders.MANIFEST)["id"]
     task = functools.partial(_run_job, folder, experiment, first.swept, first.import_paths)
-    context = HydraContext(config_loader=sweep.loader, callbacks=Callbacks(master))
     for job in jobs:
         folders.set_aside(folder, job.run_id)
-    progress.say(f"Sending {len(jobs)} job(s) to {master.hydra.launcher._target_.rpartition('.')[2]}")
+    progress.say(f"Sending {len(jobs)} job(s) to {sweep.composer.launcher}")
     causes: dict[str, str] = {}
     try:
-        launcher = Plugins.instance().instantiate_launcher(hydra_context=context, task_function=task, config=master)
-        for job, returned in zip(jobs, launcher.launch([sweep.overrides[job.run_id] for job in jobs], 0), strict=True):
-            try:
-                if archive := returned.return_value:
-                    zipfile.ZipFile(io.BytesIO(archive)).extractall(folder)
-            except Exception as error:
-                causes[job.run_id] = describe(error)
+        outcomes = sweep.composer.launch(task, [sweep.overrides[job.run_id] for job in jobs], folder / "launcher")
+        for job, outcome in zip(jobs, outcomes, strict=True):
+            if isinstance(outcome, Exception):
+                causes[job.run_id] = describe(outcome)
+            elif outcome:
+                zipfile.ZipFile(io.BytesIO(outcome)).extractall(folder)
     except Exception as error:  # a launcher gives up on all jobs when it loses one
         causes = {job.run_id: f"the launcher failed: {describe(error)}" for job in jobs}
     for job in jobs:

@@ -11,9 +11,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from llm_bench.config.schema import Job
 from llm_bench.errors import UsageError
 from llm_bench.launch.spawn import versions_in
+from llm_bench.launch.spec import LaunchSpec
 from llm_bench.store.writer import COMPLETE, SCHEMA_VERSION, write_json
 
 MANIFEST = "experiment.json"
@@ -29,7 +29,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def claim(folder: Path, jobs: Sequence[Job]) -> Iterator[list[Job]]:
+def claim(folder: Path, jobs: Sequence[LaunchSpec]) -> Iterator[list[LaunchSpec]]:
     """Lock the folder, and give the jobs that are not complete in it."""
     with contextlib.ExitStack() as stack:
         try:
@@ -50,7 +50,7 @@ def claim(folder: Path, jobs: Sequence[Job]) -> Iterator[list[Job]]:
         yield waiting
 
 
-def _adopt(folder: Path, jobs: Sequence[Job]) -> list[Job]:
+def _adopt(folder: Path, jobs: Sequence[LaunchSpec]) -> list[LaunchSpec]:
     """A sweep may add cases or repeats to the folder's experiment, or run a part of it, but not replace it."""
     stored = {path.name: read_json(path / "run.json") for path in folder.glob("runs/*") if path.is_dir()}
     manifest = read_json(folder / MANIFEST)
@@ -91,7 +91,7 @@ def _adopt(folder: Path, jobs: Sequence[Job]) -> list[Job]:
     return [job for job in jobs if not is_complete(folder, job)]
 
 
-def is_complete(folder: Path, job: Job) -> bool:
+def is_complete(folder: Path, job: LaunchSpec) -> bool:
     """Whether the run finished, and its files are still as it left them."""
     run = folder / "runs" / job.run_id
     info = read_json(run / "run.json")

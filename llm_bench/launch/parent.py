@@ -13,12 +13,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
 
-from llm_bench.config.schema import Job
+from llm_bench.config.meters import Meters
 from llm_bench.config.secrets import Redactor
 from llm_bench.errors import RunError, UsageError
 from llm_bench.host import machine
 from llm_bench.launch.spawn import child_process, versions_in
-from llm_bench.meters.options import Meters
+from llm_bench.launch.spec import LaunchSpec
 from llm_bench.meters.sampler import Sampler
 from llm_bench.records import Reading, now
 from llm_bench.store.writer import COLUMNS, LOG, SCHEMA_VERSION, RunFiles, write_json
@@ -46,7 +46,7 @@ def _root_cause(log: Path) -> str:
 
 
 class Launch:
-    def __init__(self, job: Job, folder: Path, progress: Progress) -> None:
+    def __init__(self, job: LaunchSpec, folder: Path, progress: Progress) -> None:
         self.job, self.folder, self.progress = job, folder, progress
         self.redactor, self.meters = Redactor(job.config), Meters(**job.config["meters"])
         self.files = RunFiles(folder, now())
@@ -60,8 +60,8 @@ class Launch:
             "started_at": time.time(),
             "monotonic_origin_s": self.files.origin,
             "swept": job.swept,
-            "case": job.case,
-            "weights": job.weights,
+            "case": job.identity.case,
+            "weights": job.identity.weights,
             "config": job.public,
             "versions": versions_in(job.config["backend"].get("python")),
             "hardware": machine.hardware(),

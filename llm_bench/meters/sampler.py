@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from llm_bench.config.meters import Meters
 from llm_bench.config.options import each
 from llm_bench.errors import describe
 from llm_bench.meters import cpu, gpu
 from llm_bench.meters.host import Tree
-from llm_bench.meters.options import Meters
 from llm_bench.records import Reading, now
 
 Meter = Callable[[], Iterable[Reading]]

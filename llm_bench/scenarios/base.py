@@ -10,6 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 from llm_bench.backends.base import Needs
 from llm_bench.bench import Bench
@@ -23,6 +24,8 @@ from llm_bench.workloads.base import Shape
 
 @dataclass
 class Scenario(ABC):
+    point_keys: ClassVar[tuple[str, ...]] = ()
+
     timeout_s: Positive = 300.0
     max_failure_rate: Share = 0.0
     profile: bool = False

@@ -23,6 +23,8 @@ _MAX_ROUNDS = 2000
 
 @dataclass
 class Batch(Scenario):
+    point_keys = ("batch_size",)
+
     batch_size: Counts = 1
     iterations: Count = 5
     duration_s: NonNegative = 0.0

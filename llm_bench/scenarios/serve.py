@@ -34,6 +34,8 @@ def warm_up(bench: Bench, shape: Shape, count: int, slots: int) -> None:
 
 @dataclass
 class Serve(Scenario):
+    point_keys = ("concurrency", "rate")
+
     concurrency: Counts | None = None
     rate: Rates | None = None
     arrival: Arrival = "poisson"

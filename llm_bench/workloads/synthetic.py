@@ -21,6 +21,8 @@ from llm_bench.workloads.prompts import Prompter, salt
 
 @dataclass
 class Synthetic(Workload):
+    point_keys = ("input_len", "output_len")
+
     input_len: Counts = 128
     output_len: Counts = 32
     distribution: Literal["uniform", "normal", "lognormal"] = "lognormal"

@@ -23,7 +23,7 @@ def request(id, times, counts=None, due=0.0, probe=False, samples=1, **fields):
 
 
 def stored(folder, *trials, load="batch", overrides=()):
-    (job,) = compose("default", None, [*QUIET, *overrides], False).jobs
+    (job,) = compose("default", None, [*QUIET, *overrides], False).launches
     launch = Launch(job, folder / "runs" / "one", None)
     launch.folder.mkdir(parents=True)
     launch.files.origin = 0

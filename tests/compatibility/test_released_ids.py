@@ -24,12 +24,14 @@ def files_that_the_configs_name(model, tmp_path, monkeypatch):
 
 @each_config
 def test_a_command_gives_its_released_ids_and_labels(pinned):
-    jobs = compose(pinned["config_name"], None, pinned["overrides"], multirun=True).jobs
-    assert [{"case_id": job.case_id, "run_id": job.run_id, "label": job.label} for job in jobs] == pinned["launches"]
+    launches = compose(pinned["config_name"], None, pinned["overrides"], multirun=True).launches
+    assert [
+        {"case_id": launch.case_id, "run_id": launch.run_id, "label": launch.label} for launch in launches
+    ] == pinned["launches"]
 
 
 @each_config
 def test_a_saved_config_loads_and_gives_its_case_id(pinned, tmp_path):
     (tmp_path / "saved.yaml").write_text(yaml.safe_dump(pinned["saved_config"]))
-    (job,) = compose("saved", tmp_path, [], multirun=False).jobs
-    assert job.case_id == pinned["launches"][0]["case_id"]
+    (launch,) = compose("saved", tmp_path, [], multirun=False).launches
+    assert launch.case_id == pinned["launches"][0]["case_id"]

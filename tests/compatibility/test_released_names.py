@@ -12,8 +12,10 @@ import pytest
 import llm_bench
 from llm_bench import cli, store
 from llm_bench.analysis import comparison as gate
-from llm_bench.config import schema as config
-from llm_bench.config.options import flatten
+from llm_bench.config.choices import GROUPS
+from llm_bench.config.options import defaults, flatten
+from llm_bench.config.schema import Root
+from llm_bench.launch.spec import LaunchSpec
 from llm_bench.workloads import listing
 from tests.helpers import DATA
 
@@ -36,11 +38,11 @@ def members(thing):
 
 def public_names(capsys):
     names = {f"flags {command}".strip(): flags(capsys, *command.split()) for command in ("", *cli.SUBCOMMANDS)}
-    names["keys"] = list(flatten(config.defaults(config.Root)))
-    for group, options in config.GROUPS.items():
-        for option in options:
-            node = config.group_defaults(group, option)
-            names[f"keys {group}={option}"] = sorted({*node, *flatten(node)})
+    names["keys"] = list(flatten(defaults(Root)))
+    for group in GROUPS:
+        for choice in group.choices.values():
+            node = group.default_node(choice)
+            names[f"keys {group.name}={choice.name}"] = sorted({*node, *flatten(node)})
     names |= {f"api {name}": members(getattr(llm_bench, name)) for name in llm_bench.__all__}
     names |= {f"columns {file}": columns.split() for file, columns in store.COLUMNS.items()}
     results = llm_bench.read(VERSION_1)
@@ -74,4 +76,4 @@ def test_the_infos_of_version_1_hold_all_of_run_json():
 def test_a_stored_config_still_gives_its_case_id(model, monkeypatch):
     monkeypatch.chdir(model.parent)  # the config names the folder "tiny"
     info = json.loads(next(VERSION_1.glob("runs/*/run.json")).read_text())
-    assert config.Job.of(info["config"]).case_id == info["case_id"]
+    assert LaunchSpec.of(info["config"]).case_id == info["case_id"]

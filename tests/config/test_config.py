@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+from dataclasses import dataclass
 
 import pytest
 
@@ -10,13 +11,16 @@ from llm_bench import UsageError, plugin
 from llm_bench.backends.vllm import Vllm
 from llm_bench.backends.vllm.compat import NEWEST, OLDEST, version_warning
 from llm_bench.cli import execute
+from llm_bench.config.choices import SCENARIO, Choice
 from llm_bench.experiment.sweep import compose
 from llm_bench.host import machine
+from llm_bench.launch.spec import LaunchSpec
+from llm_bench.scenarios.batch import Batch
 from tests.helpers import DATA, ROOT, error_of, in_process
 
 
-def jobs(*overrides, name="default", folder=None):
-    return compose(name, folder, overrides, multirun=True).jobs
+def launches(*overrides, name="default", folder=None):
+    return compose(name, folder, overrides, multirun=True).launches
 
 
 @pytest.mark.parametrize(
@@ -70,7 +74,7 @@ def test_a_config_error_imports_no_engine_and_no_pandas():
 def test_a_hidden_config_is_refused(tmp_path):
     (tmp_path / "quickstart.yaml").write_text("repeat: 1\n")
     with pytest.raises(UsageError, match="hidden by the packaged"):
-        jobs(name="quickstart", folder=tmp_path)
+        launches(name="quickstart", folder=tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -80,9 +84,9 @@ def test_a_users_config_needs_only_what_it_changes(tmp_path, defaults):
     (tmp_path / "mine.yaml").write_text(
         defaults + "backend: {model: org/name, engine_args: {compilation_config: {mode: 0}}}\n"
     )
-    (job,) = jobs("scenario.iterations=9", "backend.engine_args.quantization=fp8", name="mine", folder=tmp_path)
-    assert job.config["backend"]["engine_args"] == {"compilation_config": {"mode": 0}, "quantization": "fp8"}
-    assert (job.config["scenario"]["iterations"], job.config["workload"]["input_len"]) == (9, 128)
+    (launch,) = launches("scenario.iterations=9", "backend.engine_args.quantization=fp8", name="mine", folder=tmp_path)
+    assert launch.config["backend"]["engine_args"] == {"compilation_config": {"mode": 0}, "quantization": "fp8"}
+    assert (launch.config["scenario"]["iterations"], launch.config["workload"]["input_len"]) == (9, 128)
 
 
 @pytest.mark.parametrize(
@@ -91,21 +95,22 @@ def test_a_users_config_needs_only_what_it_changes(tmp_path, defaults):
 def test_a_fault_in_a_users_file_is_named(tmp_path, text, words):
     (tmp_path / "mine.yaml").write_text(text)
     with pytest.raises(UsageError, match=words):
-        jobs(name="mine", folder=tmp_path)
+        launches(name="mine", folder=tmp_path)
 
 
 def test_repeats_alternate_between_the_cases():
     order = [
-        (job.config["repeat"], job.label) for job in jobs("backend.serving_mode=offline,online", "repeat=range(2)")
+        (launch.config["repeat"], launch.label)
+        for launch in launches("backend.serving_mode=offline,online", "repeat=range(2)")
     ]
     assert order == [(0, "offline"), (0, "online"), (1, "offline"), (1, "online")]
 
 
 def test_the_packaged_sweeps():
-    assert [job.label for job in jobs(name="quickstart")] == ["offline", "online"]
-    assert [job.label for job in jobs("backend.serving_mode=server", name="quickstart")] == ["server"]
-    assert [job.label for job in jobs(name="modes")] == ["offline", "online", "server"] * 5
-    assert [job.label.removesuffix(" (simulated)") for job in jobs(name="overhead")] == [
+    assert [launch.label for launch in launches(name="quickstart")] == ["offline", "online"]
+    assert [launch.label for launch in launches("backend.serving_mode=server", name="quickstart")] == ["server"]
+    assert [launch.label for launch in launches(name="modes")] == ["offline", "online", "server"] * 5
+    assert [launch.label.removesuffix(" (simulated)") for launch in launches(name="overhead")] == [
         "offline",
         "offline inline",
         "online",
@@ -115,7 +120,7 @@ def test_the_packaged_sweeps():
 
 def test_a_case_leaves_out_repeats_paths_and_ports(tmp_path, model):
     def case(*overrides):
-        return jobs(
+        return launches(
             "backend=openai",
             "workload=file",
             f"workload.path={DATA}/workloads/prompts.jsonl",
@@ -135,9 +140,23 @@ def test_a_case_leaves_out_repeats_paths_and_ports(tmp_path, model):
     )
 
 
+def test_a_changed_default_gives_the_work_a_new_id_and_the_old_value_keeps_its_own(monkeypatch):
+    released = LaunchSpec.of({}).case_id
+
+    @dataclass
+    class Later(Batch):
+        iterations: int = 50
+
+    monkeypatch.setitem(SCENARIO.choices, "batch", Choice("batch", Later))
+    monkeypatch.setattr(sys.modules[__name__], "Later", Later, raising=False)
+    assert LaunchSpec.of({}).config["scenario"]["iterations"] == 50
+    assert LaunchSpec.of({}).case_id != released
+    assert LaunchSpec.of({"scenario": {"iterations": 5}}).case_id == released
+
+
 def test_any_model_name_gives_a_safe_folder():
-    (job,) = jobs(f"backend.model=org/{'x' * 400}", "backend.name='../up one'")
-    assert len(job.run_id) < 100 and job.run_id.replace("-", "").replace("_", "").isalnum()
+    (launch,) = launches(f"backend.model=org/{'x' * 400}", "backend.name='../up one'")
+    assert len(launch.run_id) < 100 and launch.run_id.replace("-", "").replace("_", "").isalnum()
 
 
 def test_the_printed_config_has_no_secret(capsys):
@@ -153,8 +172,8 @@ def test_other_weights_are_the_same_case_with_another_fingerprint(model, tmp_pat
     found = []
     for name in "ab":
         (shutil.copytree(model, tmp_path / name) / "model.safetensors").write_text(name)
-        found += jobs(f"backend.model={tmp_path / name}")
-    assert found[0].case_id == found[1].case_id and found[0].weights != found[1].weights
+        found += launches(f"backend.model={tmp_path / name}")
+    assert found[0].case_id == found[1].case_id and found[0].identity.weights != found[1].identity.weights
 
 
 @pytest.mark.parametrize(

@@ -79,7 +79,7 @@ def test_a_folder_that_cannot_be_ours_is_refused_before_anything_runs(tmp_path):
             sweep(output_dir)
     assert snapshot(tmp_path) == {tmp_path / "summary.csv": b"mine"}
     with (
-        folder.claim(tmp_path / "busy", compose("default", None, [], False).jobs),
+        folder.claim(tmp_path / "busy", compose("default", None, [], False).launches),
         pytest.raises(UsageError, match="another llm-bench command"),
     ):
         sweep(tmp_path / "busy")

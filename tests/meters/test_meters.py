@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import llm_bench
+from llm_bench.config.meters import Meters
 from llm_bench.meters.cpu import CpuEnergy
-from llm_bench.meters.options import Meters
 from llm_bench.meters.sampler import Sampler
 from tests.helpers import COMMAND, ROOT, cli, figure, found, need_program, own, rows, wait_for
 

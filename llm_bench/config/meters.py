@@ -21,15 +21,16 @@ class Meters:
     idle_s: NonNegative = 1.1
     rapl_dir: Text = "/sys/class/powercap/intel-rapl/subsystem"
     country: Text | None = None
-    grid_intensity: NonNegative | None = None  # grams of CO2e a kWh
+    grid_intensity: NonNegative | None = None  # grams of CO2e per kWh
     price_per_kwh: NonNegative | None = None
 
     def __post_init__(self) -> None:
         if self.country and self.grid_intensity is not None:
             raise UsageError("set meters.country or meters.grid_intensity, not both")
-        self.intensity()
+        self.intensity()  # refuses an unknown country
 
     def intensity(self) -> float | None:
+        """Grams of CO2e per kWh, as given or looked up for the country."""
         if self.country is None:
             return self.grid_intensity
         from codecarbon.input import DataSource

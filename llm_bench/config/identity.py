@@ -1,0 +1,125 @@
+"""The ids of a config: `case_id` for what is measured, and `variant_id` for that and where it runs.
+
+Stored results are joined and resumed by these ids, so a config must get the same ones in every release.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from llm_bench.config.choices import GROUPS, Group
+from llm_bench.config.options import flatten
+from llm_bench.config.secrets import is_secret
+
+# A key with one of these names means the same under any backend, scenario or workload, a user's own included.
+# Where a case runs is no part of what it measures.
+_PLACES = ("backend.python", "backend.base_url", "backend.api_key_env")
+# Nor is how it is watched.
+_WATCHING = ("scenario.timeout_s", "scenario.max_failure_rate", "scenario.profile")
+# Files and model folders count by their contents.
+_FILES = (
+    "backend.model",
+    "backend.tokenizer",
+    "backend.engine_args.tokenizer",
+    "workload.path",
+    "scenario.adapters",
+    "scenario.checkpoint",
+)
+_TAIL_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Identity:
+    case: dict[str, Any]  # the keys that `case_id` is the hash of
+    weights: str | None  # a fingerprint of the weights in local folders
+    variant_id: str
+
+    @property
+    def case_id(self) -> str:
+        return digest(self.case)
+
+
+def digest(value: Any, length: int = 12) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:length]
+
+
+@functools.cache
+def _frozen_defaults() -> dict[str, dict[str, Any]]:
+    return yaml.safe_load(Path(__file__).with_name("frozen_defaults.yaml").read_text(encoding="utf-8"))
+
+
+def _unlike(keys: Mapping[str, Any], frozen: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in keys.items() if value != frozen.get(key)}
+
+
+def _chosen_keys(group: Group, node: Mapping[str, Any]) -> dict[str, Any]:
+    """The keys of one group that differ from their frozen defaults. Its name always counts."""
+    frozen = {}
+    if choice := group.with_target(node["_target_"]):
+        frozen = {"_target_": choice.target, **_frozen_defaults()[group.name].get(choice.name, {})}
+    chosen = flatten(_unlike(flatten(node), frozen), prefix=f"{group.name}.")
+    return {key: value for key, value in chosen.items() if key not in _WATCHING and not is_secret(key, value)}
+
+
+def _contents(value: Any) -> Any:
+    """Stands for a file or model folder wherever it lies. A hub id stands for itself."""
+    if isinstance(value, list):
+        return [_contents(item) for item in value]
+    path = Path(str(value)).expanduser()
+    with contextlib.suppress(OSError):  # the launch names the cause
+        if path.is_file():
+            with path.open("rb") as file:
+                return hashlib.file_digest(file, "sha256").hexdigest()[:12]
+        if path.is_dir():
+            return [_contents(file) for file in (path / "config.json", path / "adapter_config.json") if file.exists()]
+    return value
+
+
+def _size_and_tail(path: Path) -> tuple[int, str]:
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        file.seek(max(0, size - _TAIL_BYTES))
+        return size, hashlib.sha256(file.read()).hexdigest()
+
+
+def _weights(flat: Mapping[str, Any]) -> str | None:
+    """Whole files would take minutes to hash, so each counts by its size and its last mebibyte."""
+    names = [flat.get("scenario.checkpoint"), *(flat.get("scenario.adapters") or [])]
+    if not flat.get("backend.no_weights"):
+        names.append(flat.get("backend.model"))
+    marks = []
+    for name in filter(None, names):
+        folder = Path(str(name)).expanduser()
+        with contextlib.suppress(OSError):
+            for path in sorted([*folder.glob("*.safetensors"), *folder.glob("*.bin")]):
+                marks.append(_size_and_tail(path))
+    return digest(marks) if marks else None
+
+
+def _watching(flat: Mapping[str, Any], swept: Sequence[str]) -> dict[str, Any]:
+    """Keys that are no part of the case, but must tell two launches of one experiment apart."""
+    keys = {key: flat[key] for key in swept if key in flat and (key in _WATCHING or key.startswith("limits."))}
+    if flat.get("scenario.profile"):
+        keys["profile"] = True
+    return keys
+
+
+def identify(config: Mapping[str, Any], swept: Sequence[str]) -> Identity:
+    """`config` is validated, and its secrets are masked."""
+    flat = flatten(config)
+    chosen: dict[str, Any] = {}
+    for group in GROUPS:
+        chosen |= _chosen_keys(group, config[group.name])
+    case = {key: _contents(value) if key in _FILES else value for key, value in chosen.items() if key not in _PLACES}
+    meters = _unlike(config["meters"], _frozen_defaults()["meters"])
+    weights = _weights(flat)
+    return Identity(case, weights, variant_id=digest([chosen, case, meters, _watching(flat, swept), weights]))

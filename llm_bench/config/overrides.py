@@ -1,0 +1,48 @@
+"""Overrides as text: reading the key of one, and writing one from a Python value."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from llm_bench.config.choices import GROUPS
+from llm_bench.config.schema import Root
+
+_PLAIN_TOP_KEYS = {field.name for field in dataclasses.fields(Root)} - {group.name for group in GROUPS}
+
+
+def key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+")
+
+
+def value_of(override: str) -> str:
+    return override.partition("=")[2]
+
+
+def is_for_hydra(override: str) -> bool:
+    """Whether it sets one of Hydra's own keys or groups, such as its launcher."""
+    key = override.partition("=")[0].lstrip("+~")
+    return key == "hydra" or key.startswith(("hydra.", "hydra/"))
+
+
+def lenient(override: str) -> str:
+    """Lets a key be set whether or not the config file lists it. `validate` knows which keys exist."""
+    key = key_of(override)
+    deletes = key.startswith("~") or "=" not in override
+    chooses_group = "/" in key or "@" in key or ("." not in key and key not in _PLAIN_TOP_KEYS)
+    if deletes or chooses_group or is_for_hydra(override):
+        return override
+    return "++" + override.lstrip("+")
+
+
+def spelled(value: Any) -> str:
+    """A value in Hydra's override grammar."""
+    if isinstance(value, Mapping):
+        return "{" + ",".join(f"{key}:{spelled(inner)}" for key, inner in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ",".join(map(spelled, value)) + "]"
+    if isinstance(value, str | Path):
+        return "'" + str(value).replace("'", "\\'") + "'"
+    return "null" if value is None else str(value)

@@ -1,0 +1,104 @@
+"""What one launch is to do: its validated config, its ids, and the names of its case and its folder."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from llm_bench.backends.options import BackendOptions
+from llm_bench.config.choices import BACKEND, SCENARIO, WORKLOAD
+from llm_bench.config.identity import Identity, digest, identify
+from llm_bench.config.meters import Meters
+from llm_bench.config.options import flatten
+from llm_bench.config.schema import validate
+from llm_bench.config.secrets import Redactor
+from llm_bench.scenarios.base import Scenario
+
+
+@dataclass(frozen=True)
+class LaunchSpec:
+    config: dict[str, Any] = field(repr=False)  # may hold secrets
+    public: dict[str, Any]  # the same, with the secrets masked
+    identity: Identity
+    swept: tuple[str, ...]  # the keys that differ between the cases of its experiment
+    import_paths: tuple[str, ...]
+
+    @classmethod
+    def of(cls, keys: Mapping[str, Any], swept: Sequence[str] = (), import_paths: Sequence[str] = ()) -> LaunchSpec:
+        config = validate(keys)
+        public = Redactor(config).tree(config)
+        return cls(config, public, identify(public, swept), tuple(swept), tuple(import_paths))
+
+    @property
+    def case_id(self) -> str:
+        return self.identity.case_id
+
+    @property
+    def variant_id(self) -> str:
+        return self.identity.variant_id
+
+    @property
+    def repeat(self) -> int:
+        return int(self.config["repeat"])
+
+    @property
+    def output_dir(self) -> str | None:
+        return self.config["output_dir"]
+
+    @property
+    def python(self) -> str | None:
+        """Another environment's interpreter, if the child is to run there."""
+        return self.config["backend"].get("python")
+
+    @property
+    def meters(self) -> Meters:
+        return Meters(**self.config["meters"])
+
+    @property
+    def start_limit_s(self) -> float:
+        return float(self.config["limits"]["start_s"])
+
+    @property
+    def stall_limit_s(self) -> float:
+        timeout_s = self.config["scenario"].get("timeout_s", Scenario.timeout_s)
+        return float(self.config["limits"]["stall_s"] or 2 * timeout_s + 30)
+
+    @property
+    def backend_options(self) -> type[BackendOptions]:
+        return BACKEND.options_class(self.config["backend"])
+
+    @property
+    def run_id(self) -> str:
+        """The name of its folder: short and safe, whatever the overrides hold."""
+        backend = self.public["backend"]
+        words = backend["name"], backend.get("serving_mode"), self.public["scenario"]["name"]
+        name = re.sub(r"[^A-Za-z0-9_-]+", "_", "-".join(str(word) for word in words if word))
+        return f"{name[:60].lstrip('-')}-{self.variant_id}-r{self.repeat}"
+
+    @property
+    def label(self) -> str:
+        """The name of its case: the backend's own words, and each swept key that nothing else shows."""
+        shown = {"backend", *(f"backend.{key}" for key in self.backend_options.label_keys), *self._point_keys()}
+        words = [self.backend_options.label(self.public["backend"])]
+        words += [f"{key.rpartition('.')[2]}={self._short_value(key)}" for key in self.swept if key not in shown]
+        return " ".join(words)
+
+    def _point_keys(self) -> list[str]:
+        """The keys that the points show, if both the scenario and the workload describe theirs."""
+        scenario = SCENARIO.options_class(self.config["scenario"]).point_keys
+        workload = WORKLOAD.options_class(self.config["workload"]).point_keys
+        if not (scenario and workload):
+            return []
+        return [f"scenario.{key}" for key in scenario] + [f"workload.{key}" for key in workload]
+
+    def _short_value(self, key: str) -> Any:
+        """A group stands as its name, and a whole dict as its hash."""
+        flat = flatten(self.public)
+        if name := flat.get(f"{key}.name"):
+            return name
+        if key in flat:
+            return flat[key]
+        inner = {name: value for name, value in flat.items() if name.startswith(f"{key}.")}
+        return digest(inner, 6) if inner else None

@@ -1,60 +1,53 @@
-"""Reads workload files as they are published or saved, and detects their format."""
+"""Reads workload files as they are published or saved, and detects their format.
+
+A new format goes in one of three places:
+
+- New names for columns or JSON keys go in `columns.NAMES`. Tables and JSON both take their names from it.
+- A new kind of JSON record gets a branch in `json_records._add_record`, and a function there that adds its row.
+  If it needs a key with a new meaning, that is a member of `columns.Role` and a field of `json_records._Keys`.
+- A new container, beside JSON, tables and plain text, gets a module with a function that reads a `Source` into a
+  `RowsBuilder`, and a branch in `containers.read_container`. `plain_text` is the smallest example.
+"""
 
 from __future__ import annotations
 
 import csv
 import gc
-import re
 import zlib
 from pathlib import Path
 
 from llm_bench.errors import UsageError
-from llm_bench.workloads.formats.objects import read_objects
-from llm_bench.workloads.formats.rows import Rows, TimeUnit
-from llm_bench.workloads.formats.tables import find_header, read_table, refuse_table
-from llm_bench.workloads.formats.text import FileError, Source
+from llm_bench.workloads.formats.builder import RowsBuilder
+from llm_bench.workloads.formats.containers import read_container
+from llm_bench.workloads.formats.errors import FileError
+from llm_bench.workloads.formats.rows import Rows
+from llm_bench.workloads.formats.source import Source
+from llm_bench.workloads.formats.times import TimeUnit
 
-_JSON_START = re.compile(r'\s*(\{\s*"|\[\s*(\{|\[|"|\]\s*$))')
-_NUMBERS = re.compile(r"[\d\s.,;:|+\-\"T/]*[,;|\t][\d\s.,;:|+\-\"T/]*")
+__all__ = ["Rows", "TimeUnit", "read_workload"]
 
 
 def read_workload(path: str | Path, time_unit: TimeUnit | None = None) -> Rows:
     try:
         source = Source(Path(path).expanduser())
-        gc.disable()  # it would walk a million new rows again and again, and find nothing
+        gc.disable()  # The collector would walk a million new rows again and again, and find nothing.
         try:
             return _read(source, time_unit)
         except UnicodeError:
-            return _read(source.as_windows_text(), time_unit)
+            source.fall_back_to_windows_text()
+            return _read(source, time_unit)
         finally:
             gc.enable()
     except FileError as error:
-        raise UsageError(f"{path}{f', line {error.line}' if error.line else ''}: {error}") from None
+        place = f"{path}, line {error.line}" if error.line else path
+        raise UsageError(f"{place}: {error}") from None
     except (OSError, EOFError, zlib.error, csv.Error, UnicodeError) as error:
-        raise UsageError(f"{path}: cannot be read: {getattr(error, 'strerror', None) or error}") from None
+        cause = getattr(error, "strerror", None) or error
+        raise UsageError(f"{path}: cannot be read: {cause}") from None
 
 
 def _read(source: Source, time_unit: TimeUnit | None) -> Rows:
-    rows, head = Rows(), source.head()
-    rows.notes += source.notes
-    table_name = source.suffix in (".csv", ".tsv")
-    if _JSON_START.match(head):
-        read_objects(source, rows)
-    elif header := find_header(head, table_name):
-        read_table(source, header, rows)
-    elif source.suffix in (".json", ".jsonl", ".ndjson"):
-        read_objects(source, rows)
-    elif head.strip() and (table_name or _looks_like_numbers(head)):
-        refuse_table(head)
-    else:
-        rows.format = "plain text"
-        for number, line in enumerate(source.lines(), 1):
-            if line.strip():
-                rows.add(number, content=line.rstrip("\r\n"))
-    return rows.finished(time_unit)
-
-
-def _looks_like_numbers(head: str) -> bool:
-    """A table whose header is unknown must not pass for prompts."""
-    lines = [line for line in head.splitlines() if line.strip()][:20]
-    return 2 * sum(bool(_NUMBERS.fullmatch(line)) for line in lines) >= len(lines)
+    rows = RowsBuilder()
+    rows.notes.extend(source.notes)
+    read_container(source, rows)
+    return rows.build(time_unit)

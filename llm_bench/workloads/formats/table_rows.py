@@ -1,0 +1,114 @@
+"""Makes a row of each line below a table's header: a trace's request or a prompt."""
+
+from __future__ import annotations
+
+import itertools
+import re
+
+from llm_bench.workloads.formats.builder import RowsBuilder
+from llm_bench.workloads.formats.columns import Columns, Role, find_columns, is_azure, is_burstgpt
+from llm_bench.workloads.formats.errors import FileError
+from llm_bench.workloads.formats.numbers import parse_block_ids, parse_length
+from llm_bench.workloads.formats.rows import UNKNOWN
+from llm_bench.workloads.formats.source import Source
+from llm_bench.workloads.formats.table_header import Header, cell_reader
+
+# An extra last line. The csv module takes an unclosed quote to run to the end, and then this is inside a cell.
+_END_MARK = "\uffff"
+
+
+def read_table(source: Source, header: Header, rows: RowsBuilder) -> None:
+    columns = find_columns(header.names, header.line)
+    rows.columns = columns
+    rows.comma_is_decimal = header.separator == ";"  # Spreadsheets use semicolons where the comma is taken.
+    rows.name_format(_format_name(columns))
+    unused = [name for name in header.names if name and name not in columns.values()]
+    if unused:
+        rows.notes.append(f"columns not used: {', '.join(unused)}")
+
+    table = _Table(header, columns, rows)
+    below_header = itertools.islice(source.lines(), header.line, None)
+    reader = cell_reader(itertools.chain(below_header, [_END_MARK]), header.separator)
+    last_line = header.line
+    for cells in reader:
+        line = last_line + 1
+        last_line = header.line + reader.line_num  # A quoted cell can span lines.
+        if cells and cells[-1].endswith(_END_MARK):
+            if cells != [_END_MARK]:
+                raise FileError("a quote is opened here and never closed", line)
+            return
+        try:
+            table.add_row(cells, line, spans_lines=last_line > line)
+        except FileError:
+            # Lines that are not rows are rare, so only a line that fails is tested for being one of them.
+            if table.repeats_header(cells):
+                rows.skip(line, "the header repeated")
+            elif cells and cells[0].startswith("#"):
+                rows.skip(line, "a comment")
+            elif not _are_blank(cells):
+                raise
+
+
+def _format_name(columns: Columns) -> str:
+    if is_azure(columns):
+        return "Azure trace"
+    if is_burstgpt(columns):
+        return "BurstGPT trace"
+    return "table"
+
+
+def _are_blank(cells: list[str]) -> bool:
+    return not any(cell.strip() for cell in cells)
+
+
+class _Table:
+    """Takes a row's cells by the places of their columns."""
+
+    def __init__(self, header: Header, columns: Columns, rows: RowsBuilder) -> None:
+        self._header = header
+        self._rows = rows
+        self._names = header.names
+        places = {role: header.names.index(name) for role, name in columns.items()}
+        self._cells_needed = max(places.values()) + 1
+        self._time_at = places.get(Role.TIME)
+        self._input_at = places.get(Role.INPUT)
+        self._output_at = places.get(Role.OUTPUT)
+        self._prompt_at = places.get(Role.PROMPT)
+        self._blocks_at = places.get(Role.BLOCKS)
+
+    def repeats_header(self, cells: list[str]) -> bool:
+        return tuple([cell.strip() for cell in cells]) == self._names
+
+    def add_row(self, cells: list[str], line: int, *, spans_lines: bool) -> None:
+        width = len(self._names)
+        has_extra_cells = len(cells) > width and not _are_blank(cells[width:])
+        if len(cells) < self._cells_needed or has_extra_cells:
+            raise FileError(f"the row has {len(cells)} cell(s), but the header has {width}", line)
+        time = None if self._time_at is None else cells[self._time_at].strip()
+        if self._prompt_at is not None:
+            self._add_prompt(cells, line, time, cells[self._prompt_at])
+            return
+        if spans_lines:
+            self._refuse_swallowed_rows(cells, line)
+        assert self._input_at is not None and self._output_at is not None  # A header without a prompt has both.
+        input_len = parse_length(cells[self._input_at], self._names[self._input_at], line)
+        output_len = parse_length(cells[self._output_at], self._names[self._output_at], line)
+        blocks = None if self._blocks_at is None else parse_block_ids(cells[self._blocks_at], line)
+        self._rows.add(line, time=time, input_len=input_len, output_len=output_len, content=blocks)
+
+    def _add_prompt(self, cells: list[str], line: int, time: str | None, prompt: str) -> None:
+        # Any text passes for a prompt, so these two would not fail as they do in a trace.
+        if not any(cells) or self.repeats_header(cells):
+            raise FileError("not a row", line)
+        output_len = UNKNOWN
+        if self._output_at is not None:
+            output_cell = cells[self._output_at].strip()
+            if output_cell:
+                output_len = parse_length(output_cell, self._names[self._output_at], line)
+        self._rows.add_prompt(line, prompt, time=time, output_len=output_len)
+
+    def _refuse_swallowed_rows(self, cells: list[str], line: int) -> None:
+        """Two stray quotes make one cell of all the rows between them."""
+        row_inside_cell = re.compile(rf"\n.*\d{re.escape(self._header.separator)}\d")
+        if any(row_inside_cell.search(cell) for cell in cells):
+            raise FileError("a quote is opened here and takes in the rows below it", line)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from dataclasses import dataclass, replace
+from typing import Annotated, Literal
 
 import msgspec
 import numpy as np
@@ -17,6 +17,15 @@ from llm_bench.load.backlog import Task
 from llm_bench.records import Reply, Request
 from llm_bench.workloads.base import Shape, Workload
 from llm_bench.workloads.prompts import Prompter, salt
+
+# The longest length that is drawn, in standard deviations above the mean. The uniform distribution ends there.
+_MAX_DEVIATIONS = {"uniform": math.sqrt(3), "normal": 4, "lognormal": 8}
+
+
+@dataclass(frozen=True, slots=True)
+class _TurnLengths:
+    input_len: int  # the new tokens, without the history
+    output_len: int
 
 
 @dataclass
@@ -37,31 +46,32 @@ class Synthetic(Workload):
         if self.distribution != "lognormal" and max(self.input_spread, self.output_spread) > 0.57:
             raise UsageError(f"a {self.distribution} spread above 0.57 gives lengths below 1. Use lognormal.")
         if self.prompt_logprobs is not None:
-            self.output_len = 1  # scoring a sequence generates nothing of interest
+            self.output_len = 1  # Scoring a sequence generates nothing of interest.
 
     @property
     def turns_each(self) -> float:
         return self.turns
 
     def points(self) -> list[Shape]:
-        return [{"input_len": i, "output_len": o} for i in each(self.input_len) for o in each(self.output_len)]
+        pairs = itertools.product(each(self.input_len), each(self.output_len))
+        return [{"input_len": input_len, "output_len": output_len} for input_len, output_len in pairs]
 
     def _longest(self, mean: int, spread: float) -> int:
-        return math.ceil(
-            mean * (1 + spread * {"uniform": math.sqrt(3), "normal": 4, "lognormal": 8}[self.distribution])
-        )
+        return math.ceil(mean * (1 + spread * _MAX_DEVIATIONS[self.distribution]))
 
     def check(self, max_len: int) -> None:
-        prompt = self._longest(max(each(self.input_len)), self.input_spread)
-        output = self._longest(max(each(self.output_len)), self.output_spread)
-        if (total := (prompt + output) * self.turns) > max_len:
+        input_len = self._longest(max(each(self.input_len)), self.input_spread)
+        output_len = self._longest(max(each(self.output_len)), self.output_spread)
+        total_len = (input_len + output_len) * self.turns
+        if total_len > max_len:
             turns = f" in each of {self.turns} turns" if self.turns > 1 else ""
             raise RunError(
-                f"up to {prompt} input and {output} output tokens{turns} make {total}, beyond the model's limit of "
-                f"{max_len}. Lower workload.input_len or workload.output_len, or raise the engine's max_model_len."
+                f"up to {input_len} input and {output_len} output tokens{turns} make {total_len}, beyond the model's "
+                f"limit of {max_len}. Lower workload.input_len or workload.output_len, or raise the engine's "
+                "max_model_len."
             )
 
-    def _length(self, rng: np.random.Generator, mean: int, spread: float) -> int:
+    def _draw_length(self, rng: np.random.Generator, mean: int, spread: float) -> int:
         if not spread:
             return mean
         if self.distribution == "uniform":
@@ -69,42 +79,66 @@ class Synthetic(Workload):
         elif self.distribution == "normal":
             factor = rng.normal(1, spread)
         else:
+            # These parameters give the factor a mean of 1 and a standard deviation of `spread`.
             variance = math.log1p(spread**2)
             factor = rng.lognormal(-variance / 2, math.sqrt(variance))
-        return min(max(1, round(mean * factor)), self._longest(mean, spread))
+        length = max(1, round(mean * factor))
+        return min(length, self._longest(mean, spread))
+
+    def _draw_turn(self, rng: np.random.Generator, shape: Shape) -> _TurnLengths:
+        return _TurnLengths(
+            input_len=self._draw_length(rng, shape["input_len"], self.input_spread),
+            output_len=self._draw_length(rng, shape["output_len"], self.output_spread),
+        )
 
     def tasks(self, prompter: Prompter, shape: Shape, seed: int, draw: int = 0) -> Iterator[Task]:
-        rng, sampling = np.random.default_rng([self.seed or 0, draw]), self.sampling
-        sent = [0] * self.num_prefixes  # how much of each prefix earlier requests have carried
-
-        def turn(index: int, prompt: Any, planned: int | None, size: int | None, left: list[tuple[int, int]]) -> Task:
-            def follow(reply: Reply) -> Task:
-                units = prompter.draw(salt(seed, len(left)), [index], left[1][0])
-                longer = prompter.continued(prompt, reply, units)
-                # Text is tokenised again by the server, which may join or split the reply's tokens.
-                known = len(longer) if prompter.form == "ids" else None
-                task = turn(index, longer, known and known - len(units), known, left[1:])
-                task.due_s = self.think_s
-                return task
-
-            more = len(left) > 1
-            conversation = index if self.turns > 1 else None
-            request = Request(prompt, left[0][1], size, sampling, planned, None, conversation, keep_output=more)
-            return Task(request, then=follow if more else None)
-
+        rng = np.random.default_rng([self.seed or 0, draw])
+        sampling = self.sampling
+        sent_lens = [0] * self.num_prefixes  # how much of each prefix earlier requests have carried
         for index in itertools.count():
-            lengths = [
-                (
-                    self._length(rng, shape["input_len"], self.input_spread),
-                    self._length(rng, shape["output_len"], self.output_spread),
-                )
-                for _ in range(self.turns)
-            ]
-            size, group = lengths[0][0], index % self.num_prefixes
-            shared = min(round(size * self.prefix_hit_rate), size - 1)
-            units = prompter.draw(seed, [index], size - shared)
-            if shared:
-                units = prompter.draw(seed, [-1 - group], shared) + units
-            planned, sent[group] = min(shared, sent[group]), max(shared, sent[group])
-            exact = prompter.exact
-            yield turn(index, prompter.from_units(units), planned if exact else None, size if exact else None, lengths)
+            first, *follow_ups = [self._draw_turn(rng, shape) for _ in range(self.turns)]
+            prefix = index % self.num_prefixes
+            prefix_len = min(round(first.input_len * self.prefix_hit_rate), first.input_len - 1)
+            units = prompter.draw(seed, streams=[index], length=first.input_len - prefix_len)
+            if prefix_len:
+                # Prefixes take the negative streams, which no request has.
+                units = prompter.draw(seed, streams=[-1 - prefix], length=prefix_len) + units
+            cached_len = min(prefix_len, sent_lens[prefix])
+            sent_lens[prefix] = max(prefix_len, sent_lens[prefix])
+            request = Request(
+                prompt=prompter.from_units(units),
+                output_len=first.output_len,
+                input_len=first.input_len if prompter.exact else None,
+                sampling=sampling,
+                planned_cached=cached_len if prompter.exact else None,
+                conversation=index if follow_ups else None,
+                keep_output=bool(follow_ups),
+            )
+            yield self._turn_task(prompter, request, follow_ups, seed=seed, stream=index)
+
+    def _turn_task(
+        self, prompter: Prompter, request: Request, follow_ups: list[_TurnLengths], *, seed: int, stream: int
+    ) -> Task:
+        if not follow_ups:
+            return Task(request)
+
+        def follow(reply: Reply) -> Task:
+            turn, *later = follow_ups
+            turn_seed = salt(seed, len(follow_ups) + 1)  # The number of turns left tells the turns apart.
+            units = prompter.draw(turn_seed, streams=[stream], length=turn.input_len)
+            prompt = prompter.continued(request.prompt, reply, units)
+            # Text is tokenised again by the server, which may join or split the reply's tokens.
+            countable = prompter.form == "ids"
+            next_request = replace(
+                request,
+                prompt=prompt,
+                output_len=turn.output_len,
+                input_len=len(prompt) if countable else None,
+                planned_cached=len(prompt) - len(units) if countable else None,
+                keep_output=bool(later),
+            )
+            task = self._turn_task(prompter, next_request, later, seed=seed, stream=stream)
+            task.due_s = self.think_s
+            return task
+
+        return Task(request, then=follow)

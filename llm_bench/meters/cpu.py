@@ -14,7 +14,8 @@ from typing import Any
 from llm_bench.records import Reading, now
 
 _JOULES_PER_KWH = 3.6e6
-_ESTIMATE_S = 0.25  # the model is the dearest meter, and the load that it reads comes in ticks of 10 ms
+# The estimate costs more than any other meter, and the load that it reads comes in ticks of 10 ms.
+_ESTIMATE_INTERVAL_S = 0.25
 
 
 def _quiet() -> None:
@@ -30,7 +31,9 @@ def _processor() -> tuple[str, float | None]:
     from codecarbon.core.util import count_physical_cpus
 
     found = TDP()
-    return found.model, found.tdp and found.tdp * count_physical_cpus()
+    if not found.tdp:
+        return found.model, None
+    return found.model, found.tdp * count_physical_cpus()
 
 
 def open_rapl(folder: str) -> tuple[Any, str]:
@@ -50,44 +53,58 @@ def open_rapl(folder: str) -> tuple[Any, str]:
     return rapl, ""
 
 
-class CpuEnergy:
-    def __init__(self, rapl_dir: str) -> None:
-        self._rapl, self._note = open_rapl(rapl_dir)
-        from codecarbon.core.units import Time
-        from codecarbon.external.hardware import CPU
+def _open_estimator(why_no_rapl: str) -> Any:
+    """codecarbon's model of the CPU's power, from its rating and its load."""
+    from codecarbon.external.hardware import CPU
 
-        self._seconds = Time.from_seconds
+    name, rated_w = _processor()
+    if not rated_w:
+        raise ValueError(f"{why_no_rapl}, and codecarbon has no power rating for {name}")
+    estimator = CPU(output_dir=".", mode="cpu_load", model=name, tdp=rated_w)
+    estimator.start()
+    return estimator
+
+
+class CpuEnergy:
+    """Read from the RAPL counters where they are open, and estimated elsewhere."""
+
+    def __init__(self, rapl_dir: str) -> None:
+        self._rapl, self._why_no_rapl = open_rapl(rapl_dir)
         if not self._rapl:
-            model, watts = _processor()
-            if not watts:
-                raise ValueError(f"{self._note}, and codecarbon has no power rating for {model}")
-            self._model = CPU(output_dir=".", mode="cpu_load", model=model, tdp=watts)
-            self._model.start()
-        self._energy_j, self._time = 0.0, now()
-        self.due = 0.0
+            self._estimator = _open_estimator(self._why_no_rapl)
+        self._energy_j = 0.0
+        self._last_time = now()
+        self.due = 0.0  # Until this time, a call gives no reading.
 
     def __call__(self) -> Iterator[Reading]:
-        if now() < self.due:
+        time = now()
+        if time < self.due:
             return
-        time, note, self._note = now(), self._note, ""
-        passed_s, self._time = time - self._time, time
-        if not self._rapl:
-            self.due = time + _ESTIMATE_S
-            self._energy_j += self._model.total_power().W * passed_s
-            yield Reading(time, "cpu_energy", round(self._energy_j, 4), "estimated", note=note)
-            return
-        details = self._rapl.get_cpu_details(self._seconds(passed_s))
+        passed_s = time - self._last_time
+        self._last_time = time
+        if self._rapl:
+            yield from self._read_counters(time, passed_s)
+        else:
+            yield self._estimate(time, passed_s)
+
+    def _estimate(self, time: float, passed_s: float) -> Reading:
+        note = self._why_no_rapl
+        self._why_no_rapl = ""  # Only the first reading says it.
+        self.due = time + _ESTIMATE_INTERVAL_S
+        self._energy_j += self._estimator.total_power().W * passed_s
+        return Reading(time, "cpu_energy", round(self._energy_j, 4), method="estimated", note=note)
+
+    def _read_counters(self, time: float, passed_s: float) -> Iterator[Reading]:
+        from codecarbon.core.units import Time
+
+        details = self._rapl.get_cpu_details(Time.from_seconds(passed_s))
         # codecarbon counts an interval that it could not read as zero.
         if not details or any(file.sample_skipped for file in self._rapl._rapl_files):
-            yield Reading(
-                time,
-                "cpu_energy",
-                None,
-                "rapl",
-                note="a RAPL counter could not be read, or wrapped at an unknown limit",
-            )
-        self._energy_j += _JOULES_PER_KWH * sum(kwh for name, kwh in details.items() if "Energy Delta" in name)
-        yield Reading(time, "cpu_energy", round(self._energy_j, 4), "rapl")
+            note = "a RAPL counter could not be read, or wrapped at an unknown limit"
+            yield Reading(time, "cpu_energy", value=None, method="rapl", note=note)
+        used_kwh = sum(value for name, value in details.items() if "Energy Delta" in name)
+        self._energy_j += _JOULES_PER_KWH * used_kwh
+        yield Reading(time, "cpu_energy", round(self._energy_j, 4), method="rapl")
 
 
 class RamEnergy:
@@ -97,8 +114,10 @@ class RamEnergy:
         _quiet()
         from codecarbon.external.ram import RAM
 
-        self._watts, self._since = RAM(tracking_mode="machine").total_power().W, now()
+        self._power_w = RAM(tracking_mode="machine").total_power().W
+        self._since = now()
 
     def __call__(self) -> Iterator[Reading]:
         time = now()
-        yield Reading(time, "ram_energy", round(self._watts * (time - self._since), 4), "estimated")
+        energy_j = self._power_w * (time - self._since)
+        yield Reading(time, "ram_energy", round(energy_j, 4), method="estimated")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence, Set
+from dataclasses import dataclass
 from typing import Any
 
 import pynvml
@@ -15,47 +16,55 @@ from llm_bench.records import Reading, now
 THROTTLES = {0x4: "power cap", 0x8: "hardware slowdown", 0x20: "temperature", 0x40: "temperature", 0x80: "power brake"}
 
 
+@dataclass(frozen=True)
+class _Sample:
+    time: float
+    value: float  # joules from a GPU that has an energy counter, and watts from one that has none
+
+
 class Gpu:
     def __init__(self, index: int) -> None:
-        self.index, self.handle = index, pynvml.nvmlDeviceGetHandleByIndex(index)
+        self.index = index
+        self.handle = pynvml.nvmlDeviceGetHandleByIndex(index)
         self.uuid: str = pynvml.nvmlDeviceGetUUID(self.handle)
         self.name: str = _optional(pynvml.nvmlDeviceGetName, self.handle) or "unknown"
         self.has_counter = _optional(pynvml.nvmlDeviceGetTotalEnergyConsumption, self.handle) is not None
-        self._earlier = {process.pid for process in self.processes() or ()}
-        self._throttles = next(
-            (
-                query
-                for query in (
-                    pynvml.nvmlDeviceGetCurrentClocksEventReasons,
-                    pynvml.nvmlDeviceGetCurrentClocksThrottleReasons,
-                )
-                if _optional(query, self.handle) is not None
-            ),
-            None,
-        )
+        self._pids_before_engine = {process.pid for process in self.processes() or ()}
+        self._throttle_query = _find_throttle_query(self.handle)
         self._energy_j = 0.0
-        self._last: tuple[float, float] | None = None
+        self._last_sample: _Sample | None = None
 
     def processes(self) -> list[Any] | None:
         return _optional(pynvml.nvmlDeviceGetComputeRunningProcesses, self.handle)
 
     def _reading(self, meter: str, value: float | None, note: str = "") -> Reading:
-        return Reading(now(), meter, value, "nvml", str(self.index), note)
+        return Reading(now(), meter, value, method="nvml", device=str(self.index), note=note)
+
+    def _sample(self) -> _Sample:
+        query = pynvml.nvmlDeviceGetTotalEnergyConsumption if self.has_counter else pynvml.nvmlDeviceGetPowerUsage
+        value = query(self.handle) / 1000  # NVML gives millijoules and milliwatts.
+        return _Sample(time=now(), value=value)
 
     def energy(self) -> Iterator[Reading]:
-        last, self._last = self._last, None
+        last = self._last_sample
         try:
-            query = pynvml.nvmlDeviceGetTotalEnergyConsumption if self.has_counter else pynvml.nvmlDeviceGetPowerUsage
-            value, time = query(self.handle) / 1000, now()
+            sample = self._sample()
         except pynvml.NVMLError as error:
+            self._last_sample = None
             yield self._reading("gpu_energy", None, f"NVML gives no energy or power: {error}")
             return
-        self._last = time, value
-        if last and self.has_counter and value < last[1]:
+        self._last_sample = sample
+        note = ""
+        if last is None:
+            if not self.has_counter:
+                note = "integrated from power, since the GPU has no energy counter"
+        elif not self.has_counter:
+            mean_power_w = (sample.value + last.value) / 2
+            self._energy_j += mean_power_w * (sample.time - last.time)
+        elif sample.value < last.value:
             yield self._reading("gpu_energy", None, "the GPU's energy counter wrapped or was reset")
-        elif last:
-            self._energy_j += value - last[1] if self.has_counter else (value + last[1]) / 2 * (time - last[0])
-        note = "" if last or self.has_counter else "integrated from power, since the GPU has no energy counter"
+        else:
+            self._energy_j += sample.value - last.value
         yield self._reading("gpu_energy", round(self._energy_j, 4), note)
 
     def memory(self) -> Iterator[Reading]:
@@ -65,23 +74,43 @@ class Gpu:
             yield self._reading("gpu_memory", None, f"NVML gives no memory figure: {error}")
 
     def company(self, tree: Set[int] | None, memory: bool) -> Iterator[Reading]:
-        """The engine's own memory, and what disturbs it. `tree` is None for a remote engine."""
-        if self._throttles and (reasons := (_optional(self._throttles, self.handle) or 0) & sum(THROTTLES)):
-            names = sorted({name for bit, name in THROTTLES.items() if reasons & bit})
-            yield self._reading("gpu_throttled", 1, ", ".join(names))
+        """The engine's own memory, and what disturbs it. `tree` is the engine's pids, or None for a remote engine."""
+        throttles = self._throttles()
+        if throttles:
+            yield self._reading("gpu_throttled", 1, ", ".join(throttles))
         if tree is None:
             return
         listed = self.processes() or []
-        own = [process.usedGpuMemory for process in listed if process.pid in tree]
-        if memory and own and None not in own:
-            yield self._reading("gpu_process_memory", sum(own))
-        elif memory:
-            yield self._reading(
-                "gpu_process_memory", None, "NVML does not show the engine's processes, as in a container"
-            )
-        # Where ids are hidden, only a process that was there before the engine is known to be another's.
-        if others := [p for p in listed if p.pid not in tree and (own or p.pid in self._earlier)]:
+        own = [process for process in listed if process.pid in tree]
+        if memory:
+            yield self._process_memory(own)
+        others = [process for process in listed if process.pid not in tree]
+        if not own:
+            # Where ids are hidden, only a process that was there before the engine is known to be another's.
+            others = [process for process in others if process.pid in self._pids_before_engine]
+        if others:
             yield self._reading("gpu_other_processes", len(others))
+
+    def _throttles(self) -> list[str]:
+        if self._throttle_query is None:
+            return []
+        bits = _optional(self._throttle_query, self.handle) or 0
+        return sorted({name for bit, name in THROTTLES.items() if bits & bit})
+
+    def _process_memory(self, own: list[Any]) -> Reading:
+        used_bytes = [process.usedGpuMemory for process in own]
+        if not used_bytes or None in used_bytes:
+            note = "NVML does not show the engine's processes, as in a container"
+            return self._reading("gpu_process_memory", None, note)
+        return self._reading("gpu_process_memory", sum(used_bytes))
+
+
+def _find_throttle_query(handle: Any) -> Callable[[Any], int] | None:
+    """NVML has renamed this query, and an older driver has only the second name."""
+    for query in (pynvml.nvmlDeviceGetCurrentClocksEventReasons, pynvml.nvmlDeviceGetCurrentClocksThrottleReasons):
+        if _optional(query, handle) is not None:
+            return query
+    return None
 
 
 def _optional(query: Callable[..., Any], *args: Any) -> Any:
@@ -102,7 +131,9 @@ def find_gpus() -> tuple[list[Gpu], str]:
     for index in range(count):
         with contextlib.suppress(pynvml.NVMLError):  # a card that this container may not open
             gpus.append(Gpu(index))
-    return gpus, "" if gpus else "no NVIDIA GPU"
+    if not gpus:
+        return [], "no NVIDIA GPU"
+    return gpus, ""
 
 
 def driver_version() -> str | None:
@@ -111,11 +142,16 @@ def driver_version() -> str | None:
 
 def named(gpus: Sequence[Gpu], names: Sequence[int | str]) -> list[Gpu]:
     """The GPUs with these NVML indices, UUIDs or beginnings of UUIDs."""
-    chosen = {}
+    chosen: list[Gpu] = []
     for name in map(str, names):
-        matches = [gpu for gpu in gpus if (str(gpu.index) == name if name.isdigit() else gpu.uuid.startswith(name))]
+        if name.isdigit():
+            matches = [gpu for gpu in gpus if str(gpu.index) == name]
+        else:
+            matches = [gpu for gpu in gpus if gpu.uuid.startswith(name)]
         if len(matches) != 1:
             known = ", ".join(f"{gpu.index} ({gpu.uuid})" for gpu in gpus) or "none"
             raise UsageError(f"meters.gpus names {name}, which is not one of this machine's GPUs: {known}")
-        chosen[matches[0].index] = matches[0]
-    return list(chosen.values())
+        (match,) = matches
+        if match not in chosen:
+            chosen.append(match)
+    return chosen

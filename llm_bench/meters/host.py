@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
 from llm_bench.records import Reading, now
 
-_RESCAN_S = 1.0  # finding the tree reads all of /proc
+_RESCAN_S = 1.0  # Finding the tree reads all of /proc.
 
 
 def _newest_pid() -> bytes | None:
@@ -22,43 +23,71 @@ def _newest_pid() -> bytes | None:
         return None
 
 
+@dataclass(frozen=True)
+class _CpuTimes:
+    machine_s: float  # of all processes but this one
+    engine_s: dict[int, float]  # by pid
+
+
 class Tree:
     def __init__(self, pid: int) -> None:
         self._root = psutil.Process(pid)
         self.processes = {pid: self._root}
-        self._scanned = -_RESCAN_S
-        self._newest: bytes | None = None
-        self._cpu: tuple[float, dict[int, float]] | None = None
+        self._last_scan_time = -_RESCAN_S
+        self._last_newest_pid: bytes | None = None
+        self._last_cpu: _CpuTimes | None = None
 
     def rescan(self, force: bool = False) -> Iterator[Reading]:
-        time, passed_s = now(), now() - self._scanned
+        """Finds the engine's processes, and reads how many cores all others have used since the last scan."""
+        time = now()
+        passed_s = time - self._last_scan_time
         if passed_s < _RESCAN_S and not force:
             return
-        self._scanned, own = time, {}
-        newest, self._newest = self._newest, _newest_pid()
+        self._last_scan_time = time
+        self._find_processes(force)
+        before = self._last_cpu
+        after = self._cpu_times()
+        self._last_cpu = after
+        if before is None or passed_s < _RESCAN_S / 2:
+            return
+        # The time of a process that has ended is lost, and would pass for another's.
+        if any(pid not in after.engine_s for pid in before.engine_s):
+            return
+        engine_s = sum(after.engine_s.values()) - sum(before.engine_s.values())
+        others_s = after.machine_s - before.machine_s - engine_s
+        cores = max(0.0, others_s / passed_s)
+        yield Reading(time, "other_cpu", round(cores, 3), method="os")
+
+    def _find_processes(self, force: bool) -> None:
+        newest_pid = _newest_pid()
+        none_started = newest_pid is not None and newest_pid == self._last_newest_pid
+        self._last_newest_pid = newest_pid
+        if none_started and not force:
+            return
         with contextlib.suppress(psutil.Error):
-            if force or newest is None or newest != self._newest:
-                self.processes = {
-                    process.pid: process for process in (self._root, *self._root.children(recursive=True))
-                }
+            found = [self._root, *self._root.children(recursive=True)]
+            self.processes = {process.pid: process for process in found}
+
+    def _cpu_times(self) -> _CpuTimes:
+        engine_s = {}
         for pid, process in self.processes.items():
             with contextlib.suppress(psutil.Error):
-                own[pid] = sum(process.cpu_times()[:2])
-        times = psutil.cpu_times()
-        busy_s = sum(getattr(times, kind, 0) for kind in ("user", "nice", "system", "steal")) - sum(os.times()[:2])
-        before, self._cpu = self._cpu, (busy_s, own)
-        # The time of a process that has ended is lost, and would pass for another's.
-        if before and passed_s >= _RESCAN_S / 2 and before[1].keys() <= own.keys():
-            others_s = busy_s - before[0] - (sum(own.values()) - sum(before[1].values()))
-            yield Reading(time, "other_cpu", round(max(0.0, others_s / passed_s), 3), "os")
+                times = process.cpu_times()
+                engine_s[pid] = times.user + times.system
+        machine = psutil.cpu_times()
+        busy_s = sum(getattr(machine, kind, 0) for kind in ("user", "nice", "system", "steal"))
+        own = os.times()
+        return _CpuTimes(machine_s=busy_s - (own.user + own.system), engine_s=engine_s)
 
     def memory(self) -> Iterator[Reading]:
         """Each process's private pages, and the shared ones once: the processes map the same libraries."""
-        private = shared = 0
+        private_bytes = 0
+        most_shared_bytes = 0
         for process in self.processes.values():
             with contextlib.suppress(psutil.Error):
                 info = process.memory_info()
-                mapped = getattr(info, "shared", 0)
-                private, shared = private + info.rss - mapped, max(shared, mapped)
-        if private:
-            yield Reading(now(), "host_memory", private + shared, "rss")
+                shared_bytes = getattr(info, "shared", 0)
+                private_bytes += info.rss - shared_bytes
+                most_shared_bytes = max(most_shared_bytes, shared_bytes)
+        if private_bytes:
+            yield Reading(now(), "host_memory", private_bytes + most_shared_bytes, method="rss")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,13 @@ _SMALL_FILES = (
     "chat_template.jinja",
 )
 _SMALL_PATTERNS = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
-_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+# In order of preference. Each is all the weights, or an index of their shards.
+_WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
 
 
 class RefusedConversation(UsageError):
@@ -36,45 +43,82 @@ def fetch(name: str, *, weights: bool = False, revision: str | None = None, toke
         return path.resolve()
     if name.startswith(("/", ".", "~")) or name.count("/") > 1:
         raise RunError(f"the model folder {name} does not exist. Give a folder or a hub id such as org/name.")
-    import huggingface_hub as hub
-
-    def download(file: str, **options: Any) -> Path:
-        return Path(hub.hf_hub_download(name, file, revision=revision, token=token, **options))
-
-    with contextlib.suppress(OSError, ValueError):
-        folder = download("config.json", local_files_only=True).parent
-        if _has_tokenizer(folder) and (not weights or _has_weights(folder)):
-            return folder
-    try:
-        folder = download("config.json").parent
-    except hub.errors.GatedRepoError:
-        raise RunError(f"the model {name} is gated. Accept its terms on the hub, then set HF_TOKEN.") from None
-    except (OSError, ValueError, hub.errors.HfHubHTTPError) as error:
-        raise RunError(
-            f"the model {name} was not found as a folder, in the cache or on the hub ({type(error).__name__}). "
-            "Check the name and the network; a private or gated model needs HF_TOKEN."
-        ) from None
-    try:
-        hub.snapshot_download(name, revision=revision, token=token, allow_patterns=_SMALL_PATTERNS)
-    except (OSError, hub.errors.HfHubHTTPError):
-        # Some mirrors serve files but cannot list them.
-        for file in _SMALL_FILES:
-            with contextlib.suppress(OSError, hub.errors.HfHubHTTPError):
-                download(file)
-    if weights:
-        for file in (form for single in _WEIGHTS for form in (single, f"{single}.index.json")):
-            with contextlib.suppress(hub.errors.EntryNotFoundError):
-                download(file)
-                for shard in _shards(folder / file):
-                    download(shard)
-                break
-        if not _has_weights(folder):
-            raise RunError(f"cannot download the weights of {name}. Give a folder, or set backend.no_weights=true.")
+    repository = _HubRepository(name, revision=revision, token=token)
+    folder = repository.complete_cached_folder(weights=weights)
+    if folder is None:
+        folder = repository.download_config()
+        repository.download_small_files()
+        if weights:
+            repository.download_weights(folder)
     return folder
 
 
+@dataclass(frozen=True)
+class _HubRepository:
+    """Its methods import huggingface_hub themselves, so that a model in a folder does not wait for the import."""
+
+    name: str
+    revision: str | None
+    token: Any = field(repr=False)
+
+    def _download(self, file: str, **options: Any) -> Path:
+        import huggingface_hub as hub
+
+        return Path(hub.hf_hub_download(self.name, file, revision=self.revision, token=self.token, **options))
+
+    def complete_cached_folder(self, *, weights: bool) -> Path | None:
+        with contextlib.suppress(OSError, ValueError):
+            folder = self._download("config.json", local_files_only=True).parent
+            if _has_tokenizer(folder) and (not weights or _has_weights(folder)):
+                return folder
+        return None
+
+    def download_config(self) -> Path:
+        """Returns the folder in the cache, where the other files then arrive."""
+        import huggingface_hub as hub
+
+        try:
+            return self._download("config.json").parent
+        except hub.errors.GatedRepoError:
+            raise RunError(f"the model {self.name} is gated. Accept its terms on the hub, then set HF_TOKEN.") from None
+        except (OSError, ValueError, hub.errors.HfHubHTTPError) as error:
+            raise RunError(
+                f"the model {self.name} was not found as a folder, in the cache or on the hub "
+                f"({type(error).__name__}). Check the name and the network; a private or gated model needs HF_TOKEN."
+            ) from None
+
+    def download_small_files(self) -> None:
+        import huggingface_hub as hub
+
+        try:
+            hub.snapshot_download(self.name, revision=self.revision, token=self.token, allow_patterns=_SMALL_PATTERNS)
+        except (OSError, hub.errors.HfHubHTTPError):
+            # Some mirrors serve files but cannot list them.
+            for file in _SMALL_FILES:
+                with contextlib.suppress(OSError, hub.errors.HfHubHTTPError):
+                    self._download(file)
+
+    def download_weights(self, folder: Path) -> None:
+        import huggingface_hub as hub
+
+        for file in _WEIGHT_FILES:
+            with contextlib.suppress(hub.errors.EntryNotFoundError):
+                self._download(file)
+                for shard in _shards(folder / file):
+                    self._download(shard)
+                break
+        if not _has_weights(folder):
+            raise RunError(
+                f"cannot download the weights of {self.name}. Give a folder, or set backend.no_weights=true."
+            )
+
+
 def _shards(file: Path) -> set[str]:
-    return set(json.loads(file.read_text())["weight_map"].values()) if file.suffix == ".json" else set()
+    """The files that an index names. A file that holds the weights itself has none."""
+    if file.suffix != ".json":
+        return set()
+    index = json.loads(file.read_text())
+    return set(index["weight_map"].values())
 
 
 def _has_tokenizer(folder: Path) -> bool:
@@ -82,9 +126,8 @@ def _has_tokenizer(folder: Path) -> bool:
 
 
 def _has_weights(folder: Path) -> bool:
-    for single in _WEIGHTS:
-        index = folder / f"{single}.index.json"
-        if (folder / single).exists() or (index.exists() and all((folder / s).exists() for s in _shards(index))):
+    for file in _WEIGHT_FILES:
+        if (folder / file).exists() and all((folder / shard).exists() for shard in _shards(folder / file)):
             return True
     return False
 
@@ -101,7 +144,9 @@ class Model:
         trust_remote_code: bool = False,
     ) -> None:
         self.folder = folder
-        self.tokenizer_folder = tokenizer or (folder if folder and _has_tokenizer(folder) else None)
+        self.tokenizer_folder = tokenizer
+        if not tokenizer and folder and _has_tokenizer(folder):
+            self.tokenizer_folder = folder
         self.max_len = max_len
         self.trust_remote_code = trust_remote_code
 
@@ -111,6 +156,7 @@ class Model:
             return {}
         try:
             config = json.loads((self.folder / "config.json").read_text(encoding="utf-8"))
+            # A multimodal model keeps its language model's settings under `text_config`.
             return {**config, **config.get("text_config", {})}
         except (ValueError, TypeError) as error:
             raise RunError(f"{self.folder / 'config.json'} is not a model config: {error}") from None
@@ -119,7 +165,9 @@ class Model:
     def declared_len(self) -> int | None:
         """The config's limit, unless rope scaling may stretch it: then only the engine knows."""
         rope = self.config.get("rope_scaling") or self.config.get("rope_parameters") or {}
-        return None if rope.get("factor") else self.config.get("max_position_embeddings")
+        if rope.get("factor"):
+            return None
+        return self.config.get("max_position_embeddings")
 
     @cached_property
     def tokenizer(self) -> Any:

@@ -13,19 +13,30 @@ from llm_bench.errors import BenchError, RunError, describe
 
 
 def _serve(pipe: Connection, target: str, args: tuple[Any, ...]) -> None:
-    method, instance = "", None
-    with contextlib.suppress(EOFError, ConnectionError):  # the other side has gone
+    """Answers once when the object is made, and once for each call. A failure is sent as the answer."""
+    with contextlib.suppress(EOFError, ConnectionError):  # The other side has gone.
+        try:
+            instance = pkgutil.resolve_name(target)(*args)
+        except Exception as error:
+            pipe.send(_report(error))
+            pipe.recv()  # Ends when the other side, having read the error, closes the pipe.
+            return
+        pipe.send(None)
         while True:
-            try:
-                if instance is None:
-                    instance, answer = pkgutil.resolve_name(target)(*args), None
-                else:
-                    answer = getattr(instance, method)(*args)
-            except Exception as error:
-                traceback.print_exc()
-                answer = error if isinstance(error, BenchError) else RuntimeError(describe(error))
-            pipe.send(answer)
             method, args = pipe.recv()
+            try:
+                answer = getattr(instance, method)(*args)
+            except Exception as error:
+                answer = _report(error)
+            pipe.send(answer)
+
+
+def _report(error: Exception) -> Exception:
+    """Prints the traceback, and returns what to send. Another library's exception may not survive pickling."""
+    traceback.print_exc()
+    if isinstance(error, BenchError):
+        return error
+    return RuntimeError(describe(error))
 
 
 class RemoteObject:
@@ -39,7 +50,7 @@ class RemoteObject:
         self.process.start()
         theirs.close()
         try:
-            self.result()
+            self.result()  # waits until the object is made
         except BaseException:
             self.close()
             raise
@@ -50,14 +61,17 @@ class RemoteObject:
 
     def result(self) -> Any:
         try:
-            if self._pipe not in wait([self._pipe, self.process.sentinel]):
+            ready = wait([self._pipe, self.process.sentinel])
+            if self._pipe not in ready:
                 raise EOFError
             answer = self._pipe.recv()
         except (EOFError, ConnectionError):
-            self.process.join(5)
+            self.process.join(timeout=5)
             raise RunError(f"the {self.role} died with status {self.process.exitcode}") from None
+        if isinstance(answer, BenchError):
+            raise answer
         if isinstance(answer, Exception):
-            raise answer if isinstance(answer, BenchError) else RunError(f"the {self.role} failed: {answer}")
+            raise RunError(f"the {self.role} failed: {answer}")
         return answer
 
     def call(self, method: str, *args: Any) -> Any:
@@ -66,6 +80,6 @@ class RemoteObject:
 
     def close(self) -> None:
         self._pipe.close()
-        self.process.join(3)
+        self.process.join(timeout=3)
         self.process.kill()
         self.process.join()

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from llm_bench.errors import UsageError
-from llm_bench.weights.tensors import Group, checksum, read_checkpoint
+from llm_bench.weights.tensors import SENDER_RANK, Group, checksum, read_checkpoint
 
 
 class Sender:
@@ -20,7 +20,7 @@ class Sender:
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
         self._shapes = {name: tuple(tensor.shape) for name, tensor in model.named_parameters()}
-        self._own = self._read(checkpoint) if checkpoint else None
+        self._checkpoint = self._read(checkpoint) if checkpoint else None
         self._weights: dict[str, Any] = {}
         self._device = torch.device("cpu")
 
@@ -32,9 +32,13 @@ class Sender:
         if not found:
             raise UsageError(f"the checkpoint {path} is not a folder of .safetensors files")
         for name, shape in self._shapes.items():
-            if name not in found or tuple(found[name].shape) != shape:
-                has = f"has the shape {tuple(found[name].shape)}" if name in found else "is missing"
-                raise UsageError(f"the checkpoint {path} does not fit the model: {name} {has}, and must be {shape}")
+            if name not in found:
+                fault = "is missing"
+            elif tuple(found[name].shape) != shape:
+                fault = f"has the shape {tuple(found[name].shape)}"
+            else:
+                continue
+            raise UsageError(f"the checkpoint {path} does not fit the model: {name} {fault}, and must be {shape}")
         return {name: found[name] for name in self._shapes}
 
     def make(self, version: int, dtype: str) -> tuple[int, int]:
@@ -42,26 +46,26 @@ class Sender:
 
         The user's checkpoint takes turns with random weights: sending the same twice would prove nothing.
         """
-        generator, kind = torch.Generator().manual_seed(version), getattr(torch, dtype)
+        generator = torch.Generator().manual_seed(version)
         self._weights = {}
         for name, shape in self._shapes.items():
-            if self._own and version % 2 == 0:
-                tensor = self._own[name]
+            if self._checkpoint and version % 2 == 0:
+                tensor = self._checkpoint[name]
             else:
-                # The layers outweigh the embeddings, so that every version has an output of its own.
-                tensor = torch.randn(shape, generator=generator)
-                tensor *= shape[-1] ** -0.5 if len(shape) > 1 and "embed" not in name else 0.02
-                tensor += len(shape) == 1 and name.endswith("weight")
-            self._weights[name] = tensor.to(self._device, kind)
-        return sum(tensor.nbytes for tensor in self._weights.values()), checksum(self._weights.values())
+                tensor = _random_weight(name, shape, generator)
+            self._weights[name] = tensor.to(device=self._device, dtype=getattr(torch, dtype))
+        size_bytes = sum(tensor.nbytes for tensor in self._weights.values())
+        return size_bytes, checksum(self._weights.values())
 
     def save(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         save_file(self._weights, folder / "model.safetensors")
 
     def pick_transport(self, engine_gpus: list[str]) -> str:
-        """NCCL takes one process a GPU, so it needs a card that the engine leaves free."""
-        for index in range(torch.cuda.device_count() if engine_gpus else 0):
+        """NCCL takes one process per GPU, so it needs a card that the engine leaves free."""
+        if not engine_gpus:
+            return "gloo"
+        for index in range(torch.cuda.device_count()):
             if f"GPU-{torch.cuda.get_device_properties(index).uuid}" not in engine_gpus:
                 self._device = torch.device("cuda", index)
                 torch.cuda.set_device(self._device)
@@ -69,7 +73,18 @@ class Sender:
         return "gloo"
 
     def join(self, path: str, size: int, transport: str) -> None:
-        self._group = Group(path, 0, size, transport, self._device)
+        self._group = Group(path, rank=SENDER_RANK, size=size, transport=transport, device=self._device)
 
     def send(self) -> None:
         self._group.send(self._weights)
+
+
+def _random_weight(name: str, shape: tuple[int, ...], generator: Any) -> Any:
+    tensor = torch.randn(shape, generator=generator)
+    # The layers outweigh the embeddings, so that every version has an output of its own.
+    is_layer_matrix = len(shape) > 1 and "embed" not in name
+    tensor *= shape[-1] ** -0.5 if is_layer_matrix else 0.02
+    is_norm_scale = len(shape) == 1 and name.endswith("weight")
+    if is_norm_scale:
+        tensor += 1
+    return tensor

@@ -12,15 +12,18 @@ import torch
 import torch.distributed as dist
 from safetensors import safe_open
 
+SENDER_RANK = 0
 _WAIT = timedelta(seconds=300)
+_CHUNK_VALUES = 1 << 24  # bounds the memory of a checksum's float32 copy
 
 
 def checksum(tensors: Iterable[Any]) -> int:
     """The sum of the values' float32 bit patterns. Fusing, transposing and zero padding leave it unchanged."""
     total = 0
     for tensor in tensors:
-        for part in tensor.detach().reshape(-1).split(1 << 24):
-            total += int((part.float() + 0.0).view(torch.int32).sum(dtype=torch.int64))  # + 0.0 turns -0.0 into 0.0
+        for chunk in tensor.detach().reshape(-1).split(_CHUNK_VALUES):
+            values = chunk.float() + 0.0  # Adding zero turns -0.0 into 0.0.
+            total += int(values.view(torch.int32).sum(dtype=torch.int64))
     return total
 
 
@@ -38,22 +41,34 @@ class Group:
         store = dist.FileStore(path, size)  # unlike a TCP store, it opens no port
         store.set_timeout(_WAIT)
         if transport == "nccl":
-            self._group, self._device = dist.ProcessGroupNCCL(store, rank, size, _WAIT), device
+            self._group = dist.ProcessGroupNCCL(store, rank, size, _WAIT)
+            self._device = device
         else:
-            self._group, self._device = dist.ProcessGroupGloo(store, rank, size, _WAIT), torch.device("cpu")
-
-    def _share(self, tensor: Any) -> Any:
-        self._group.broadcast(tensor, 0).wait()
-        return tensor
+            self._group = dist.ProcessGroupGloo(store, rank, size, _WAIT)
+            self._device = torch.device("cpu")
 
     def send(self, weights: Mapping[str, Any]) -> None:
-        shapes = [(name, list(t.shape), str(t.dtype).removeprefix("torch.")) for name, t in weights.items()]
-        header = torch.frombuffer(bytearray(json.dumps(shapes).encode()), dtype=torch.uint8)
-        for tensor in (torch.tensor([len(header)]), header, *weights.values()):
-            self._share(tensor.to(self._device).contiguous())
+        """A receiver must know each tensor's size beforehand, so a header goes first, and its length before that."""
+        entries = [
+            (name, list(tensor.shape), str(tensor.dtype).removeprefix("torch.")) for name, tensor in weights.items()
+        ]
+        header = torch.frombuffer(bytearray(json.dumps(entries).encode()), dtype=torch.uint8)
+        self._send_tensor(torch.tensor([len(header)]))
+        self._send_tensor(header)
+        for tensor in weights.values():
+            self._send_tensor(tensor)
 
     def receive(self) -> Iterator[tuple[str, Any]]:
-        length = int(self._share(torch.empty(1, dtype=torch.int64, device=self._device)))
-        header = self._share(torch.empty(length, dtype=torch.uint8, device=self._device))
+        header_bytes = int(self._receive_tensor([1], torch.int64))
+        header = self._receive_tensor([header_bytes], torch.uint8)
         for name, shape, dtype in json.loads(header.cpu().numpy().tobytes()):
-            yield name, self._share(torch.empty(shape, dtype=getattr(torch, dtype), device=self._device))
+            yield name, self._receive_tensor(shape, getattr(torch, dtype))
+
+    def _send_tensor(self, tensor: Any) -> None:
+        on_device = tensor.to(self._device).contiguous()
+        self._group.broadcast(on_device, SENDER_RANK).wait()
+
+    def _receive_tensor(self, shape: list[int], dtype: Any) -> Any:
+        tensor = torch.empty(shape, dtype=dtype, device=self._device)
+        self._group.broadcast(tensor, SENDER_RANK).wait()
+        return tensor

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model
@@ -13,30 +15,34 @@ from llm_bench.weights.tensors import checksum
 
 
 class Trainer:
-    def __init__(self, folder: Path, trust_remote_code: bool, no_weights: bool, rank: int, settings: dict) -> None:
+    def __init__(
+        self, folder: Path, trust_remote_code: bool, no_weights: bool, rank: int, settings: Mapping[str, Any]
+    ) -> None:
+        """`settings` are the engine's, so that both use the same device, threads and dtype."""
         self._device = "cuda" if settings.get("device") == "cuda" else "cpu"
         if settings.get("threads"):
             torch.set_num_threads(settings["threads"])
         torch.manual_seed(0)
-        options = {"trust_remote_code": trust_remote_code, "dtype": getattr(torch, settings.get("dtype", "float32"))}
+        dtype = getattr(torch, settings.get("dtype", "float32"))
         config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
         if no_weights:
             with torch.device(self._device):
-                model = AutoModelForCausalLM.from_config(config, **options)
+                model = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=trust_remote_code)
         else:
-            model = AutoModelForCausalLM.from_pretrained(folder, **options).to(self._device)
-        modules = list(attention_shapes(config.to_dict()))
-        self._model = get_peft_model(model, LoraConfig(r=rank, lora_alpha=rank, target_modules=modules)).train()
-        self._vocabulary = model.get_input_embeddings().num_embeddings
+            model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, trust_remote_code=trust_remote_code)
+            model = model.to(self._device)
+        lora = LoraConfig(r=rank, lora_alpha=rank, target_modules=list(attention_shapes(config.to_dict())))
+        self._model = get_peft_model(model, lora).train()
+        self._vocab_size = model.get_input_embeddings().num_embeddings
         self._trained = {name: tensor for name, tensor in self._model.named_parameters() if tensor.requires_grad}
-        # PEFT starts from an adapter that changes nothing, and no probe could tell that from none at all.
+        # PEFT starts from an adapter that changes nothing, and no canary could tell that from none at all.
         for name, tensor in self._trained.items():
             if "lora_B" in name:
                 torch.nn.init.normal_(tensor, std=GAIN * rank**-0.5)
         self._optimiser = torch.optim.AdamW(self._trained.values(), lr=0.01)
 
     def step(self, batch_size: int, length: int) -> None:
-        tokens = torch.randint(self._vocabulary, (batch_size, length), device=self._device)
+        tokens = torch.randint(self._vocab_size, (batch_size, length), device=self._device)
         self._model(input_ids=tokens, labels=tokens).loss.backward()
         self._optimiser.step()
         self._optimiser.zero_grad()

@@ -32,6 +32,15 @@ class Transformers(BackendOptions):
         yield package_ability("backend=transformers", package="torch", extra="transformers")
 
 
+_PAD_ID = 0  # Any id will do, since the attention mask hides it.
+
+
+@dataclass(frozen=True)
+class _Pending:
+    request: Request
+    reply: Reply
+
+
 class _Stamps:
     """A `generate` streamer. Tokens reach it already on the host, so each stamp follows the device's work."""
 
@@ -42,7 +51,7 @@ class _Stamps:
         self.times.append(now())
 
     def end(self) -> None:
-        del self.times[0]  # the prompt
+        del self.times[0]  # `generate` puts the prompt first.
 
 
 class TransformersBackend(Backend):
@@ -51,7 +60,7 @@ class TransformersBackend(Backend):
     def __init__(self, options: Transformers) -> None:
         self.options = options
         self._model: Any = None
-        self._waiting: dict[int, tuple[Request, Reply]] = {}
+        self._waiting: dict[int, _Pending] = {}
         self._replies: list[Reply] = []
         self._phases: dict[str, float] = {}
 
@@ -64,28 +73,28 @@ class TransformersBackend(Backend):
         return model
 
     def start(self) -> Mapping[str, object]:
-        options, folder, began = self.options, self.open_model().folder, now()
+        folder = self.open_model().folder
+        began = now()
         import torch
         from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
         imported = now()
-        if options.device == "cuda" and not torch.cuda.is_available():
-            raise EngineError("backend.device=cuda, but torch finds no GPU. Use backend.device=cpu.")
-        device = options.device if options.device != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
+        options = self.options
+        device = self._choose_device()
         if device == "cpu":
             torch.set_num_threads(options.threads or machine.default_threads())
         torch.manual_seed(0)
-        trust = {"trust_remote_code": options.trust_remote_code}
+        trust = options.trust_remote_code
         if options.no_weights:
-            config = AutoConfig.from_pretrained(folder, **trust)
+            config = AutoConfig.from_pretrained(folder, trust_remote_code=trust)
             dtype = config.dtype if options.dtype == "auto" else getattr(torch, options.dtype)
             with torch.device(device):
-                model = AutoModelForCausalLM.from_config(config, dtype=dtype, **trust)
+                model = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=trust)
         else:
-            model = AutoModelForCausalLM.from_pretrained(folder, dtype=options.dtype, **trust).to(device)
-        eos = model.generation_config.eos_token_id
-        self._eos = eos if isinstance(eos, list) else [] if eos is None else [eos]
-        model.generation_config = GenerationConfig()  # the model's own sampling defaults apply in no backend
+            model = AutoModelForCausalLM.from_pretrained(folder, dtype=options.dtype, trust_remote_code=trust)
+            model = model.to(device)
+        self._eos_ids = _as_list(model.generation_config.eos_token_id)
+        model.generation_config = GenerationConfig()  # The model's own sampling defaults apply in no backend.
         self._model = model.eval()
         self._phases = {"import": imported - began, "weights": now() - imported}
         return {
@@ -97,6 +106,15 @@ class TransformersBackend(Backend):
             "weights_bytes": model.get_memory_footprint(return_buffers=False),
         }
 
+    def _choose_device(self) -> str:
+        import torch
+
+        if self.options.device == "auto":
+            return "cuda" if torch.cuda.is_available() else "cpu"
+        if self.options.device == "cuda" and not torch.cuda.is_available():
+            raise EngineError("backend.device=cuda, but torch finds no GPU. Use backend.device=cpu.")
+        return self.options.device
+
     def start_phases(self) -> Mapping[str, float]:
         return self._phases
 
@@ -104,7 +122,9 @@ class TransformersBackend(Backend):
         import torch
 
         device = self._model.device
-        return [f"GPU-{torch.cuda.get_device_properties(device).uuid}"] if device.type == "cuda" else []
+        if device.type != "cuda":
+            return []
+        return [f"GPU-{torch.cuda.get_device_properties(device).uuid}"]
 
     def submit(self, id: int, job: Request | Command) -> None:
         reply = Reply(id, sent=now())
@@ -113,11 +133,11 @@ class TransformersBackend(Backend):
         elif not job.prompt or max(job.prompt) >= self._model.get_input_embeddings().num_embeddings:
             self._replies.append(reply.finish("error", "the prompt is empty or has a token outside the vocabulary"))
         else:
-            self._waiting[id] = job, reply
+            self._waiting[id] = _Pending(job, reply)
 
     def cancel(self, id: int) -> None:
         if id in self._waiting:
-            self._replies.append(self._waiting.pop(id)[1].finish("cancelled"))
+            self._replies.append(self._waiting.pop(id).reply.finish("cancelled"))
 
     def poll(self, until: float) -> list[Reply]:
         if self._replies:
@@ -126,40 +146,72 @@ class TransformersBackend(Backend):
         if not self._waiting:
             sleep_until(until)
             return []
-        sampling = next(iter(self._waiting.values()))[0].sampling
-        ids = [id for id, (job, _) in self._waiting.items() if job.sampling == sampling]
-        return self._generate([self._waiting.pop(id) for id in ids[: self.options.max_batch_size]])
+        return self._generate(self._take_batch())
 
-    def _generate(self, batch: list[tuple[Request, Reply]]) -> list[Reply]:
+    def _take_batch(self) -> list[_Pending]:
+        """One call of `generate` has one way of sampling, so the oldest request goes with those that share its way."""
+        oldest = next(iter(self._waiting.values()))
+        ids = [id for id, pending in self._waiting.items() if pending.request.sampling == oldest.request.sampling]
+        return [self._waiting.pop(id) for id in ids[: self.options.max_batch_size]]
+
+    def _generate(self, batch: list[_Pending]) -> list[Reply]:
         import torch
 
-        sampling, stamps = batch[0][0].sampling, _Stamps()
-        prompts = [list(job.prompt) for job, _ in batch]
-        width = max(map(len, prompts))
-        inputs = torch.tensor([[0] * (width - len(p)) + p for p in prompts], device=self._model.device)
-        mask = torch.tensor([[0] * (width - len(p)) + [1] * len(p) for p in prompts], device=self._model.device)
-        stops = [] if sampling.ignore_eos else self._eos
-        random = {"do_sample": True, "temperature": sampling.temperature, "top_p": sampling.top_p, "top_k": 0}
+        requests = [pending.request for pending in batch]
+        sampling = requests[0].sampling
+        width = max(len(request.prompt) for request in requests)
+        input_ids = []
+        attention_mask = []
+        for request in requests:
+            padding = width - len(request.prompt)  # It goes on the left, so that all prompts end together.
+            input_ids.append([_PAD_ID] * padding + list(request.prompt))
+            attention_mask.append([0] * padding + [1] * len(request.prompt))
+        stop_ids = [] if sampling.ignore_eos else self._eos_ids
+        sampling_args = {}
+        if sampling.temperature > 0:
+            sampling_args = {
+                "do_sample": True,
+                "temperature": sampling.temperature,
+                "top_p": sampling.top_p,
+                "top_k": 0,
+            }
+        stamps = _Stamps()
         with torch.inference_mode():
             output = self._model.generate(
-                input_ids=inputs,
-                attention_mask=mask,
-                max_new_tokens=max(job.output_len for job, _ in batch),
-                eos_token_id=stops or None,
-                pad_token_id=0,
+                input_ids=torch.tensor(input_ids, device=self._model.device),
+                attention_mask=torch.tensor(attention_mask, device=self._model.device),
+                max_new_tokens=max(request.output_len for request in requests),
+                eos_token_id=stop_ids or None,
+                pad_token_id=_PAD_ID,
                 streamer=stamps,
-                **(random if sampling.temperature > 0 else {}),
+                **sampling_args,
             )
-        for (job, reply), row in zip(batch, output[:, width:].tolist(), strict=True):
-            tokens = row[: job.output_len]
-            stop = next((index for index, token in enumerate(tokens) if token in stops), None)
-            tokens = tokens if stop is None else tokens[: stop + 1]
-            reply.times.extend(stamps.times[: len(tokens)])
-            reply.counts.extend([1] * len(tokens))
-            reply.prompt_tokens, reply.cached_tokens = len(job.prompt), 0
-            reply.finish_reason = "length" if stop is None else "stop"
-            reply.token_ids = tokens if job.keep_output else None
-        return [reply.finish() for _, reply in batch]
+        for pending, generated in zip(batch, output[:, width:].tolist(), strict=True):
+            _fill_reply(pending, generated, stamps.times, stop_ids)
+        return [pending.reply.finish() for pending in batch]
 
     def stop(self) -> None:
         self._model = None
+
+
+def _as_list(ids: int | list[int] | None) -> list[int]:
+    if ids is None:
+        return []
+    return ids if isinstance(ids, list) else [ids]
+
+
+def _fill_reply(pending: _Pending, generated: list[int], times: list[float], stop_ids: list[int]) -> None:
+    """Every row of a batch is as long as the longest, so each is cut at its own length or its first stop token."""
+    request, reply = pending.request, pending.reply
+    tokens = generated[: request.output_len]
+    reply.finish_reason = "length"
+    for index, token in enumerate(tokens):
+        if token in stop_ids:
+            tokens = tokens[: index + 1]
+            reply.finish_reason = "stop"
+            break
+    reply.times.extend(times[: len(tokens)])
+    reply.counts.extend([1] * len(tokens))
+    reply.prompt_tokens = len(request.prompt)
+    reply.cached_tokens = 0
+    reply.token_ids = tokens if request.keep_output else None

@@ -1,4 +1,4 @@
-"""The worker of the simulated device: it takes a set time a step, and gives one token to each running request."""
+"""The worker of the simulated device: it takes a set time per step, and gives each running request one token."""
 
 from __future__ import annotations
 
@@ -17,42 +17,52 @@ from llm_bench.plugin import SIMULATED_ENV
 from llm_bench.records import now
 
 _CACHE_TOKENS = 1 << 19
+_IDS_SEARCHED_FOR_WORDS = 4096
+_WORDS_USED = 256
 
 
 class SimulatedWorker(KvCacheHooks, WorkerBase):
     def init_device(self) -> None:
         self.device = torch.device("cpu")
-        self._step_s, self._token_s, self._sequence_s = (ms / 1000 for ms in json.loads(os.environ[SIMULATED_ENV]))
+        step_ms, prefill_token_ms, sequence_ms = json.loads(os.environ[SIMULATED_ENV])
+        self._step_s = step_ms / 1000
+        self._prefill_token_s = prefill_token_ms / 1000
+        self._sequence_s = sequence_ms / 1000
         self._lengths: dict[str, int] = {}  # tokens that a request must have computed before it samples
-        self._ends: deque[float] = deque(maxlen=100_000)
+        self._step_ends: deque[float] = deque(maxlen=100_000)
 
     def load_model(self, **_: Any) -> None:
         from vllm.tokenizers import cached_tokenizer_from_config
 
-        # Whole words, so that the detokeniser has ordinary work and holds back no broken character.
+        # The output is whole words, so that the detokeniser has ordinary work and holds back no broken character.
         tokenizer = cached_tokenizer_from_config(self.model_config)
-        ids = range(min(len(tokenizer), self.model_config.get_vocab_size(), 4096))
-        self._words = [id for id in ids if tokenizer.decode([id]).strip().isalnum()][-256:]
-        self._turn = 0
+        ids = range(min(len(tokenizer), self.model_config.get_vocab_size(), _IDS_SEARCHED_FOR_WORDS))
+        word_ids = [id for id in ids if tokenizer.decode([id]).strip().isalnum()]
+        self._word_ids = word_ids[-_WORDS_USED:]
+        self._steps = 0
 
     def attention_layers(self) -> dict[str, dict[str, Any]]:
         model = self.model_config
-        shape = {
+        layer = {
             "block_size": self.cache_config.block_size,
             "num_kv_heads": model.get_num_kv_heads(self.parallel_config),
             "head_size": model.get_head_size(),
             "dtype": model.dtype,
         }
-        return {f"layers.{index}.attn": shape for index in range(model.get_num_layers(self.parallel_config))}
+        return {f"layers.{index}.attn": layer for index in range(model.get_num_layers(self.parallel_config))}
 
     def get_supported_kv_cache_layouts(self) -> list[str]:
         return ["LBHNC"]
 
     def determine_available_memory(self) -> int:
-        layers = self.attention_layers().values()
-        token_bytes = sum(2 * s["num_kv_heads"] * s["head_size"] * s["dtype"].itemsize for s in layers)
+        if self.cache_config.kv_cache_memory_bytes:
+            return int(self.cache_config.kv_cache_memory_bytes)
+        bytes_per_token = 0
+        for layer in self.attention_layers().values():
+            key_bytes = layer["num_kv_heads"] * layer["head_size"] * layer["dtype"].itemsize
+            bytes_per_token += 2 * key_bytes  # a key and a value
         tokens = max(_CACHE_TOKENS, 2 * self.model_config.max_model_len)
-        return int(self.cache_config.kv_cache_memory_bytes or token_bytes * tokens)
+        return int(bytes_per_token * tokens)
 
     def initialize_from_config(self, kv_cache_config: Any) -> None: ...
 
@@ -69,7 +79,22 @@ class SimulatedWorker(KvCacheHooks, WorkerBase):
     def reset_mm_cache(self) -> None: ...
 
     def execute_model(self, step: Any) -> Any:
-        began, lengths, scheduled = now(), self._lengths, step.num_scheduled_tokens
+        began = now()
+        scheduled = step.num_scheduled_tokens
+        sampled = self._sample(step)
+        if scheduled:
+            # A request with one token scheduled is decoding.
+            prefill_tokens = sum(count for count in scheduled.values() if count > 1)
+            cost_s = self._step_s + prefill_tokens * self._prefill_token_s + len(scheduled) * self._sequence_s
+            left_s = began + cost_s - now()
+            if left_s > 0:
+                time.sleep(left_s)
+            self._step_ends.append(now())
+        return step_output(ModelRunnerOutput, list(scheduled), sampled)
+
+    def _sample(self, step: Any) -> list[list[int]]:
+        """The new tokens of each scheduled request: one, or none while its prefill is unfinished."""
+        lengths = self._lengths
         for id in step.finished_req_ids:
             lengths.pop(id, None)
         cached = step.scheduled_cached_reqs
@@ -77,23 +102,19 @@ class SimulatedWorker(KvCacheHooks, WorkerBase):
         for new in step.scheduled_new_reqs:
             lengths[new.req_id] = max(len(new.prompt_token_ids), lengths.get(new.req_id, 0))
             computed[new.req_id] = new.num_computed_tokens
-        self._turn += 1
-        word = self._words[self._turn % len(self._words)]
-        sampled, prefill_tokens = [], 0
-        for id, count in scheduled.items():
-            samples = computed[id] + count >= lengths[id]
-            sampled.append([word] if samples else [])
-            lengths[id] += samples
-            prefill_tokens += count if count > 1 else 0
-        if scheduled:
-            cost_s = self._step_s + prefill_tokens * self._token_s + len(scheduled) * self._sequence_s
-            if (left_s := began + cost_s - now()) > 0:
-                time.sleep(left_s)
-            self._ends.append(now())
-        return step_output(ModelRunnerOutput, list(scheduled), sampled)
+        self._steps += 1
+        word_id = self._word_ids[self._steps % len(self._word_ids)]
+        sampled = []
+        for id, count in step.num_scheduled_tokens.items():
+            if computed[id] + count >= lengths[id]:
+                sampled.append([word_id])
+                lengths[id] += 1
+            else:
+                sampled.append([])
+        return sampled
 
     def step_ends(self) -> list[float]:
         """When each step since the last call ended: ground truth for the harness's own stamps."""
-        ends = list(self._ends)
-        self._ends.clear()
+        ends = list(self._step_ends)
+        self._step_ends.clear()
         return ends

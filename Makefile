@@ -6,7 +6,7 @@ BIN := .venv/bin
 STAMP := $(shell date +%Y%m%d-%H%M%S)
 INSTALLED := .venv/.installed-$(FLAVOUR)
 
-.PHONY: bench install test test-fast test-gpu test-latest lint perf-gate constraints
+.PHONY: bench install test test-fast test-gpu test-latest lint docs perf-gate constraints
 
 bench: $(INSTALLED)
 	$(BIN)/llm-bench --config-name quickstart output_dir=results/quickstart-$(STAMP) $(ARGS)
@@ -40,6 +40,9 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+docs: $(INSTALLED)
+	$(BIN)/python scripts/metric_reference.py > docs/metric-reference.md
 
 # Alternates the two values of GATE_KEY in one sweep, and fails unless the candidate passes. See docs/gate.md.
 GATE_CONFIG ?= --config-dir examples --config-name perf_gate

@@ -13,7 +13,7 @@ import pandas as pd
 
 from benchmarks.common import ROOT, cost_of, figure, log_of, paced, scratch, serve
 from llm_bench.backends.base import DEFAULT_MODEL
-from llm_bench.host.model import fetch
+from llm_bench.host.download import fetch
 
 
 def once(client: str, program: Path, requests: int) -> dict[str, object]:

@@ -19,7 +19,7 @@ from llm_bench.backends.base import DEFAULT_MODEL
 from llm_bench.backends.vllm import Vllm
 from llm_bench.backends.vllm.server import ServerMode
 from llm_bench.backends.vllm.spec import EngineSpec
-from llm_bench.host.model import fetch
+from llm_bench.host.download import fetch
 
 VLLM = Path(sys.executable).with_name("vllm")
 

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from llm_bench.backends.base import Backend, EngineError
     from llm_bench.errors import RunError, UsageError
     from llm_bench.records import Command, Reply, Request
-    from llm_bench.reporting.page import report
+    from llm_bench.reporting.files import report
 
 __version__ = "0.1.0"
 __all__ = [
@@ -36,7 +36,7 @@ _HOMES = {
     "UsageError": "errors",
     "compare": "analysis.comparison",
     "read": "analysis.tables",
-    "report": "reporting.page",
+    "report": "reporting.files",
     "run": "api",
 }
 

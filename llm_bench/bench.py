@@ -1,30 +1,38 @@
-"""The bench that scenarios work at: one engine, one workload, and timed windows that end as stored rows."""
+"""The bench that a scenario works at: one engine, one workload, and timed windows that end as stored trials."""
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import secrets
-import time
+import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
 
+from llm_bench.analysis import catalog
 from llm_bench.backends.base import Backend, EngineError, JobError
 from llm_bench.errors import BenchError, RunError, UsageError, describe
+from llm_bench.launch.link import CallbackLink, Link, message_for
+from llm_bench.launch.messages import Described, Progress, Stage, Started, Waiting
 from llm_bench.load.backlog import Task
 from llm_bench.load.driver import Plan, drive
-from llm_bench.records import Cause, Command, Fact, ResetCache, Window, now
+from llm_bench.records import SYSTEM_CLOCK, Cause, Clock, Command, Fact, Point, ResetCache, Severity, TrialKind, Window
 from llm_bench.store.writer import RunFiles
 from llm_bench.workloads.base import Shape, Workload
 from llm_bench.workloads.prompts import Prompter, salt
 
-Point = Mapping[str, Any]
-_HOPELESS = (Cause.REJECTED, Cause.UNREACHABLE)
+T = TypeVar("T")
+
+_HOPELESS = (Cause.REJECTED, Cause.UNREACHABLE)  # a request that failed in this way would fail again
+_RESET_PATIENCE_S = 30.0
+_SENSOR_LAG_S = 0.2
 
 
 @dataclass(frozen=True)
 class Context:
-    """What a scenario needs to know of the run around it."""
+    """What a scenario needs to know of the launch around it."""
 
     repeat: int = 0
     no_weights: bool = False
@@ -32,77 +40,103 @@ class Context:
     idle_s: float = 0.0
 
 
+@dataclass(frozen=True)
+class Outcome:
+    """A trial that has run and is not stored yet. The scenario may add its own figures to `facts`."""
+
+    window: Window
+    facts: list[Fact] = field(default_factory=list)
+
+
 class Bench:
-    """`emit` tells the parent process of progress, and of what belongs in run.json."""
+    """It holds all that changes during a launch, so that a scenario's options need not.
+
+    `emit` is the link to the parent. It may also be a function `emit(event, **fields)`, as in the first release.
+    """
 
     def __init__(
-        self, backend: Backend, workload: Workload, files: RunFiles, emit: Callable[..., None], context: Context
+        self,
+        backend: Backend,
+        workload: Workload,
+        files: RunFiles,
+        emit: Link | Callable[..., None],
+        context: Context,
+        clock: Clock = SYSTEM_CLOCK,
     ) -> None:
-        self.backend, self.workload, self.files, self.emit, self.context = backend, workload, files, emit, context
+        self.backend, self.workload, self.files = backend, workload, files
+        self.context, self.clock = context, clock
+        self.link = emit if isinstance(emit, Link) else CallbackLink(emit)
         self.timeout_s = 300.0
         self.settings: dict[str, Any] = {}
-        self.measured = self.failed = 0
+        self.measured = 0  # requests in the measured trials
+        self.failed = 0  # those of them that failed
         self.first_error = ""
         self._ids = itertools.count()
-        self._said: set[tuple[str, str]] = set()
+        self._findings: set[tuple[str, str]] = set()
+        self._kept: dict[type, Any] = {}
+
+    # Setting up
 
     def open(self) -> None:
         """Check everything that can be checked before the engine loads."""
         backend, workload = self.backend, self.workload
         workload.read()
+        # The sampling options, by the names that a user's own classes may override.
         if missing := workload.shapes_needed - backend.shapes:
             raise UsageError(f"workload.{min(missing)} is unsupported by this backend, device or endpoint")
         self.model = backend.open_model()
         self.prompter = Prompter(self.model, backend.prompt_form)
         if self.model.max_len:
             workload.check(self.model.max_len)
-        # A server that outlives the run remembers its prompts, so by default it never gets the same ones twice.
-        fresh = workload.seed is None and not backend.local
-        self._seed = secrets.randbits(32) if fresh else workload.seed or 0
-        self.emit("describe", seed=self._seed)
-        if not backend.local and (not fresh or workload.has_text):
+        self._choose_seed()
+        if not self.prompter.exact:
+            detail = "no usable tokenizer was found, so made-up prompts count words, not tokens. Set backend.tokenizer."
+            self.finding("approximate_prompts", "warning", detail)
+
+    def _choose_seed(self) -> None:
+        """A server that outlives the launch remembers its prompts, so by default it never gets the same ones twice."""
+        remote = not self.backend.local
+        fresh = remote and self.workload.seed is None
+        self._seed = secrets.randbits(32) if fresh else self.workload.seed or 0
+        self.link.send(Described(seed=self._seed))
+        if remote and (not fresh or self.workload.has_text):
             detail = "the server's prefix cache cannot be reset: prompts that an earlier run sent will look too fast"
             self.finding("cache_not_reset", "warning", detail)
-        if not self.prompter.exact:
-            self.finding(
-                "approximate_prompts",
-                "warning",
-                "no usable tokenizer was found, so made-up prompts count words, not tokens. Set backend.tokenizer.",
-            )
+
+    @contextlib.contextmanager
+    def workspace(self) -> Iterator[None]:
+        """Inside this, `scratch` is a temporary folder, and `cleanup` takes what must be closed at the end."""
+        with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as self.cleanup:
+            self.scratch = Path(folder)
+            yield
+
+    def keep(self, thing: object) -> None:
+        """Hold what a scenario's `prepare` has made, for `measure` to ask for by its type."""
+        self._kept[type(thing)] = thing
+
+    def kept(self, kind: type[T]) -> T:
+        return self._kept[kind]
 
     def start(self, store: bool = True) -> Window:
         """Load the engine, and store the time that it took unless the caller does so itself."""
-        self.emit("stage", stage="load")
-        window = Window(now())
+        self.loading()
+        window = Window(self.clock.now())
         try:
             self.settings = dict(self.backend.start())
         except BenchError:
             raise
         except Exception as error:
             raise EngineError(f"the engine failed to start: {describe(error)}") from error
-        window.end = now()
-        self.emit("started", settings=self.settings, gpus=list(self.backend.gpus()))
+        window.end = self.clock.now()
+        self.link.send(Started(self.settings, [str(uuid) for uuid in self.backend.gpus()]))
         if store and self.backend.local:
-            self.files.add_trial("load", {}, window, [Fact("load_time", "s", window.end - window.start)])
+            self.files.add_trial(TrialKind.LOAD, Point(), window, [catalog.LOAD_TIME.fact(window.length_s)])
         if limit := self.settings.get("max_model_len"):
             self.model.max_len = limit
             self.workload.check(limit)
         return window
 
-    def idle(self) -> None:
-        """Leave the loaded engine alone for long enough to read its idle power."""
-        if self.context.energy_window_s is not None and self.context.idle_s:
-            time.sleep(0.2)  # the sensors lag
-            self.span("idle", {}, lambda: time.sleep(self.context.idle_s))
-
-    def span(self, kind: str, point: Point, work: Callable[[], Any]) -> Window:
-        """Store a window with no jobs in it, for the meters' sake."""
-        window = Window(now())
-        work()
-        window.end = now()
-        self.files.add_trial(kind, point, window)
-        self.emit("progress")
-        return window
+    # Work that is not stored
 
     def tasks(self, shape: Shape, *key: object, warm: bool = False, draw: int = 0) -> Iterator[Task]:
         """The workload's tasks. Their tokens depend on `key`, the seed and the repeat, but never on the backend."""
@@ -113,69 +147,135 @@ class Bench:
 
     def run(self, plan: Plan, before: Callable[[], None] = lambda: None) -> Window:
         """Drive a plan without storing it."""
-        return drive(
-            self.backend, plan, self._ids, self.timeout_s, lambda done: self.emit("progress", done=done), before
-        )
+
+        def beat(done: int) -> None:
+            self.link.send(Progress(done))
+
+        return drive(self.backend, plan, self._ids, self.timeout_s, beat, before, self.clock)
 
     def command(self, command: Command) -> Any:
         """Run a command outside any trial, and return its result."""
-        reply = self.run(Plan([], side=[Task(command)])).done[0].reply
-        if reply.status != "ok":
-            raise JobError(f"the {command.kind} command failed: {reply.error}", reply.cause or Cause.OTHER)
-        return reply.result
+        (done,) = self.run(Plan([], side=[Task(command)])).done
+        if done.reply.status != "ok":
+            raise JobError(f"the {command.kind} command failed: {done.reply.error}", done.reply.cause or Cause.OTHER)
+        return done.reply.result
 
     def reset_cache(self) -> None:
         if ResetCache not in self.backend.commands:
             return
         # The engine refuses while blocks are in use, and it frees those of a cancelled request a step later.
-        deadline = now() + 30
+        deadline = self.clock.now() + _RESET_PATIENCE_S
         while True:
             try:
-                return self.command(ResetCache())
+                self.command(ResetCache())
+                return
             except JobError as error:
-                if error.cause is not Cause.BUSY or now() > deadline:
+                if error.cause is not Cause.BUSY or self.clock.now() > deadline:
                     raise
-                time.sleep(0.05)
+            self.clock.sleep(0.05)
+
+    # Trials
+
+    @contextlib.contextmanager
+    def checked_trial(
+        self, plan: Plan, point: Mapping[str, Any], kind: TrialKind | str = TrialKind.MEASURE, total: int | None = None
+    ) -> Iterator[Outcome]:
+        """Run one timed window, from an empty prefix cache, and store it when the `with` block ends.
+
+        The block proves that an operation took effect. If it raises, the trial is stored as invalid and gives no
+        figure. `total` sizes the progress bar.
+        """
+        self.link.wait_for_turn(Waiting(kind, dict(point)))
+        self.link.send(Stage(kind, Point(point).name, int(total) if total else None))
+        self.reset_cache()
+        outcome = Outcome(self.run(plan, before=self._store_gauges))
+        self._store_gauges()
+        try:
+            _require_commands(outcome.window)
+            yield outcome
+        except BenchError:
+            self.files.add_trial(TrialKind.INVALID, point, outcome.window)
+            raise
+        self.files.add_trial(kind, point, outcome.window, outcome.facts)
+        self._count_failures(kind, outcome.window)
 
     def trial(
         self,
         plan: Plan,
-        point: Point,
-        kind: str = "measure",
+        point: Mapping[str, Any],
+        kind: TrialKind | str = TrialKind.MEASURE,
         conclude: Callable[[Window], Iterable[Fact] | None] = lambda window: None,
         total: int | None = None,
     ) -> Window:
-        """One timed window, from cache reset to stored rows. Only the kind `measure` reaches the results.
+        """Run one timed window and store it. `conclude` may stand for the block of a `checked_trial`."""
+        with self.checked_trial(plan, point, kind, total) as outcome:
+            outcome.facts.extend(conclude(outcome.window) or ())
+        return outcome.window
 
-        `conclude` proves that an operation took effect, and may add figures. If it raises, the trial is stored as
-        invalid. `total` sizes the progress bar.
-        """
-        label = " ".join(f"{name}={value}" for name, value in point.items() if value is not None)
-        self.emit("stage", stage=kind, label=label, total=total)
-        self.reset_cache()
-        window = self.run(plan, before=lambda: self.files.add_samples(self.backend.readings()))
-        self.files.add_samples(self.backend.readings())
-        try:
-            for done in window.commands:
-                if done.command and done.reply.status != "ok":
-                    about = " ".join(str(vars(done.command).get(key) or "") for key in ("adapter", "path")).strip()
-                    raise RunError(
-                        f"the {done.command.kind} command failed{about and f' for {about}'}: {done.reply.error}"
-                    )
-            facts = list(conclude(window) or ())
-        except BenchError:
-            self.files.add_trial("invalid", point, window)
-            raise
-        self.files.add_trial(kind, point, window, facts)
-        errors = [done.reply.error for done in window.requests if done.reply.status in ("error", "timeout")]
-        if kind == "measure":
-            self.measured, self.failed = self.measured + len(window.requests), self.failed + len(errors)
-            self.first_error = self.first_error or next(iter(errors), "")
-        elif errors and all(done.reply.cause in _HOPELESS for done in window.requests):
-            raise RunError(f"every warm-up request failed: {errors[0]}")
+    def span(self, kind: TrialKind | str, point: Mapping[str, Any], work: Callable[[], Any]) -> Window:
+        """Store a trial with no jobs in it, so that the meters cover `work`."""
+        self.link.wait_for_turn(Waiting(kind, dict(point)))
+        return self._store_span(kind, point, work)
+
+    def idle(self) -> None:
+        """Leave the loaded engine alone for long enough to read its idle power."""
+        if self.context.energy_window_s is not None and self.context.idle_s:
+            self.link.wait_for_turn(Waiting(TrialKind.IDLE, {}))
+            self.clock.sleep(_SENSOR_LAG_S)
+            self._store_span(TrialKind.IDLE, Point(), lambda: self.clock.sleep(self.context.idle_s))
+
+    def result(self, point: Mapping[str, Any], facts: Iterable[Fact]) -> None:
+        """Store figures that follow from several trials, such as the answer of a search."""
+        time = self.clock.now()
+        self.files.add_trial(TrialKind.RESULT, point, Window(time, time), facts)
+
+    def _store_span(self, kind: TrialKind | str, point: Mapping[str, Any], work: Callable[[], Any]) -> Window:
+        window = Window(self.clock.now())
+        work()
+        window.end = self.clock.now()
+        self.files.add_trial(kind, point, window)
+        self.link.send(Progress())
         return window
 
-    def finding(self, check: str, severity: str, detail: str) -> None:
-        if (check, detail) not in self._said:
-            self._said.add((check, detail))
+    def _store_gauges(self) -> None:
+        self.files.add_samples(self.backend.readings())
+
+    def _count_failures(self, kind: TrialKind | str, window: Window) -> None:
+        replies = [done.reply for done in window.requests]
+        failures = [reply for reply in replies if reply.status in ("error", "timeout")]
+        if kind == TrialKind.MEASURE:
+            self.measured += len(replies)
+            self.failed += len(failures)
+            if failures and not self.first_error:
+                self.first_error = failures[0].error
+        elif failures and all(reply.cause in _HOPELESS for reply in replies):
+            raise RunError(f"every warm-up request failed: {failures[0].error}")
+
+    # Telling the user and the parent
+
+    def finding(self, check: str, severity: Severity, detail: str) -> None:
+        """Add a row to checks.csv, once however often it is found."""
+        if (check, detail) not in self._findings:
+            self._findings.add((check, detail))
             self.files.add_finding(None, check, severity, detail)
+
+    def loading(self, what: str = "") -> None:
+        """Say that something slow starts to load. Until the next trial, `limits.start_s` is the deadline."""
+        self.link.send(Stage(TrialKind.LOAD, what))
+
+    def note_adapters(self, ranks: Mapping[str, int]) -> None:
+        """Record each adapter's rank, which labels its rows in the tables."""
+        self.link.send(Described(adapters=dict(ranks)))
+
+    def emit(self, event: str, **fields: Any) -> None:
+        """The first release's way to reach the parent. `emit("describe", key=value)` adds a key to run.json."""
+        self.link.send(message_for(event, fields))
+
+
+def _require_commands(window: Window) -> None:
+    for done in window.commands:
+        if done.command and done.reply.status != "ok":
+            subjects = [getattr(done.command, name, None) for name in ("adapter", "path")]
+            subject = " ".join(str(name) for name in subjects if name)
+            what = f"the {done.command.kind} command failed" + (f" for {subject}" if subject else "")
+            raise RunError(f"{what}: {done.reply.error}")

@@ -22,9 +22,7 @@ examples:
   llm-bench -m backend.serving_mode=offline,online,server repeat='range(5)'
 
 groups (see their keys with --cfg job):
-  backend    vllm, transformers, openai
-  scenario   batch, serve, capacity, lora, weight_sync, sleep, startup
-  workload   synthetic, file
+{groups}
 
 subcommands (each has --help):
   report DIR                rebuild the tables and report.html from the raw files
@@ -36,11 +34,19 @@ exit status: 0 done, 1 a failed run or a regression, 2 bad usage or input, 3 inc
 """
 
 
+class _RunParser(argparse.ArgumentParser):
+    def format_help(self) -> str:
+        """Finding the choices imports them all, so it is done only when help is asked for."""
+        from llm_bench.config.choices import GROUPS
+
+        groups = "\n".join(f"  {group.name:10} {', '.join(group.choices)}" for group in GROUPS)
+        return f"{super().format_help()}\n{_MORE.format(groups=groups)}"
+
+
 def _run(argv: Sequence[str]) -> int:
-    parser = argparse.ArgumentParser(
+    parser = _RunParser(
         "llm-bench",
         description="Compare vLLM's engine modes, and catch performance regressions. A Hydra application.",
-        epilog=_MORE,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="Hydra overrides")
@@ -65,20 +71,20 @@ def _run(argv: Sequence[str]) -> int:
     from llm_bench.experiment.runner import run_sweep
 
     results = run_sweep(sweep)
-    from llm_bench.reporting.overview import as_console_text
-    from llm_bench.store.writer import COMPLETE
+    from llm_bench.reporting.console import as_console_text
 
     print(as_console_text(results))
-    ours = results.runs[results.runs["run_id"].isin([job.run_id for job in sweep.launches])]
-    return 0 if ours["status"].isin(COMPLETE).all() else 1
+    # The folder may also hold launches of earlier commands, which are not this one's to judge.
+    records = [results.records.get(launch.run_id) for launch in sweep.launches]
+    return 0 if all(record and record.status.is_complete for record in records) else 1
 
 
 def _report(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
     """Rebuild an experiment's tables and report.html from its raw files."""
     parser.add_argument("folder", metavar="DIR")
     args = parser.parse_args(argv)
-    from llm_bench.reporting.overview import as_console_text
-    from llm_bench.reporting.page import report
+    from llm_bench.reporting.console import as_console_text
+    from llm_bench.reporting.files import report
 
     print(as_console_text(report(args.folder)))
     return 0
@@ -103,7 +109,8 @@ def _compare(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
     args = parser.parse_intermixed_args(argv)
     shares = {name: _share(text) for name, _, text in (option.rpartition("=") for option in args.tolerance)}
     from llm_bench.analysis.comparison import compare
-    from llm_bench.reporting import verdicts
+    from llm_bench.reporting.files import write_comparison
+    from llm_bench.reporting.verdicts import as_console_text
 
     comparison = compare(
         args.base,
@@ -114,12 +121,8 @@ def _compare(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
         tolerances=shares,
         metrics=args.metric,
     )
-    print(verdicts.as_console_text(comparison))
-    folder = Path(args.output or args.candidate or args.base)
-    try:
-        verdicts.write(comparison, folder)
-    except OSError as error:
-        raise UsageError(f"cannot write the comparison to {folder}: {error.strerror}. Set --output.") from None
+    print(as_console_text(comparison))
+    write_comparison(comparison, Path(args.output or args.candidate or args.base))
     return {"pass": 0, "regression": 1, "inconclusive": 3}[comparison.verdict]
 
 

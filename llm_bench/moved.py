@@ -11,7 +11,7 @@ from typing import Any
 # Each released module of llm_bench, and the modules that hold its names now.
 _MODULES = {
     "analysis.gate": ["analysis.comparison"],
-    "analysis.report": ["reporting.page"],
+    "analysis.report": ["reporting.files", "reporting.page"],
     "load.adapters": ["weights.adapters"],
     "load.file": ["workloads.file"],
     "load.files": ["workloads.formats"],
@@ -20,11 +20,11 @@ _MODULES = {
     "load.synthetic": ["workloads.synthetic"],
     "load.workload": ["workloads.base"],
     "machine": ["host.machine"],
-    "model": ["host.model"],
-    "scenarios.probes": ["scenarios.canary"],
+    "model": ["host.model", "host.download"],
+    "scenarios.probes": ["scenarios.canary", "scenarios.background"],
     "scenarios.weights": ["scenarios.weight_versions"],
     "schema": ["config.options"],
-    "tensors": ["weights.tensors"],
+    "tensors": ["weights.checksum", "weights.checkpoint", "weights.broadcast"],
 }
 # The names in those modules that changed in the move.
 _RENAMED = {

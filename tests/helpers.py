@@ -9,18 +9,20 @@ import shutil
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import pandas as pd
 import pytest
 
 import llm_bench
-from llm_bench.bench import Bench, Context
-from llm_bench.config.options import instantiate
-from llm_bench.errors import BenchError, Unsupported
 from llm_bench.experiment.sweep import compose
-from llm_bench.launch.child import make_backend
+from llm_bench.launch.child import obey
+from llm_bench.launch.link import PipeLink
 from llm_bench.launch.parent import Launch
+from llm_bench.launch.spawn import Child
+from llm_bench.records import SYSTEM_CLOCK
 
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
@@ -62,32 +64,54 @@ def small_vllm(model):
     return f"backend.model={model}", "backend.no_weights=true", f"backend.engine_args={engine}"
 
 
-def in_process(folder, *overrides, backend=None):
-    """One run in this process, with no meters and no report: quick, and able to share a started engine."""
-    (job,) = compose("default", None, [*QUIET, *map(str, overrides)], False).launches
-    launch = Launch(job, folder / "runs" / job.run_id, None)
-    launch.folder.mkdir(parents=True)
-    launch.files.create()
-    with contextlib.ExitStack() as stack:
-        if backend is None:
-            backend = make_backend(job.config["backend"])
-            stack.callback(backend.stop)
+class ChildHere:
+    """The child's real code over real pipes, but in this process, so that tests can share an engine or a clock."""
 
-        def emit(event, **fields):
-            launch.info.update(
-                fields if event == "describe" else {"settings": fields["settings"]} if event == "started" else {}
-            )
+    def __init__(self):
+        self._from_parent, orders = pipe()
+        messages, self._to_parent = pipe()
+        output, self._output = pipe()
+        self._status = None
+        self._child = Child(os.getpid(), lambda: self._status, orders, messages, output)
 
-        bench = Bench(
-            backend, instantiate(job.config["workload"], "workload"), launch.files, emit, Context(no_weights=True)
-        )
-        try:
-            instantiate(job.config["scenario"], "scenario").run(bench)
-            ending = {"status": "ok"}
-        except BenchError as error:
-            ending = {"status": "unsupported" if isinstance(error, Unsupported) else "failed", "error": str(error)}
-    traits = {"local": backend.local, "blocking": backend.blocking, "simulated": backend.simulated}
-    launch._save(**ending, **traits, trials=launch.files.trials)
+    @contextlib.contextmanager
+    def spawn(self, python):
+        with self._child.orders, self._child.messages, self._child.output:
+            yield self._child
+
+    def obey(self, backend=None):
+        """A given backend is left running, and its clock is used if it has one."""
+        with self._from_parent, self._to_parent, self._output:
+            try:
+                link = PipeLink(self._from_parent, self._to_parent)
+                if backend is None:
+                    obey(link)
+                else:
+                    with mock.patch.object(backend, "stop"):
+                        obey(link, lambda node: backend, getattr(backend, "clock", SYSTEM_CLOCK))
+            finally:
+                self._status = 0
+
+
+def pipe():
+    reader, writer = os.pipe()
+    return os.fdopen(reader, "rb"), os.fdopen(writer, "wb", buffering=0)
+
+
+def spec_of(*overrides, config=None):
+    name, folder = (config.stem, config.parent) if config else ("default", None)
+    (spec,) = compose(name, folder, [*QUIET, *map(str, overrides)], False).launches
+    return spec
+
+
+def in_process(folder, *overrides, backend=None, config=None):
+    """One launch with no meters and no report. Its parent is a thread, and its child is the caller."""
+    spec = spec_of(*overrides, *(["backend.no_weights=true"] if backend else []), config=config)
+    child = ChildHere()
+    with ThreadPoolExecutor(1) as thread:
+        parent = thread.submit(Launch(spec, folder / "runs" / spec.run_id, spawn=child.spawn).run)
+        child.obey(backend)
+        parent.result()
     return llm_bench.read(folder)
 
 

@@ -12,16 +12,16 @@ from pathlib import Path
 from steady_backend import SteadyBackend
 
 from llm_bench import records
-from llm_bench.records import Reply, now
+from tests.virtual import VirtualEngine
 
 
-class Modelled(SteadyBackend):
+class Modelled(VirtualEngine):
     """Models what a GPU engine does on each command. `fakes` names one that it only pretends to do."""
 
     commands = frozenset(records.Command.__subclasses__()) - {records.Profile, records.JoinGroup}
 
-    def __init__(self, step_ms=2.0, model=None, fakes=None, command_ms=30):
-        super().__init__(step_ms, model)
+    def __init__(self, model, fakes=None, command_ms=30):
+        super().__init__(ttft_s=0.002, tpot_s=0.002, model=model)
         self.fakes, self.command_s = fakes, command_ms / 1000
         self.adapters, self.checksum, self.asleep, self.log = {}, 1, set(), []
 
@@ -29,17 +29,11 @@ class Modelled(SteadyBackend):
         assert not self.asleep
         return 3 + (super().next_token(request, position) + self.checksum + self.adapters.get(request.adapter, 0)) % 499
 
-    def submit(self, id, job):
-        if isinstance(job, records.Request):
-            return super().submit(id, job)
-        reply = Reply(id, now())
-        if job.kind not in ("reset_cache", "measure_memory", "checksum", "list_adapters"):
-            self.log.append(job)
-            time.sleep(self.command_s)
-        reply.result = self.obey(job, job.kind != self.fakes)
-        self.finished.append(reply.finish())
-
-    def obey(self, command, really):
+    def obey(self, command):
+        if command.kind not in ("reset_cache", "measure_memory", "checksum", "list_adapters"):
+            self.log.append(command)
+            self.block(self.command_s)
+        really = command.kind != self.fakes
         match command:
             case records.LoadAdapter(name, path):
                 self.adapters[name] = really * (1 + sum(Path(path, "adapter_model.safetensors").read_bytes()) % 400)
@@ -53,7 +47,8 @@ class Modelled(SteadyBackend):
                 self.asleep -= {part} if part else self.asleep
                 self.checksum += not really  # wakes with damaged weights
             case records.SyncWeights(path=path) if really:
-                from llm_bench.weights.tensors import checksum, read_checkpoint
+                from llm_bench.weights.checkpoint import read_checkpoint
+                from llm_bench.weights.checksum import checksum
 
                 assert "weights" not in self.asleep
                 self.checksum = checksum(tensor for _, tensor in read_checkpoint(Path(path)))

@@ -5,72 +5,91 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import NamedTuple
 
 import numpy as np
 
-BREAKDOWNS = ("device", "replica", "adapter", "phase")
+from llm_bench.records import Metric, Pooling
+from llm_bench.store.stored import Array
+
 _QUANTILES = {"p50": 0.5, "p90": 0.9, "p99": 0.99}
 
 
-@dataclass(slots=True)
-class Figure:
-    """A `spread` is an array of samples; a `ratio` is `value` over `over`. A value of None is unknown."""
+class Breakdown(NamedTuple):
+    """The part of a trial that a figure is about. With every field empty, it is about the whole."""
 
-    metric: str
-    unit: str
-    value: Any
-    kind: Literal["spread", "ratio", "sum", "peak"] = "ratio"
-    over: float = 1.0
-    method: str = ""
-    note: str = ""
     device: str = ""
     replica: str = ""
     adapter: str = ""
     phase: str = ""
-    stat: str = "value"
-    n: int = 1
+
+
+WHOLE = Breakdown()
+
+
+@dataclass(slots=True)
+class Figure:
+    """One metric of one trial, or of several that were pooled.
+
+    Its value is `amount` divided by `over`. The two are kept apart so that rates pool as a total over a total.
+    A distribution has `samples` instead. If the figure is unknown, `note` says why.
+    """
+
+    metric: Metric
+    amount: float | None = None
+    over: float = 1.0
+    samples: Array | None = None  # sorted
+    n: int = 1  # how many samples or trials it rests on
+    method: str = ""
+    note: str = ""
+    part: Breakdown = WHOLE
 
     @property
-    def key(self) -> tuple[str, ...]:
-        return self.device, self.replica, self.adapter, self.phase, self.metric
+    def key(self) -> tuple[Breakdown, str, Pooling]:
+        """Figures with the same key and the same point are pooled."""
+        return self.part, self.metric.name, self.metric.pooling
 
-    def stats(self) -> list[tuple[str, float | None]]:
-        if self.kind != "spread":
-            known = self.value is not None and self.over > 0
-            return [
-                ("max" if self.kind == "peak" else self.stat, float(self.value) / float(self.over) if known else None)
-            ]
+    def stats(self) -> dict[str, float | None]:
+        """Its rows in the tables, by `stat`."""
+        if self.samples is None:
+            value = float(self.amount) / float(self.over) if self.amount is not None and self.over > 0 else None
+            return {self.metric.main_stat: value}
         if not self.n:
-            return [(stat, None) for stat in ("mean", *_QUANTILES, "max")]
-        values = self.value
-        found = [("mean", float(values.sum()) / self.n)]
-        for stat, share in _QUANTILES.items():  # numpy's linear method, without its cost for each call
-            below, part = divmod(share * (self.n - 1), 1)
-            low, high = values.item(int(below)), values.item(min(int(below) + 1, self.n - 1))
-            found.append((stat, low + part * (high - low)))
-        return [*found, ("max", float(values[-1]))]
+            return dict.fromkeys(self.metric.stats)
+        quantiles = {stat: _quantile(self.samples, share) for stat, share in _QUANTILES.items()}
+        return {"mean": float(self.samples.sum()) / self.n, **quantiles, "max": float(self.samples[-1])}
 
 
-def spread(metric: str, unit: str, values: Any, why_empty: str = "no request succeeded", **labels: Any) -> Figure:
-    """Takes `values` over, and sorts it in place."""
+def _quantile(ordered: Array, share: float) -> float:
+    """numpy's linear method. Calling numpy itself for each figure would dominate the time to read a large sweep."""
+    index, fraction = divmod(share * (len(ordered) - 1), 1)
+    low = ordered.item(int(index))
+    high = ordered.item(min(int(index) + 1, len(ordered) - 1))
+    return float(low + fraction * (high - low))
+
+
+def distribution(
+    metric: Metric, values: Array, why_empty: str = "no request succeeded", method: str = "", part: Breakdown = WHOLE
+) -> Figure:
+    """Sorts `values` in place, since there can be millions, and leaves out those that are NaN."""
     values.sort()
-    values = values[: values.searchsorted(np.inf)]  # NaN sorts last
-    return Figure(metric, unit, values, "spread", n=len(values), note="" if len(values) else why_empty, **labels)
+    known = values[: values.searchsorted(np.inf)]  # NaN sorts last
+    return Figure(metric, samples=known, n=len(known), method=method, note="" if len(known) else why_empty, part=part)
 
 
 def pool(figures: Sequence[Figure]) -> Figure:
-    """Samples are pooled, ratios add above and below the line, counts add up, and a peak is the highest seen."""
+    """The figure of several trials together, by the rule of their metric."""
     first = figures[0]
     if len(figures) == 1:
         return first
-    if first.kind == "spread":
-        values = np.sort(np.concatenate([figure.value for figure in figures]))
-        return dataclasses.replace(first, value=values, n=len(values), note="" if len(values) else first.note)
-    known = [figure for figure in figures if figure.value is not None]
-    if first.kind == "peak" and known:
-        return dataclasses.replace(max(known, key=lambda figure: figure.value), n=len(known))
-    if len(known) < len(figures):  # a mean of the trials that happen to be known would lean their way
-        return next(figure for figure in figures if figure.value is None)
-    over = 1.0 if first.kind == "sum" else sum(figure.over for figure in figures)
-    return dataclasses.replace(first, value=sum(figure.value for figure in figures), over=over, n=len(figures))
+    if first.metric.pooling == Pooling.DISTRIBUTION:
+        samples = np.sort(np.concatenate([figure.samples for figure in figures if figure.samples is not None]))
+        return dataclasses.replace(first, samples=samples, n=len(samples), note="" if len(samples) else first.note)
+    amounts = [figure.amount for figure in figures if figure.amount is not None]
+    if first.metric.pooling == Pooling.PEAK and amounts:
+        highest = next((figure for figure in figures if figure.amount == max(amounts)), first)
+        return dataclasses.replace(highest, n=len(amounts))
+    if len(amounts) < len(figures):  # a mean of only the trials that happen to be known would be biased
+        return next(figure for figure in figures if figure.amount is None)
+    over = 1.0 if first.metric.pooling == Pooling.SUM else sum(figure.over for figure in figures)
+    return dataclasses.replace(first, amount=sum(amounts), over=over, n=len(figures))

@@ -2,127 +2,150 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from llm_bench.analysis.findings import differing
-from llm_bench.analysis.tables import Results, swept_value
+from llm_bench.analysis.consistency import differing
+from llm_bench.analysis.tables import Results
 from llm_bench.errors import UsageError
+from llm_bench.store.run_record import RunRecord
 
 # With any of these changed, two experiments measure different things, and their ratio is no verdict on a change.
-_SUBJECT = ("workload.", "scenario.", *(f"backend.{key}" for key in ("name", "model", "no_weights", "serving_mode")))
+_SUBJECT = ("workload.", "scenario.", "backend.name", "backend.model", "backend.no_weights", "backend.serving_mode")
 
 
-@dataclass
+@dataclass(eq=False)
 class Case:
     results: Results
-    infos: dict[str, dict[str, Any]]  # its runs
+    records: dict[str, RunRecord]  # of its launches, by run id
 
     @property
-    def first(self) -> dict[str, Any]:
-        return next((info for info in self.infos.values() if info.get("settings")), next(iter(self.infos.values())))
+    def record(self) -> RunRecord:
+        """The launch that describes the case: the first whose engine started, if any did."""
+        records = list(self.records.values())
+        return next((record for record in records if record.settings), records[0])
 
 
 @dataclass
 class Pair:
+    """A case that has no counterpart stands against None."""
+
     base: Case | None
     candidate: Case | None
-    paired: bool = False
+    paired: bool = False  # launches with the same `repeat` ran side by side
     differences: list[str] = field(default_factory=list)
     obstacles: list[str] = field(default_factory=list)  # why it cannot pass
 
 
 def cases(results: Results) -> list[Case]:
-    groups: dict[str, dict[str, dict[str, Any]]] = {}
-    for id, info in results.infos.items():
-        groups.setdefault(info["variant_id"], {})[id] = info
-    return [Case(results, infos) for infos in groups.values()]
-
-
-def _changed(base: Case, candidate: Case) -> list[str]:
-    a, b = base.first["case"], candidate.first["case"]
-    return [key for key in dict.fromkeys([*a, *b]) if a.get(key) != b.get(key)]
-
-
-def _machine(info: dict[str, Any]) -> dict[str, Any]:
-    hardware = info["hardware"]
-    gpus = ", ".join(gpu["name"] for gpu in info.get("gpus", [])) or None
-    return {
-        "cpu": hardware["cpu"],
-        "cpu_count": hardware["cpu_count"],
-        "gpu": gpus,
-        "gpu_driver": info.get("gpu_driver"),
-    }
-
-
-def _describe(pair: Pair, chosen: bool) -> Pair:
-    """`chosen`: the user named the key that the two differ in."""
-    for side, case in (("base", pair.base), ("candidate", pair.candidate)):
-        if case is None:
-            pair.obstacles.append(f"the case is missing from the {side}")
-            continue
-        table = case.results.checks
-        grave = (table["severity"] == "error") | (table["check"] == "run_unsupported")
-        for row in table[grave & table["run_id"].isin(case.infos)].drop_duplicates("check").itertuples():
-            pair.obstacles.append(f"{side} {row.check}: {row.detail}")
-    if pair.base is None or pair.candidate is None:
-        return pair
-    a, b = pair.base.first, pair.candidate.first
-    for key in _changed(pair.base, pair.candidate):
-        values = [swept_value(info["config"], key) for info in (a, b)]
-        text = f"{key}: {values[0]} against {values[1]}" if values[0] != values[1] else f"{key}: other contents"
-        (pair.obstacles if key.startswith(_SUBJECT) and not chosen else pair.differences).append(text)
-    if bool(a.get("simulated")) != bool(b.get("simulated")):
-        pair.obstacles.append("one device is simulated and the other is real")
-    for kind, ours, theirs in (
-        ("hardware", _machine(a), _machine(b)),
-        ("weights", {"fingerprint": a.get("weights")}, {"fingerprint": b.get("weights")}),
-        ("version", a["versions"], b["versions"]),
-        ("engine", a.get("settings", {}), b.get("settings", {})),
-    ):
-        pair.differences += [f"{kind} {key}: {ours[key]} against {theirs[key]}" for key in differing(ours, theirs)]
-    return pair
+    by_variant: dict[str, dict[str, RunRecord]] = defaultdict(dict)
+    for run_id, record in results.records.items():
+        by_variant[record.variant_id][run_id] = record
+    return [Case(results, records) for records in by_variant.values()]
 
 
 def across(base: Results, candidate: Results) -> Iterator[Pair]:
     """Cases with the same id are matched first, and those left over with their nearest."""
-    waiting, left_over = cases(candidate), []
+    unmatched, left_over = cases(candidate), []
     for case in cases(base):
-        same = [other for other in waiting if other.first["case_id"] == case.first["case_id"]]
-        if same:
-            waiting.remove(match := max(same, key=lambda other: other.first["label"] == case.first["label"]))
-            yield _describe(Pair(case, match), chosen=False)
+        same_id = [other for other in unmatched if other.record.case_id == case.record.case_id]
+        if same_id:
+            match = next((other for other in same_id if other.record.label == case.record.label), same_id[0])
+            unmatched.remove(match)
+            yield _pair(case, match, swept=False)
         else:
             left_over.append(case)
     for case in left_over:
-        nearest = min(waiting, key=lambda other: len(_changed(case, other)), default=None)
+        nearest = min(unmatched, key=lambda other: len(_changed_keys(case.record, other.record)), default=None)
         if nearest:
-            waiting.remove(nearest)
-        yield _describe(Pair(case, nearest), chosen=False)
-    for case in waiting:
-        yield _describe(Pair(None, case), chosen=False)
+            unmatched.remove(nearest)
+        yield _pair(case, nearest, swept=False)
+    for case in unmatched:
+        yield _pair(None, case, swept=False)
 
 
 def within(results: Results, key: str, baseline: str | None) -> Iterator[Pair]:
     """Each other value of `key` against the baseline's, which is by default the first in the sweep."""
     key = "backend.serving_mode" if key == "mode" else key
-    swept = list(dict.fromkeys(name for info in results.infos.values() for name in info["swept"]))
+    swept = list(dict.fromkeys(name for record in results.records.values() for name in record.swept))
     if key not in swept:
-        raise UsageError(
-            f"--by {key}: this experiment does not sweep that key. It sweeps: {', '.join(swept) or 'nothing'}"
-        )
-    groups: dict[str, dict[str, Case]] = {}
+        listed = ", ".join(swept) or "nothing"
+        raise UsageError(f"--by {key}: this experiment does not sweep that key. It sweeps: {listed}")
+    # The cases of a group differ in nothing but the key.
+    groups: dict[str, dict[str, Case]] = defaultdict(dict)
     for case in cases(results):
-        config = case.first["config"]
-        others = str([swept_value(config, name) for name in swept if name != key])
-        groups.setdefault(others, {})[str(swept_value(config, key))] = case
+        other_values = str([case.record.swept_value(name) for name in swept if name != key])
+        groups[other_values][str(case.record.swept_value(key))] = case
     values = list(dict.fromkeys(value for group in groups.values() for value in group))
-    wanted = values[0] if baseline is None else baseline.lower()
-    first = next((value for value in values if wanted.lower() in (value.lower(), value.removesuffix(".0"))), None)
-    if first is None:
-        raise UsageError(f"--baseline {baseline}: {key} takes the values {', '.join(values)}")
+    base_value = _base_value(key, values, baseline)
+    candidate_values = [value for value in values if value != base_value]
     for group in groups.values():
-        for value in [value for value in values if value != first] or [""]:
-            if first in group or value in group:
-                yield _describe(Pair(group.get(first), group.get(value), paired=True), chosen=True)
+        if not candidate_values:
+            yield _pair(group[base_value], None, swept=True)
+        for value in candidate_values:
+            if base_value in group or value in group:
+                yield _pair(group.get(base_value), group.get(value), swept=True)
+
+
+def _base_value(key: str, values: Sequence[str], baseline: str | None) -> str:
+    """A user may write `true` for True, and `5` for 5.0."""
+    if baseline is None:
+        return values[0]
+    for value in values:
+        if baseline.lower() in (value.lower(), value.removesuffix(".0")):
+            return value
+    raise UsageError(f"--baseline {baseline}: {key} takes the values {', '.join(values)}")
+
+
+def _pair(base: Case | None, candidate: Case | None, swept: bool) -> Pair:
+    """`swept`: the two come from one experiment, and the user named the key that they differ in."""
+    pair = Pair(base, candidate, paired=swept)
+    pair.obstacles += [*_faults(base, "base"), *_faults(candidate, "candidate")]
+    if base is None or candidate is None:
+        return pair
+    old, new = base.record, candidate.record
+    for key in _changed_keys(old, new):
+        old_value, new_value = old.swept_value(key), new.swept_value(key)
+        text = f"{key}: {old_value} against {new_value}" if old_value != new_value else f"{key}: other contents"
+        if key.startswith(_SUBJECT) and not swept:
+            pair.obstacles.append(text)
+        else:
+            pair.differences.append(text)
+    if old.simulated != new.simulated:
+        pair.obstacles.append("one device is simulated and the other is real")
+    old_setting, new_setting = _circumstances(old), _circumstances(new)
+    for kind, before in old_setting.items():
+        after = new_setting[kind]
+        pair.differences += [f"{kind} {key}: {before[key]} against {after[key]}" for key in differing(before, after)]
+    return pair
+
+
+def _faults(case: Case | None, side: str) -> Iterator[str]:
+    if case is None:
+        yield f"the case is missing from the {side}"
+        return
+    checks = case.results.checks
+    grave = (checks["severity"] == "error") | (checks["check"] == "run_unsupported")
+    for row in checks[grave & checks["run_id"].isin(case.records)].drop_duplicates("check").itertuples():
+        yield f"{side} {row.check}: {row.detail}"
+
+
+def _changed_keys(old: RunRecord, new: RunRecord) -> list[str]:
+    return [key for key in old.case | new.case if old.case.get(key) != new.case.get(key)]
+
+
+def _circumstances(record: RunRecord) -> dict[str, dict[str, Any]]:
+    """What may explain a difference, though it is no part of the config."""
+    return {
+        "hardware": {
+            "cpu": record.hardware.cpu,
+            "cpu_count": record.hardware.cpu_count,
+            "gpu": ", ".join(gpu.name for gpu in record.gpus) or None,
+            "gpu_driver": record.gpu_driver,
+        },
+        "weights": {"fingerprint": record.weights},
+        "version": record.versions,
+        "engine": record.settings or {},
+    }

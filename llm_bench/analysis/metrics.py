@@ -1,4 +1,4 @@
-"""Latency and throughput: one definition of each, for every backend. docs/metrics.md gives them in words."""
+"""The figures that come from a trial's requests: latency and throughput, in the same way for every backend."""
 
 from __future__ import annotations
 
@@ -6,165 +6,171 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from llm_bench.analysis.figures import Figure, spread
+from llm_bench.analysis import catalog
+from llm_bench.analysis.figures import Breakdown, Figure, distribution
 from llm_bench.analysis.slo import Slo
-from llm_bench.store.reader import Run, Trial
+from llm_bench.analysis.tpot import time_per_output_token
+from llm_bench.records import Load, Metric
+from llm_bench.store.run_record import RunRecord
+from llm_bench.store.stored import Array, Trial
 
-_FIRST_TOKEN_AFTER = {"load_adapter": "swap_ttft", "sync_weights": "sync_ttft", "wake": "wake_ttft"}
+_BATCH_FAILED = "a request of the batch failed"
 _NO_CHUNK_SIZES = "the server does not say how many tokens each chunk holds"
 
 
-def latencies(trial: Trial) -> Iterator[Figure]:
-    ok, sent = trial.served.requests, trial.requests
-    times, same_stream = trial.served.gaps
-    one_chunk = "no reply had a second chunk"
-    yield spread("ttft", "s", ok["first_s"] - ok["due_s"])
-    yield spread("tpot", "s", ok["tpot_s"].copy(), one_chunk, method=trial.served.counting)
-    yield spread("itl", "s", np.diff(times)[same_stream], one_chunk)
-    yield spread("e2e_latency", "s", ok["end_s"] - ok["due_s"])
-    yield spread("send_lag", "s", sent["sent_s"] - sent["due_s"], "no request was sent")
-    tokens = ok["output_tokens"].sum() if not trial.served.counting else None
-    yield Figure("tokens_per_chunk", "tokens", tokens, over=ok["chunks"].sum(), stat="mean")
-
-
-def totals(trial: Trial, slo: Slo) -> Iterator[Figure]:
-    requests, ok, length_s = trial.requests, trial.ok, trial.end - trial.start
-    tokens, method = requests["output_tokens"][ok].sum(), trial.served.counting
-    yield Figure("requests_ok", "count", ok.sum(), "sum")
-    yield Figure("requests_failed", "count", (~ok & (requests["status"] != "cancelled")).sum(), "sum")
-    yield Figure("output_tokens", "count", tokens, "sum", method=method)
-    yield Figure("output_throughput", "tokens/s", tokens, over=length_s, method=method)
-    yield Figure("request_throughput", "requests/s", ok.sum(), over=length_s)
-    if slo:
-        due = requests["due_s"]
-        met = slo.met(ok, requests["first_s"] - due, requests["tpot_s"], requests["end_s"] - due).sum()
-        yield Figure("goodput", "requests/s", met, over=length_s)
-        yield Figure("slo_attainment", "share", met, over=(requests["status"] != "cancelled").sum())
-
-
-def cache_hits(trial: Trial) -> Iterator[Figure]:
-    ok = trial.served.requests
-    for metric, hits, of, why in (
-        ("planned_cache_hit_rate", "planned_cached_tokens", "planned_prompt_tokens", "none is planned for real text"),
-        ("cache_hit_rate", "cached_tokens", "prompt_tokens", "the backend does not report cached tokens"),
-    ):
-        cached, total = ok[hits].sum(), ok[of].sum()
-        yield (
-            Figure(metric, "share", None, note=why)
-            if np.isnan(cached + total)
-            else Figure(metric, "share", cached, over=total)
-        )
-
-
-def prefill_end(trial: Trial) -> float | None:
-    """When the last request of a batch got its first token; None unless all were served."""
-    first = trial.requests["first_s"]
-    return float(first.max()) if len(first) and trial.ok.all() and not np.isnan(first).any() else None
-
-
-def decode_tokens(trial: Trial, after: float) -> float | None:
-    later = trial.chunks["time"] > after + 1e-6  # chunk times are rounded to microseconds
-    tokens = float(trial.chunks["tokens"][later].sum(dtype=float))
-    if np.isnan(tokens) and (~later).sum() == len(trial.ok):  # only first chunks came before, of one token each
-        tokens = trial.requests["output_tokens"].sum() - len(trial.ok)
-    return None if np.isnan(tokens) else tokens
-
-
-def phases(trial: Trial) -> Iterator[Figure]:
-    prefill_s = decode_s = prompt = decoded = None
-    note = decode_note = "a request of the batch failed"
-    if (boundary := prefill_end(trial)) is not None:
-        prefill_s, note, decode_note = boundary - trial.start, "", "the batch generated nothing after its first tokens"
-        prompt = trial.requests["prompt_tokens"].sum()
-        if (end := trial.requests["end_s"].max()) > boundary:
-            decode_s, decoded = end - boundary, decode_tokens(trial, boundary)
-            decode_note = _NO_CHUNK_SIZES if decoded is None else ""
-    yield Figure("prefill_latency", "s", prefill_s, note=note)
-    yield Figure("decode_latency", "s", decode_s, note="" if decode_s else decode_note)
-    if prompt is not None and np.isnan(prompt):
-        prompt, note = None, "the prompts' lengths are unknown"
-    yield Figure("prefill_throughput", "tokens/s", prompt, over=prefill_s or 1, note=note)
-    yield Figure("decode_throughput", "tokens/s", decoded, over=decode_s or 1, note=decode_note, method=trial.counting)
-
-
-def overhead(trial: Trial) -> Iterator[Figure]:
-    """Over the whole pass, since a front end that lags merges steps and would make the later ones look short."""
-    tokens, length_s = trial.requests["output_tokens"], trial.end - trial.start if trial.ok.all() else None
-    yield Figure("step_time", "s", length_s, over=(tokens / trial.requests["samples"]).max())
-    yield Figure("time_per_token", "s", length_s, over=tokens.sum())
-
-
-def steady_state(trial: Trial) -> Iterator[Figure]:
-    """From the first completion, when the load has built up, to the last request sent, when it starts to drain."""
-    ok, tokens, length_s = trial.served.requests, None, 1.0
-    note = "the load was not held for the length of one request. Send more requests."
-    if len(ok["end_s"]):
-        start, end = ok["end_s"].min(), np.nanmax(trial.requests["sent_s"])
-        if end - start >= np.median(ok["end_s"] - ok["sent_s"]):
-            time = trial.served.chunks["time"]
-            inside = trial.served.chunks["tokens"][(time > start) & (time <= end)].sum(dtype=float)
-            tokens, length_s, note = (None, 1.0, _NO_CHUNK_SIZES) if np.isnan(inside) else (inside, end - start, "")
-    yield Figure("steady_output_throughput", "tokens/s", tokens, over=length_s, note=note, method=trial.served.counting)
-
-
-def operations(trial: Trial) -> Iterator[Figure]:
-    """What the trial's commands took, and what they cost the requests around them."""
-    for row in trial.commands:
-        if row["command"] != "measure_memory":
-            seconds = float(row["end_s"]) - float(row["sent_s"])
-            yield spread(f"{row['command']}_latency", "s", np.array([seconds]), phase=row["phase"])
-            if row["bytes"]:
-                yield Figure("sync_bandwidth", "bytes/s", float(row["bytes"]), over=seconds)
-    lead = next((row for row in trial.commands if row["command"] in _FIRST_TOKEN_AFTER), None)
-    probes = trial.requests["probe"] == 1
-    if lead is None or not probes.any():
-        return
-    sent = float(lead["sent_s"])
-    yield spread(_FIRST_TOKEN_AFTER[lead["command"]], "s", trial.requests["first_s"][probes][:1] - sent)
-    if trial.load == "background":
-        times, same_stream = trial.load_only.served.gaps
-        until = trial.requests["sent_s"][probes][0]
-        gaps, during = np.diff(times), same_stream & (times[:-1] <= until) & (times[1:] >= sent)
-        usual = gaps[same_stream & ~during]
-        excess = [max(0.0, gaps[during].max() - np.median(usual))] if during.any() and len(usual) else []
-        yield spread("stall", "s", np.array(excess), "no request ran through the command. Raise workload.output_len.")
-
-
-def facts(trial: Trial) -> Iterator[Figure]:
-    for row in trial.facts:
-        value = float(row["value"]) if row["value"] else None
-        yield Figure(row["metric"], row["unit"], value, phase=row["phase"], note=row["note"])
-
-
-def measured(run: Run, trial: Trial) -> Iterator[Figure]:
-    """Every figure of a measured trial that comes from requests and commands."""
-    load, slo = trial.load_only, Slo(**run.info["config"]["scenario"].get("slo", {}))
-    yield from operations(trial)
-    if not len(load.ok):
-        return
-    if trial.load == "batch":
-        yield from phases(load)
-        yield from overhead(load) if run.info.get("simulated") else ()
-    yield from latencies(load)
-    yield from totals(load, slo)
-    if trial.load in ("closed", "open"):
-        yield from steady_state(load)
-    yield from cache_hits(load)
-    replicas, adapters = load.requests["replica"], load.requests["adapter"]
-    parts = [
-        ("replica", str(int(replica)), replicas == replica) for replica in np.unique(replicas[~np.isnan(replicas)])
-    ]
-    if "adapters" in trial.point:
-        parts += [("adapter", name, adapters == name) for name in sorted(set(adapters) - {""})]
-    for breakdown, name, mask in parts:
-        part = load.only(mask)
-        for figure in (*latencies(part), *totals(part, slo)):
-            setattr(figure, breakdown, name)
+def of_requests(trial: Trial, record: RunRecord) -> Iterator[Figure]:
+    """`trial` is a measured one that has requests, without its canaries."""
+    slo = Slo(**record.slo_limits)
+    if trial.load == Load.BATCH:
+        yield from _batch_phases(trial)
+        if record.simulated:
+            yield from _engine_overhead(trial)
+    yield from _latencies(trial)
+    yield from _totals(trial, slo)
+    if trial.load in (Load.CLOSED, Load.OPEN):
+        yield _steady_throughput(trial)
+    yield from _cache_hit_rates(trial)
+    for part, mask in _parts(trial):
+        share = trial.only(mask)
+        for figure in (*_latencies(share), *_totals(share, slo)):
+            figure.part = part
             yield figure
 
 
-def cold_pass(trial: Trial) -> Iterator[Figure]:
-    boundary = prefill_end(trial)
-    note = "" if boundary else "a request of the batch failed"
-    yield Figure("cold_prefill_latency", "s", boundary and boundary - trial.start, note=note)
-    yield Figure("cold_latency", "s", boundary and trial.end - trial.start, note=note)
+def _parts(trial: Trial) -> Iterator[tuple[Breakdown, Array]]:
+    """Each replica and each adapter, with the mask of its requests."""
+    replicas, adapters = trial.requests.replica, trial.requests.adapter
+    for replica in np.unique(replicas[~np.isnan(replicas)]):
+        yield Breakdown(replica=str(int(replica))), replicas == replica
+    if "adapters" in trial.point:
+        for name in sorted(set(adapters) - {""}):
+            yield Breakdown(adapter=name), adapters == name
+
+
+def _latencies(trial: Trial) -> Iterator[Figure]:
+    served = trial.served
+    ok, streams = served.requests, served.streams
+    one_chunk = "no reply had a second chunk"
+    yield distribution(catalog.TTFT, ok.first_s - ok.due_s)
+    yield distribution(catalog.TPOT, time_per_output_token(served), one_chunk, served.token_method)
+    yield distribution(catalog.ITL, np.diff(streams.chunks.time)[streams.continues], one_chunk)
+    yield distribution(catalog.E2E_LATENCY, ok.end_s - ok.due_s)
+    yield distribution(catalog.SEND_LAG, trial.requests.sent_s - trial.requests.due_s, "no request was sent")
+    tokens = None if served.token_method else ok.output_tokens.sum()
+    yield Figure(catalog.TOKENS_PER_CHUNK, tokens, over=ok.chunks.sum())
+
+
+def _totals(trial: Trial, slo: Slo) -> Iterator[Figure]:
+    ok, method = trial.served.requests, trial.served.token_method
+    tokens = ok.output_tokens.sum()
+    not_cancelled = (trial.requests.status != "cancelled").sum()
+    yield Figure(catalog.REQUESTS_OK, len(ok))
+    yield Figure(catalog.REQUESTS_FAILED, not_cancelled - len(ok))
+    yield Figure(catalog.OUTPUT_TOKENS, tokens, method=method)
+    yield Figure(catalog.OUTPUT_THROUGHPUT, tokens, over=trial.length_s, method=method)
+    yield Figure(catalog.REQUEST_THROUGHPUT, len(ok), over=trial.length_s)
+    if slo:
+        met = slo.met(True, ok.first_s - ok.due_s, time_per_output_token(trial.served), ok.end_s - ok.due_s).sum()
+        yield Figure(catalog.GOODPUT, met, over=trial.length_s)
+        yield Figure(catalog.SLO_ATTAINMENT, met, over=not_cancelled)
+
+
+def _cache_hit_rates(trial: Trial) -> Iterator[Figure]:
+    ok = trial.served.requests
+    not_planned, not_reported = "none is planned for real text", "the backend does not report cached tokens"
+    yield _share(catalog.PLANNED_CACHE_HIT_RATE, ok.planned_cached_tokens, ok.planned_prompt_tokens, not_planned)
+    yield _share(catalog.CACHE_HIT_RATE, ok.cached_tokens, ok.prompt_tokens, not_reported)
+
+
+def _share(metric: Metric, parts: Array, wholes: Array, why_unknown: str) -> Figure:
+    part, whole = parts.sum(), wholes.sum()
+    if np.isnan(part) or np.isnan(whole):
+        return Figure(metric, note=why_unknown)
+    return Figure(metric, part, over=whole)
+
+
+def _steady_throughput(trial: Trial) -> Figure:
+    """From the first completion, when the load has built up, to the last request sent, when it starts to drain."""
+    served = trial.served
+    ok = served.requests
+    figure = Figure(catalog.STEADY_OUTPUT_THROUGHPUT, method=served.token_method)
+    figure.note = "the load was not held for the length of one request. Send more requests."
+    if not len(ok) or np.isnan(ok.sent_s).any():
+        return figure
+    start, end = ok.end_s.min(), np.nanmax(trial.requests.sent_s)
+    if end - start < np.median(ok.end_s - ok.sent_s):
+        return figure
+    inside = (served.chunks.time > start) & (served.chunks.time <= end)
+    tokens = served.chunks.tokens[inside].sum(dtype=float)
+    if np.isnan(tokens):
+        figure.note = _NO_CHUNK_SIZES
+    else:
+        figure.amount, figure.over, figure.note = tokens, end - start, ""
+    return figure
+
+
+def prefill_end(batch: Trial) -> float | None:
+    """When every request of a batch had its first token. None unless all were served."""
+    first_s = batch.requests.first_s
+    if len(first_s) and batch.ok.all() and not np.isnan(first_s).any():
+        return float(first_s.max())
+    return None
+
+
+def decode_tokens(batch: Trial, after: float) -> float | None:
+    later = batch.chunks.time > after + 1e-6  # chunk times are rounded to microseconds
+    tokens = float(batch.chunks.tokens[later].sum(dtype=float))
+    only_first_chunks_before = (~later).sum() == len(batch.requests)
+    if np.isnan(tokens) and only_first_chunks_before:  # each is taken to hold one token
+        tokens = batch.requests.output_tokens.sum() - len(batch.requests)
+    return None if np.isnan(tokens) else tokens
+
+
+def _batch_phases(batch: Trial) -> Iterator[Figure]:
+    boundary = prefill_end(batch)
+    prefill_latency, prefill_throughput = _prefill(batch, boundary)
+    decode_latency, decode_throughput = _decode(batch, boundary)
+    decode_throughput.method = batch.token_method
+    yield from (prefill_latency, decode_latency, prefill_throughput, decode_throughput)
+
+
+def _prefill(batch: Trial, boundary: float | None) -> tuple[Figure, Figure]:
+    latency, throughput = catalog.PREFILL_LATENCY, catalog.PREFILL_THROUGHPUT
+    if boundary is None:
+        return Figure(latency, note=_BATCH_FAILED), Figure(throughput, note=_BATCH_FAILED)
+    seconds, tokens = boundary - batch.start, batch.requests.prompt_tokens.sum()
+    if np.isnan(tokens):
+        return Figure(latency, seconds), Figure(throughput, note="the prompts' lengths are unknown")
+    return Figure(latency, seconds), Figure(throughput, tokens, over=seconds)
+
+
+def _decode(batch: Trial, boundary: float | None) -> tuple[Figure, Figure]:
+    latency, throughput = catalog.DECODE_LATENCY, catalog.DECODE_THROUGHPUT
+    if boundary is None:
+        return Figure(latency, note=_BATCH_FAILED), Figure(throughput, note=_BATCH_FAILED)
+    seconds = batch.requests.end_s.max() - boundary
+    if seconds <= 0:
+        note = "the batch generated nothing after its first tokens"
+        return Figure(latency, note=note), Figure(throughput, note=note)
+    tokens = decode_tokens(batch, boundary)
+    if tokens is None:
+        return Figure(latency, seconds), Figure(throughput, note=_NO_CHUNK_SIZES)
+    return Figure(latency, seconds), Figure(throughput, tokens, over=seconds)
+
+
+def _engine_overhead(batch: Trial) -> Iterator[Figure]:
+    """Over the whole batch, since a front end that lags merges steps and would make the later ones look short."""
+    tokens = batch.requests.output_tokens
+    length_s = batch.length_s if batch.ok.all() else None
+    yield Figure(catalog.STEP_TIME, length_s, over=(tokens / batch.requests.samples).max())
+    yield Figure(catalog.TIME_PER_TOKEN, length_s, over=tokens.sum())
+
+
+def of_cold_batch(batch: Trial) -> Iterator[Figure]:
+    boundary = prefill_end(batch)
+    if boundary is None:
+        yield Figure(catalog.COLD_PREFILL_LATENCY, note=_BATCH_FAILED)
+        yield Figure(catalog.COLD_LATENCY, note=_BATCH_FAILED)
+    else:
+        yield Figure(catalog.COLD_PREFILL_LATENCY, boundary - batch.start)
+        yield Figure(catalog.COLD_LATENCY, batch.length_s)

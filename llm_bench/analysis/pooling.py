@@ -2,66 +2,88 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Iterator
-from typing import Any
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple
 
-from llm_bench.analysis import metrics, resources
-from llm_bench.analysis.figures import Figure, pool
-from llm_bench.store.reader import Run, Trial
-
-Point = dict[str, Any]
-
-
-def _measured(run: Run, trial: Trial) -> Iterator[Figure]:
-    yield from metrics.measured(run, trial)
-    load = trial.load_only
-    tokens = load.requests["output_tokens"][load.ok].sum() if len(load.ok) else None
-    yield from resources.energy(run, trial.start, trial.end, tokens=tokens)
-    yield from resources.memory(run, trial.start, trial.end)
-    if len(load.ok):
-        yield from resources.gauges(run, trial.start, trial.end)
-    if trial.load == "batch" and (boundary := metrics.prefill_end(load)) is not None:
-        yield from resources.energy(run, trial.start, boundary, "prefill")
-        yield from resources.energy(run, boundary, trial.end, "decode", metrics.decode_tokens(load, boundary))
-        yield from resources.memory(run, trial.start, boundary, "prefill")
-        yield from resources.memory(run, boundary, trial.end, "decode")
+from llm_bench.analysis import catalog, commands, energy, gauges, memory, metrics
+from llm_bench.analysis.figures import Breakdown, Figure, pool
+from llm_bench.records import Load, Point, Pooling, TrialKind
+from llm_bench.store.stored import Run, Trial
 
 
-def _of_trial(run: Run, trial: Trial) -> tuple[Point, list[Figure]]:
-    """Warm-ups, profiled trials and invalid ones have none."""
-    point, figures = trial.point, list(metrics.facts(trial))
-    if trial.kind == "measure":
-        figures += _measured(run, trial)
-    elif trial.kind == "load":
-        figures += resources.memory(run, trial.start, trial.end, "load")
-        figures += [] if point else resources.engine_sizes(run)
-    elif trial.kind == "cold":
-        figures += metrics.cold_pass(trial)
-    elif trial.kind == "idle":
-        figures += resources.energy(run, trial.start, trial.end, "idle")
-    elif trial.kind.startswith("energy_") and trial.ok.all():
-        passes, whole = len(trial.ok) // (trial.slots or 1), trial.kind == "energy_pass"
-        tokens = trial.requests["output_tokens"].sum() if whole else None
-        figures += resources.energy(run, trial.start, trial.end, "" if whole else "prefill", tokens, passes)
-    elif trial.kind != "result":
-        figures = []
-    return point, figures
+class LaunchFigures(NamedTuple):
+    by_trial: list[tuple[Trial, list[Figure]]]
+    by_point: dict[Point, list[Figure]]
 
 
-def figures_of(run: Run) -> tuple[list[tuple[Trial, list[Figure]]], dict[str, list[Figure]]]:
-    """The second result maps each point, as JSON, to its pooled figures."""
-    by_trial = []
-    points: dict[str, dict[tuple[str, ...], list[Figure]]] = {}
-    for trial in run.trials:
-        point, figures = _of_trial(run, trial)
-        if not figures:
-            continue
-        by_trial.append((trial, figures))
-        groups = points.setdefault(json.dumps(point), {})
+def figures_of(run: Run) -> LaunchFigures:
+    by_trial = [(trial, figures) for trial in run.trials if (figures := _of_trial(run, trial))]
+    groups: dict[Point, dict[Hashable, list[Figure]]] = defaultdict(lambda: defaultdict(list))
+    for trial, figures in by_trial:
+        of_point = groups[trial.point]
+        stands_in = trial.kind in (TrialKind.ENERGY_PREFILL, TrialKind.ENERGY_PASS)
         for figure in figures:
-            if trial.kind.startswith("energy_"):  # stands in for the passes that were too short
-                groups[figure.key] = [figure]
-            else:
-                groups.setdefault(figure.key, []).append(figure)
-    return by_trial, {point: [pool(group) for group in groups.values()] for point, groups in points.items()}
+            if stands_in:  # for the measured trials, which were too short for the sensors
+                of_point[figure.key].clear()
+            of_point[figure.key].append(figure)
+    by_point = {point: [pool(group) for group in of_point.values()] for point, of_point in groups.items()}
+    return LaunchFigures(by_trial, by_point)
+
+
+def _of_trial(run: Run, trial: Trial) -> list[Figure]:
+    match trial.kind:
+        case TrialKind.MEASURE:
+            figures = _of_measured_trial(run, trial)
+        case TrialKind.LOAD:
+            figures = _of_engine_start(run, trial)
+        case TrialKind.COLD:
+            figures = metrics.of_cold_batch(trial)
+        case TrialKind.IDLE:
+            figures = energy.of_window(run, trial.start, trial.end, "idle")
+        case TrialKind.ENERGY_PREFILL | TrialKind.ENERGY_PASS if trial.ok.all():
+            figures = _of_energy_rounds(run, trial)
+        case TrialKind.RESULT:
+            figures = iter(())
+        case _:  # such as a warm-up, or an invalid trial
+            return []
+    return [*_of_facts(trial), *figures]
+
+
+def _of_facts(trial: Trial) -> Iterator[Figure]:
+    for fact in trial.facts:
+        metric = catalog.find(fact.metric)
+        if metric is None or metric.unit != fact.unit or metric.pooling != Pooling.VALUE:
+            metric = catalog.undeclared(fact.metric, fact.unit)
+        yield Figure(metric, fact.value, note=fact.note, part=Breakdown(phase=fact.phase))
+
+
+def _of_measured_trial(run: Run, trial: Trial) -> Iterator[Figure]:
+    start, end, load = trial.start, trial.end, trial.without_canaries
+    has_requests = len(load.requests) > 0
+    yield from commands.of_commands(trial)
+    if has_requests:
+        yield from metrics.of_requests(load, run.record)
+    tokens = load.served.requests.output_tokens.sum() if has_requests else None
+    yield from energy.of_window(run, start, end, tokens=tokens)
+    yield from memory.of_window(run, start, end)
+    if has_requests:
+        yield from gauges.of_window(run, start, end)
+    if trial.load == Load.BATCH and (boundary := metrics.prefill_end(load)) is not None:
+        yield from energy.of_window(run, start, boundary, "prefill")
+        yield from energy.of_window(run, boundary, end, "decode", metrics.decode_tokens(load, boundary))
+        yield from memory.of_window(run, start, boundary, "prefill")
+        yield from memory.of_window(run, boundary, end, "decode")
+
+
+def _of_engine_start(run: Run, trial: Trial) -> Iterator[Figure]:
+    yield from memory.of_window(run, trial.start, trial.end, "load")
+    if not trial.point:  # the `startup` scenario labels its two starts, and gives their sizes as facts
+        yield from memory.engine_sizes(run.record)
+
+
+def _of_energy_rounds(run: Run, trial: Trial) -> Iterator[Figure]:
+    passes = len(trial.requests) // (trial.slots or 1)
+    if trial.kind == TrialKind.ENERGY_PREFILL:
+        return energy.of_window(run, trial.start, trial.end, "prefill", passes=passes)
+    return energy.of_window(run, trial.start, trial.end, tokens=trial.requests.output_tokens.sum(), passes=passes)

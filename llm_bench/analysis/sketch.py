@@ -1,57 +1,99 @@
-"""What the report draws of a run: a fixed amount, however many requests the run had."""
+"""What the report draws of a launch: a fixed amount, however many requests it had."""
 
 from __future__ import annotations
 
-import json
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
-from llm_bench.analysis import resources
-from llm_bench.analysis.figures import Figure
-from llm_bench.store.reader import Run
+from llm_bench.analysis import catalog
+from llm_bench.analysis.energy import ESTIMATED
+from llm_bench.analysis.figures import WHOLE, Figure
+from llm_bench.records import Point, TrialKind
+from llm_bench.store.stored import Array, Run, Series, Trial
 
 MOST_SKETCHES = 8
 SHARES = np.linspace(0, 1, 201)
-_REQUESTS, _SAMPLES = 150, 300
+_LATENCIES = (catalog.TTFT, catalog.TPOT, catalog.E2E_LATENCY)
+_MOST_REQUESTS = 150
+_MOST_SAMPLES = 300
+
+
+class Timeline(NamedTuple):
+    """An even sample of a trial's requests, in seconds since it began. `rows` are their places among all of them."""
+
+    rows: Array
+    due: Array
+    first: Array
+    end: Array
+    ok: Array
+
+
+class Curve(NamedTuple):
+    time: Array
+    value: Array
 
 
 @dataclass
 class Sketch:
+    """The first four fields after the label are about the launch's last point."""
+
     label: str
-    point: dict[str, Any]
-    quantiles: dict[str, Any]  # at SHARES, for the last point
-    timeline: Any  # due, first and end of some requests of the last trial, and whether each was served
-    requests: int
-    power: dict[str, tuple[Any, Any]]
-    memory: dict[str, tuple[Any, Any]]
+    point: Point = field(default_factory=Point)
+    quantiles: dict[str, Array] = field(default_factory=dict)  # of each latency, at SHARES
+    timeline: Timeline | None = None
+    requests: int = 0
+    power: dict[str, Curve] = field(default_factory=dict)
+    memory: dict[str, Curve] = field(default_factory=dict)
 
 
-def sketch(run: Run, by_point: Mapping[str, list[Figure]]) -> Sketch | None:
-    trials = [trial for trial in run.trials if trial.kind == "measure" and len(trial.load_only.ok)]
+def sketch(run: Run, by_point: Mapping[Point, list[Figure]]) -> Sketch | None:
+    """None if there is nothing to draw."""
+    measured = [trial.without_canaries for trial in run.trials if trial.kind == TrialKind.MEASURE]
+    trials = [trial for trial in measured if len(trial.requests)]
     if not trials and not run.series:
         return None
-    drawn = Sketch(run.info["label"], {}, {}, None, 0, {}, {})
+    drawn = Sketch(run.record.label)
     if trials:
-        trial = next((trial for trial in reversed(trials) if not trial.stopped), trials[-1]).load_only
-        drawn.point, drawn.requests = trial.point, len(trial.ok)
-        for figure in by_point[json.dumps(trial.point)]:
-            if figure.metric in ("ttft", "tpot", "e2e_latency") and figure.n and not any(figure.key[:-1]):
-                drawn.quantiles[figure.metric] = figure.value[(SHARES * (figure.n - 1)).round().astype(int)]
-        rows = np.unique(np.linspace(0, drawn.requests - 1, _REQUESTS).astype(int))
-        times = [trial.requests[name][rows] - trial.start for name in ("due_s", "first_s", "end_s")]
-        drawn.timeline = rows, *times, trial.ok[rows]
+        last = next((trial for trial in reversed(trials) if not trial.stopped), trials[-1])
+        drawn.point, drawn.requests = last.point, len(last.requests)
+        drawn.quantiles = _quantiles(by_point[last.point])
+        drawn.timeline = _timeline(last)
     for (meter, device), series in run.series.items():
-        if meter.startswith("gpu") and device not in resources.devices(run):
+        if not run.uses(meter, device):
             continue
-        name = f"{meter.rpartition('_')[0]} {device}".strip() + " (estimated)" * (series.method == "estimated")
+        name = f"{meter.rpartition('_')[0]} {device}".strip()
+        if series.method == ESTIMATED:
+            name += " (estimated)"
         if meter.endswith("_energy"):
-            step = max(5, len(series.time) // _SAMPLES)  # several of the sensor's own steps
-            time, joules = series.time[::step], series.value[::step]
-            drawn.power[name] = time[1:], np.diff(joules) / np.diff(time)
-        elif meter in ("gpu_memory", "host_memory"):
-            starts = np.arange(0, len(series.time), max(1, len(series.time) // _SAMPLES))
-            drawn.memory[name] = series.time[starts], np.maximum.reduceat(series.value, starts)
+            drawn.power[name] = _power(series)
+        elif meter in (catalog.GPU_MEMORY.name, catalog.HOST_MEMORY.name):
+            drawn.memory[name] = _peaks(series)
     return drawn
+
+
+def _quantiles(figures: Sequence[Figure]) -> dict[str, Array]:
+    return {
+        figure.metric.name: figure.samples[(SHARES * (figure.n - 1)).round().astype(int)]
+        for figure in figures
+        if figure.metric in _LATENCIES and figure.part == WHOLE and figure.samples is not None and figure.n
+    }
+
+
+def _timeline(trial: Trial) -> Timeline:
+    rows = np.unique(np.linspace(0, len(trial.requests) - 1, _MOST_REQUESTS).astype(int))
+    some, start = trial.requests[rows], trial.start
+    return Timeline(rows, some.due_s - start, some.first_s - start, some.end_s - start, trial.ok[rows])
+
+
+def _power(counter: Series) -> Curve:
+    step = max(5, len(counter.time) // _MOST_SAMPLES)  # several of the sensor's own steps
+    time, joules = counter.time[::step], counter.value[::step]
+    return Curve(time[1:], np.diff(joules) / np.diff(time))
+
+
+def _peaks(series: Series) -> Curve:
+    starts = np.arange(0, len(series.time), max(1, len(series.time) // _MOST_SAMPLES))
+    return Curve(series.time[starts], np.maximum.reduceat(series.value, starts))

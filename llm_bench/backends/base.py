@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from llm_bench.errors import RunError, describe
-from llm_bench.host.model import Model, fetch
+from llm_bench.host.download import fetch
+from llm_bench.host.model import Model
 from llm_bench.moved import OldName
 from llm_bench.records import Cause, Command, Finding, Reading, Reply, Request, now
 

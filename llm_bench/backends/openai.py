@@ -20,7 +20,8 @@ from llm_bench.backends.http.stream import error_text
 from llm_bench.backends.options import Ability, BackendOptions
 from llm_bench.config.options import Text, each
 from llm_bench.errors import RunError, UsageError
-from llm_bench.host.model import Model, fetch
+from llm_bench.host.download import fetch
+from llm_bench.host.model import Model
 
 _ANSWER_S = 15
 _OWN_FIELDS = {"model", "prompt", "messages", "stream", "max_tokens", "max_completion_tokens", "n"}

@@ -10,7 +10,8 @@ from llm_bench.backends.base import DEFAULT_MODEL, Backend, EngineError, sleep_u
 from llm_bench.backends.options import Ability, BackendOptions, package_ability
 from llm_bench.config.options import Count, Text
 from llm_bench.host import machine
-from llm_bench.host.model import Model, fetch
+from llm_bench.host.download import fetch
+from llm_bench.host.model import Model
 from llm_bench.records import Command, Reply, Request, now
 
 

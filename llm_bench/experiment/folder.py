@@ -1,109 +1,129 @@
-"""An experiment's folder: claiming it, telling what is left to run, and never overwriting a result."""
+"""An experiment's folder: naming it, claiming it, telling what is left to run, and never overwriting a result."""
 
 from __future__ import annotations
 
 import contextlib
 import fcntl
 import itertools
-import json
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
+from llm_bench.config.identity import digest
 from llm_bench.errors import UsageError
 from llm_bench.launch.spawn import versions_in
 from llm_bench.launch.spec import LaunchSpec
-from llm_bench.store.writer import COMPLETE, SCHEMA_VERSION, write_json
+from llm_bench.store.layout import MANIFEST, run_folder, stored_run_ids
+from llm_bench.store.manifest import Manifest, read_manifest
+from llm_bench.store.run_record import Damaged, RunRecord, read_record
 
-MANIFEST = "experiment.json"
-_OURS = ("runs", "summary.csv", "metrics.csv", "runs.csv", "checks.csv", "report.html")
+_OUR_NAMES = ("runs", "summary.csv", "metrics.csv", "runs.csv", "checks.csv", "report.html")
+_ENGINE_PACKAGES = ("vllm", "torch", "transformers")
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_text(encoding="utf-8"))
-    except (OSError, ValueError):
-        return {}
-    return content if isinstance(content, dict) else {}
+def choose(name: str, launches: Sequence[LaunchSpec]) -> Path:
+    """By default a name that only the same cases on the same versions get, so that the same command resumes."""
+    if chosen := launches[0].output_dir:
+        return Path(chosen).expanduser()
+    cases = {launch.variant_id: versions_in(launch.python) for launch in launches}
+    folder = Path("results") / f"{name}-{digest(cases, 8)}"
+    if all(launch.backend_options.starts_engine for launch in launches):
+        return folder
+    # Nothing tells whether a server has changed since, so a finished experiment on one is measured again.
+    numbered = (folder.with_name(f"{folder.name}-{number}") for number in itertools.count(1))
+    return next(each for each in numbered if not all(is_complete(each, launch) for launch in launches))
 
 
 @contextlib.contextmanager
-def claim(folder: Path, jobs: Sequence[LaunchSpec]) -> Iterator[list[LaunchSpec]]:
-    """Lock the folder, and give the jobs that are not complete in it."""
+def claim(folder: Path, launches: Sequence[LaunchSpec]) -> Iterator[list[LaunchSpec]]:
+    """Lock the folder, and give the launches that are not complete in it."""
     with contextlib.ExitStack() as stack:
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            if not (folder / MANIFEST).exists() and (foreign := [name for name in _OURS if (folder / name).exists()]):
-                raise UsageError(
-                    f"output_dir {folder} already holds {foreign[0]}, of no known experiment. Choose another."
-                )
+            _refuse_foreign_files(folder)
             # The system lets go of the lock when the command dies, so none is ever stale.
             fcntl.flock(stack.enter_context((folder / ".lock").open("a")), fcntl.LOCK_EX | fcntl.LOCK_NB)
-            waiting = _adopt(folder, jobs)
+            _adopt(folder, launches)
+            left = [launch for launch in launches if not is_complete(folder, launch)]
         except BlockingIOError:
             raise UsageError(
                 f"another llm-bench command is writing to {folder}. Wait, or set another output_dir."
             ) from None
         except OSError as error:
             raise UsageError(f"cannot write to output_dir {folder}: {error.strerror}") from None
-        yield waiting
+        yield left
 
 
-def _adopt(folder: Path, jobs: Sequence[LaunchSpec]) -> list[LaunchSpec]:
+def _refuse_foreign_files(folder: Path) -> None:
+    if (folder / MANIFEST).exists():
+        return
+    for name in _OUR_NAMES:
+        if (folder / name).exists():
+            raise UsageError(f"output_dir {folder} already holds {name}, of no known experiment. Choose another.")
+
+
+def _readable_record(folder: Path, run_id: str) -> RunRecord | None:
+    try:
+        return read_record(run_folder(folder, run_id))
+    except Damaged:
+        return None
+
+
+def _adopt(folder: Path, launches: Sequence[LaunchSpec]) -> None:
     """A sweep may add cases or repeats to the folder's experiment, or run a part of it, but not replace it."""
-    stored = {path.name: read_json(path / "run.json") for path in folder.glob("runs/*") if path.is_dir()}
-    manifest = read_json(folder / MANIFEST)
-    if manifest.get("schema_version", 0) > SCHEMA_VERSION:
-        raise UsageError(f"{folder} was written by a newer llm-bench. Upgrade, or set another output_dir.")
-    planned = {job.variant_id: job for job in jobs}
+    manifest = read_manifest(folder) or Manifest(id=uuid.uuid4().hex, runs=[])
+    stored = {id: record for id in stored_run_ids(folder) if (record := _readable_record(folder, id))}
+    planned = {launch.variant_id: launch for launch in launches}
     # A case that never got as far as a started engine, such as one with a mistyped model, has no claim.
-    held = {info["variant_id"]: info for info in stored.values() if "settings" in info and "variant_id" in info}
-    if not (held.keys() <= planned.keys() or planned.keys() <= held.keys()):
-        theirs = held[min(held.keys() - planned.keys())]
-        raise UsageError(
-            f"output_dir {folder} holds another experiment ({theirs.get('run_id')} is not in this one). "
-            "Nothing was changed. Set another output_dir."
-        )
-    for variant in held.keys() & planned.keys():
-        then, current = held[variant].get("versions", {}), versions_in(planned[variant].config["backend"].get("python"))
-        for name in ("vllm", "torch", "transformers"):
-            if held[variant].get("local") and then.get(name) != current[name]:
+    held = {record.variant_id: record for record in stored.values() if record.settings is not None}
+    _refuse_other_cases(folder, held, planned)
+    _refuse_other_versions(folder, held, planned)
+    for run_id, record in stored.items():
+        if record.variant_id not in planned and record.variant_id not in held:
+            set_aside(folder, run_id)
+    earlier = [run_id for run_id in manifest.runs if any(variant in run_id for variant in held)]
+    ours = [launch.run_id for launch in launches]
+    # The first case is the baseline of the report, so running a part of an experiment keeps its order.
+    order = earlier + ours if planned.keys() < held.keys() else ours + earlier
+    Manifest(id=manifest.id, runs=list(dict.fromkeys(order))).write(folder)
+
+
+def _refuse_other_cases(folder: Path, held: Mapping[str, RunRecord], planned: Mapping[str, LaunchSpec]) -> None:
+    if held.keys() <= planned.keys() or planned.keys() <= held.keys():
+        return
+    theirs = held[min(held.keys() - planned.keys())]
+    raise UsageError(
+        f"output_dir {folder} holds another experiment ({theirs.run_id} is not in this one). "
+        "Nothing was changed. Set another output_dir."
+    )
+
+
+def _refuse_other_versions(folder: Path, held: Mapping[str, RunRecord], planned: Mapping[str, LaunchSpec]) -> None:
+    for variant, record in held.items():
+        if variant not in planned or not record.local:
+            continue
+        current = versions_in(planned[variant].python)
+        for package in _ENGINE_PACKAGES:
+            if (then := record.versions.get(package)) != current[package]:
                 raise UsageError(
-                    f"output_dir {folder} holds another experiment, measured with {name} {then.get(name)}, not "
-                    f"{current[name]}. Set another output_dir, and compare the two."
+                    f"output_dir {folder} holds another experiment, measured with {package} {then}, not "
+                    f"{current[package]}. Set another output_dir, and compare the two."
                 )
-    for id, info in stored.items():
-        if "variant_id" in info and info["variant_id"] not in planned.keys() | held.keys():
-            set_aside(folder, id)
-    earlier = [id for id in manifest.get("runs", []) if any(variant in id for variant in held)]
-    runs = list(
-        dict.fromkeys(
-            [*earlier, *(job.run_id for job in jobs)]
-            if planned.keys() < held.keys()
-            else [*(job.run_id for job in jobs), *earlier]
-        )
-    )
-    write_json(
-        folder / MANIFEST,
-        {"schema_version": SCHEMA_VERSION, "id": manifest.get("id") or uuid.uuid4().hex, "runs": runs},
-    )
-    return [job for job in jobs if not is_complete(folder, job)]
 
 
-def is_complete(folder: Path, job: LaunchSpec) -> bool:
-    """Whether the run finished, and its files are still as it left them."""
-    run = folder / "runs" / job.run_id
-    info = read_json(run / "run.json")
-    intact = (
-        (run / name).is_file() and (run / name).stat().st_size == size for name, size in info.get("sizes", {}).items()
-    )
-    return info.get("status") in COMPLETE and all(intact)
+def is_complete(folder: Path, launch: LaunchSpec) -> bool:
+    """Whether the launch finished, and its files are still as it left them."""
+    record = _readable_record(folder, launch.run_id)
+    if record is None or not record.status.is_complete:
+        return False
+    files = {run_folder(folder, launch.run_id) / name: size for name, size in record.sizes.items()}
+    return all(path.is_file() and path.stat().st_size == size for path, size in files.items())
 
 
 def set_aside(folder: Path, run_id: str) -> None:
     """Move an unfinished attempt out of the tables' sight, and keep it."""
-    if (attempt := folder / "runs" / run_id).exists():
+    attempt = run_folder(folder, run_id)
+    if attempt.exists():
         (folder / "attempts").mkdir(exist_ok=True)
         names = (folder / "attempts" / f"{run_id}.{number}" for number in itertools.count(1))
         attempt.rename(next(name for name in names if not name.exists()))

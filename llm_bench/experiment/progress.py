@@ -1,4 +1,4 @@
-"""Progress on standard error: a bar on a terminal, and one line for each run anywhere."""
+"""Progress on standard error: a bar on a terminal, and two lines for each launch anywhere."""
 
 from __future__ import annotations
 
@@ -7,10 +7,14 @@ from typing import Any
 
 from tqdm import tqdm
 
+from llm_bench.launch import messages
+from llm_bench.store.run_record import RunRecord
 
-class Progress:
+
+class ProgressDisplay:
     def __init__(self, total: int, quiet: bool) -> None:
-        self._total, self._quiet, self._number = total, quiet, 0
+        self._total, self._quiet = total, quiet
+        self._begun = 0
         self._bar: Any = None
 
     def say(self, text: str) -> None:
@@ -18,26 +22,25 @@ class Progress:
             tqdm.write(text, file=sys.stderr)
 
     def begin(self, label: str) -> None:
-        self._number += 1
-        self._name = f"[{self._number}/{self._total}] {label}"
-        self.say(self._name)
+        self._begun += 1
+        self.say(f"[{self._begun}/{self._total}] {label}")
 
-    def __call__(self, event: str, fields: dict[str, Any]) -> None:
-        if event == "warn":
-            self.say(f"warning: {fields['text']}")
-        elif event == "stage" and not self._quiet and sys.stderr.isatty():
-            self.close()
-            text = f"  {fields['stage']} {fields.get('label', '')}"
-            self._bar = tqdm(desc=text, total=fields.get("total"), unit="req", leave=False, file=sys.stderr)
-        elif event == "progress" and self._bar is not None and "done" in fields:
-            self._bar.update(max(0, fields["done"] - self._bar.n))
+    def on_message(self, message: messages.FromChild) -> None:
+        match message:
+            case messages.Warn(text):
+                self.say(f"warning: {text}")
+            case messages.Stage(stage, label, total) if not self._quiet and sys.stderr.isatty():
+                self.close_bar()
+                self._bar = tqdm(desc=f"  {stage} {label}", total=total, unit="req", leave=False, file=sys.stderr)
+            case messages.Progress(done) if done is not None and self._bar is not None:
+                self._bar.update(max(0, done - self._bar.n))
 
-    def close(self) -> None:
+    def close_bar(self) -> None:
         if self._bar is not None:
             self._bar.close()
         self._bar = None
 
-    def end(self, info: dict[str, Any]) -> None:
-        self.close()
-        cause = f": {info['error']}" if info.get("error") else ""
-        self.say(f"  {info['status']} after {info['ended_at'] - info['started_at']:.0f} s{cause}")
+    def end(self, record: RunRecord) -> None:
+        assert record.ended_at
+        cause = f": {record.error}" if record.error else ""
+        self.say(f"  {record.status} after {record.ended_at - record.started_at:.0f} s{cause}")

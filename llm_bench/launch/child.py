@@ -1,9 +1,12 @@
-"""One run, in a process of its own. Orders come on standard input, and events go back on a pipe."""
+"""The child's side of a launch: the process that holds the engine, runs the scenario and writes the raw tables.
+
+Run as: python -m llm_bench.launch.child FD. The parent speaks on standard input, and the child answers on FD.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import json
+import errno
 import os
 import sys
 import traceback
@@ -17,10 +20,19 @@ from llm_bench.config.options import instantiate
 from llm_bench.config.secrets import Redactor
 from llm_bench.errors import Unsupported, UsageError, describe
 from llm_bench.host import machine
+from llm_bench.launch.declarations import declared_metrics
+from llm_bench.launch.link import PipeLink
+from llm_bench.launch.messages import BackendMade, Ended, MetersOpen, Warn
+from llm_bench.records import SYSTEM_CLOCK, Clock
+from llm_bench.store.run_record import RunStatus
 from llm_bench.store.writer import RunFiles
+
+BackendMaker = Callable[[dict[str, Any]], Backend]
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def make_backend(node: dict[str, Any]) -> Backend:
+    """The target is a backend, or options whose `create` gives one."""
     made = instantiate(node, "backend")
     backend = made.create() if hasattr(made, "create") else made
     if not isinstance(backend, Backend):
@@ -28,69 +40,76 @@ def make_backend(node: dict[str, Any]) -> Backend:
     return backend
 
 
-def _caveats(bench: Bench, config: dict[str, Any]) -> None:
-    for caveat in bench.backend.caveats():
+def _report_caveats(bench: Bench) -> None:
+    backend = bench.backend
+    for caveat in backend.caveats():
         bench.finding(*caveat)
-        bench.emit("warn", text=caveat.detail)
-    if bench.backend.simulated:
-        bench.finding(
-            "simulated", "info", "the device is simulated: the figures show the engine's own cost, and no model's"
-        )
+        bench.link.send(Warn(caveat.detail))
+    if backend.simulated:
+        detail = "the device is simulated: the figures show the engine's own cost, and no model's"
+        bench.finding("simulated", "info", detail)
     elif bench.context.no_weights:
         detail = "the weights are random: load time, expert routing and speculative acceptance are not a real model's"
-        bench.finding("no_weights", "warning" if bench.backend.speculative else "info", detail)
+        bench.finding("no_weights", "warning" if backend.speculative else "info", detail)
 
 
-def run(order: dict[str, Any], emit: Callable[..., None], cleanup: contextlib.ExitStack) -> int:
-    config = order["config"]
-    sys.path += order["import_paths"]
-    backend = make_backend(config["backend"])
-    cleanup.callback(backend.stop)
-    scenario, workload = instantiate(config["scenario"], "scenario"), instantiate(config["workload"], "workload")
+def _measure(link: PipeLink, backend: Backend, clock: Clock) -> int:
+    """Run the scenario, and return how many trials it stored."""
+    order, config = link.order, link.order.config
+    scenario = instantiate(config["scenario"], "scenario")
+    workload = instantiate(config["workload"], "workload")
     workload.read()
     no_weights = bool(config["backend"].get("no_weights"))
-    traits = {name: getattr(backend, name) for name in ("local", "simulated", "blocking")}
-    emit(
-        "backend",
-        **traits,
-        client_apart=backend.client_apart,
-        no_weights=no_weights,
-        versions=machine.versions(),
+    link.send(
+        BackendMade(
+            local=bool(backend.local),
+            simulated=bool(backend.simulated),
+            blocking=bool(backend.blocking),
+            client_apart=bool(backend.client_apart),
+            no_weights=no_weights,
+            versions=machine.versions(),
+            scenario_metrics=declared_metrics(type(scenario)),
+        )
     )
-    meters = json.loads(sys.stdin.readline())  # the parent has opened its meters
-    files = RunFiles(Path(order["folder"]), order["origin"], Redactor(config).text)
-    bench = Bench(backend, workload, files, emit, Context(config["repeat"], no_weights, **meters))
-    _caveats(bench, config)
+    meters = link.receive(MetersOpen)
+    context = Context(config["repeat"], no_weights, meters.energy_window_s, meters.idle_s)
+    files = RunFiles(Path(order.folder), order.origin, scrub=Redactor(config).text)
+    bench = Bench(backend, workload, files, link, context, clock)
+    _report_caveats(bench)
     scenario.run(bench)
     return files.trials
 
 
-def main() -> None:
-    pipe = os.fdopen(int(sys.argv[1]), "w", buffering=1)
-    os.set_inheritable(pipe.fileno(), False)
+def _failure(error: Exception) -> Ended:
+    cause = describe(error)
+    if isinstance(error, OSError) and error.errno in _DISK_FULL:
+        cause = f"the disk is full ({error.strerror}). Make room, and run the same command to resume."
+    return Ended(
+        RunStatus.FAILED, cause, bad_input=isinstance(error, UsageError), engine_failed=isinstance(error, EngineError)
+    )
 
-    def emit(event: str, **fields: Any) -> None:
-        pipe.write(json.dumps([event, fields], default=str) + "\n")
 
-    order = json.loads(sys.stdin.readline())
+def obey(link: PipeLink, make: BackendMaker = make_backend, clock: Clock = SYSTEM_CLOCK) -> None:
+    """Carry out the parent's order. The parent hears of the end before the engine is stopped, which may hang."""
+    sys.path += [path for path in link.order.import_paths if path not in sys.path]
     with contextlib.ExitStack() as cleanup:
         try:
-            emit("end", status="ok", trials=run(order, emit, cleanup))
+            backend = make(link.order.config["backend"])
+            cleanup.callback(backend.stop)
+            ending = Ended(RunStatus.OK, trials=_measure(link, backend, clock))
         except Unsupported as error:
-            emit("end", status="unsupported", error=str(error))
+            ending = Ended(RunStatus.UNSUPPORTED, str(error))
         except Exception as error:
             traceback.print_exc()
             sys.stderr.flush()
-            cause = describe(error)
-            if isinstance(error, OSError) and error.errno in (27, 28, 122):  # too large, no space, over quota
-                cause = f"the disk is full ({error.strerror}). Make room, and run the same command to resume."
-            emit(
-                "end",
-                status="failed",
-                error=cause,
-                usage=isinstance(error, UsageError),
-                engine=isinstance(error, EngineError),
-            )
+            ending = _failure(error)
+        link.send(ending)
+
+
+def main() -> None:
+    to_parent = os.fdopen(int(sys.argv[1]), "wb")
+    os.set_inheritable(to_parent.fileno(), False)
+    obey(PipeLink(sys.stdin.buffer, to_parent))
     sys.stdout.flush()
     os._exit(0)  # an engine's threads can keep an interpreter from ending
 

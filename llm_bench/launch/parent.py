@@ -1,212 +1,244 @@
-"""The parent's side of one run: it samples the meters, keeps the log, holds the deadlines and writes run.json."""
+"""The parent's side of a launch: it answers the child, keeps its log, samples the meters and holds the deadlines."""
 
 from __future__ import annotations
 
 import contextlib
 import json
+import math
 import os
-import re
-import selectors
-import subprocess
+import select
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, NamedTuple
 
-from llm_bench.config.meters import Meters
-from llm_bench.config.secrets import Redactor
 from llm_bench.errors import RunError, UsageError
-from llm_bench.host import machine
-from llm_bench.launch.spawn import child_process, versions_in
+from llm_bench.launch import diagnosis, messages
+from llm_bench.launch.messages import Ended, FromChild, FromParent, Waiting
+from llm_bench.launch.recorder import Recorder
+from llm_bench.launch.spawn import Child, Spawner, spawn_child
 from llm_bench.launch.spec import LaunchSpec
 from llm_bench.meters.sampler import Sampler
-from llm_bench.records import Reading, now
-from llm_bench.store.writer import COLUMNS, LOG, SCHEMA_VERSION, RunFiles, write_json
+from llm_bench.records import TrialKind, now
+from llm_bench.store.layout import LOG
+from llm_bench.store.run_record import RunRecord, RunStatus
 
-Progress = Callable[[str, dict[str, Any]], None]
-_STOP_S = 8.0
-_RAISED = re.compile(r"\b(\w*(?:Error|Exception): .+)")
-_WRAPPERS = re.compile(r"EngineError|EngineDead|root cause|initialization failed|Cancelled|ConnectionError|BrokenPipe")
+Listener = Callable[[FromChild], None]
+_STOP_S = 8.0  # for the child to stop its engine
+_LAST_WORDS_S = 1.0  # a worker that outlives the child may never stop writing to the log
 
 
-def _root_cause(log: Path) -> str:
-    """The engine's own words. vLLM's front end says only that its core failed."""
-    with log.open("rb") as file:
-        file.seek(max(0, log.stat().st_size - (1 << 18)))
-        lines = file.read().decode(errors="replace").splitlines()
-    for place in reversed(range(len(lines))):
-        if (
-            (found := _RAISED.search(lines[place]))
-            and not _WRAPPERS.search(lines[place])
-            and "WARNING" not in lines[place]
-        ):
-            more = re.search(r"Value error, .+", "\n".join(lines[place : place + 4]))  # pydantic's second line
-            return (more[0] if more else found[1])[:600]
-    return ""
+class _Limit(NamedTuple):
+    """How long the child may stay silent, and what it has failed to do if it is silent for longer."""
+
+    key: str
+    seconds: float
+    task: str
+
+
+class _Pipe:
+    """Hands on whole lines only, so that no message or secret is cut in two."""
+
+    def __init__(self, file: IO[bytes], on_lines: Callable[[bytes], None]) -> None:
+        self.fd, self._on_lines = file.fileno(), on_lines
+        self.is_open = True
+        self._partial = b""
+
+    def read(self) -> None:
+        data = os.read(self.fd, 1 << 16)
+        if not data:
+            self.is_open = False
+            data = b"\n"  # ends a last line that has no end
+        lines, _, self._partial = (self._partial + data).rpartition(b"\n")
+        if lines:
+            self._on_lines(lines)
+
+
+def _read_ready(pipes: Sequence[_Pipe], timeout_s: float) -> bool:
+    """Wait for any of the pipes, read from those that are ready, and say whether there were any."""
+    by_fd = {pipe.fd: pipe for pipe in pipes if pipe.is_open}
+    poller = select.poll()
+    for fd in by_fd:
+        poller.register(fd, select.POLLIN)
+    ready = poller.poll(max(0.0, timeout_s) * 1000)
+    for fd, _ in ready:
+        by_fd[fd].read()
+    return bool(ready)
 
 
 class Launch:
-    def __init__(self, job: LaunchSpec, folder: Path, progress: Progress) -> None:
-        self.job, self.folder, self.progress = job, folder, progress
-        self.redactor, self.meters = Redactor(job.config), Meters(**job.config["meters"])
-        self.files = RunFiles(folder, now())
-        self.info: dict[str, Any] = {
-            "schema_version": SCHEMA_VERSION,
-            "run_id": job.run_id,
-            "case_id": job.case_id,
-            "variant_id": job.variant_id,
-            "label": job.label,
-            "status": "running",
-            "started_at": time.time(),
-            "monotonic_origin_s": self.files.origin,
-            "swept": job.swept,
-            "case": job.identity.case,
-            "weights": job.identity.weights,
-            "config": job.public,
-            "versions": versions_in(job.config["backend"].get("python")),
-            "hardware": machine.hardware(),
-        }
-        self.log_name = (folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder) / LOG
-        self.sampler: Sampler | None = None
-        self.readings: list[Reading] = []
-        self.ending: dict[str, Any] | None = None
-        self.limits = dict(job.config["limits"])
-        self.limits["stall_s"] = self.limits["stall_s"] or 2 * job.config["scenario"].get("timeout_s", 300) + 30
-        self._allow("start_s")
+    """`run` does everything for a launch that runs alone.
 
-    def _allow(self, limit: str) -> None:
-        self.limit, self.deadline = limit, now() + self.limits[limit]
+    With `take_turns`, the child stops before each trial. The caller then enters `running`, and calls `watch` and
+    `proceed` in turn until the launch `is_over`. It can hold several launches in this way.
+    """
 
-    def _save(self, **fields: Any) -> None:
-        self.info |= self.redactor.tree(fields)
-        write_json(self.folder / "run.json", self.info)
+    def __init__(
+        self,
+        spec: LaunchSpec,
+        folder: Path,
+        listener: Listener = lambda message: None,
+        *,
+        take_turns: bool = False,
+        final_folder: Path | None = None,
+        spawn: Spawner = spawn_child,
+    ) -> None:
+        self.spec = spec
+        self.waiting: Waiting | None = None  # the trial that the child is waiting to run
+        self.is_over = False  # its processes are gone, and its record is final
+        self._listener, self._take_turns, self._spawn = listener, take_turns, spawn
+        self._recorder = Recorder(spec, folder, final_folder)
+        self._meters = spec.meters
+        self._resources = contextlib.ExitStack()
+        self._sampler: Sampler | None = None
+        self._ending: Ended | None = None
+        self._start_limit = _Limit("start_s", spec.start_limit_s, "start")
+        self._stall_limit = _Limit("stall_s", spec.stall_limit_s, "finish any request or command")
 
-    def run(self) -> dict[str, Any]:
-        """Returns what run.json holds. A failed run is a result; only a folder that cannot be written raises."""
+    @property
+    def record(self) -> RunRecord:
+        return self._recorder.record
+
+    def run(self) -> RunRecord:
+        """A failed launch is a result. Only a folder that cannot be written raises."""
+        with self.running():
+            watch([self])
+        return self.record
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[Launch]:
+        """Start the child. However this context is left, nothing of the launch goes on running."""
         try:
-            self.folder.mkdir(parents=True)
-            self.files.create()
-            self._save()
+            self._recorder.create()
             try:
-                with (
-                    (self.folder / LOG).open("wb", buffering=0) as log,
-                    child_process(self.job.config["backend"].get("python")) as (child, events),
-                ):
-                    self._watch(child, events, log)
-            except KeyboardInterrupt:
-                self._finish({"status": "interrupted", "error": "the command was interrupted"})
-                raise
-            self._finish(self.ending or {})
+                self._start_child()
+                yield self
+            finally:
+                if not self.is_over:
+                    self._close(Ended(RunStatus.INTERRUPTED, "the command was interrupted"))
         except OSError as error:
             with contextlib.suppress(OSError):
-                self._save(status="failed", error=f"cannot write the results: {error.strerror}", ended_at=time.time())
+                self.record.ended_at = time.time()
+                self._recorder.failed_outside(f"cannot write the results: {error.strerror}")
             raise RunError(
-                f"cannot write to {error.filename or self.folder}: {error.strerror}. "
+                f"cannot write to {error.filename or self._recorder.folder}: {error.strerror}. "
                 "Finished trials are kept. Make room, and run the same command to resume."
             ) from None
-        return self.info
 
-    def give_up(self, cause: str) -> None:
-        """Record a job that never ran."""
-        self.folder.mkdir(parents=True)
-        self.files.create()
-        self._save(status="failed", error=cause[-1000:])
+    def proceed(self) -> None:
+        """Let the child run the trial that it is waiting with."""
+        assert self.waiting, "the child is not waiting"
+        self.waiting = None
+        self._allow(self._stall_limit)
+        self._tell(messages.Proceed())
 
-    def _finish(self, ending: dict[str, Any]) -> None:
-        self.files.add_samples(self.readings)
-        if ending["status"] == "failed":
-            cause = _root_cause(self.folder / LOG) if ending.pop("engine", True) else ""
-            error = ending["error"].rstrip(".") + (
-                f". Its log says: {cause.rstrip('.')}" if cause and cause not in ending["error"] else ""
-            )
-            if re.search(r"out of memory|OutOfMemory|MemoryError|allocate memory", error):
-                error += ". Lower the load, or the engine's gpu_memory_utilization, max_num_seqs or max_model_len"
-            ending["error"] = f"{error}. Log: {self.log_name}"
-        sizes = {name: (self.folder / name).stat().st_size for name in COLUMNS}
-        self._save(**ending, ended_at=time.time(), sizes=sizes)
+    def _start_child(self) -> None:
+        folder, spec = self._recorder.folder, self.spec
+        self._log = self._resources.enter_context((folder / LOG).open("wb", buffering=0))
+        self._child: Child = self._resources.enter_context(self._spawn(spec.python))
+        self._pipes = _Pipe(self._child.messages, self._on_message_lines), _Pipe(self._child.output, self._on_output)
+        self._next_sample = now()
+        self._allow(self._start_limit)
+        origin = self._recorder.files.origin
+        self._tell(messages.Order(spec.config, str(folder), origin, spec.import_paths, self._take_turns))
 
-    def _watch(self, child: subprocess.Popen[bytes], events: IO[bytes], log: IO[bytes]) -> None:
-        order = {"config": self.job.config, "folder": str(self.folder), "origin": self.files.origin}
-        self._tell(child, order | {"import_paths": self.job.import_paths})
-        partial = {events: b"", child.stdout: b""}
-        due, exited = now(), False
-        with selectors.DefaultSelector() as selector:
-            for pipe in partial:
-                selector.register(pipe, selectors.EVENT_READ)  # type: ignore[arg-type]
-            while now() < self.deadline:
-                ready = selector.select(0 if exited else max(0.0, due - now()))
-                for key, _ in ready:
-                    data, pipe = os.read(key.fd, 1 << 16), key.fileobj  # type: ignore[assignment]
-                    if not data:
-                        selector.unregister(key.fileobj)
-                    # Whole lines only, so that no secret is cut in two.
-                    text, _, partial[pipe] = (partial[pipe] + (data or b"\n")).rpartition(b"\n")
-                    if text and pipe is events:
-                        for line in text.split(b"\n"):
-                            with contextlib.suppress(json.JSONDecodeError):  # the child died in mid-line
-                                self._on_event(child, *json.loads(line))
-                    elif text:
-                        log.write(self.redactor.text(text.decode(errors="replace")).encode() + b"\n")
-                if exited and not any(key.fileobj is events for key, _ in ready) and (not ready or now() > due + 1):
-                    break
-                if now() >= due and not exited:
-                    due = max(due + self.meters.interval_s, now())
-                    self._sample()
-                exited = child.poll() is not None
-        if self.ending is None:
-            self.ending = {"status": "failed", "error": self._silence(child.poll()), "engine": child.poll() is not None}
+    def _tell(self, message: FromParent) -> None:
+        with contextlib.suppress(BrokenPipeError):  # `_tick` notices that the child is gone
+            self._child.orders.write(messages.encode(message))
 
-    def _silence(self, status: int | None) -> str:
-        if status is None:
-            what = "start" if self.limit == "start_s" else "finish any request or command"
-            return f"the engine hangs: it did not {what} within limits.{self.limit}={self.limits[self.limit]:g} s"
-        if status < 0:
-            return f"the run's process was killed by signal {-status}" + ", as when memory runs out" * (status == -9)
-        return f"the run's process exited with status {status}"
+    def _allow(self, limit: _Limit) -> None:
+        self._limit = limit
+        self._deadline = now() + limit.seconds
 
-    def _sample(self, last: bool = False) -> None:
-        if self.sampler and self.ending is None:
-            self.readings += self.sampler.sample(last)
-            if self.readings and now() - self.readings[0].time > 1:
-                readings, self.readings = self.readings, []
-                self.files.add_samples(readings)
+    def _on_output(self, lines: bytes) -> None:
+        self._log.write(self._recorder.redactor.text(lines.decode(errors="replace")).encode() + b"\n")
 
-    @staticmethod
-    def _tell(child: subprocess.Popen[bytes], message: dict[str, Any]) -> None:
-        assert child.stdin
-        with contextlib.suppress(BrokenPipeError):
-            child.stdin.write(json.dumps(message).encode() + b"\n")
+    def _on_message_lines(self, lines: bytes) -> None:
+        for line in lines.split(b"\n"):
+            try:
+                message = messages.decode_from_child(line)
+            except json.JSONDecodeError:  # the child died in mid-line
+                continue
+            if self._ending is None:
+                self._on_message(message)
+                self._listener(message)
 
-    def _on_event(self, child: subprocess.Popen[bytes], event: str, fields: dict[str, Any]) -> None:
-        if self.ending is not None:
-            return
-        if event == "backend":
-            self._open_meters(child, fields)
-        elif event == "started" and self.sampler:
-            self.sampler.narrow(fields["gpus"])
-            self._save(settings=fields["settings"], engine_gpus=fields["gpus"], **self.sampler.describe())
-            self._allow("stall_s")
-        elif event == "describe":
-            self._save(**fields)
-        elif event == "end":
-            self._sample(last=True)
-            self.ending, self.deadline = fields, now() + _STOP_S
-        elif event == "stage":
-            self._allow("start_s" if fields["stage"] == "load" else "stall_s")
-        else:
-            self._allow(self.limit)
-        self.progress(event, fields)
+    def _on_message(self, message: FromChild) -> None:
+        match message:
+            case messages.BackendMade():
+                self._recorder.backend_made(message)
+                self._open_meters(message)
+            case messages.Described():
+                self._recorder.described(message)
+            case messages.Stage(stage):
+                self._allow(self._start_limit if stage == TrialKind.LOAD else self._stall_limit)
+            case messages.Started():
+                assert self._sampler
+                self._sampler.narrow(message.gpus)
+                self._recorder.started(message, self._sampler)
+                self._allow(self._stall_limit)
+            case messages.Progress() | messages.Warn():
+                self._allow(self._limit)
+            case messages.Waiting():
+                self.waiting = message
+                self._deadline = math.inf  # a child that waits is not hung
+            case messages.Ended():
+                self._sample(last=True)
+                self._ending = message
+                self._deadline = now() + _STOP_S
 
-    def _open_meters(self, child: subprocess.Popen[bytes], traits: dict[str, Any]) -> None:
-        self._save(**traits | {"versions": self.info["versions"] | traits["versions"]})
+    def _open_meters(self, made: messages.BackendMade) -> None:
+        meters = self._meters
         try:
-            self.sampler = Sampler(self.meters, child.pid, traits["local"], traits["simulated"])
+            self._sampler = Sampler(meters, self._child.pid, made.local, made.simulated)
         except UsageError as error:
-            self.ending, self.deadline = (
-                {"status": "failed", "error": str(error), "usage": True, "engine": False},
-                now(),
-            )
+            self._ending = Ended(RunStatus.FAILED, str(error), bad_input=True)
+            self._deadline = now()
             return
         self._sample()
-        window_s = self.meters.min_window_s if self.sampler.reads_energy else None
-        self._tell(child, {"energy_window_s": window_s, "idle_s": self.meters.idle_s})
+        energy_window_s = meters.min_window_s if self._sampler.reads_energy else None
+        self._tell(messages.MetersOpen(energy_window_s, meters.idle_s))
+
+    def _sample(self, last: bool = False) -> None:
+        if self._sampler and self._ending is None:
+            self._recorder.add_readings(self._sampler.sample(last))
+
+    def _tick(self) -> None:
+        """Do what the time calls for: sample the meters, and close the launch if its child is gone or hangs."""
+        if (status := self._child.exit_status()) is not None:
+            self._read_last_words()
+            self._close(self._ending or Ended(RunStatus.FAILED, diagnosis.sudden_exit(status), engine_failed=True))
+        elif now() >= self._deadline:
+            limit = self._limit
+            hangs = f"the engine hangs: it did not {limit.task} within limits.{limit.key}={limit.seconds:g} s"
+            self._close(self._ending or Ended(RunStatus.FAILED, hangs))
+        elif now() >= self._next_sample:
+            self._next_sample = max(self._next_sample + self._meters.interval_s, now())
+            self._sample()
+
+    def _read_last_words(self) -> None:
+        message_pipe, output_pipe = self._pipes
+        while _read_ready([message_pipe], timeout_s=0):
+            pass
+        until = now() + _LAST_WORDS_S
+        while now() < until and _read_ready([output_pipe], timeout_s=0):
+            pass
+
+    def _close(self, ending: Ended) -> None:
+        self._resources.close()
+        self.waiting = None
+        self._recorder.ended(ending)
+        self.is_over = True
+
+
+def watch(launches: Sequence[Launch]) -> None:
+    """Serve these launches until each is over, or waiting for its turn.
+
+    Meters are sampled and logs are read only inside this call, so pass every launch that is running.
+    """
+    while any(not launch.is_over and not launch.waiting for launch in launches):
+        running = [launch for launch in launches if not launch.is_over]
+        pipes = [pipe for launch in running for pipe in launch._pipes]
+        _read_ready(pipes, timeout_s=min(launch._next_sample for launch in running) - now())
+        for launch in running:
+            launch._tick()

@@ -1,4 +1,4 @@
-"""Ends a run's processes and removes its temporary folder once standard input closes.
+"""Ends a launch's processes and removes its temporary folder once standard input closes.
 
 The command holds the other end, so this also happens when the command is killed. Run as: reaper.py GROUP FOLDER
 """

@@ -1,4 +1,4 @@
-"""Starts a run's child process, in this or another environment, and makes sure that nothing outlives it."""
+"""Starts a launch's child process, in this or another environment, and makes sure that nothing outlives it."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
@@ -21,9 +22,25 @@ from llm_bench.host import machine
 _PACKAGE = Path(__file__).resolve().parent.parent
 
 
+@dataclass(frozen=True)
+class Child:
+    """What the parent holds of a running child."""
+
+    pid: int
+    exit_status: Callable[[], int | None]  # None while it runs
+    orders: IO[bytes]
+    messages: IO[bytes]
+    output: IO[bytes]  # everything that it and its engine print
+
+
+Spawner = Callable[[str | None], contextlib.AbstractContextManager[Child]]
+
+
 def interpreter(python: str | None) -> str:
+    if not python:
+        return sys.executable
     # Not resolved: a virtual environment's python is a link, and its target is another environment.
-    return os.path.abspath(shutil.which(Path(python).expanduser()) or python) if python else sys.executable
+    return os.path.abspath(shutil.which(Path(python).expanduser()) or python)
 
 
 @functools.cache
@@ -48,31 +65,48 @@ def _lend_package(folder: Path) -> None:
     )
 
 
+def _environment(python: str | None, scratch: str) -> dict[str, str]:
+    env = os.environ | {"TMPDIR": scratch, "PYTHONUNBUFFERED": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "NO_COLOR": "1"}
+    if python:
+        _lend_package(Path(scratch) / "path")
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, [f"{scratch}/path", env.get("PYTHONPATH")]))
+        env["PATH"] = os.pathsep.join([os.path.dirname(interpreter(python)), env.get("PATH", "")])
+    return env
+
+
+def _start_reaper(group: int, scratch: str) -> subprocess.Popen[bytes]:
+    return subprocess.Popen(
+        [sys.executable, "-P", str(_PACKAGE / "launch" / "reaper.py"), str(group), scratch],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    )
+
+
 @contextlib.contextmanager
-def child_process(python: str | None) -> Iterator[tuple[subprocess.Popen[bytes], IO[bytes]]]:
-    """The child, and the pipe of its events. It leads a process group that a reaper ends, however this ends."""
+def spawn_child(python: str | None) -> Iterator[Child]:
+    """The child leads a process group, which a reaper ends however this context or this process ends."""
     with contextlib.ExitStack() as stack:
         scratch = tempfile.mkdtemp(prefix="llmb")  # short, since the engine's socket paths have a limit
         stack.callback(shutil.rmtree, scratch, ignore_errors=True)
-        env = os.environ | {
-            "TMPDIR": scratch,
-            "PYTHONUNBUFFERED": "1",
-            "HF_HUB_DISABLE_TELEMETRY": "1",
-            "NO_COLOR": "1",
-        }
-        if python:
-            _lend_package(Path(scratch) / "path")
-            env["PYTHONPATH"] = os.pathsep.join(filter(None, [f"{scratch}/path", env.get("PYTHONPATH")]))
-            env["PATH"] = os.pathsep.join([os.path.dirname(interpreter(python)), env.get("PATH", "")])
         ours, theirs = os.pipe()
-        events = stack.enter_context(os.fdopen(ours, "rb", buffering=0))
-        with os.fdopen(theirs, "wb"):
-            command = [interpreter(python), "-P", "-m", "llm_bench.launch.child", str(theirs)]
-            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-            child = subprocess.Popen(command, env=env, pass_fds=[theirs], start_new_session=True, bufsize=0, **pipes)  # type: ignore[call-overload]
-        stack.enter_context(child)
-        reaper = [sys.executable, "-P", str(_PACKAGE / "launch" / "reaper.py"), str(child.pid), scratch]
-        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        messages = stack.enter_context(os.fdopen(ours, "rb", buffering=0))
+        try:
+            process = subprocess.Popen(
+                [interpreter(python), "-P", "-m", "llm_bench.launch.child", str(theirs)],
+                env=_environment(python, scratch),
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                bufsize=0,
+                pass_fds=[theirs],
+                start_new_session=True,
+            )
+        finally:
+            os.close(theirs)
+        stack.enter_context(process)
         # Leaving this context closes the reaper's input, and waits until it has done its work.
-        stack.enter_context(subprocess.Popen(reaper, stdin=subprocess.PIPE, start_new_session=True, **quiet))  # type: ignore[call-overload]
-        yield child, events
+        stack.enter_context(_start_reaper(process.pid, scratch))
+        assert process.stdin and process.stdout
+        yield Child(process.pid, process.poll, process.stdin, messages, process.stdout)

@@ -11,9 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from llm_bench.records import Reading, now
+from llm_bench.records import JOULES_PER_KWH, Reading, now
 
-_JOULES_PER_KWH = 3.6e6
 # The estimate costs more than any other meter, and the load that it reads comes in ticks of 10 ms.
 _ESTIMATE_INTERVAL_S = 0.25
 
@@ -103,7 +102,7 @@ class CpuEnergy:
             note = "a RAPL counter could not be read, or wrapped at an unknown limit"
             yield Reading(time, "cpu_energy", value=None, method="rapl", note=note)
         used_kwh = sum(value for name, value in details.items() if "Energy Delta" in name)
-        self._energy_j += _JOULES_PER_KWH * used_kwh
+        self._energy_j += JOULES_PER_KWH * used_kwh
         yield Reading(time, "cpu_energy", round(self._energy_j, 4), method="rapl")
 
 

@@ -18,13 +18,14 @@ from llm_bench.records.jobs import (
     UnloadAdapter,
     Wake,
 )
-from llm_bench.records.observations import JOULES_PER_KWH, Better, Fact, Finding, Metric, Pooling, Reading, Severity
+from llm_bench.records.metrics import Better, Metric, Pooling, Selector
+from llm_bench.records.observations import JOULES_PER_KWH, Fact, Finding, Reading, Severity
 from llm_bench.records.replies import Cause, Done, Reply
 from llm_bench.records.trials import Load, Point, TrialKind, Window
 
 __all__ = [
     "JOULES_PER_KWH", "SYSTEM_CLOCK", "Better", "Cause", "Checksum", "Clock", "Command", "Done", "Fact", "Finding",
     "JoinGroup", "ListAdapters", "Load", "LoadAdapter", "MeasureMemory", "Message", "Metric", "Point", "Pooling",
-    "Profile", "Reading", "Reply", "Request", "ResetCache", "Sampling", "Severity", "Sleep", "SyncWeights", "TrialKind",
-    "UnloadAdapter", "Wake", "Window", "now",
+    "Profile", "Reading", "Reply", "Request", "ResetCache", "Sampling", "Selector", "Severity", "Sleep", "SyncWeights",
+    "TrialKind", "UnloadAdapter", "Wake", "Window", "now",
 ]  # fmt: skip

@@ -2,29 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from enum import StrEnum
 from typing import Literal, NamedTuple
 
 JOULES_PER_KWH = 3.6e6
 
 # An error makes a launch's figures invalid, a warning makes them doubtful, and info is only worth knowing.
 Severity = Literal["error", "warning", "info"]
-
-
-class Better(StrEnum):
-    HIGHER = "higher"
-    LOWER = "lower"
-
-
-class Pooling(StrEnum):
-    """How the trials of one point combine into a launch's figure, and so which statistics the metric has."""
-
-    VALUE = "value"  # the mean over the trials; for a rate, the total over the total
-    MEAN = "mean"  # the same, for a figure that is itself a mean
-    SUM = "sum"
-    PEAK = "peak"
-    DISTRIBUTION = "distribution"  # the samples of all trials together
 
 
 class Fact(NamedTuple):
@@ -35,24 +18,6 @@ class Fact(NamedTuple):
     value: float | None
     phase: str = ""
     note: str = ""
-
-
-@dataclass(frozen=True)
-class Metric:
-    """An entry of analysis/catalog.py, or of a scenario's own `metrics`."""
-
-    name: str
-    unit: str
-    better: Better
-    definition: str
-    pooling: Pooling = Pooling.VALUE
-    show_phases: bool = False  # as a headline, it also gets a line for each phase
-    hide_zero: bool = False  # as a headline, it is left out when it is zero in every case
-
-    def fact(self, value: float | None, phase: str = "", note: str = "") -> Fact:
-        if self.pooling != Pooling.VALUE:
-            raise ValueError(f"{self.name} cannot be given as a fact, since facts are averaged over the trials")
-        return Fact(self.name, self.unit, value, phase, note)
 
 
 class Finding(NamedTuple):

@@ -1,19 +1,23 @@
-"""The report's charts, as SVG."""
+"""The report's charts, as SVG. Each drawing function gives None if it has nothing to draw."""
 
 from __future__ import annotations
 
 import base64
 import io
-import json
+import math
 import warnings
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import matplotlib
+import pandas as pd
 from matplotlib.figure import Figure
 
-from llm_bench.analysis.sketch import MOST_SKETCHES, SHARES, Sketch
+from llm_bench.analysis import catalog
+from llm_bench.analysis.sketch import MOST_SKETCHES, SHARES, Curve, Sketch
 from llm_bench.analysis.tables import Results
+from llm_bench.analysis.tidy import whole_only
+from llm_bench.records import Point
 
 _STYLE = {
     "text.parse_math": False,  # a model's name is not a formula
@@ -27,23 +31,57 @@ _STYLE = {
     "legend.frameon": False,
 }
 _DASHES = ("-", "--", ":", "-.")
-_TITLES = {"ttft": "time to first token", "tpot": "time per output token", "e2e_latency": "end-to-end latency"}
+_TITLES = {
+    catalog.TTFT.name: "time to first token",
+    catalog.TPOT.name: "time per output token",
+    catalog.E2E_LATENCY.name: "end-to-end latency",
+}
+_THROUGHPUT = catalog.OUTPUT_THROUGHPUT.name
+_MOST_COLUMNS = 3
+_MOST_TIMELINES = 6
 
 
-def _panels(count: int, columns: int = 3) -> tuple[Any, list[Any]]:
-    columns = min(count, columns)
-    rows = -(-count // columns)
+class Chart(NamedTuple):
+    title: str
+    caption: str
+    image: str | None  # a data address
+
+
+def charts(results: Results) -> list[Chart]:
+    sketches = results.sketches
+    points = sorted({sketch.point.name for sketch in sketches if sketch.timeline})
+    which = f"The first launch of each case, at its last point ({'; '.join(points)})."
+    sampled = f"{which} Of many requests, an even sample is drawn."
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")  # the browser's fonts draw the text
+        return [
+            Chart("Latency distributions", which, _distributions(sketches)),
+            Chart("Latency against throughput", "One mark for each point.", _curves(results)),
+            Chart("Request timeline", sampled, _timelines(sketches)),
+            Chart("Energy and memory over time", "The first launch of each case.", _resources(sketches)),
+        ]
+
+
+def _panels(count: int) -> tuple[Figure, list[Any]]:
+    columns = min(count, _MOST_COLUMNS)
+    rows = math.ceil(count / columns)
     figure = Figure(figsize=(10, 3.1 * rows))
-    # Fixed margins: working them out draws everything twice.
-    figure.subplots_adjust(0.07, 0.16 / rows, 0.975, 1 - 0.1 / rows, wspace=0.25, hspace=0.45)
+    # The margins are fixed, because matplotlib draws everything twice to work them out.
+    figure.subplots_adjust(left=0.07, bottom=0.16 / rows, right=0.975, top=1 - 0.1 / rows, wspace=0.25, hspace=0.45)
     return figure, [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
+
+
+def _as_address(figure: Figure) -> str:
+    image = io.BytesIO()
+    figure.savefig(image, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
+    return f"data:image/svg+xml;base64,{base64.b64encode(image.getvalue()).decode()}"
 
 
 def _short(label: str) -> str:
     return label if len(label) <= 48 else f"{label[:20]}…{label[-27:]}"
 
 
-def _distributions(sketches: list[Sketch]) -> Any:
+def _distributions(sketches: Sequence[Sketch]) -> str | None:
     metrics = [metric for metric in _TITLES if any(metric in sketch.quantiles for sketch in sketches)]
     if not metrics:
         return None
@@ -55,43 +93,47 @@ def _distributions(sketches: list[Sketch]) -> Any:
         panel.set(title=_TITLES[metric], xlabel="ms")
     panels[0].set_ylabel("% of requests")
     panels[0].legend()
-    return figure
+    return _as_address(figure)
 
 
-def _curves(results: Results) -> Any:
+def _means_by_case(results: Results) -> dict[str, pd.DataFrame]:
+    """For each case, a row for each point, with its throughput and median latencies as columns."""
     table = results.launches
-    table = table[table["device"] + table["replica"] + table["adapter"] + table["phase"] == ""]
-    table = table[table["metric"].isin(["output_throughput", *_TITLES]) & table["stat"].isin(["value", "p50"])]
-    table = table.dropna(subset="value")
-    table = table.assign(label=table["run_id"].map({id: info["label"] for id, info in results.infos.items()}))
-    means = table.groupby(["label", "point", "metric"])["value"].mean().unstack() if len(table) else table
-    metrics = [metric for metric in _TITLES if metric in means.columns]
+    table = table[table["metric"].isin([_THROUGHPUT, *_TITLES]) & table["stat"].isin(["value", "p50"])]
+    table = whole_only(table).dropna(subset="value")
+    labels = table["run_id"].map({run_id: record.label for run_id, record in results.records.items()})
+    return {
+        label: table[labels == label].groupby(["point", "metric"])["value"].mean().unstack()
+        for label in labels.unique()[:MOST_SKETCHES]
+    }
+
+
+def _curves(results: Results) -> str | None:
+    cases = _means_by_case(results)
+    metrics = [metric for metric in _TITLES if any(metric in means for means in cases.values())]
     if not metrics:
         return None
     figure, panels = _panels(len(metrics))
     for panel, metric in zip(panels, metrics, strict=True):
-        for index, label in enumerate(list(dict.fromkeys(table["label"]))[:MOST_SKETCHES]):
-            points = means.loc[label].sort_values("output_throughput")
+        for index, (label, means) in enumerate(cases.items()):
+            points = means.reindex(columns=[_THROUGHPUT, metric]).sort_values(_THROUGHPUT)
             # Only points with the same lengths lie on one curve.
-            lengths = [
-                str([json.loads(point).get(key) for key in ("input_len", "output_len")]) for point in points.index
-            ]
-            for place, (_, curve) in enumerate(points.assign(lengths=lengths).groupby("lengths")):
-                name = None if place else _short(label)
-                panel.plot(curve["output_throughput"], curve[metric] * 1000, f"C{index}o-", markersize=4, label=name)
+            for place, (_, curve) in enumerate(points.groupby(lambda point: str(Point.from_json(point).shape))):
+                name = _short(label) if place == 0 else None
+                panel.plot(curve[_THROUGHPUT], curve[metric] * 1000, f"C{index}o-", markersize=4, label=name)
         panel.set(title=f"median {_TITLES[metric]}", xlabel="output tokens/s", xlim=(0, None), ylim=(0, None))
     panels[0].set_ylabel("ms")
     panels[0].legend()
-    return figure
+    return _as_address(figure)
 
 
-def _timelines(sketches: list[Sketch]) -> Any:
-    drawn = [sketch for sketch in sketches if sketch.timeline][:6]
+def _timelines(sketches: Sequence[Sketch]) -> str | None:
+    drawn = [(sketch, sketch.timeline) for sketch in sketches if sketch.timeline][:_MOST_TIMELINES]
     if not drawn:
         return None
     figure, panels = _panels(len(drawn))
-    for panel, sketch in zip(panels, drawn, strict=True):
-        rows, due, first, end, ok = sketch.timeline
+    for panel, (sketch, timeline) in zip(panels, drawn, strict=True):
+        rows, due, first, end, ok = timeline
         width = min(8, 120 / len(rows))
         panel.hlines(rows[ok], due[ok], first[ok], "#e69f00", linewidth=width, label="waiting for the first token")
         panel.hlines(rows[ok], first[ok], end[ok], "#0072b2", linewidth=width, label="decoding")
@@ -101,42 +143,28 @@ def _timelines(sketches: list[Sketch]) -> Any:
         panel.yaxis.get_major_locator().set_params(integer=True)
     panels[0].set_ylabel("request")
     panels[0].legend(loc="upper left")
-    return figure
+    return _as_address(figure)
 
 
-def _resources(sketches: list[Sketch]) -> Any:
-    kinds = [
-        (kind, unit, scale)
-        for kind, unit, scale in (("power", "W", 1), ("memory", "GiB", 1 << 30))
-        if any(getattr(s, kind) for s in sketches)
-    ]
-    if not kinds:
+class _Resource(NamedTuple):
+    title: str
+    unit: str
+    per_unit: float
+    curves: list[Mapping[str, Curve]]  # of each sketch
+
+
+def _resources(sketches: Sequence[Sketch]) -> str | None:
+    power = _Resource("power", "W", 1, [sketch.power for sketch in sketches])
+    memory = _Resource("memory", "GiB", 1 << 30, [sketch.memory for sketch in sketches])
+    resources = [resource for resource in (power, memory) if any(resource.curves)]
+    if not resources:
         return None
-    figure, panels = _panels(len(kinds))
-    for panel, (kind, unit, scale) in zip(panels, kinds, strict=True):
-        for index, sketch in enumerate(sketches):
-            for place, (name, (time, values)) in enumerate(getattr(sketch, kind).items()):
-                label = f"{_short(sketch.label)}: {name}"
-                panel.plot(time, values / scale, f"C{index}", linestyle=_DASHES[place % 4], label=label)
-        panel.set(title=kind, xlabel="s since the launch", ylabel=unit, ylim=(0, None))
+    figure, panels = _panels(len(resources))
+    for panel, resource in zip(panels, resources, strict=True):
+        for index, (sketch, curves) in enumerate(zip(sketches, resource.curves, strict=True)):
+            for place, (name, curve) in enumerate(curves.items()):
+                style = {"linestyle": _DASHES[place % len(_DASHES)], "label": f"{_short(sketch.label)}: {name}"}
+                panel.plot(curve.time, curve.value / resource.per_unit, f"C{index}", **style)
+        panel.set(title=resource.title, xlabel="s since the launch", ylabel=resource.unit, ylim=(0, None))
         panel.legend(fontsize=7)
-    return figure
-
-
-def charts(results: Results) -> Iterator[tuple[str, str, str | None]]:
-    """Each chart's title, caption and data address. The address is None where there is nothing to draw."""
-    sketches = results.sketches
-    points = sorted({" ".join(f"{name}={value}" for name, value in s.point.items()) for s in sketches if s.timeline})
-    which = f"The first launch of each case, at its last point ({'; '.join(points)})."
-    for title, caption, draw in (
-        ("Latency distributions", which, lambda: _distributions(sketches)),
-        ("Latency against throughput", "One mark for each point.", lambda: _curves(results)),
-        ("Request timeline", f"{which} Of many requests, an even sample is drawn.", lambda: _timelines(sketches)),
-        ("Energy and memory over time", "The first launch of each case.", lambda: _resources(sketches)),
-    ):
-        with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Glyph")  # the browser's fonts draw the text
-            image, figure = io.BytesIO(), draw()
-            if figure:
-                figure.savefig(image, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
-        yield title, caption, figure and f"data:image/svg+xml;base64,{base64.b64encode(image.getvalue()).decode()}"
+    return _as_address(figure)

@@ -1,86 +1,66 @@
-"""A comparison as CSV, as Markdown for a pull request, as JUnit XML, and for the console."""
+"""A comparison in words: one line for each gated figure, which the console, Markdown and JUnit all show."""
 
 from __future__ import annotations
 
-import re
-from pathlib import Path
-from typing import Any
-from xml.etree import ElementTree
+from typing import Any, NamedTuple
 
 from llm_bench.analysis.comparison import Comparison
-from llm_bench.reporting.overview import show
-from llm_bench.store.csv_file import write_csv
-from llm_bench.store.writer import write_atomically
+from llm_bench.analysis.stats import Verdict
+from llm_bench.reporting.numbers import show
 
-_HEADS = ("Verdict", "Case", "Point", "Figure", "Base", "Candidate", "Ratio [95%]", "Tolerance", "Note")
-_ORDER = ("regression", "inconclusive", "pass")
-
-
-def _lines(comparison: Comparison) -> list[tuple[str, ...]]:
-    def cells(row: Any) -> tuple[str, ...]:
-        ratio = f"{row.ratio:.3f}" if row.ratio != "" else ""
-        ratio += f" [{row.ci_low:.3f}, {row.ci_high:.4g}]" if row.ci_low != "" else ""
-        values = (show(value, row.unit) if value != "" else "" for value in (row.base, row.candidate))
-        figure = f"{row.metric} {row.stat}".removesuffix(" value").strip()
-        figure += f" ({row.method})" if row.method in ("estimated", "simulated", "chunks") else ""
-        return row.verdict, row.case, row.point, figure, *values, ratio, f"{row.tolerance * 100:g}%", row.reason
-
-    table = comparison.table.astype(object).where(comparison.table.notna(), "")
-    return sorted(map(cells, table.itertuples()), key=lambda line: _ORDER.index(line[0]))
+HEADINGS = ("Verdict", "Case", "Point", "Figure", "Base", "Candidate", "Ratio [95%]", "Tolerance", "Note")
+_MARKED_METHODS = ("estimated", "simulated", "chunks")
 
 
-def _differences(comparison: Comparison) -> list[str]:
+class VerdictLine(NamedTuple):
+    verdict: str
+    case: str
+    point: str
+    figure: str
+    base: str
+    candidate: str
+    ratio: str
+    tolerance: str
+    note: str
+
+
+def verdict_lines(comparison: Comparison) -> list[VerdictLine]:
+    """The worst first."""
+    table = comparison.table.astype(object).where(comparison.table.notna(), None)
+    lines = [_line(row) for row in table.itertuples()]
+    return sorted(lines, key=lambda line: list(Verdict).index(Verdict(line.verdict)))
+
+
+def _line(row: Any) -> VerdictLine:
+    figure = row.metric or ""
+    if row.stat not in (None, "value"):
+        figure += f" {row.stat}"
+    if row.method in _MARKED_METHODS:
+        figure += f" ({row.method})"
+    ratio = "" if row.ratio is None else f"{row.ratio:.3f}"
+    if row.ci_low is not None:
+        ratio += f" [{row.ci_low:.3f}, {row.ci_high:.4g}]"
+    return VerdictLine(
+        verdict=row.verdict,
+        case=row.case,
+        point=row.point or "",
+        figure=figure,
+        base=show(row.base, row.unit),
+        candidate=show(row.candidate, row.unit),
+        ratio=ratio,
+        tolerance=f"{row.tolerance * 100:g}%",
+        note=row.reason or "",
+    )
+
+
+def differences(comparison: Comparison) -> list[str]:
     return list(dict.fromkeys(text for text in comparison.table["differences"].dropna() if text))
 
 
 def as_console_text(comparison: Comparison) -> str:
-    rows = [_HEADS, *_lines(comparison)]
-    widths = [max(len(row[column]) for row in rows) for column in range(len(_HEADS))]
+    rows = [HEADINGS, *verdict_lines(comparison)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     out = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    return "\n".join(
-        [*out, *(f"Differs: {text}" for text in _differences(comparison)), f"Verdict: {comparison.verdict}"]
-    )
-
-
-def _plain(text: str) -> str:
-    """Entities for whatever Markdown could take as markup, a mention or a link."""
-    return re.sub(
-        r"[\\`*\[\]<>|&!#@~$]|:(?=//)|(?<=www)\.|(?<![^\W_])_|_(?![^\W_])",
-        lambda m: f"&#{ord(m[0])};",
-        " ".join(text.split()),
-    )
-
-
-def as_markdown(comparison: Comparison) -> str:
-    out = [f"### llm-bench: {comparison.verdict}", "", f"| {' | '.join(_HEADS)} |", "|---" * len(_HEADS) + "|"]
-    for verdict, case, point, figure, *numbers, note in _lines(comparison):
-        cells = (
-            f"**{verdict}**" if verdict != "pass" else verdict,
-            *map(_plain, (case, point, figure)),
-            *numbers,
-            _plain(note),
-        )
-        out.append(f"| {' | '.join(cells)} |")
-    return "\n".join([*out, "", *(f"- Differs: {_plain(text)}" for text in _differences(comparison)), ""])
-
-
-def as_junit(comparison: Comparison) -> str:
-    """An inconclusive figure is an error, since CI systems show a skipped test as green."""
-    lines = [tuple(re.sub(r"[\x00-\x1f]", " ", cell) for cell in line) for line in _lines(comparison)]
-    failures, errors = (str(sum(line[0] == verdict for line in lines)) for verdict in _ORDER[:2])
-    suite = ElementTree.Element("testsuite", name="llm-bench", tests=str(len(lines)), failures=failures, errors=errors)
-    for verdict, case, point, figure, base, candidate, ratio, tolerance, note in lines:
-        test = ElementTree.SubElement(suite, "testcase", classname=case, name=f"{figure} {point}".strip() or "runs")
-        if verdict != "pass":
-            message = (
-                f"{verdict}: {base} to {candidate}, ratio {ratio}, tolerance {tolerance}. {note}" if ratio else note
-            )
-            ElementTree.SubElement(test, "failure" if verdict == "regression" else "error", message=message)
-    return ElementTree.tostring(suite, encoding="unicode", xml_declaration=True) + "\n"
-
-
-def write(comparison: Comparison, folder: Path) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    write_csv(comparison.table, folder / "comparison.csv")
-    write_atomically(folder / "comparison.md", as_markdown(comparison))
-    write_atomically(folder / "comparison.xml", as_junit(comparison))
+    out += [f"Differs: {text}" for text in differences(comparison)]
+    out.append(f"Verdict: {comparison.verdict}")
+    return "\n".join(out)

@@ -1,11 +1,9 @@
-"""What every scenario has: its common keys, and the order of a run."""
+"""What every scenario has: its common keys, the metrics that it names, and the order of a launch."""
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import itertools
-import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -14,17 +12,32 @@ from typing import ClassVar
 
 from llm_bench.backends.base import Needs
 from llm_bench.bench import Bench
-from llm_bench.config.options import Positive, Share
+from llm_bench.config.options import Positive, Share, is_frozen
 from llm_bench.errors import RunError, Unsupported
 from llm_bench.load.backlog import Task
 from llm_bench.load.driver import Plan
-from llm_bench.records import Command, Profile, ResetCache
+from llm_bench.records import Command, Metric, Profile, ResetCache, TrialKind
 from llm_bench.workloads.base import Shape
+
+# Headline metrics that several scenarios share.
+ENGINE_HEADLINE = ("load_time", "gpu_memory", "host_memory")
+REQUEST_HEADLINE = (
+    "ttft", "tpot", "e2e_latency", "output_throughput", "request_throughput", "requests_failed", "energy_per_token",
+    "planned_cache_hit_rate", "cache_hit_rate",
+)  # fmt: skip
+BATCH_HEADLINE = (
+    "prefill_latency", "decode_latency", "prefill_throughput", "decode_throughput", "step_time", "time_per_token",
+)  # fmt: skip
 
 
 @dataclass
 class Scenario(ABC):
-    point_keys: ClassVar[tuple[str, ...]] = ()
+    """Its fields are the keys under `scenario`. Metrics are named as for `--metric`: NAME or NAME:STAT."""
+
+    headline_metrics: ClassVar[tuple[str, ...]] = ()  # shown on the console and in the report
+    gated_metrics: ClassVar[tuple[str, ...]] = ("ttft", "tpot", "e2e_latency", "output_throughput")
+    own_metrics: ClassVar[tuple[Metric, ...]] = ()  # those of a user's scenario that the catalog lacks
+    point_keys: ClassVar[tuple[str, ...]] = ()  # keys that its points show, so that a case's label need not
 
     timeout_s: Positive = 300.0
     max_failure_rate: Share = 0.0
@@ -52,17 +65,16 @@ class Scenario(ABC):
         return 4
 
     def run(self, bench: Bench) -> None:
-        backend = bench.backend
+        self._require_commands(bench)
         bench.timeout_s = self.timeout_s
-        for command in [*self.commands(), *[Profile] * self.profile]:
-            if command not in backend.commands:
-                raise Unsupported(backend.why_not(command))
         bench.open()
-        with contextlib.ExitStack() as self.cleanup:
-            self.scratch = Path(self.cleanup.enter_context(tempfile.TemporaryDirectory()))
-            self.cleanup.callback(self._report_workload, bench)
+        with bench.workspace():
+            if not is_frozen(self):  # the first release gave these to a user's scenario as its own attributes
+                self.scratch, self.cleanup = bench.scratch, bench.cleanup
+            bench.cleanup.callback(self._report_workload, bench)
             trace = bench.files.folder / "profile"
-            backend.needs = dataclasses.replace(self.prepare(bench), profile_dir=str(trace) if self.profile else None)
+            needs = self.prepare(bench)
+            bench.backend.needs = dataclasses.replace(needs, profile_dir=str(trace) if self.profile else None)
             self.start(bench)
             self.measure(bench)
             if self.profile:
@@ -70,11 +82,20 @@ class Scenario(ABC):
         self.judge(bench)
 
     def judge(self, bench: Bench) -> None:
+        """Raise if the launch has failed, though all its trials ran."""
         if bench.failed > self.max_failure_rate * bench.measured:
             raise RunError(
                 f"{bench.failed} of {bench.measured} requests failed, more than scenario.max_failure_rate="
                 f"{self.max_failure_rate:g} allows. The first: {bench.first_error}"
             )
+
+    def _require_commands(self, bench: Bench) -> None:
+        commands = list(self.commands())
+        if self.profile:
+            commands.append(Profile)
+        for command in commands:
+            if command not in bench.backend.commands:
+                raise Unsupported(bench.backend.why_not(command))
 
     def _report_workload(self, bench: Bench) -> None:
         for note in bench.workload.notes():
@@ -83,13 +104,14 @@ class Scenario(ABC):
     def _profile(self, bench: Bench, trace: Path) -> None:
         shape = bench.workload.points()[0]
         bench.command(Profile(start=True))
-        bench.trial(batch_of(bench, shape, self.profile_size, "profile", warm=True), shape, "profile")
+        bench.trial(batch_of(bench, shape, self.profile_size, "profile", warm=True), shape, TrialKind.PROFILE)
         bench.command(Profile(start=False))
         if not any(trace.rglob("*.json*")):
             raise RunError(f"the profiler ran, but wrote no trace to {trace}")
 
 
 def single_turns(tasks: Iterable[Task], count: int) -> list[Task]:
+    """The first `count` tasks, without their due times and without the later turns of their conversations."""
     return [Task(dataclasses.replace(task.job, keep_output=False)) for task in itertools.islice(tasks, count)]
 
 
@@ -100,8 +122,8 @@ def batch_of(bench: Bench, shape: Shape, size: int, *key: object, warm: bool = F
 
 def note_reuse(bench: Bench) -> None:
     """Say that a file's rows are sent more than once."""
-    cleared = ResetCache in bench.backend.commands
-    detail = "the cache is reset between trials" if cleared else "an engine with a prefix cache may remember them"
-    bench.finding(
-        "rows_reused", "info" if cleared else "warning", f"the file's rows are sent in several trials; {detail}"
-    )
+    reused = "the file's rows are sent in several trials"
+    if ResetCache in bench.backend.commands:
+        bench.finding("rows_reused", "info", f"{reused}; the cache is reset between trials")
+    else:
+        bench.finding("rows_reused", "warning", f"{reused}; an engine with a prefix cache may remember them")

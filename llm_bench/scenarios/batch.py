@@ -9,20 +9,31 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from llm_bench.backends.base import Needs
-from llm_bench.bench import Bench, Point
-from llm_bench.config.options import Count, Counts, NonNegative, Whole, each
+from llm_bench.bench import Bench
+from llm_bench.config.options import Count, Counts, NonNegative, Whole, each, frozen
 from llm_bench.errors import UsageError
 from llm_bench.load.backlog import Task
 from llm_bench.load.driver import Plan
-from llm_bench.records import Window
-from llm_bench.scenarios.base import Scenario, batch_of, note_reuse, single_turns
+from llm_bench.records import Load, Point, TrialKind, Window
+from llm_bench.scenarios.base import (
+    BATCH_HEADLINE,
+    ENGINE_HEADLINE,
+    REQUEST_HEADLINE,
+    Scenario,
+    batch_of,
+    note_reuse,
+    single_turns,
+)
 from llm_bench.workloads.base import Shape
 
-_MAX_ROUNDS = 2000
+_MOST_ENERGY_ROUNDS = 2000
 
 
+@frozen
 @dataclass
 class Batch(Scenario):
+    headline_metrics = (*ENGINE_HEADLINE, "cold_latency", *BATCH_HEADLINE, *REQUEST_HEADLINE)
+    gated_metrics = ("prefill_latency", "decode_latency", "output_throughput")
     point_keys = ("batch_size",)
 
     batch_size: Counts = 1
@@ -40,49 +51,59 @@ class Batch(Scenario):
         return Needs()
 
     def measure(self, bench: Bench) -> None:
-        points = itertools.product(bench.workload.points(), each(self.batch_size))
-        for place, (shape, size) in enumerate(points):
-            point = {"batch_size": size, **shape}
+        is_file = bool(bench.workload.size)
+        for place, (shape, size) in enumerate(itertools.product(bench.workload.points(), each(self.batch_size))):
+            point = Point({"batch_size": size, **shape})
             for index in range(self.warmup):
-                kind = "warmup" if place or index else "cold"
+                kind = TrialKind.COLD if place == index == 0 else TrialKind.WARMUP
                 bench.trial(batch_of(bench, shape, size, index, warm=True), point, kind, total=size)
-            if place and bench.workload.size:
+            if is_file and place > 0:
                 note_reuse(bench)
-            windows: list[Window] = []
-            batches, measured_s = self._batches(bench, shape, size), 0.0
-            while len(windows) < self.iterations or measured_s < self.duration_s:
-                windows.append(bench.trial(Plan(next(batches)), point, total=size))
-                measured_s += windows[-1].end - windows[-1].start
-                if len(windows) >= self.iterations and all(done.reply.status != "ok" for done in windows[-1].done):
-                    break
-            if self.warmup and bench.context.energy_window_s and not bench.workload.size:
-                self._repeat_for_energy(bench, shape, point, windows, bench.context.energy_window_s)
+            windows = self._measure_point(bench, shape, point)
+            if self.warmup and bench.context.energy_window_s and not is_file:
+                _repeat_for_energy(bench, shape, point, windows, bench.context.energy_window_s)
 
-    def _batches(self, bench: Bench, shape: Shape, size: int) -> Iterator[list[Task]]:
-        for index in itertools.count():
-            tasks = bench.tasks(shape, size, index, draw=index)
-            batch = single_turns(tasks, size)
-            if len(batch) < size:
-                raise UsageError(f"the workload file has {len(batch)} usable row(s), too few for a batch of {size}")
-            yield batch
-            if bench.workload.size:
-                while len(batch := single_turns(tasks, size)) == size:
-                    yield batch
-                note_reuse(bench)
-
-    def _repeat_for_energy(
-        self, bench: Bench, shape: Shape, point: Point, windows: list[Window], need_s: float
-    ) -> None:
-        """Sensors step about every 100 ms, so a phase that is too short to read is run back to back."""
-        if any(done.first is None for window in windows for done in window.done):
-            return
+    def _measure_point(self, bench: Bench, shape: Shape, point: Point) -> list[Window]:
         size = point["batch_size"]
-        prefill_s = min(max(done.first or 0 for done in window.done) - window.start for window in windows)
-        pass_s = min(window.end - window.start for window in windows)
-        for kind, span_s in (("energy_prefill", prefill_s), ("energy_pass", pass_s)):
-            rounds = math.ceil(1.5 * need_s / span_s)
-            if span_s < need_s and rounds <= _MAX_ROUNDS:
-                tasks = single_turns(bench.tasks(shape, size, kind), rounds * size)
-                if kind == "energy_prefill":
-                    tasks = [Task(dataclasses.replace(task.job, output_len=1)) for task in tasks]
-                bench.trial(Plan(tasks, "rounds", slots=size, lockstep=True), point, kind, total=len(tasks))
+        windows: list[Window] = []
+        measured_s = 0.0
+        for batch in _batches(bench, shape, size):
+            window = bench.trial(Plan(batch), point, total=size)
+            windows.append(window)
+            measured_s += window.length_s
+            # Batches that fail take no time, and would never fill `duration_s`.
+            all_failed = all(done.reply.status != "ok" for done in window.done)
+            if len(windows) >= self.iterations and (measured_s >= self.duration_s or all_failed):
+                break
+        return windows
+
+
+def _batches(bench: Bench, shape: Shape, size: int) -> Iterator[list[Task]]:
+    """Without end. Made-up prompts are drawn afresh for each batch, and a file is gone through again and again."""
+    for index in itertools.count():
+        tasks = bench.tasks(shape, size, index, draw=index)
+        batch = single_turns(tasks, size)
+        if len(batch) < size:
+            raise UsageError(f"the workload file has {len(batch)} usable row(s), too few for a batch of {size}")
+        yield batch
+        if bench.workload.size:
+            while len(batch := single_turns(tasks, size)) == size:
+                yield batch
+            note_reuse(bench)
+
+
+def _repeat_for_energy(bench: Bench, shape: Shape, point: Point, windows: list[Window], needed_s: float) -> None:
+    """Sensors step about every 100 ms, so a phase that is too short to read is run back to back."""
+    if any(done.first is None for window in windows for done in window.done):
+        return
+    size = point["batch_size"]
+    prefill_s = min(max(done.first or 0 for done in window.done) - window.start for window in windows)
+    pass_s = min(window.length_s for window in windows)
+    for kind, length_s in ((TrialKind.ENERGY_PREFILL, prefill_s), (TrialKind.ENERGY_PASS, pass_s)):
+        rounds = math.ceil(1.5 * needed_s / length_s)
+        if length_s >= needed_s or rounds > _MOST_ENERGY_ROUNDS:
+            continue
+        tasks = single_turns(bench.tasks(shape, size, kind.value), rounds * size)
+        if kind == TrialKind.ENERGY_PREFILL:
+            tasks = [Task(dataclasses.replace(task.job, output_len=1)) for task in tasks]
+        bench.trial(Plan(tasks, Load.ROUNDS, slots=size, lockstep=True), point, kind, total=len(tasks))

@@ -10,13 +10,14 @@ from dataclasses import dataclass, field
 
 from llm_bench.analysis.slo import Slo
 from llm_bench.bench import Bench
-from llm_bench.config.options import Count, Counts, Positive, Rates, Whole, each
+from llm_bench.config.options import Count, Counts, Positive, Rates, Whole, each, frozen
 from llm_bench.errors import UsageError
 from llm_bench.load.arrivals import Arrival, arrival_times
 from llm_bench.load.backlog import Task
 from llm_bench.load.driver import Plan
-from llm_bench.scenarios.base import Scenario, note_reuse, single_turns
-from llm_bench.workloads.base import Shape
+from llm_bench.records import Load, Point, TrialKind, Window
+from llm_bench.scenarios.base import ENGINE_HEADLINE, REQUEST_HEADLINE, Scenario, note_reuse, single_turns
+from llm_bench.workloads.base import Shape, Workload
 
 _DEFAULT_REQUESTS = 100
 _DEFAULT_CONCURRENCY = 8
@@ -29,11 +30,27 @@ def at_times(tasks: Iterable[Task], times: Iterable[float | None]) -> Iterator[T
 def warm_up(bench: Bench, shape: Shape, count: int, slots: int) -> None:
     if count:
         tasks = single_turns(bench.tasks(shape, count, warm=True), count)
-        bench.trial(Plan(tasks, "closed", slots=min(slots, count)), shape, "warmup", total=count)
+        bench.trial(Plan(tasks, Load.CLOSED, slots=min(slots, count)), shape, TrialKind.WARMUP, total=count)
 
 
+class _Source:
+    """A workload's tasks, and whether more were asked for than it has."""
+
+    def __init__(self, tasks: Iterable[Task]) -> None:
+        self._tasks = tasks
+        self.ran_out = False
+
+    def __iter__(self) -> Iterator[Task]:
+        yield from self._tasks
+        self.ran_out = True
+
+
+@frozen
 @dataclass
 class Serve(Scenario):
+    headline_metrics = (
+        *ENGINE_HEADLINE, *REQUEST_HEADLINE, "ttft:p99", "steady_output_throughput", "goodput", "slo_attainment",
+    )  # fmt: skip
     point_keys = ("concurrency", "rate")
 
     concurrency: Counts | None = None
@@ -51,9 +68,8 @@ class Serve(Scenario):
 
     def measure(self, bench: Bench) -> None:
         workload = bench.workload
-        caps: list[int | None] = list(each(self.concurrency)) if self.concurrency else [None]
-        rates: list[float | None] = list(each(self.rate)) if self.rate else [None]
-        if caps == rates == [None] and not workload.timed:
+        rates, caps = each(self.rate), each(self.concurrency)  # None stands for no rate, and for no cap
+        if not (self.rate or self.concurrency or workload.timed):
             caps = [_DEFAULT_CONCURRENCY]
         if self.rate and workload.timed:
             bench.finding("trace_times_ignored", "info", "scenario.rate replaces the times in the file")
@@ -62,36 +78,44 @@ class Serve(Scenario):
         for shape in workload.points():
             warm_up(bench, shape, self.warmup, max(cap or _DEFAULT_CONCURRENCY for cap in caps))
             for rate, cap in itertools.product(rates, caps):
-                self._point(bench, shape, rate, cap)
+                self._measure_point(bench, shape, rate, cap)
 
-    def _point(self, bench: Bench, shape: Shape, rate: float | None, cap: int | None) -> None:
+    def _measure_point(self, bench: Bench, shape: Shape, rate: float | None, cap: int | None) -> None:
         workload, count = bench.workload, self.num_requests
         if count is None and self.duration_s is None and workload.size is None:
             count = max(_DEFAULT_REQUESTS, 4 * (cap or 0))
-        ran_out = False
+        source = _Source(bench.tasks(shape, rate, cap))
+        plan = self._plan(itertools.islice(source, count), workload, rate, cap, count)
+        window = bench.trial(plan, Point({"rate": rate, "concurrency": cap, **shape}), total=count or workload.size)
+        if source.ran_out and (asked := self._unmet(window, count)):
+            detail = f"the file gave {len(window.done)} request(s), fewer than the {asked} asked for"
+            bench.finding("too_few_rows", "warning", detail)
 
-        def source() -> Iterator[Task]:
-            nonlocal ran_out
-            yield from bench.tasks(shape, rate, cap)
-            ran_out = True
-
-        tasks: Iterator[Task] = itertools.islice(source(), count)
-        duration_s, ahead = self.duration_s or math.inf, None
+    def _plan(
+        self, tasks: Iterator[Task], workload: Workload, rate: float | None, cap: int | None, count: int | None
+    ) -> Plan:
+        duration_s = self.duration_s or math.inf
+        load, ahead = Load.OPEN, None
         if rate:
-            starts = rate / workload.turns_each  # the rate counts every turn of a conversation
-            arrivals = min(count or math.inf, starts * duration_s, workload.size or math.inf)
-            wanted = math.ceil(arrivals) + (arrivals == workload.size)  # one more shows that the file ran out
-            tasks = at_times(tasks, arrival_times(wanted, starts, self.arrival, self.burstiness, workload.seed or 0))
+            starts_per_s = rate / workload.turns_each  # the rate counts every turn of a conversation
+            arrivals = min(count or math.inf, starts_per_s * duration_s, workload.size or math.inf)
+            if arrivals == workload.size:
+                arrivals += 1  # asking for one more shows that the file ran out
+            times = arrival_times(math.ceil(arrivals), starts_per_s, self.arrival, self.burstiness, workload.seed or 0)
+            tasks = at_times(tasks, times)
         elif workload.timed:
             tasks = itertools.takewhile(lambda task: (task.due_s or 0) <= duration_s, tasks)
-        elif count is None and self.duration_s:
-            ahead = max(2048, 8 * (cap or 0))  # how many the loop will take is not known
-        load = "open" if rate or workload.timed else "closed"
-        plan = Plan(tasks, load, slots=cap, duration_s=duration_s, max_requests=count, ahead=ahead)
-        window = bench.trial(plan, {"rate": rate, "concurrency": cap, **shape}, total=count or workload.size)
-        sent, last_s = len(window.done), max((done.due for done in window.done), default=0) - window.start
-        if ran_out and ((count and sent < count) or (self.duration_s and last_s < 0.9 * self.duration_s)):
-            asked = f"{count} requests" if count and sent < count else f"{self.duration_s:g} s"
-            bench.finding(
-                "too_few_rows", "warning", f"the file gave {sent} request(s), fewer than the {asked} asked for"
-            )
+        else:
+            load = Load.CLOSED
+            if count is None and self.duration_s:  # how many tasks the loop will take is not known
+                ahead = max(2048, 8 * (cap or 0))
+        return Plan(tasks, load, slots=cap, duration_s=duration_s, max_requests=count, ahead=ahead)
+
+    def _unmet(self, window: Window, count: int | None) -> str:
+        """What was asked for, if the trial fell short of it."""
+        if count and len(window.done) < count:
+            return f"{count} requests"
+        last_due_s = max((done.due for done in window.done), default=0) - window.start
+        if self.duration_s and last_due_s < 0.9 * self.duration_s:
+            return f"{self.duration_s:g} s"
+        return ""

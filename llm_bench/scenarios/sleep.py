@@ -6,26 +6,29 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
+from llm_bench.analysis import catalog
 from llm_bench.backends.base import Needs
 from llm_bench.bench import Bench
-from llm_bench.config.options import Count, each
+from llm_bench.config.options import Count, each, frozen
 from llm_bench.errors import RunError, UsageError
-from llm_bench.load.driver import Plan
-from llm_bench.records import Checksum, Command, Fact, MeasureMemory, ResetCache, Sleep, SyncWeights, Wake, Window
-from llm_bench.scenarios.base import Scenario
-from llm_bench.scenarios.canary import canary, chain, greedy_output, require_canary
+from llm_bench.records import Checksum, Command, MeasureMemory, Point, ResetCache, Sleep, SyncWeights, TrialKind, Wake
+from llm_bench.scenarios.base import ENGINE_HEADLINE, Scenario
+from llm_bench.scenarios.canary import canary, greedy_output, in_sequence, require_canary
 from llm_bench.scenarios.weight_versions import Weights
 
 Level = Literal[1, 2]
-_GENERATED = 16
+_GENERATED_TOKENS = 16
 
 
-def _total(workers: list[dict[str, int]]) -> int:
-    return sum(worker["bytes"] for worker in workers)
-
-
+@frozen
 @dataclass
 class SleepWake(Scenario):
+    headline_metrics = (
+        *ENGINE_HEADLINE, "sleep_latency", "wake_latency", "wake_ttft", "sync_weights_latency", "sync_bandwidth",
+        "memory_freed", "cycle_time",
+    )  # fmt: skip
+    gated_metrics = ("sleep_latency", "wake_ttft", "cycle_time")
+
     level: Level | list[Level] = field(default_factory=lambda: [1, 2])
     iterations: Count = 3
 
@@ -34,43 +37,51 @@ class SleepWake(Scenario):
             raise UsageError("scenario.level is empty: expected 1, 2 or both")
 
     def commands(self) -> Iterable[type[Command]]:
-        return Sleep, Wake, MeasureMemory, *[SyncWeights, Checksum, ResetCache] * (2 in each(self.level))
+        commands: list[type[Command]] = [Sleep, Wake, MeasureMemory]
+        if 2 in each(self.level):
+            commands += [SyncWeights, Checksum, ResetCache]
+        return commands
 
     def prepare(self, bench: Bench) -> Needs:
         if 2 in each(self.level):
-            self._weights = Weights(bench, self.scratch)
-            self.cleanup.callback(self._weights.sender.close)
+            weights = Weights(bench, bench.scratch)
+            bench.cleanup.callback(weights.sender.close)
+            bench.keep(weights)
         return Needs(sleep=True)
 
     def measure(self, bench: Bench) -> None:
         for level in sorted(each(self.level)):
-            waking: list[Command] = [Wake()]
+            waking: dict[str, Command] = {"wake": Wake()}
             if level == 2:
                 # The output can only be as before if the engine already holds the weights that it will get back.
-                sync = self._weights.next_version()
-                bench.trial(Plan([], side=[chain(sync, ResetCache())]), {"level": level}, "warmup")
-                waking = [Wake("weights"), sync, Wake("kv_cache")]
+                sync = bench.kept(Weights).next_version()
+                bench.trial(in_sequence(sync, ResetCache()), Point(level=level), TrialKind.WARMUP)
+                waking = {"wake_weights": Wake("weights"), "sync": sync, "wake_cache": Wake("kv_cache")}
             for _ in range(self.iterations):
-                self._cycle(bench, level, waking)
+                _cycle(bench, level, waking)
 
-    def _cycle(self, bench: Bench, level: int, waking: list[Command]) -> None:
-        output, awake = greedy_output(bench), _total(bench.command(MeasureMemory()))
 
-        def conclude(window: Window) -> list[Fact]:
-            require_canary(window)
-            asleep = _total(window.commands[1].reply.result)
-            if asleep > 0.99 * awake:
-                raise RunError(f"sleep at level {level} freed no memory: {awake} bytes before, {asleep} asleep")
-            if level == 2:
-                self._weights.prove()
-            if greedy_output(bench) != output:
-                raise RunError(f"after sleep at level {level}, a greedy probe's output is not as before")
-            names = ["sleep", *(["wake"] if level == 1 else ["wake_weights", "sync", "wake_cache"]), "generate"]
-            steps = [done.end - done.due for done in window.done if not isinstance(done.command, MeasureMemory)]
-            parts = [*zip(names, steps, strict=True), ("", sum(steps))]
-            return [Fact("memory_freed", "bytes", awake - asleep), *(Fact("cycle_time", "s", s, n) for n, s in parts)]
+def _bytes_in_use(workers: list[dict[str, int]]) -> int:
+    return sum(worker["bytes"] for worker in workers)
 
-        jobs = [Sleep(level), MeasureMemory(), *waking]
-        bench.trial(
-            Plan([], side=[chain(*jobs, canary(bench, output_len=_GENERATED))]), {"level": level}, conclude=conclude
-        )
+
+def _cycle(bench: Bench, level: int, waking: dict[str, Command]) -> None:
+    """`waking` has the commands that wake the engine, by the name of their phase."""
+    output = greedy_output(bench)
+    awake = _bytes_in_use(bench.command(MeasureMemory()))
+    plan = in_sequence(Sleep(level), MeasureMemory(), *waking.values(), canary(bench, output_len=_GENERATED_TOKENS))
+    with bench.checked_trial(plan, Point(level=level)) as trial:
+        require_canary(trial.window)
+        slept, measured, *woken = trial.window.done
+        asleep = _bytes_in_use(measured.reply.result)
+        if asleep > 0.99 * awake:
+            raise RunError(f"sleep at level {level} freed no memory: {awake} bytes before, {asleep} asleep")
+        if level == 2:
+            bench.kept(Weights).prove()
+        if greedy_output(bench) != output:
+            raise RunError(f"after sleep at level {level}, a canary request's output is not as before")
+        phases = zip(["sleep", *waking, "generate"], [slept, *woken], strict=True)
+        seconds = {phase: done.end - done.due for phase, done in phases}
+        trial.facts.append(catalog.MEMORY_FREED.fact(awake - asleep))
+        trial.facts.extend(catalog.CYCLE_TIME.fact(length_s, phase) for phase, length_s in seconds.items())
+        trial.facts.append(catalog.CYCLE_TIME.fact(sum(seconds.values())))

@@ -7,78 +7,99 @@ import os
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
+from llm_bench.analysis import catalog
 from llm_bench.backends.base import Backend, Needs
 from llm_bench.bench import Bench
+from llm_bench.config.options import frozen
 from llm_bench.errors import RunError, Unsupported
 from llm_bench.host.remote_object import RemoteObject
-from llm_bench.load.driver import Plan, drive
-from llm_bench.records import Fact, Request, Window, now
+from llm_bench.load.driver import drive
+from llm_bench.records import Point, Request, TrialKind, Window, now
 from llm_bench.scenarios.base import Scenario
-from llm_bench.scenarios.canary import canary, chain
+from llm_bench.scenarios.canary import canary, in_sequence
 
 _CACHES = ("VLLM_CACHE_ROOT", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
-_PROBE_TOKENS = 4
+_CANARY_TOKENS = 4
+
+
+class Start(NamedTuple):
+    load: Window
+    first_request: Window
+    phases: Mapping[str, float]  # the seconds of `load` that the backend can account for
+    settings: Mapping[str, Any]
 
 
 class ColdStart:
-    """Runs as a helper process, so that the run's own process has imported nothing when it starts warm."""
+    """Runs in a process of its own, so that the launch's process has imported nothing when it starts warm."""
 
-    def measure(self, backend: Backend, request: Request, timeout_s: float) -> tuple[Any, ...]:
+    def measure(self, backend: Backend, request: Request, timeout_s: float) -> Start:
         try:
             backend.open_model()
             load = Window(now())
             settings = dict(backend.start())
             load.end = now()
-            asked = drive(backend, Plan([], side=[chain(request)]), itertools.count(-1, -1), timeout_s)
-            return load, asked, dict(backend.start_phases()), settings
+            ids = itertools.count(-1, -1)  # apart from those of the launch's own process
+            first_request = drive(backend, in_sequence(request), ids, timeout_s)
+            return Start(load, first_request, dict(backend.start_phases()), settings)
         finally:
             backend.stop()
 
 
+@frozen
 @dataclass
 class Startup(Scenario):
+    headline_metrics = ("startup_time", "load_time", "max_sequence_len")
+    gated_metrics = ("startup_time",)
+
     def prepare(self, bench: Bench) -> Needs:
         if not bench.backend.local:
             raise Unsupported("the harness does not start this server, so it cannot time the start")
-        os.environ.update({name: str(self.scratch / name.lower()) for name in _CACHES})
-        if bench.model.folder and sys.platform == "linux":
-            for path in [*bench.model.folder.glob("*.safetensors"), *bench.model.folder.glob("*.bin")]:
-                with path.open("rb") as file:
-                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        os.environ.update({name: str(bench.scratch / name.lower()) for name in _CACHES})
+        if bench.model.folder:
+            _drop_from_page_cache(bench.model.folder)
         return Needs()
 
     def start(self, bench: Bench) -> None:
-        request = canary(bench, output_len=_PROBE_TOKENS)
-        bench.emit("stage", stage="load", label="cold")
-        helper = RemoteObject("cold start", "llm_bench.scenarios.startup.ColdStart")
+        request = canary(bench, output_len=_CANARY_TOKENS)
+        bench.loading("cold")
+        cold = RemoteObject("cold start", "llm_bench.scenarios.startup.ColdStart")
         try:
-            self._store(bench, "cold", *helper.call("measure", bench.backend, request, self.timeout_s))
+            _store(bench, "cold", cold.call("measure", bench.backend, request, self.timeout_s))
         finally:
-            helper.close()
+            cold.close()
         load = bench.start(store=False)
-        asked = bench.run(Plan([], side=[chain(request)]))
-        self._store(bench, "warm", load, asked, bench.backend.start_phases(), bench.settings)
+        first_request = bench.run(in_sequence(request))
+        _store(bench, "warm", Start(load, first_request, bench.backend.start_phases(), bench.settings))
 
     def measure(self, bench: Bench) -> None:
         """Both starts are stored by now."""
 
-    def _store(
-        self, bench: Bench, start: str, load: Window, asked: Window, phases: Mapping[str, float], settings: Mapping
-    ) -> None:
-        (done,) = asked.done
-        if done.first is None or done.reply.status != "ok" or done.reply.output_tokens != _PROBE_TOKENS:
-            cause = done.reply.error or f"it gave {done.reply.output_tokens} tokens, not {_PROBE_TOKENS}"
-            raise RunError(f"the health probe failed after the {start} start: {cause}")
-        load_s, first_s = load.end - load.start, done.first - done.due
-        parts = {**phases, "other": load_s - sum(phases.values()), "first_token": first_s, "": load_s + first_s}
-        limits = [settings[key] for key in ("max_model_len", "kv_cache_tokens") if settings.get(key)]
-        facts = [
-            *(Fact("startup_time", "s", seconds, phase) for phase, seconds in parts.items()),
-            Fact("load_time", "s", load_s),
-            Fact("kv_cache_blocks", "count", settings.get("kv_cache_blocks")),
-            Fact("max_sequence_len", "tokens", min(limits, default=bench.model.max_len)),
-            Fact("healthy", "count", 1),
-        ]
-        bench.files.add_trial("load", {"start": start}, Window(load.start, asked.end, done=asked.done), facts)
+
+def _drop_from_page_cache(model: Path) -> None:
+    if sys.platform == "linux":
+        for path in [*model.glob("*.safetensors"), *model.glob("*.bin")]:
+            with path.open("rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _store(bench: Bench, name: str, start: Start) -> None:
+    (done,) = start.first_request.done
+    if done.first is None or done.reply.status != "ok" or done.reply.output_tokens != _CANARY_TOKENS:
+        cause = done.reply.error or f"it gave {done.reply.output_tokens} tokens, not {_CANARY_TOKENS}"
+        raise RunError(f"the first request failed after the {name} start: {cause}")
+    load_s, first_token_s = start.load.length_s, done.first - done.due
+    phases = {**start.phases, "other": load_s - sum(start.phases.values()), "first_token": first_token_s}
+    limits = [start.settings[key] for key in ("max_model_len", "kv_cache_tokens") if start.settings.get(key)]
+    facts = [
+        *(catalog.STARTUP_TIME.fact(seconds, phase) for phase, seconds in phases.items()),
+        catalog.STARTUP_TIME.fact(load_s + first_token_s),
+        catalog.LOAD_TIME.fact(load_s),
+        catalog.KV_CACHE_BLOCKS.fact(start.settings.get("kv_cache_blocks")),
+        catalog.MAX_SEQUENCE_LEN.fact(min(limits, default=bench.model.max_len)),
+        catalog.HEALTHY.fact(1),
+    ]
+    window = Window(start.load.start, start.first_request.end, done=[done])
+    bench.files.add_trial(TrialKind.LOAD, Point(start=name), window, facts)

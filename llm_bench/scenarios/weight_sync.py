@@ -8,18 +8,25 @@ from typing import Literal
 
 from llm_bench.backends.base import Needs
 from llm_bench.bench import Bench
-from llm_bench.config.options import Count, Text, each
+from llm_bench.config.options import Count, Text, each, frozen
 from llm_bench.errors import RunError, UsageError
-from llm_bench.records import Checksum, Command, JoinGroup, ResetCache, SyncWeights, Window
-from llm_bench.scenarios.base import Scenario
-from llm_bench.scenarios.canary import Background, canary, greedy_output, require_canary
+from llm_bench.records import Checksum, Command, JoinGroup, Point, ResetCache, SyncWeights
+from llm_bench.scenarios.background import Background
+from llm_bench.scenarios.base import ENGINE_HEADLINE, REQUEST_HEADLINE, Scenario
+from llm_bench.scenarios.canary import Output, canary, greedy_output, require_canary
 from llm_bench.scenarios.weight_versions import Weights
 
 Transport = Literal["checkpoint", "broadcast"]
 
 
+@frozen
 @dataclass
 class WeightSync(Scenario):
+    headline_metrics = (
+        *ENGINE_HEADLINE, *REQUEST_HEADLINE, "sync_weights_latency", "sync_bandwidth", "sync_ttft", "stall",
+    )  # fmt: skip
+    gated_metrics = ("sync_weights_latency", "sync_ttft")
+
     transport: Transport | list[Transport] = field(default_factory=lambda: ["checkpoint", "broadcast"])
     checkpoint: Text | None = None
     iterations: Count = 3
@@ -32,37 +39,41 @@ class WeightSync(Scenario):
             raise UsageError("scenario.checkpoint takes turns with random weights, so it needs 2 iterations or more")
 
     def commands(self) -> Iterable[type[Command]]:
-        return SyncWeights, Checksum, ResetCache, *[JoinGroup] * ("broadcast" in each(self.transport))
+        commands: list[type[Command]] = [SyncWeights, Checksum, ResetCache]
+        if "broadcast" in each(self.transport):
+            commands.append(JoinGroup)
+        return commands
 
     def prepare(self, bench: Bench) -> Needs:
-        self._weights = Weights(bench, self.scratch, self.checkpoint)
-        self.cleanup.callback(self._weights.sender.close)
+        weights = Weights(bench, bench.scratch, self.checkpoint)
+        bench.cleanup.callback(weights.sender.close)
+        bench.keep(weights)
         return Needs()
 
     def measure(self, bench: Bench) -> None:
-        background, self._output = Background(bench, self.concurrency), greedy_output(bench)
+        background = Background(bench, self.concurrency)
+        output = greedy_output(bench)
         for transport in each(self.transport):
-            name = self._weights.join() if transport == "broadcast" else transport
+            name = bench.kept(Weights).join() if transport == "broadcast" else transport
             if name == "gloo" and bench.backend.gpus():
-                bench.finding(
-                    "no_spare_gpu", "warning", "NCCL needs a GPU that the engine leaves free, so gloo is used"
-                )
+                detail = "NCCL needs a GPU that the engine leaves free, so gloo is used"
+                bench.finding("no_spare_gpu", "warning", detail)
             for _ in range(self.iterations):
-                self._sync(bench, background, name)
+                output = _sync(bench, background, name, output)
 
-    def _sync(self, bench: Bench, background: Background, transport: str) -> None:
-        weights, broadcast = self._weights, transport != "checkpoint"
-        command = weights.next_version(broadcast)
 
-        def conclude(window: Window) -> None:
-            if broadcast:
-                weights.sender.result()
-            require_canary(window)
-            weights.prove()
-            before, self._output = self._output, greedy_output(bench)
-            if self._output == before:
-                raise RunError(f"version {command.version} of the weights left a greedy probe's output as it was")
-
-        # The prefix cache outlives a sync, and would serve blocks that the old weights computed.
-        plan = background.around([command, ResetCache(running=True), canary(bench)], command.version)
-        bench.trial(plan, {"transport": transport}, conclude=conclude)
+def _sync(bench: Bench, background: Background, transport: str, old_output: Output) -> Output:
+    """Send one new version, and return the canaries' output with it."""
+    weights, is_broadcast = bench.kept(Weights), transport != "checkpoint"
+    command = weights.next_version(is_broadcast)
+    # The prefix cache outlives a sync, and would serve blocks that the old weights computed.
+    plan = background.around([command, ResetCache(running=True), canary(bench)], command.version)
+    with bench.checked_trial(plan, Point(transport=transport)) as trial:
+        if is_broadcast:
+            weights.sender.result()
+        require_canary(trial.window)
+        weights.prove()
+        output = greedy_output(bench)
+        if output == old_output:
+            raise RunError(f"version {command.version} of the weights left a canary request's output as it was")
+    return output

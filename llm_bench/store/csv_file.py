@@ -10,26 +10,31 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from llm_bench.store.writer import as_text, write_atomically
+from llm_bench.store.text_files import as_text, write_atomically
 
 _ROWS = 50_000
 
 
 def _cell(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.12g}"
     if not isinstance(value, str):
-        return f"{value:.12g}" if isinstance(value, float) else str(value)
+        return str(value)
     text = as_text(value)
-    return '"' + text.replace('"', '""') + '"' if re.search(r'[",\r\n]', text) else text
+    if re.search(r'[",\r\n]', text):
+        return '"' + text.replace('"', '""') + '"'
+    return text
 
 
 def _lines(table: pd.DataFrame) -> Iterator[str]:
-    """Each distinct value is formatted once. Tidy tables repeat themselves, so this is thrice as fast as `to_csv`."""
+    """Each distinct value is formatted once. Tidy tables repeat a lot, so this is 3 times as fast as `to_csv`."""
     yield ",".join(map(_cell, table.columns)) + "\n"
     for start in range(0, len(table), _ROWS):
         columns = []
         for _, column in table.iloc[start : start + _ROWS].items():
-            codes, values = pd.factorize(column)  # a missing value has the code -1
-            columns.append(np.array([*map(_cell, values.tolist()), ""], object)[codes].tolist())
+            codes, values = pd.factorize(column)
+            cells = [*map(_cell, values.tolist()), ""]  # a missing value has the code -1, and so gets the last
+            columns.append(np.array(cells, object)[codes].tolist())
         yield "\n".join(map(",".join, zip(*columns, strict=True))) + "\n"
 
 

@@ -1,256 +1,195 @@
-"""Reads one run's raw files, up to its last finished trial."""
+"""Reads a launch's raw files up to its last finished trial, and checks that they agree with each other.
+
+All damage is found here. The analysis trusts what it is given, so an exception there is a bug and is not caught.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import csv
 import dataclasses
-import gzip
-import io
-import itertools
-import json
+import math
 import zlib
-from dataclasses import dataclass, field
-from functools import cached_property
+from collections import defaultdict
+from collections.abc import Iterator
+from enum import StrEnum
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple, TypeVar, cast
 
 import numpy as np
-import pandas as pd
 
-from llm_bench.errors import describe
-from llm_bench.store.writer import COLUMNS, SCHEMA_VERSION
+from llm_bench.records import Fact, Finding, Load, Point, Severity, TrialKind
+from llm_bench.store import layout
+from llm_bench.store.parsing import read_columns, read_rows, read_zipped_numbers
+from llm_bench.store.run_record import Damaged, RunRecord, RunStatus
+from llm_bench.store.stored import Chunks, Requests, Run, Series, StoredCommand, Trial
 
-Columns = dict[str, Any]
-_TEXT = ("status", "error", "counted_by", "finish_reason", "adapter", "meter", "method", "device", "note")
-_SMALL_BYTES = 1 << 16
+E = TypeVar("E", bound=StrEnum)
+
 _CHUNK_TYPES = {"request": np.int32, "choice": np.int16, "time_us": np.float64, "tokens": np.float32}
+_NEVER_EMPTY = ("request", "due_s", "end_s", "output_tokens", "chunks", "samples", "probe")
 
 
-class Damaged(Exception):
-    """A run's files cannot be trusted."""
+class _Head(NamedTuple):
+    """A row of trials.csv, and where its rows are in the other files."""
+
+    cells: dict[str, str]
+    requests: slice
+    chunks: slice
+    commands: slice
 
 
-@dataclass
-class Series:
-    """One meter on one device. A NaN value is a fault, and its note says why."""
-
-    time: Any
-    value: Any
-    note: Any
-    method: str
-
-
-@dataclass
-class Trial:
-    number: int
-    kind: str
-    point: dict[str, Any]
-    load: str
-    slots: int | None
-    start: float
-    end: float
-    stopped: bool
-    client_cpu_s: float | None
-    requests: Columns  # one array for each column of requests.csv
-    chunks: Columns  # choice, time and tokens, in the order of the requests
-    commands: list[dict[str, str]] = field(default_factory=list)
-    facts: list[dict[str, str]] = field(default_factory=list)
-
-    def spread(self, values: Any) -> Any:
-        """A value for each request, repeated for each of its chunks."""
-        return np.repeat(values, self.requests["chunks"].astype(int))
-
-    @cached_property
-    def counting(self) -> str:
-        """The method of a figure that rests on its token counts."""
-        return "chunks" if (self.requests["counted_by"] == "chunks").any() else ""
-
-    def only(self, mask: Any) -> Trial:
-        if mask.all():
-            return self
-        rows = self.spread(mask)
-        requests = {name: column[mask] for name, column in self.requests.items()}
-        chunks = {name: column[rows] for name, column in self.chunks.items()}
-        return dataclasses.replace(self, requests=requests, chunks=chunks)
-
-    @cached_property
-    def load_only(self) -> Trial:
-        """Without the probes."""
-        return self.only(self.requests["probe"] == 0)
-
-    @cached_property
-    def ok(self) -> Any:
-        return self.requests["status"] == "ok"
-
-    @cached_property
-    def served(self) -> Trial:
-        return self.only(self.ok)
-
-    @cached_property
-    def gaps(self) -> tuple[Any, Any]:
-        """The chunk times in order of stream, and which neighbours belong to the same stream."""
-        time, choice = self.chunks["time"], self.chunks["choice"]
-        stream = self.spread(np.arange(len(self.ok), dtype=np.int32))
-        if choice.any():
-            order = np.lexsort((choice, stream))
-            time, stream = time[order], (stream.astype(np.int64) << 16 | choice)[order]
-        return time, stream[1:] == stream[:-1]
-
-
-@dataclass
-class Run:
-    id: str
-    info: dict[str, Any]
-    trials: list[Trial]
-    series: dict[tuple[str, str], Series]
-    findings: list[dict[str, str]]
-
-
-def read_info(folder: Path) -> dict[str, Any]:
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[Path]:
     try:
-        info = json.loads((folder / "run.json").read_text(encoding="utf-8"))
-        version = info["schema_version"]
-        if version > SCHEMA_VERSION:
-            raise Damaged(f"it has schema version {version}, and this llm-bench reads up to {SCHEMA_VERSION}. Upgrade.")
-        needed = ("case_id", "variant_id", "status", "config", "case", "swept", "versions", "hardware")
-        if missing := [key for key in needed if key not in info]:
-            raise KeyError(missing[0])
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise Damaged(f"run.json: {describe(error)}") from None
-    return dict(info)
+        yield path
+    except (OSError, ValueError, OverflowError, csv.Error, zlib.error) as error:
+        raise Damaged(f"{path.name}: {getattr(error, 'strerror', None) or error}") from None
 
 
-def _whole_lines(path: Path) -> bytes:
-    """A last line with no end was cut off as it was written."""
-    data = path.read_bytes()
-    data = data[: data.rfind(b"\n") + 1]
-    missing = set(COLUMNS[path.name].split()) - set(data[: data.find(b"\n")].decode().strip().split(","))
-    if missing:
-        raise ValueError(f"the column {min(missing)} is missing")
-    return data
+def _optional(cell: str) -> float | None:
+    return float(cell) if cell else None
 
 
-def _rows(path: Path) -> list[dict[str, str]]:
-    return list(csv.DictReader(io.StringIO(_whole_lines(path).decode(errors="replace")), strict=True))
+def _finite(cell: str) -> float:
+    if not math.isfinite(value := float(cell)):
+        raise ValueError(f"{cell} is not a time")
+    return value
 
 
-def _small_table(data: bytes, names: list[str], count: int | None) -> Columns:
-    """pandas takes milliseconds for any file, and a sweep has thousands of small ones."""
-    header, *rows = itertools.islice(csv.reader(io.StringIO(data.decode())), None if count is None else count + 1)
-    cells = dict(zip(header, zip(*rows, strict=True) if rows else [()] * len(header), strict=True))
-    return {
-        name: np.array(cells[name], object) if name in _TEXT else np.array([float(c or "nan") for c in cells[name]])
-        for name in names
-    }
+def _member(kind: type[E], cell: str) -> E | None:
+    """A user's scenario may use words of its own, which mean nothing to the analysis."""
+    try:
+        return kind(cell)
+    except ValueError:
+        return None
 
 
-def _columns(path: Path, count: int | None = None) -> Columns:
-    names, data = COLUMNS[path.name].split(), _whole_lines(path)
-    if len(data) < _SMALL_BYTES:
-        columns = _small_table(data, names, count)
-    else:
-        texts = {name: object for name in names if name in _TEXT}
-        empty = {name: [""] for name in names if name not in _TEXT}
-        options = {"keep_default_na": False, "na_values": empty, "low_memory": len(data) > 16 << 20}
-        table = pd.read_csv(io.BytesIO(data), nrows=count, dtype=texts, **options)
-        columns = {name: table[name].to_numpy(texts.get(name, float)) for name in names}
-    if count is not None and (found := len(columns[names[0]])) < count:
-        raise ValueError(f"it has {found} rows, but the finished trials have {count}")
-    return columns
+def _following(rows: slice, count: str) -> slice:
+    if int(count) < 0:
+        raise ValueError(f"a trial cannot have {count} rows")
+    return slice(rows.stop, rows.stop + int(count))
 
 
-class _UpToTheCut(io.RawIOBase):
-    """A gzip file whose last member may have been cut off by a crash."""
-
-    def __init__(self, file: gzip.GzipFile) -> None:
-        self._file = file
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        try:
-            data = self._file.read1(len(buffer))
-        except EOFError:
-            return 0
-        buffer[: len(data)] = data
-        return len(data)
+def _heads(path: Path, record: RunRecord) -> list[_Head]:
+    rows = read_rows(path)
+    if record.status == RunStatus.OK and len(rows) != record.trials:
+        raise ValueError(f"it has {len(rows)} trials, but {layout.RECORD} says {record.trials}")
+    heads = []
+    requests = chunks = commands = slice(0, 0)
+    for row in rows:
+        requests = _following(requests, row["requests"])
+        chunks = _following(chunks, row["chunks"])
+        commands = _following(commands, row["commands"])
+        heads.append(_Head(row, requests, chunks, commands))
+    return heads
 
 
-def _chunks(path: Path, requests: Columns) -> Columns:
-    sizes = requests["chunks"].astype(int)
-    count, filled = int(sizes.sum()), 0
-    columns = {name: np.empty(count, kind) for name, kind in _CHUNK_TYPES.items()}
-    if count:
-        with gzip.GzipFile(path) as file:
-            source = io.BufferedReader(_UpToTheCut(file), 1 << 18)
-            for part in pd.read_csv(source, nrows=count, dtype=float, chunksize=1 << 19):
-                for name, values in zip(part.columns, part.to_numpy().T, strict=True):
-                    columns[name][filled : filled + len(part)] = values
-                filled += len(part)
-    if filled < count:
-        raise ValueError(f"it has {filled} rows, but the finished trials have {count}")
-    last = np.cumsum(sizes)[sizes > 0] - 1
-    columns["time"] = columns.pop("time_us")
-    columns["time"] /= 1e6
-    if (columns.pop("request")[last] != requests["request"][sizes > 0]).any() or np.isnan(columns["time"]).any():
-        raise ValueError("its rows do not match requests.csv")
-    return columns
+def _requests(path: Path, count: int) -> Requests:
+    columns = read_columns(path, count)
+    if not all(np.isfinite(columns[name]).all() for name in _NEVER_EMPTY):
+        raise ValueError("a row is incomplete")
+    if np.isinf(columns["replica"]).any() or (columns["chunks"] < 0).any() or (columns["samples"] < 1).any():
+        raise ValueError("a row has an impossible count")
+    columns["chunks"] = columns["chunks"].astype(int)
+    columns["is_canary"] = columns["probe"] == 1
+    return Requests(**{field.name: columns[field.name] for field in dataclasses.fields(Requests)})
+
+
+def _chunks(path: Path, requests: Requests) -> Chunks:
+    columns = read_zipped_numbers(path, int(requests.chunks.sum()), _CHUNK_TYPES)
+    has_chunks = requests.chunks > 0
+    last_of_each = np.cumsum(requests.chunks)[has_chunks] - 1
+    time = columns["time_us"]
+    if (columns["request"][last_of_each] != requests.request[has_chunks]).any() or not np.isfinite(time).all():
+        raise ValueError(f"its rows do not match {layout.REQUESTS}")
+    time /= 1e6
+    return Chunks(columns["choice"], time, columns["tokens"])
+
+
+def _commands(path: Path, count: int) -> list[StoredCommand]:
+    rows = read_rows(path)[:count]
+    if len(rows) < count:
+        raise ValueError("rows are missing")
+    return [
+        StoredCommand(
+            kind=row["command"],
+            sent_s=_finite(row["sent_s"] or row["due_s"]),  # a user's backend need not say when it sent
+            end_s=_finite(row["end_s"]),
+            phase=row["phase"],
+            size_bytes=_optional(row["bytes"]),
+        )
+        for row in rows
+    ]
+
+
+def _facts_by_trial(path: Path) -> dict[int, list[Fact]]:
+    facts = defaultdict(list)
+    for row in read_rows(path):
+        fact = Fact(row["metric"], row["unit"], _optional(row["value"]), row["phase"], row["note"])
+        facts[int(row["trial"])].append(fact)
+    return facts
+
+
+def _findings(path: Path) -> list[Finding]:
+    return [Finding(row["check"], cast(Severity, row["severity"]), row["detail"]) for row in read_rows(path)]
 
 
 def _series(path: Path) -> dict[tuple[str, str], Series]:
-    table = _columns(path)
-    groups: dict[tuple[str, str], list[int]] = {}
+    table = read_columns(path)
+    if not np.isfinite(table["time_s"]).all():
+        raise ValueError("a row is incomplete")
+    groups = defaultdict(list)
     for row, key in enumerate(zip(table["meter"].tolist(), table["device"].tolist(), strict=True)):
-        groups.setdefault(key, []).append(row)
+        groups[key].append(row)
     series = {}
     for key, rows in groups.items():
         order = np.array(rows)[np.argsort(table["time_s"][rows], kind="stable")]
-        time, value, note = (table[name][order] for name in ("time_s", "value", "note"))
-        series[key] = Series(time, value, note, table["method"][rows[0]])
+        method = table["method"][rows[0]]
+        series[key] = Series(table["time_s"][order], table["value"][order], table["note"][order], method)
     return series
 
 
-def read_run(folder: Path, info: dict[str, Any]) -> Run:
-    name = "trials.csv"
-    try:
-        heads = _rows(folder / name)
-        if info["status"] == "ok" and len(heads) != info["trials"]:
-            raise ValueError(f"it has {len(heads)} trials, but the run had {info['trials']}")
-        sizes = [(int(head["requests"]), int(head["chunks"]), int(head["commands"])) for head in heads]
-        requests = _columns(folder / (name := "requests.csv"), sum(size[0] for size in sizes))
-        if np.isnan(requests["due_s"] + requests["end_s"] + requests["chunks"] + requests["output_tokens"]).any():
-            raise ValueError("a row is incomplete")
-        chunks = _chunks(folder / (name := "chunks.csv.gz"), requests)
-        commands = _rows(folder / (name := "commands.csv"))
-        if len(commands) < sum(size[2] for size in sizes):
-            raise ValueError("rows are missing")
-        facts: dict[int, list[dict[str, str]]] = {}
-        for fact in _rows(folder / (name := "facts.csv")):
-            facts.setdefault(int(fact["trial"]), []).append(fact)
-        findings = _rows(folder / (name := "findings.csv"))
-        series = _series(folder / (name := "samples.csv"))
-        name, trials, at = "trials.csv", [], [0, 0, 0]
-        for head, size in zip(heads, sizes, strict=True):
-            parts = [slice(start, start + count) for start, count in zip(at, size, strict=True)]
-            at = [part.stop for part in parts]
-            trials.append(
-                Trial(
-                    int(head["trial"]),
-                    head["kind"],
-                    {label: value for label, value in json.loads(head["point"]).items() if value is not None},
-                    head["load"],
-                    int(head["slots"]) if head["slots"] else None,
-                    float(head["start_s"]),
-                    float(head["end_s"]),
-                    head["stopped"] == "1",
-                    float(head["client_cpu_s"]) if head["client_cpu_s"] else None,
-                    {column: values[parts[0]] for column, values in requests.items()},
-                    {column: values[parts[1]] for column, values in chunks.items()},
-                    commands[parts[2]],
-                    facts.get(int(head["trial"]), []),
-                )
-            )
-    except (OSError, ValueError, KeyError, TypeError, csv.Error, zlib.error) as error:
-        raise Damaged(f"{name}: {getattr(error, 'strerror', None) or error}") from None
-    return Run(folder.name, info, trials, series, findings)
+def _trial(
+    head: _Head, requests: Requests, chunks: Chunks, commands: list[StoredCommand], facts: dict[int, list[Fact]]
+) -> Trial:
+    cells, own_requests = head.cells, requests[head.requests]
+    number = int(cells["trial"])
+    if own_requests.chunks.sum() != int(cells["chunks"]):
+        raise ValueError(f"trial {number} has another number of chunks than its requests have")
+    return Trial(
+        number=number,
+        kind=_member(TrialKind, cells["kind"]),
+        point=Point.from_json(cells["point"]),
+        load=_member(Load, cells["load"]),
+        slots=int(cells["slots"]) if cells["slots"] else None,
+        start=_finite(cells["start_s"]),
+        end=_finite(cells["end_s"]),
+        stopped=cells["stopped"] == "1",
+        client_cpu_s=_optional(cells["client_cpu_s"]),
+        requests=own_requests,
+        chunks=chunks[head.chunks],
+        commands=commands[head.commands],
+        facts=facts.get(number, []),
+    )
+
+
+def read_run(folder: Path, record: RunRecord) -> Run:
+    """Raises Damaged, with the name of the file and what is wrong with it."""
+    with _reading(folder / layout.TRIALS) as path:
+        heads = _heads(path, record)
+    with _reading(folder / layout.REQUESTS) as path:
+        requests = _requests(path, heads[-1].requests.stop if heads else 0)
+    with _reading(folder / layout.CHUNKS) as path:
+        chunks = _chunks(path, requests)
+    with _reading(folder / layout.COMMANDS) as path:
+        commands = _commands(path, heads[-1].commands.stop if heads else 0)
+    with _reading(folder / layout.FACTS) as path:
+        facts = _facts_by_trial(path)
+    with _reading(folder / layout.FINDINGS) as path:
+        findings = _findings(path)
+    with _reading(folder / layout.SAMPLES) as path:
+        series = _series(path)
+    with _reading(folder / layout.TRIALS):
+        trials = [_trial(head, requests, chunks, commands, facts) for head in heads]
+    return Run(folder.name, record, trials, series, findings)

@@ -11,7 +11,9 @@ from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from llm_bench.errors import UsageError
-from llm_bench.weights.tensors import SENDER_RANK, Group, checksum, read_checkpoint
+from llm_bench.weights.broadcast import SENDER_RANK, Group
+from llm_bench.weights.checkpoint import read_checkpoint
+from llm_bench.weights.checksum import checksum
 
 
 class Sender:

@@ -11,7 +11,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from llm_bench.weights.adapters import GAIN, attention_shapes
-from llm_bench.weights.tensors import checksum
+from llm_bench.weights.checksum import checksum
 
 
 class Trainer:

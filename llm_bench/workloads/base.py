@@ -13,7 +13,7 @@ from llm_bench.config.options import Count, NonNegative, Whole
 from llm_bench.errors import UsageError
 from llm_bench.load.backlog import Task
 from llm_bench.moved import OldName
-from llm_bench.records import Sampling
+from llm_bench.records import Finding, Sampling
 from llm_bench.workloads.prompts import Prompter
 
 Shape = dict[str, int]  # the lengths of a point's requests, such as input_len and output_len
@@ -99,6 +99,6 @@ class Workload(ABC):
         """Tasks for warming up, which use up none of the user's rows."""
         return self.tasks(prompter, shape, seed)
 
-    def notes(self) -> list[tuple[str, str, str]]:
-        """Findings so far, as check, severity and detail."""
+    def notes(self) -> list[Finding]:
+        """Findings so far."""
         return []

@@ -13,7 +13,7 @@ from llm_bench.config.options import Count, NonNegative, Positive, Text
 from llm_bench.errors import UsageError
 from llm_bench.host.model import RefusedConversation
 from llm_bench.load.backlog import Task
-from llm_bench.records import Message, Reply, Request
+from llm_bench.records import Finding, Message, Reply, Request
 from llm_bench.workloads.base import Shape, Workload
 from llm_bench.workloads.formats import Rows, TimeUnit, read_workload
 from llm_bench.workloads.formats.rows import UNKNOWN, Content, Turn
@@ -147,7 +147,7 @@ class File(Workload):
             any_usable = True
             yield task
         if not any_usable:
-            details = [detail for _check, _severity, detail in self.notes()]
+            details = [note.detail for note in self.notes()]
             raise UsageError(f"{self.path} has no usable row: {'; '.join(details)}")
 
     def _usable_requests(self, index: int, prompter: Prompter) -> list[Request]:
@@ -246,16 +246,14 @@ class File(Workload):
         }
         return Synthetic(temperature=self.temperature, top_p=self.top_p, n=self.n).tasks(prompter, warm_shape, seed)
 
-    def notes(self) -> list[tuple[str, str, str]]:
-        notes = []
-        for note in self.rows.notes:
-            severity = "warning" if "skipped" in note else "info"
-            notes.append(("workload_file", severity, note))
+    def notes(self) -> list[Finding]:
+        notes = [Finding("workload_file", "info", note) for note in self.rows.notes]
+        notes += [Finding("workload_file", "warning", note) for note in self.rows.skipped]
         for why, count_of_row in self._left_out.items():
             count = sum(count_of_row.values())
             first_line = self.rows.line[min(count_of_row)]
             detail = f"skipped {count} request(s) that {why} (the first on line {first_line})"
-            notes.append(("rows_skipped", "warning", detail))
+            notes.append(Finding("rows_skipped", "warning", detail))
         return notes
 
 

@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from llm_bench.errors import RunError, UsageError
-from llm_bench.host.model import Model, RefusedConversation, fetch
-from llm_bench.store.writer import as_text
+from llm_bench.host.download import fetch
+from llm_bench.host.model import Model, RefusedConversation
+from llm_bench.store.text_files import as_text
 from llm_bench.workloads.file import File
 from llm_bench.workloads.formats import Rows, TimeUnit
 from llm_bench.workloads.formats.rows import Turn
@@ -143,7 +144,7 @@ def _headline(path: str, rows: Rows, totals: _Totals) -> str:
 
 
 def _notes(rows: Rows, totals: _Totals) -> list[str]:
-    notes = list(rows.notes)
+    notes = [*rows.notes, *rows.skipped]
     if totals.without_input_len:
         notes.append(f"{totals.without_input_len:,} request(s) have text whose tokens are not counted without --model")
     elif totals.without_output_len:  # Without a tokenizer, the file's replies may still give these a length.

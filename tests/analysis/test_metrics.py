@@ -3,17 +3,22 @@
 from array import array
 
 import numpy as np
+import pandas as pd
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import llm_bench
-from llm_bench.analysis.figures import spread
-from llm_bench.experiment.sweep import compose
-from llm_bench.launch.parent import Launch
+from llm_bench.analysis import catalog
+from llm_bench.analysis.figures import distribution
+from llm_bench.analysis.tpot import time_per_output_token
+from llm_bench.launch.messages import Ended
+from llm_bench.launch.recorder import Recorder
 from llm_bench.records import Done, LoadAdapter, Reply, Window
-from tests.helpers import QUIET, figure, found, in_process, measured_requests, planted, raw, rows
-from tests.stand_ins import Recording, Remembering
+from llm_bench.store.reader import read_run
+from llm_bench.store.run_record import RunStatus, read_record
+from tests.helpers import figure, found, in_process, planted, rows, spec_of
+from tests.stand_ins import Remembering
 
 
 def request(id, times, counts=None, due=0.0, probe=False, samples=1, **fields):
@@ -23,14 +28,12 @@ def request(id, times, counts=None, due=0.0, probe=False, samples=1, **fields):
 
 
 def stored(folder, *trials, load="batch", overrides=()):
-    (job,) = compose("default", None, [*QUIET, *overrides], False).launches
-    launch = Launch(job, folder / "runs" / "one", None)
-    launch.folder.mkdir(parents=True)
-    launch.files.origin = 0
-    launch.files.create()
+    recorder = Recorder(spec_of(*overrides), folder / "runs" / "one")
+    recorder.files.origin = 0
+    recorder.create()
     for done in trials:
-        launch.files.add_trial("measure", {}, Window(0.0, max(each.reply.done for each in done), load, done=done))
-    launch._save(status="ok", trials=len(trials))
+        recorder.files.add_trial("measure", {}, Window(0.0, max(each.reply.done for each in done), load, done=done))
+    recorder.ended(Ended(RunStatus.OK, trials=len(trials)))
     return llm_bench.read(folder)
 
 
@@ -90,6 +93,39 @@ def test_samples_of_one_prompt_do_not_shrink_tpot(tmp_path):
     )
 
 
+@pytest.mark.parametrize("cell", ["", "0.01", "7"])
+def test_tpot_comes_from_the_chunks_whatever_its_stored_column_says(tmp_path, cell):
+    stored(tmp_path, [request(0, [1, 1.5, 4], [2, 1, 3])])
+    path = tmp_path / "runs/one/requests.csv"
+    pd.read_csv(path).assign(tpot_s=cell).to_csv(path, index=False)
+    assert figure(llm_bench.read(tmp_path), "tpot", "mean") == 3 / 4
+
+
+def test_a_first_chunk_of_unknown_size_counts_as_one_token(tmp_path):
+    results = stored(tmp_path, [request(0, [1, 2, 4], usage_tokens=7, counted_by="usage")])
+    assert figure(results, "tpot", "mean") == 3 / 6
+
+
+@given(st.lists(st.lists(st.tuples(st.integers(0, 2), st.integers(1, 4)), max_size=6), min_size=1, max_size=4))
+@settings(max_examples=25)
+def test_the_analysis_and_a_running_scenario_agree_on_tpot(tmp_path_factory, replies):
+    done = [
+        request(
+            id,
+            [1.0 + place**2 for place in range(len(chunks))],
+            [tokens for _, tokens in chunks],
+            samples=3,
+            choices=array("I", [choice for choice, _ in chunks]),
+        )
+        for id, chunks in enumerate(replies)
+    ]
+    folder = stored(tmp_path_factory.mktemp("tpot"), done, load="open").output_dir / "runs/one"
+    (trial,) = read_run(folder, read_record(folder)).trials
+    trial.requests.tpot_s[:] = np.nan
+    expected = [np.nan if each.tpot is None else each.tpot for each in done]
+    assert time_per_output_token(trial) == pytest.approx(expected, nan_ok=True)
+
+
 def test_goodput_needs_every_slo(tmp_path):
     done = [
         request(0, [1, 2]),
@@ -119,7 +155,7 @@ def test_a_stall_is_the_longest_gap_beyond_the_usual(tmp_path):
 
 @given(st.lists(st.floats(0, 1e3), min_size=1, max_size=50))
 def test_quantiles_are_numpys(values):
-    stats = dict(spread("x", "s", np.array([*values, np.nan])).stats())
+    stats = distribution(catalog.TTFT, np.array([*values, np.nan])).stats()
     assert [stats[name] for name in ("p50", "p90", "p99", "max")] == pytest.approx(
         np.percentile(values, [50, 90, 99, 100])
     )
@@ -134,31 +170,6 @@ def test_the_interval_comes_from_launches(tmp_path, template):
     assert (row.runs, row.value, row.ci_low, row.ci_high) == pytest.approx(
         (3, one, one * (1 - reach), one * (1 + reach)), rel=1e-3
     )
-
-
-def test_a_batch_run_has_a_cold_pass_a_warm_up_and_enough_iterations_and_time(tmp_path):
-    keys = (
-        "scenario.batch_size=[1,3]",
-        "scenario.iterations=2",
-        "scenario.duration_s=0.2",
-        "workload.output_len=4",
-        "workload.input_len=9",
-    )
-    backends = [Recording(5), Recording(5)]
-    results, _ = (in_process(tmp_path / str(index), *keys, backend=backend) for index, backend in enumerate(backends))
-    trials = raw(results, "trials.csv")
-    assert trials["kind"].tolist()[:4] == ["load", "cold", "warmup", "measure"]
-    for _, point in trials[trials["kind"] == "measure"].groupby("point"):
-        seconds = point["end_s"] - point["start_s"]
-        assert seconds.sum() > 0.2 - 1e-5 and (len(point) == 2 or seconds[:-1].sum() < 0.2)
-    prompts = [[tuple(job.prompt) for job in backend.seen] for backend in backends]
-    assert len(set(prompts[0])) == len(prompts[0]) and {len(prompt) for prompt in prompts[0]} == {9}
-    assert prompts[0][:4] == prompts[1][:4]
-
-
-def test_no_warm_up_sends_nothing_extra(tmp_path):
-    results = in_process(tmp_path, "scenario.warmup=0", "scenario.iterations=3", backend=(backend := Recording(0)))
-    assert len(backend.seen) == len(measured_requests(results)) == 3
 
 
 def test_an_unplanned_cache_hit_is_an_error(tmp_path):

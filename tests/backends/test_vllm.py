@@ -10,7 +10,6 @@ from tests.helpers import DATA, error_of, figure, found, in_process, measured_re
 
 pytestmark = pytest.mark.engine
 SHORT = "workload.input_len=16", "workload.output_len=96"
-settings_seen = []
 
 
 class TestModes(VllmContract):
@@ -20,13 +19,23 @@ class TestModes(VllmContract):
         replicas = 2 if request.param == "server" else 1
         yield from engine(model, request.param, Needs(adapters=2, adapter_rank=16), replicas=replicas, threads=1)
 
-    def test_modes_have_the_same_settings(self, backend):
+    def test_every_mode_has_the_settings_of_vllms_server(self, backend, model):
+        """Left alone, vLLM's engine classes take other defaults than its server does."""
+        from vllm import EngineArgs
+        from vllm.usage.usage_lib import UsageContext
+
+        args = EngineArgs(str(model), max_model_len=1024, dtype="float32", enforce_eager=True)
+        config = args.create_engine_config(UsageContext.OPENAI_API_SERVER)
+        for name in ("max_num_seqs", "max_num_batched_tokens", "enable_chunked_prefill", "async_scheduling", "policy"):
+            assert backend.settings[name] == getattr(config.scheduler_config, name), name
+        chosen = {"dtype": "float32", "max_model_len": 1024, "enforce_eager": True, "max_loras": 2, "max_lora_rank": 16}
+        fixed = {"generation_config": "vllm", "enable_prefix_caching": True, "cudagraph_mode": "NONE"}
+        assert {name: backend.settings[name] for name in chosen | fixed} == chosen | fixed
+        assert backend.settings["threads"] == 1 or backend.settings["device"] == "cuda"
         replicas = backend.options.replicas
         assert backend.settings["kv_cache_bytes"] == replicas * (64 << 20)
         assert backend.settings["kv_cache_tokens"] == (64 << 20) // (2 * 2 * 128 * 4)  # K and V, layers, width, bytes
         assert backend.settings["trust_remote_code"] is False
-        settings_seen.append({k: v for k, v in backend.settings.items() if not k.endswith(("_bytes", "replicas"))})
-        assert settings_seen[-1] == settings_seen[0]
 
     def test_nothing_listens_beyond_loopback(self, backend):
         family = [psutil.Process(), *psutil.Process().children(recursive=True)]
@@ -40,7 +49,7 @@ class TestModes(VllmContract):
         assert figure(results, "output_tokens", batch_size=4) == 2 * 4 * 32
         assert figure(results, "cache_hit_rate", batch_size=4) == 0
         assert figure(results, "preemptions", batch_size=4) == 0
-        assert set(results.checks["check"]) <= {"batch_split"}
+        assert set(results.checks["check"]) <= {"batch_split", "no_weights", "busy_host"}
         assert set(raw(results, "samples.csv")["meter"]) >= {"kv_cache_usage", "requests_waiting", "preemptions"}
 
     def test_shared_prefixes_hit_as_planned(self, backend, tmp_path):

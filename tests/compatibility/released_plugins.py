@@ -4,19 +4,20 @@ import asyncio
 import itertools
 from dataclasses import dataclass
 
+from llm_bench.load.workload import Shape, Workload
+from llm_bench.scenarios.probes import chain, greedy_output, probe, require_probe
+from llm_bench.schema import Count
+
 from llm_bench import Command, Reply, Request
 from llm_bench.backends.base import Needs
 from llm_bench.backends.loop import LoopBackend
 from llm_bench.bench import Bench, Point
 from llm_bench.load.backlog import Task
 from llm_bench.load.driver import Plan
-from llm_bench.load.workload import Shape, Workload
 from llm_bench.records import Fact, ResetCache, Window, now
 from llm_bench.scenarios.base import Scenario, batch_of, single_turns
 from llm_bench.scenarios.batch import Batch
-from llm_bench.scenarios.probes import chain, greedy_output, probe, require_probe
 from llm_bench.scenarios.serve import at_times, warm_up
-from llm_bench.schema import Count
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,13 @@ import pandas as pd
 import pytest
 
 import llm_bench
-from llm_bench import cli, store
+from llm_bench import cli
 from llm_bench.analysis import comparison as gate
 from llm_bench.config.choices import GROUPS
 from llm_bench.config.options import defaults, flatten
 from llm_bench.config.schema import Root
 from llm_bench.launch.spec import LaunchSpec
+from llm_bench.store import layout
 from llm_bench.workloads import listing
 from tests.helpers import DATA
 
@@ -44,12 +45,12 @@ def public_names(capsys):
             node = group.default_node(choice)
             names[f"keys {group.name}={choice.name}"] = sorted({*node, *flatten(node)})
     names |= {f"api {name}": members(getattr(llm_bench, name)) for name in llm_bench.__all__}
-    names |= {f"columns {file}": columns.split() for file, columns in store.COLUMNS.items()}
+    names |= {f"columns {file}": columns for file, columns in layout.COLUMNS.items()}
     results = llm_bench.read(VERSION_1)
     names |= {
         f"columns {table}.csv": list(getattr(results, table)) for table in ("summary", "metrics", "runs", "checks")
     }
-    return names | {"columns comparison.csv": gate.COLUMNS.split(), "columns workload": list(listing.COLUMNS)}
+    return names | {"columns comparison.csv": gate.COLUMNS, "columns workload": list(listing.COLUMNS)}
 
 
 def test_no_public_name_has_gone(capsys):

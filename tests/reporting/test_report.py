@@ -1,7 +1,6 @@
-"""The tables and report.html, rebuilt from raw files that may be damaged or hostile."""
+"""The tables and report.html, rebuilt from raw files that may hold hostile text."""
 
 import csv
-import gzip
 import os
 import shutil
 
@@ -9,7 +8,7 @@ import pytest
 
 import llm_bench
 from llm_bench.cli import execute
-from tests.helpers import edit_info, found, need_program, planted, rows, snapshot
+from tests.helpers import edit_info, found, need_program, planted, snapshot
 
 HOSTILE = "=cmd|<img src=x onerror=document.title='hit'>$\\frac$ [a](http://b) @team"
 
@@ -21,38 +20,6 @@ def test_a_report_is_rebuilt_to_the_same_bytes(tmp_path, template):
         path.unlink()
     assert execute(["report", str(folder)]) == 0
     assert snapshot(folder) == before
-
-
-@pytest.mark.parametrize("name", ["run.json", "trials.csv", "requests.csv", "chunks.csv.gz"])
-@pytest.mark.parametrize(
-    "damage", [lambda data: data[: len(data) // 2], lambda data: b"", lambda data: b"\xff\x00junk\n" * 9]
-)
-def test_a_damaged_run_is_named_and_left_out(tmp_path, template, name, damage):
-    path = planted(tmp_path, template, {1: [1, 1, 1]}) / "runs/1-r1" / name
-    path.write_bytes(damage(path.read_bytes()))
-    results = llm_bench.read(tmp_path)
-    assert results.runs["status"].tolist() == ["ok", "damaged", "ok"]
-    assert name in found(results, "run_damaged")["detail"].iloc[0]
-    assert rows(results.summary, "ttft", "p50")["runs"].tolist() == [2]
-
-
-def test_a_trial_that_was_half_written_is_ignored_and_the_rest_are_read(tmp_path, template):
-    run = planted(tmp_path, template, {1: [1]}) / "runs/1-r0"
-    edit_info(run, lambda info: info.update(status="running"))
-    for name, tail in (
-        ("requests.csv", b"9,99,1.0,1."),
-        ("trials.csv", b"9,meas"),
-        ("chunks.csv.gz", gzip.compress(b"99,0,5,1\n" * 50)[:20]),
-    ):
-        with (run / name).open("ab") as file:
-            file.write(tail)
-    results = llm_bench.read(tmp_path)
-    assert (results.runs["status"][0], rows(results.summary, "requests_ok")["value"].item()) == ("interrupted", 4)
-
-
-def test_a_newer_schema_is_refused_by_name(tmp_path, template):
-    edit_info(planted(tmp_path, template, {1: [1]}) / "runs/1-r0", lambda info: info.update(schema_version=99))
-    assert "Upgrade" in llm_bench.report(tmp_path).runs["error"][0]
 
 
 def test_different_settings_and_a_shared_device_are_flagged(tmp_path, template):
@@ -101,7 +68,7 @@ def test_the_page_in_a_browser(hostile, tmp_path):
         *flags.split(),
         f"user-data-dir={tmp_path}/profile",
         "host-resolver-rules=MAP * ~NOTFOUND",
-        *["no-sandbox"] * (os.geteuid() == 0),
+        *(["no-sandbox"] if os.geteuid() == 0 else []),
     ]:
         options.add_argument(f"--{flag}")
     with webdriver.Chrome(options, webdriver.ChromeService(need_program("chromedriver"))) as browser:

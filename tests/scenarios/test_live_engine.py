@@ -24,7 +24,7 @@ def test_a_mix_follows_its_weights():
 def test_a_swap_that_blocks_the_engine_shows_as_a_stall(model, tmp_path):
     results = in_process(tmp_path, *LORA, backend=Modelled(model=str(model), command_ms=80))
     assert results.ok
-    assert figure(results, "stall", "p50", operation="swap") == pytest.approx(0.08, abs=0.03)
+    assert figure(results, "stall", "p50", operation="swap") == pytest.approx(0.08, abs=1e-5)
     assert rows(results.summary, "output_throughput", operation="mix")["adapters"].tolist() == [0, 1, 2]
 
 
@@ -63,8 +63,8 @@ def test_the_rl_cycle_wakes_the_weights_before_the_sync_and_the_cache_after(mode
         ("wake", "kv_cache"),
     ]
     assert [figure(results, "memory_freed", level=level) for level in (1, 2)] == [900, 900]
-    assert figure(results, "wake_ttft", "p50", level=2) > 3 * 0.03
-    assert figure(results, "cycle_time", level=2) > 4 * 0.03 + 16 * 0.002
+    assert figure(results, "wake_ttft", "p50", level=2) == pytest.approx(3 * 0.03 + 0.002, abs=1e-6)
+    assert figure(results, "cycle_time", level=2) == pytest.approx(4 * 0.03 + 16 * 0.002)
 
 
 @pytest.mark.parametrize(

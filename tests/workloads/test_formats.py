@@ -194,3 +194,9 @@ def test_lines_are_counted_across_the_readers_buffers(tmp_path):
 def test_block_ids_may_be_written_as_text_or_with_a_point(tmp_path):
     (tmp_path / "t.jsonl").write_text('{"timestamp": 0, "input_length": 9, "output_length": 1, "hash_ids": [7.0, "8"]}')
     assert list(read_workload(tmp_path / "t.jsonl").content[0]) == [7, 8]
+
+
+def test_a_key_with_no_name_is_ignored(tmp_path):
+    """pandas writes one for its index."""
+    (tmp_path / "p.jsonl").write_text('{"": 0, "prompt": "a"}\n')
+    assert read_workload(tmp_path / "p.jsonl").content == ["a"]

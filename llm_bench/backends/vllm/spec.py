@@ -14,7 +14,8 @@ from llm_bench import records
 from llm_bench.backends.base import EngineError, Needs
 from llm_bench.backends.vllm.options import Options
 from llm_bench.host import machine
-from llm_bench.host.model import Model, fetch
+from llm_bench.host.download import fetch
+from llm_bench.host.model import Model
 from llm_bench.plugin import SIMULATED_ENV
 from llm_bench.records import Command
 

@@ -67,14 +67,15 @@ class RowsBuilder:
         self._first_skipped_line.setdefault(why, line)
 
     def build(self, time_unit: TimeUnit | None) -> Rows:
-        notes = list(self.notes)
+        skipped = []
         for why, count in self._skipped.items():
-            notes.append(f"skipped {count} row(s) with {why} (the first on line {self._first_skipped_line[why]})")
+            skipped.append(f"skipped {count} row(s) with {why} (the first on line {self._first_skipped_line[why]})")
         if not self._lines:
-            raise FileError("; ".join(["holds no requests", *notes]))
+            raise FileError("; ".join(["holds no requests", *self.notes, *skipped]))
         rows = Rows(
             format=self._format,
-            notes=notes,
+            notes=self.notes,
+            skipped=skipped,
             line=np.asarray(self._lines),
             start_s=self._take_start_s(time_unit),
             input_len=np.asarray(self._input_lens),

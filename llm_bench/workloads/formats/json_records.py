@@ -14,29 +14,29 @@ from llm_bench.workloads.formats.numbers import parse_block_ids, parse_length
 from llm_bench.workloads.formats.rows import UNKNOWN
 from llm_bench.workloads.formats.source import Source
 
-Record = dict[str, Any]
+Record = dict[Any, Any]
 _KEYS_SHOWN = 20
 
 
 @dataclass(frozen=True, slots=True)
 class _Keys:
-    """A record's key for each role, or "" where it has none.
+    """A record's key for each role, or None where it has none.
 
     Looking each role up in `columns` for every record would slow the reading of JSON Lines by a third or more.
     """
 
     columns: Columns
-    time: str
-    input: str
-    output: str
-    prompt: str
-    messages: str
-    conversation: str
-    blocks: str
+    time: str | None
+    input: str | None
+    output: str | None
+    prompt: str | None
+    messages: str | None
+    conversation: str | None
+    blocks: str | None
 
     @classmethod
     def of(cls, columns: Columns) -> _Keys:
-        return cls(columns, **{role.value: columns.get(role, "") for role in Role})
+        return cls(columns, **{role.value: columns.get(role) for role in Role})
 
 
 def read_json(source: Source, rows: RowsBuilder) -> None:
@@ -102,7 +102,7 @@ def _add_record(rows: RowsBuilder, line: int, record: Record, keys: _Keys) -> No
 def _add_trace(rows: RowsBuilder, line: int, record: Record, keys: _Keys, time: Any, output_len: int) -> None:
     rows.name_format("Mooncake trace" if keys.blocks else "trace")
     blocks = parse_block_ids(record[keys.blocks], line) if keys.blocks else None
-    input_len = parse_length(record[keys.input], keys.input, line)
+    input_len = parse_length(record[keys.input], keys.columns[Role.INPUT], line)
     rows.add(line, time=time, input_len=input_len, output_len=output_len, content=blocks)
 
 

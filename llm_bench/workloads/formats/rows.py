@@ -31,7 +31,8 @@ class Rows:
     """Each column has one entry per row, in time order."""
 
     format: str
-    notes: list[str]
+    notes: list[str]  # on how the file was read
+    skipped: list[str]  # a note for each reason that rows were left out
     line: NDArray[np.int64]
     start_s: NDArray[np.float64] | None  # counted from the first row; None if the file has no times
     input_len: NDArray[np.int64]

@@ -16,7 +16,9 @@ import torch
 from llm_bench.backends.vllm import compat
 from llm_bench.backends.vllm.spec import IMPORTED_ENV, REPLICA_ENV, USER_EXTENSION_ENV
 from llm_bench.records import now
-from llm_bench.weights.tensors import Group, checksum, read_checkpoint
+from llm_bench.weights.broadcast import Group
+from llm_bench.weights.checkpoint import read_checkpoint
+from llm_bench.weights.checksum import checksum
 
 # The worker's methods that are timed, and the phase of the start that each one is.
 _PHASES = {

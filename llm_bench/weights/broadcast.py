@@ -1,37 +1,17 @@
-"""Moving weights between processes: checkpoints, a broadcast group and a checksum. Imports torch."""
+"""The torch.distributed group through which a sender broadcasts weights to an engine's workers. Imports torch."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from datetime import timedelta
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from safetensors import safe_open
 
 SENDER_RANK = 0
 _WAIT = timedelta(seconds=300)
-_CHUNK_VALUES = 1 << 24  # bounds the memory of a checksum's float32 copy
-
-
-def checksum(tensors: Iterable[Any]) -> int:
-    """The sum of the values' float32 bit patterns. Fusing, transposing and zero padding leave it unchanged."""
-    total = 0
-    for tensor in tensors:
-        for chunk in tensor.detach().reshape(-1).split(_CHUNK_VALUES):
-            values = chunk.float() + 0.0  # Adding zero turns -0.0 into 0.0.
-            total += int(values.view(torch.int32).sum(dtype=torch.int64))
-    return total
-
-
-def read_checkpoint(folder: Path) -> Iterator[tuple[str, Any]]:
-    for file in sorted(folder.glob("*.safetensors")):
-        with safe_open(file, "pt") as tensors:
-            for name in tensors.keys():  # noqa: SIM118 - not a dict
-                yield name, tensors.get_tensor(name)
 
 
 class Group:

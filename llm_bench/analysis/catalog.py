@@ -1,0 +1,164 @@
+"""Every metric that llm-bench reports: its name, unit, direction, definition and the way that its trials are pooled.
+
+The tables, the console, the report, the gate and docs/metric-reference.md all read this file. To add a metric, declare
+it here, yield a `Figure` of it from one function, and run `make docs`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from llm_bench.records import Better, Metric, Pooling
+
+HIGHER, LOWER = Better.HIGHER, Better.LOWER
+DISTRIBUTION, MEAN, PEAK, SUM = Pooling.DISTRIBUTION, Pooling.MEAN, Pooling.PEAK, Pooling.SUM
+
+
+@dataclass(frozen=True)
+class Topic:
+    """A section of the metric reference."""
+
+    title: str
+    metrics: list[Metric] = field(default_factory=list)
+
+    def add(
+        self, name: str, unit: str, better: Better, definition: str, pooling: Pooling = Pooling.VALUE, **shown: bool
+    ) -> Metric:
+        self.metrics.append(Metric(name, unit, better, definition, pooling, **shown))
+        return self.metrics[-1]
+
+
+# fmt: off
+_latency = Topic("Latency of a request")
+TTFT = _latency.add("ttft", "s", LOWER,
+    "Time to first token: from when the request was due until its first chunk with a token arrived.", DISTRIBUTION)
+TPOT = _latency.add("tpot", "s", LOWER,
+    "Time per output token: the time from a request's first chunk to its last, divided by the number of tokens after "
+    "the first chunk.", DISTRIBUTION)
+ITL = _latency.add("itl", "s", LOWER,
+    "Inter-token latency: the gap between two consecutive chunks of one output.", DISTRIBUTION)
+E2E_LATENCY = _latency.add("e2e_latency", "s", LOWER,
+    "End-to-end latency: from when the request was due until its last chunk with a token arrived.", DISTRIBUTION)
+SEND_LAG = _latency.add("send_lag", "s", LOWER,
+    "How long after its due time the client sent the request. It is part of `ttft` and `e2e_latency`.", DISTRIBUTION)
+TOKENS_PER_CHUNK = _latency.add("tokens_per_chunk", "tokens", LOWER,
+    "The mean number of tokens in a chunk. If it is above 1, a gap of `itl` covers several tokens.", MEAN)
+
+_totals = Topic("Throughput and counts")
+OUTPUT_THROUGHPUT = _totals.add("output_throughput", "tokens/s", HIGHER,
+    "The output tokens of successful requests, divided by the length of the whole trial.")
+STEADY_OUTPUT_THROUGHPUT = _totals.add("steady_output_throughput", "tokens/s", HIGHER,
+    "Output throughput while the load was fully built up: from the first completed request until the last was sent.")
+REQUEST_THROUGHPUT = _totals.add("request_throughput", "requests/s", HIGHER,
+    "Successful requests, divided by the length of the whole trial.")
+GOODPUT = _totals.add("goodput", "requests/s", HIGHER,
+    "Requests that met every SLO, divided by the length of the whole trial.")
+SLO_ATTAINMENT = _totals.add("slo_attainment", "share", HIGHER,
+    "The share of requests that met every SLO. A failed request misses them.")
+REQUESTS_OK = _totals.add("requests_ok", "count", HIGHER, "The number of successful requests.", SUM)
+REQUESTS_FAILED = _totals.add("requests_failed", "count", LOWER,
+    "The number of requests that ended in an error or timed out.", SUM, hide_zero=True)
+OUTPUT_TOKENS = _totals.add("output_tokens", "count", HIGHER, "The output tokens of all successful requests.", SUM)
+CACHE_HIT_RATE = _totals.add("cache_hit_rate", "share", HIGHER,
+    "The share of prompt tokens that the engine says it found in its prefix cache.", hide_zero=True)
+PLANNED_CACHE_HIT_RATE = _totals.add("planned_cache_hit_rate", "share", LOWER,
+    "The share of prompt tokens that the workload repeats from earlier requests on purpose.", hide_zero=True)
+
+_batch = Topic("Phases of a batch")
+PREFILL_LATENCY = _batch.add("prefill_latency", "s", LOWER,
+    "From the start of a batch until every request in it has its first token.")
+DECODE_LATENCY = _batch.add("decode_latency", "s", LOWER, "From the end of the prefill until the batch's last token.")
+PREFILL_THROUGHPUT = _batch.add("prefill_throughput", "tokens/s", HIGHER,
+    "The batch's prompt tokens, divided by `prefill_latency`.")
+DECODE_THROUGHPUT = _batch.add("decode_throughput", "tokens/s", HIGHER,
+    "The output tokens that arrived after the prefill, divided by `decode_latency`.")
+COLD_LATENCY = _batch.add("cold_latency", "s", LOWER, "The length of a launch's first batch, which is a warm-up.")
+COLD_PREFILL_LATENCY = _batch.add("cold_prefill_latency", "s", LOWER, "The `prefill_latency` of that first batch.")
+STEP_TIME = _batch.add("step_time", "s", LOWER,
+    "On the simulated device, the length of a batch divided by its longest output. This is the time of one engine "
+    "step, as long as the batch fits in `max_num_seqs`.")
+TIME_PER_TOKEN = _batch.add("time_per_token", "s", LOWER,
+    "On the simulated device, the length of a batch divided by all of its output tokens.")
+
+_capacity = Topic("Capacity")
+MAX_RATE = _capacity.add("max_rate", "requests/s", HIGHER,
+    "The highest arrival rate that passed two probes, with a failed probe within `scenario.precision` above it.")
+PROBES = _capacity.add("probes", "count", LOWER, "The number of probes that the search ran.")
+PROBE_PASSED = _capacity.add("probe_passed", "count", HIGHER,
+    "1 if enough of a probe's requests met the SLOs and the queue did not grow, and otherwise 0.")
+
+_start = Topic("Starting the engine")
+LOAD_TIME = _start.add("load_time", "s", LOWER, "The time to import and start the engine. Downloads are not included.")
+STARTUP_TIME = _start.add("startup_time", "s", LOWER,
+    "`load_time` plus the time to the first token of a first request. `phase` splits it up.", show_phases=True)
+MAX_SEQUENCE_LEN = _start.add("max_sequence_len", "tokens", HIGHER,
+    "The longest sequence that the engine can hold: the smaller of `max_model_len` and `kv_cache_tokens`.")
+HEALTHY = _start.add("healthy", "count", HIGHER, "1 once the started engine has answered a request in full.")
+
+_live = Topic("Changing a running engine")
+LOAD_ADAPTER_LATENCY = _live.add("load_adapter_latency", "s", LOWER, "The time to load a LoRA adapter.", DISTRIBUTION)
+UNLOAD_ADAPTER_LATENCY = _live.add("unload_adapter_latency", "s", LOWER, "The time to unload one.", DISTRIBUTION)
+LIST_ADAPTERS_LATENCY = _live.add("list_adapters_latency", "s", LOWER, "The time to list the adapters.", DISTRIBUTION)
+SYNC_WEIGHTS_LATENCY = _live.add("sync_weights_latency", "s", LOWER, "The time to load new weights.", DISTRIBUTION)
+RESET_CACHE_LATENCY = _live.add("reset_cache_latency", "s", LOWER, "The time to empty the prefix cache.", DISTRIBUTION)
+SLEEP_LATENCY = _live.add("sleep_latency", "s", LOWER, "The time to put the engine to sleep.", DISTRIBUTION)
+WAKE_LATENCY = _live.add("wake_latency", "s", LOWER,
+    "The time to wake the engine. At level 2, `phase` says which part was woken.", DISTRIBUTION, show_phases=True)
+SWAP_TTFT = _live.add("swap_ttft", "s", LOWER,
+    "From sending the command to load an adapter until the first token of a request that uses it.", DISTRIBUTION)
+SYNC_TTFT = _live.add("sync_ttft", "s", LOWER,
+    "From sending the command to load new weights until the first token of the request that follows.", DISTRIBUTION)
+WAKE_TTFT = _live.add("wake_ttft", "s", LOWER,
+    "From sending the command to wake until the first token of the request that follows.", DISTRIBUTION)
+STALL = _live.add("stall", "s", LOWER,
+    "The longest gap between two chunks of a running request during a command, minus the median gap.", DISTRIBUTION)
+SYNC_BANDWIDTH = _live.add("sync_bandwidth", "bytes/s", HIGHER,
+    "The size of the new weights, divided by `sync_weights_latency`.")
+MEMORY_FREED = _live.add("memory_freed", "bytes", HIGHER, "The device memory that the engine gives up while it sleeps.")
+CYCLE_TIME = _live.add("cycle_time", "s", LOWER,
+    "One cycle of training and generating, or of sleeping and waking. `phase` splits it up.", show_phases=True)
+
+_energy = Topic("Energy")
+GPU_ENERGY = _energy.add("gpu_energy", "J", LOWER, "The energy that the engine's GPUs used during a trial.")
+CPU_ENERGY = _energy.add("cpu_energy", "J", LOWER, "The energy that all of the machine's CPUs used during a trial.")
+RAM_ENERGY = _energy.add("ram_energy", "J", LOWER, "An estimate of the same for all of the machine's memory.")
+TOTAL_ENERGY = _energy.add("total_energy", "J", LOWER, "The sum of GPU, CPU and RAM energy, and so an estimate.")
+GPU_POWER = _energy.add("gpu_power", "W", LOWER, "`gpu_energy` divided by the time that it covers.")
+CPU_POWER = _energy.add("cpu_power", "W", LOWER, "`cpu_energy` divided by the time that it covers.")
+ENERGY_PER_TOKEN = _energy.add("energy_per_token", "J/token", LOWER,
+    "The energy that sensors measured, divided by the output tokens. With no sensor, `total_energy` is used.")
+TOKENS_PER_JOULE = _energy.add("tokens_per_joule", "tokens/J", HIGHER, "The inverse of `energy_per_token`.")
+CO2_PER_MILLION_TOKENS = _energy.add("co2_per_million_tokens", "g", LOWER,
+    "The CO2e of the `total_energy` for a million output tokens. It needs `meters.country` or `meters.grid_intensity`.")
+COST_PER_MILLION_TOKENS = _energy.add("cost_per_million_tokens", "currency", LOWER,
+    "The price of the `total_energy` for a million output tokens. It needs `meters.price_per_kwh`.")
+
+_memory = Topic("Memory and the engine's state")
+GPU_MEMORY = _memory.add("gpu_memory", "bytes", LOWER, "The memory in use on the engine's GPUs, by any process.", PEAK)
+GPU_PROCESS_MEMORY = _memory.add("gpu_process_memory", "bytes", LOWER,
+    "The GPU memory that the launch's own processes use.", PEAK)
+HOST_MEMORY = _memory.add("host_memory", "bytes", LOWER,
+    "The resident memory of the launch's processes, with shared libraries counted once.", PEAK)
+WEIGHTS_BYTES = _memory.add("weights_bytes", "bytes", LOWER, "The size of the weights, over all replicas.")
+KV_CACHE_BYTES = _memory.add("kv_cache_bytes", "bytes", LOWER, "The size of the KV cache, over all replicas.")
+KV_CACHE_BLOCKS = _memory.add("kv_cache_blocks", "count", HIGHER, "The number of blocks in one replica's KV cache.")
+KV_CACHE_TOKENS = _memory.add("kv_cache_tokens", "tokens", HIGHER, "How many tokens one replica's KV cache holds.")
+KV_CACHE_USAGE = _memory.add("kv_cache_usage", "share", LOWER, "The share of the KV cache that is in use.", PEAK)
+REQUESTS_RUNNING = _memory.add("requests_running", "count", LOWER, "The requests that the engine is running.", PEAK)
+REQUESTS_WAITING = _memory.add("requests_waiting", "count", LOWER, "The requests in the engine's queue.", PEAK)
+PREEMPTIONS = _memory.add("preemptions", "count", LOWER, "How often the engine preempted a request.", SUM)
+# fmt: on
+
+TOPICS = (_latency, _totals, _batch, _capacity, _start, _live, _energy, _memory)
+BY_NAME = {metric.name: metric for topic in TOPICS for metric in topic.metrics}
+
+
+def find(name: str, own: Iterable[Metric] = ()) -> Metric | None:
+    """`own` are the metrics that a user's scenario declares."""
+    return next((metric for metric in own if metric.name == name), BY_NAME.get(name))
+
+
+def undeclared(name: str, unit: str, pooling: Pooling = Pooling.VALUE) -> Metric:
+    """A user's scenario need not declare its metrics. Higher is then taken to be better only for a rate."""
+    return Metric(name, unit, HIGHER if unit.endswith(("/s", "/J")) else LOWER, "", pooling)

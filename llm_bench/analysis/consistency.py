@@ -1,0 +1,67 @@
+"""The findings that take several launches to see: settings that differ, and devices that were shared."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any
+
+from llm_bench.analysis.findings import CheckRow
+from llm_bench.store.run_record import RunRecord
+
+
+def _differs(key: str, first: Any, second: Any) -> bool:
+    are_sizes = all(isinstance(value, int | float) and value for value in (first, second))
+    if key.startswith("kv_cache_") and are_sizes:  # a GPU's cache differs by a few blocks from launch to launch
+        return bool(abs(first - second) > 0.02 * first)
+    return bool(first != second)
+
+
+def differing(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str]:
+    """The keys that both have, with other values."""
+    return [key for key in first if key in second and _differs(key, first[key], second[key])]
+
+
+def of_experiment(records: Mapping[str, RunRecord]) -> Iterator[CheckRow]:
+    started = {run_id: record for run_id, record in records.items() if record.settings}
+    first_of_model: dict[str, RunRecord] = {}
+    for run_id, record in started.items():
+        first = first_of_model.setdefault(str(record.keys.backend.model), record)
+        yield from _differences(run_id, record, first)
+    yield from _shared_devices(started)
+
+
+def _differences(run_id: str, record: RunRecord, first: RunRecord) -> Iterator[CheckRow]:
+    # The user chose to vary the swept keys. Where the core runs is part of the mode.
+    chosen = {key.rpartition(".")[2] for key in record.swept} | {"core"}
+    ours, theirs = record.settings or {}, first.settings or {}
+    if keys := [key for key in differing(ours, theirs) if key not in chosen]:
+        listed = ", ".join(f"{key} is {ours[key]}, not {theirs[key]}" for key in keys)
+        yield CheckRow(run_id, None, "settings_differ", "warning", f"against {first.label}: {listed}")
+    if record.simulated != first.simulated:
+        yield CheckRow(run_id, None, "not_comparable", "warning", "this experiment mixes a simulated and a real device")
+    if record.no_weights != first.no_weights:
+        yield CheckRow(run_id, None, "not_comparable", "warning", "this experiment mixes random and real weights")
+
+
+def _devices(record: RunRecord) -> set[Hashable]:
+    """What a launch's engine ran on: servers, GPUs, or cores."""
+    if not record.local:
+        urls = record.keys.backend.base_url
+        return {str(url) for url in (urls if isinstance(urls, list) else [urls]) if url}
+    if record.engine_gpus:
+        return set(record.engine_gpus)
+    return {(record.hardware.host, core) for core in record.hardware.cores}
+
+
+def _shared_devices(records: Mapping[str, RunRecord]) -> Iterator[CheckRow]:
+    spans = sorted(
+        (record.started_at, run_id, record.ended_at) for run_id, record in records.items() if record.ended_at
+    )
+    for place, (_, first, first_ended) in enumerate(spans):
+        for started, second, _ in itertools.islice(spans, place + 1, None):
+            if started >= first_ended:
+                break
+            if _devices(records[first]) & _devices(records[second]):
+                yield CheckRow(first, None, "shared_device", "error", f"it shared its device with the run {second}")
+                yield CheckRow(second, None, "shared_device", "error", f"it shared its device with the run {first}")

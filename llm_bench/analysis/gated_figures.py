@@ -1,0 +1,87 @@
+"""Finds the figures that the gate judges for a pair of cases, with each launch's value on both sides."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import pandas as pd
+
+from llm_bench.analysis import selection
+from llm_bench.analysis.matching import Case, Pair
+from llm_bench.analysis.tidy import whole_only
+from llm_bench.records import Better, Point, Selector
+
+
+class FigureKey(NamedTuple):
+    point: Point
+    metric: str
+    stat: str
+
+
+@dataclass(frozen=True)
+class GatedFigure:
+    key: FigureKey
+    unit: str
+    better: Better
+    method: str
+    base: pd.Series  # the known values, in the order of their index, which is `repeat`
+    candidate: pd.Series
+    obstacle: str  # why it cannot pass, or nothing
+
+
+def gated_figures(pair: Pair, asked: Sequence[Selector]) -> Iterator[GatedFigure]:
+    """Those that the user asked for, or else those that the scenario gates."""
+    cases = [case for case in (pair.base, pair.candidate) if case]
+    selectors = asked or list(dict.fromkeys(selector for case in cases for selector in selection.gated(case.record)))
+    base, candidate = _launches(pair.base, selectors), _launches(pair.candidate, selectors)
+    for key in base | candidate:
+        sides = [side[key] for side in (base, candidate) if key in side]
+        launches = pd.concat(sides)
+        if len(sides) == 2 and not asked and launches["value"].isna().all():
+            continue  # such as decode, for replies of one token
+        unit = launches["unit"].iloc[0]
+        yield GatedFigure(
+            key=key,
+            unit=unit,
+            better=selection.metric_named(cases[-1].record, key.metric, unit).better,
+            method=sides[-1]["method"].iloc[0],
+            base=_known_values(base.get(key)),
+            candidate=_known_values(candidate.get(key)),
+            obstacle=_obstacle(launches) if len(sides) == 2 else "only one side has this figure",
+        )
+
+
+def _launches(case: Case | None, selectors: Sequence[Selector]) -> dict[FigureKey, pd.DataFrame]:
+    """For each figure, its rows of `Results.launches`."""
+    if case is None:
+        return {}
+    table = case.results.launches
+    table = whole_only(table[table["run_id"].isin(case.records)])
+    found = {}
+    for metric, asked_stat in selectors:
+        rows = table[table["metric"] == metric]
+        stat = asked_stat or _main_stat(set(rows["stat"]))
+        for text, launches in rows[rows["stat"] == stat].groupby("point", sort=False):
+            point = Point.from_json(text)
+            if not point.is_probe:
+                found[FigureKey(point, metric, stat)] = launches.sort_values("repeat")
+    return found
+
+
+def _main_stat(stats: set[str]) -> str:
+    """Read from the table and not from the catalog, since a user's scenario need not declare its metrics."""
+    return next((stat for stat in ("p50", "value", "max", "mean") if stat in stats), "value")
+
+
+def _known_values(launches: pd.DataFrame | None) -> pd.Series:
+    return pd.Series() if launches is None else launches.set_index("repeat")["value"].dropna()
+
+
+def _obstacle(launches: pd.DataFrame) -> str:
+    unknown = launches[launches["value"].isna()]
+    if len(unknown):
+        return f"the figure is unknown: {unknown['note'].iloc[0]}"
+    methods = sorted({method or "directly" for method in launches["method"]})
+    return f"it was measured in different ways: {', '.join(methods)}" if len(methods) > 1 else ""

@@ -1,0 +1,52 @@
+"""The engine's own gauges and counters over a window."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from llm_bench.analysis import catalog
+from llm_bench.analysis.figures import Breakdown, Figure
+from llm_bench.analysis.memory import NOT_SAMPLED
+from llm_bench.records import Metric, Pooling
+from llm_bench.store.stored import Run, Series
+
+# A backend's readings have these metrics' names. One that pools as a sum is a counter, and the others are gauges.
+_METRICS = (catalog.KV_CACHE_USAGE, catalog.REQUESTS_RUNNING, catalog.REQUESTS_WAITING, catalog.PREEMPTIONS)
+
+
+def of_window(run: Run, start: float, end: float) -> Iterator[Figure]:
+    for metric in _METRICS:
+        read = _increase if metric.pooling == Pooling.SUM else _highest
+        replicas = [
+            _figure(metric, read(series, start, end), series.method, replica)
+            for (meter, replica), series in run.series.items()
+            if meter == metric.name
+        ]
+        yield from replicas
+        if len(replicas) > 1:
+            yield _figure(metric, _combined(replicas), replicas[0].method)
+
+
+def _figure(metric: Metric, amount: float | None, method: str, replica: str = "") -> Figure:
+    note = NOT_SAMPLED if amount is None else ""
+    return Figure(metric, amount, method=method, note=note, part=Breakdown(replica=replica))
+
+
+def _highest(gauge: Series, start: float, end: float) -> float | None:
+    values = gauge.value[gauge.between(start, end)]
+    return values.max() if len(values) else None
+
+
+def _increase(counter: Series, start: float, end: float) -> float | None:
+    before, after = counter.time.searchsorted(start, "right") - 1, counter.time.searchsorted(end)
+    if before < 0 or after == len(counter.time):
+        return None
+    return counter.value[after] - counter.value[before]
+
+
+def _combined(replicas: Sequence[Figure]) -> float | None:
+    """The sum of the replicas' counts, or the highest of their peaks."""
+    amounts = [figure.amount for figure in replicas if figure.amount is not None]
+    if len(amounts) < len(replicas):
+        return None
+    return sum(amounts) if replicas[0].metric.pooling == Pooling.SUM else max(amounts)

@@ -1,0 +1,62 @@
+"""runs.csv, and the columns that name a launch's case in every table."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import pandas as pd
+
+from llm_bench.store.experiment import StoredExperiment
+from llm_bench.store.run_record import RunRecord
+
+CASE_COLUMNS = ("case_id", "backend", "mode", "model", "scenario", "workload", "simulated")
+_VERSIONS = ("llm_bench", "python", "vllm", "torch", "transformers")
+_HARDWARE = ("host", "os", "cpu", "cpu_count", "ram_bytes")
+
+
+def swept_columns(records: Iterable[RunRecord]) -> list[str]:
+    """The swept keys that need a column of their own."""
+    keys = dict.fromkeys(key for record in records for key in record.swept)
+    return [key for key in keys if key not in CASE_COLUMNS]
+
+
+def case_cells(record: RunRecord, swept: Sequence[str]) -> dict[str, Any]:
+    keys = record.keys
+    return {
+        "case_id": record.case_id,
+        "backend": keys.backend.name,
+        "mode": keys.backend.serving_mode,
+        "model": record.model,
+        "scenario": keys.scenario.name,
+        "workload": keys.workload.name,
+        "simulated": record.simulated,
+        **{key: record.swept_value(key) for key in swept},
+    }
+
+
+def _row(run_id: str, record: RunRecord, swept: Sequence[str]) -> dict[str, Any]:
+    return {
+        "run_id": run_id,
+        **case_cells(record, swept),
+        "repeat": record.keys.repeat,
+        "status": record.status.value,
+        "error": record.error,
+        "started": pd.Timestamp(record.started_at, unit="s", tz="UTC").isoformat(timespec="seconds"),
+        "no_weights": record.no_weights,
+        **{name: record.versions.get(name) for name in _VERSIONS},
+        **{name: getattr(record.hardware, name) for name in _HARDWARE},
+        "gpu": ", ".join(sorted({gpu.name for gpu in record.gpus})) or None,
+        "gpu_count": len(record.gpus) or None,
+        "gpu_driver": record.gpu_driver,
+        "variant_id": record.variant_id,
+        "schema_version": record.schema_version,
+    }
+
+
+def runs_table(experiment: StoredExperiment, swept: Sequence[str]) -> pd.DataFrame:
+    rows = {run_id: _row(run_id, record, swept) for run_id, record in experiment.records.items()}
+    columns = next(iter(rows.values()), ["run_id", "case_id", "repeat", "status", "error"])
+    for run_id, (status, error) in experiment.lost.items():
+        rows[run_id] = {"run_id": run_id, "status": status.value, "error": error}
+    return pd.DataFrame([rows[run_id] for run_id in experiment.run_ids], columns=list(columns))

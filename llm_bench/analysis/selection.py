@@ -1,0 +1,40 @@
+"""Which metrics of a launch lead the console and the report, and which of them the gate judges."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from llm_bench.analysis import catalog
+from llm_bench.config.choices import SCENARIO
+from llm_bench.records import Metric, Selector
+from llm_bench.store.run_record import RunRecord, ScenarioMetrics
+
+
+def _declared(record: RunRecord) -> ScenarioMetrics:
+    """What a user's own scenario declares. It is empty for a packaged one, whose class is at hand."""
+    return record.scenario_metrics or ScenarioMetrics()
+
+
+def _packaged(record: RunRecord) -> Any:
+    return SCENARIO.options_class(record.config["scenario"])
+
+
+def metric_named(record: RunRecord, name: str, unit: str = "") -> Metric:
+    return catalog.find(name, _declared(record).own) or catalog.undeclared(name, unit)
+
+
+def gated(record: RunRecord) -> list[Selector]:
+    return [Selector.parse(text) for text in _declared(record).gated or _packaged(record).gated_metrics]
+
+
+def headline(record: RunRecord) -> set[Selector]:
+    """Each with its `stat` filled in."""
+    texts = _declared(record).headline or _packaged(record).headline_metrics or _of_any_scenario()
+    selectors = map(Selector.parse, texts)
+    return {Selector(name, stat or metric_named(record, name).main_stat) for name, stat in selectors}
+
+
+def _of_any_scenario() -> list[str]:
+    """For a user's scenario that names none: the main statistic of whatever a packaged scenario shows."""
+    texts = [text for choice in SCENARIO.choices.values() for text in choice.options.headline_metrics]
+    return [Selector.parse(text).metric for text in texts]

@@ -1,0 +1,64 @@
+"""How a metric is declared, and how one is named. analysis/catalog.py declares the packaged ones."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import NamedTuple
+
+from llm_bench.records.observations import Fact
+
+
+class Better(StrEnum):
+    HIGHER = "higher"
+    LOWER = "lower"
+
+
+class Pooling(StrEnum):
+    """How the trials of one point combine into a launch's figure, and so which statistics the metric has."""
+
+    VALUE = "value"  # the mean over the trials; for a rate, the total over the total
+    MEAN = "mean"  # the same, for a figure that is itself a mean
+    SUM = "sum"
+    PEAK = "peak"
+    DISTRIBUTION = "distribution"  # the samples of all trials together
+
+
+@dataclass(frozen=True)
+class Metric:
+    """An entry of analysis/catalog.py, or of a scenario's `own_metrics`."""
+
+    name: str
+    unit: str
+    better: Better
+    definition: str
+    pooling: Pooling = Pooling.VALUE
+    show_phases: bool = False  # as a headline, it also gets a line for each phase
+    hide_zero: bool = False  # as a headline, it is left out when it is zero in every case
+
+    @property
+    def main_stat(self) -> str:
+        """The statistic that is meant where none is named."""
+        return {Pooling.DISTRIBUTION: "p50", Pooling.PEAK: "max", Pooling.MEAN: "mean"}.get(self.pooling, "value")
+
+    @property
+    def stats(self) -> tuple[str, ...]:
+        return ("mean", "p50", "p90", "p99", "max") if self.pooling == Pooling.DISTRIBUTION else (self.main_stat,)
+
+    def fact(self, value: float | None, phase: str = "", note: str = "") -> Fact:
+        if self.pooling != Pooling.VALUE:
+            raise ValueError(f"{self.name} cannot be given as a fact, since facts are averaged over the trials")
+        return Fact(self.name, self.unit, value, phase, note)
+
+
+class Selector(NamedTuple):
+    """A metric's name, and one of its statistics. With no `stat`, it stands for the main one."""
+
+    metric: str
+    stat: str = ""
+
+    @classmethod
+    def parse(cls, text: str) -> Selector:
+        """From `NAME` or `NAME:STAT`."""
+        metric, _, stat = text.partition(":")
+        return cls(metric, stat)

@@ -1,0 +1,28 @@
+"""A value as people read it: three significant digits, in a unit that suits its size."""
+
+from __future__ import annotations
+
+import math
+
+_MIB, _GIB = 1 << 20, 1 << 30
+
+
+def show(value: float | None, unit: str) -> str:
+    if value is None or math.isnan(value):
+        return ""
+    if unit == "share":
+        return f"{value:.1%}"
+    value, unit = _scaled(value, unit)
+    number = f"{value:,.0f}" if value >= 1000 else f"{value:.3g}"
+    return number if unit == "count" else f"{number} {unit}"
+
+
+def _scaled(value: float, unit: str) -> tuple[float, str]:
+    if unit.startswith("bytes"):
+        size, name = (_GIB, "GiB") if value >= _GIB else (_MIB, "MiB")
+        return value / size, unit.replace("bytes", name)
+    if unit != "s" or value >= 1:
+        return value, unit
+    if value >= 1e-3 or value == 0:
+        return value * 1e3, "ms"
+    return value * 1e6, "µs"

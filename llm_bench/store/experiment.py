@@ -1,0 +1,61 @@
+"""An experiment's folder as it is read back: its launches in order, and those that cannot be read."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from llm_bench.errors import UsageError
+from llm_bench.store.layout import run_folder, stored_run_ids
+from llm_bench.store.manifest import read_manifest
+from llm_bench.store.reader import read_run
+from llm_bench.store.run_record import Damaged, RunRecord, RunStatus, read_record
+from llm_bench.store.stored import Run
+
+
+class Outcome(NamedTuple):
+    status: RunStatus
+    error: str | None
+
+
+class StoredExperiment:
+    def __init__(self, folder: Path) -> None:
+        present = stored_run_ids(folder)
+        if not present:
+            raise UsageError(f"{folder} holds no llm-bench experiment: it has no runs/ folder with a run in it")
+        manifest = read_manifest(folder)
+        self.folder = folder
+        self.run_ids = list(dict.fromkeys([*manifest.runs, *present])) if manifest else present
+        self.records: dict[str, RunRecord] = {}
+        self.lost: dict[str, Outcome] = {}  # the launches with no record that can be read
+        for run_id in self.run_ids:
+            self._read_record(run_id)
+
+    def _read_record(self, run_id: str) -> None:
+        folder = run_folder(self.folder, run_id)
+        if not folder.is_dir():
+            self.lost[run_id] = Outcome(RunStatus.MISSING, "it was planned, but has not run")
+            return
+        try:
+            record = self.records[run_id] = read_record(folder)
+        except Damaged as damage:
+            self.lost[run_id] = Outcome(RunStatus.DAMAGED, str(damage))
+            return
+        if record.status == RunStatus.RUNNING:
+            record.status = RunStatus.INTERRUPTED
+            record.error = "the run did not finish: it was killed, or is still going"
+
+    def read_runs(self) -> Iterator[Run]:
+        """One at a time, to bound the memory. A launch with damaged tables is skipped, and its record then says so."""
+        for run_id, record in self.records.items():
+            try:
+                run = read_run(run_folder(self.folder, run_id), record)
+            except Damaged as damage:
+                record.status, record.error = RunStatus.DAMAGED, str(damage)
+            else:
+                yield run
+
+    def outcome(self, run_id: str) -> Outcome:
+        record = self.records.get(run_id)
+        return Outcome(record.status, record.error) if record else self.lost[run_id]

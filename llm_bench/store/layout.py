@@ -1,0 +1,44 @@
+"""The names and columns of the raw files. docs/results.md describes them for users."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+SCHEMA_VERSION = 1
+
+MANIFEST = "experiment.json"
+RECORD = "run.json"
+LOG = "engine.log"
+TRIALS = "trials.csv"
+REQUESTS = "requests.csv"
+CHUNKS = "chunks.csv.gz"
+COMMANDS = "commands.csv"
+FACTS = "facts.csv"
+FINDINGS = "findings.csv"
+SAMPLES = "samples.csv"
+
+COLUMNS = {
+    TRIALS: (
+        "trial", "kind", "point", "load", "slots", "start_s", "end_s", "stopped", "client_cpu_s",
+        "requests", "chunks", "commands",
+    ),
+    REQUESTS: (
+        "trial", "request", "due_s", "sent_s", "first_s", "end_s", "status", "error",
+        "prompt_tokens", "output_tokens", "cached_tokens", "tpot_s", "held_s", "chunks", "counted_by", "finish_reason",
+        "planned_prompt_tokens", "planned_output_tokens", "planned_cached_tokens", "samples",
+        "probe", "replica", "adapter", "conversation", "weight_version",
+    ),
+    CHUNKS: ("request", "choice", "time_us", "tokens"),
+    COMMANDS: ("trial", "command", "due_s", "sent_s", "end_s", "status", "error", "adapter", "phase", "bytes"),
+    FACTS: ("trial", "metric", "unit", "value", "phase", "note"),
+    FINDINGS: ("trial", "check", "severity", "detail"),
+    SAMPLES: ("time_s", "meter", "value", "method", "device", "note"),
+}  # fmt: skip
+
+
+def run_folder(experiment: Path, run_id: str) -> Path:
+    return experiment / "runs" / run_id
+
+
+def stored_run_ids(experiment: Path) -> list[str]:
+    return sorted(path.name for path in experiment.glob("runs/*") if path.is_dir())

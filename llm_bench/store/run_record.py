@@ -1,0 +1,215 @@
+"""run.json: what a launch was to do, what it ran on, and how it ended."""
+
+from __future__ import annotations
+
+import json
+from enum import StrEnum
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+
+from llm_bench.errors import describe
+from llm_bench.records import Metric
+from llm_bench.store.layout import RECORD, SCHEMA_VERSION
+from llm_bench.store.text_files import write_json
+
+UnixTime = Annotated[float, msgspec.Meta(ge=0, le=9e9)]
+# These are left out of the file until they are known.
+_LATE_KEYS = ("seed", "settings", "scenario_metrics", "error", "trials", "ended_at")
+
+
+class Damaged(Exception):
+    """A launch's files cannot be trusted."""
+
+
+class RunStatus(StrEnum):
+    RUNNING = "running"
+    OK = "ok"
+    UNSUPPORTED = "unsupported"
+    FAILED = "failed"
+    INTERRUPTED = "interrupted"
+    # Only a reader gives these two.
+    DAMAGED = "damaged"
+    MISSING = "missing"
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether the launch is no failure, and so is not run again."""
+        return self in (RunStatus.OK, RunStatus.UNSUPPORTED)
+
+
+class Hardware(msgspec.Struct):
+    host: str
+    os: str
+    cpu: str
+    cpu_count: int
+    cores: list[int]
+    ram_bytes: int
+
+
+class MeteredGpu(msgspec.Struct):
+    index: int
+    uuid: str
+    name: str
+
+
+class ScenarioMetrics(msgspec.Struct):
+    """What a user's own scenario declares. It is stored because only the child imports that scenario."""
+
+    headline: tuple[str, ...] = ()
+    gated: tuple[str, ...] = ()
+    own: tuple[Metric, ...] = ()
+
+
+class _Backend(msgspec.Struct):
+    name: Any
+    serving_mode: Any = None
+    model: Any = None
+    base_url: Any = None
+
+
+class _Slo(msgspec.Struct):
+    ttft: float | None = None
+    tpot: float | None = None
+    e2e_latency: float | None = None
+
+
+class _Scenario(msgspec.Struct):
+    name: Any
+    slo: _Slo | float | str | bool | list[Any] | None = None  # a user's scenario may mean something else by it
+
+
+class _Workload(msgspec.Struct):
+    name: Any
+
+
+class _Meters(msgspec.Struct):
+    energy: bool
+    memory: bool
+    min_window_s: float
+    price_per_kwh: float | None
+
+
+class _KnownKeys(msgspec.Struct):
+    """The part of a config that the analysis reads. A user's own backend may give its keys any type."""
+
+    backend: _Backend
+    scenario: _Scenario
+    workload: _Workload
+    meters: _Meters
+    repeat: int
+
+
+class RunRecord(msgspec.Struct, kw_only=True, dict=True):
+    """The parent fills it in as the launch goes on, and writes it after each change."""
+
+    # Known before the child starts.
+    schema_version: int = SCHEMA_VERSION
+    run_id: str
+    case_id: str
+    variant_id: str
+    label: str
+    status: RunStatus
+    started_at: UnixTime
+    monotonic_origin_s: float  # the reading of the clock that the other files count from
+    swept: list[str]
+    case: dict[str, Any]
+    weights: str | None = None  # a fingerprint
+    config: dict[str, Any]  # without secrets
+    versions: dict[str, str | None]
+    hardware: Hardware
+    gathered: bool = False  # it ran on a cluster's worker that could not see the experiment's folder
+
+    # Known once the child has made its backend. `Backend` explains the first four.
+    local: bool = False
+    simulated: bool = False
+    blocking: bool = False
+    client_apart: bool = False
+    no_weights: bool = False
+    scenario_metrics: ScenarioMetrics | None = None
+    seed: int | None = None
+    adapters: dict[str, int | str] = {}  # the rank of each
+
+    # Known once the engine has started.
+    settings: dict[str, Any] | None = None  # as the engine reports them
+    engine_gpus: list[str] = []  # the UUIDs that the engine reports
+    gpus: list[MeteredGpu] = []
+    gpu_driver: str | None = None
+    absent_meters: dict[str, str] = {}  # why each has no readings
+    grid_intensity: float | None = None
+
+    # Known at the end.
+    error: str | None = None
+    bad_input: bool = msgspec.field(default=False, name="usage")
+    trials: int | None = None
+    ended_at: UnixTime | None = None
+    sizes: dict[str, int] = {}  # of the raw files, in bytes
+
+    extra: dict[str, Any] = {}  # what a user's scenario has added. In the file, these are top-level keys.
+
+    @cached_property
+    def keys(self) -> _KnownKeys:
+        """The config's well-known keys, as in `record.keys.scenario.name`."""
+        return msgspec.convert(self.config, _KnownKeys)
+
+    @property
+    def slo_limits(self) -> dict[str, float | None]:
+        slo = self.keys.scenario.slo
+        return msgspec.structs.asdict(slo) if isinstance(slo, _Slo) else {}
+
+    @property
+    def model(self) -> Any:
+        """The model that was asked for, or else the one that a server said it serves."""
+        return self.keys.backend.model or self.setting("model")
+
+    def setting(self, name: str) -> Any:
+        return (self.settings or {}).get(name)
+
+    def swept_value(self, key: str) -> Any:
+        """The value of a dotted key, as a table's cell holds it. A group stands as its name."""
+        if key in ("backend", "scenario", "workload"):
+            return self.config[key]["name"]
+        value: Any = self.config
+        for part in key.split("."):
+            value = value.get(part) if isinstance(value, dict) else None
+        return json.dumps(value) if isinstance(value, dict | list) else value
+
+    def as_dict(self) -> dict[str, Any]:
+        """The contents of run.json."""
+        content = msgspec.to_builtins(self, enc_hook=str)
+        for key in _LATE_KEYS:
+            if content[key] is None:
+                del content[key]
+        extra = content.pop("extra")
+        return dict(content | extra)
+
+    def write(self, folder: Path) -> None:
+        write_json(folder / RECORD, self.as_dict())
+
+
+_STORED_KEYS = frozenset(RunRecord.__struct_encode_fields__) - {"extra"}
+
+
+def read_record(folder: Path) -> RunRecord:
+    """Raises Damaged unless every field, and every key that the analysis reads, has its type."""
+    try:
+        content = json.loads((folder / RECORD).read_text(encoding="utf-8"))
+    except (OSError, ValueError) as error:
+        raise Damaged(f"{RECORD}: {describe(error)}") from None
+    version = content.get("schema_version") if isinstance(content, dict) else None
+    if not isinstance(version, int):
+        raise Damaged(f"{RECORD}: it has no schema_version")
+    if version > SCHEMA_VERSION:
+        raise Damaged(f"it has schema version {version}, and this llm-bench reads up to {SCHEMA_VERSION}. Upgrade.")
+    extra = {key: value for key, value in content.items() if key not in _STORED_KEYS}
+    try:
+        record = msgspec.convert(content | {"extra": extra}, RunRecord)
+    except msgspec.ValidationError as error:
+        raise Damaged(f"{RECORD}: {error}") from None
+    try:
+        record.keys  # noqa: B018 - checks them
+    except msgspec.ValidationError as error:
+        raise Damaged(f"{RECORD}: in its config: {error}") from None
+    return record

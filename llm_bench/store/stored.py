@@ -1,0 +1,174 @@
+"""A launch as it is read back. Times are in seconds since it began, and an empty number is NaN."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llm_bench.records import Fact, Finding, Load, Point, TrialKind
+from llm_bench.store.run_record import RunRecord
+
+Array = NDArray[Any]
+
+
+@dataclass(frozen=True)
+class Requests:
+    """The columns of requests.csv that the analysis reads, with one entry for each request."""
+
+    request: Array
+    due_s: Array
+    sent_s: Array
+    first_s: Array
+    end_s: Array
+    status: Array
+    error: Array
+    prompt_tokens: Array
+    output_tokens: Array
+    cached_tokens: Array
+    tpot_s: Array  # as stored: analysis/tpot.py gives the figure
+    held_s: Array
+    chunks: Array
+    counted_by: Array
+    planned_prompt_tokens: Array
+    planned_output_tokens: Array
+    planned_cached_tokens: Array
+    samples: Array
+    is_canary: Array  # the column `probe`
+    replica: Array
+    adapter: Array
+
+    def __len__(self) -> int:
+        return len(self.request)
+
+    def __getitem__(self, rows: slice | Array) -> Requests:
+        return Requests(*(column[rows] for column in vars(self).values()))
+
+
+@dataclass(frozen=True)
+class Chunks:
+    """One entry for each chunk, in the order of the requests. `tokens` is NaN where the server gave only a total."""
+
+    choice: Array
+    time: Array
+    tokens: Array
+
+    def __getitem__(self, rows: slice | Array) -> Chunks:
+        return Chunks(self.choice[rows], self.time[rows], self.tokens[rows])
+
+
+class StoredCommand(NamedTuple):
+    kind: str
+    sent_s: float
+    end_s: float
+    phase: str
+    size_bytes: float | None
+
+
+class Streams(NamedTuple):
+    """A trial's chunks, sorted so that those of one sample of one request are neighbours."""
+
+    chunks: Chunks
+    request: Array  # for each chunk, the index of its request
+    continues: Array  # for each chunk but the last, whether the next is of the same sample
+
+
+@dataclass(frozen=True)
+class Series:
+    """One meter on one device. A NaN value is a fault, and its note says why."""
+
+    time: Array
+    value: Array
+    note: Array
+    method: str
+
+    def between(self, start: float, end: float) -> slice:
+        return slice(int(self.time.searchsorted(start)), int(self.time.searchsorted(end, "right")))
+
+    def fault(self, rows: slice) -> str:
+        """The note of the first fault in these rows, or nothing."""
+        return next((str(note) for note in self.note[rows][np.isnan(self.value[rows])]), "")
+
+
+@dataclass
+class Trial:
+    number: int
+    kind: TrialKind | None  # None for a kind of a user's own
+    point: Point
+    load: Load | None
+    slots: int | None
+    start: float
+    end: float
+    stopped: bool
+    client_cpu_s: float | None
+    requests: Requests
+    chunks: Chunks
+    commands: list[StoredCommand]
+    facts: list[Fact]
+
+    @property
+    def length_s(self) -> float:
+        return self.end - self.start
+
+    def per_chunk(self, values: Array) -> Array:
+        """A value for each request, repeated for each of its chunks."""
+        return np.repeat(values, self.requests.chunks)
+
+    def only(self, mask: Array) -> Trial:
+        """The same trial with only these requests."""
+        if mask.all():
+            return self
+        return dataclasses.replace(self, requests=self.requests[mask], chunks=self.chunks[self.per_chunk(mask)])
+
+    @cached_property
+    def without_canaries(self) -> Trial:
+        return self.only(~self.requests.is_canary)
+
+    @cached_property
+    def ok(self) -> Array:
+        return self.requests.status == "ok"
+
+    @cached_property
+    def served(self) -> Trial:
+        return self.only(self.ok)
+
+    @cached_property
+    def token_method(self) -> str:
+        """The `method` of a figure that rests on its token counts."""
+        return "chunks" if (self.requests.counted_by == "chunks").any() else ""
+
+    @cached_property
+    def streams(self) -> Streams:
+        chunks = self.chunks
+        request = self.per_chunk(np.arange(len(self.requests), dtype=np.int32))
+        continues = request[1:] == request[:-1]
+        if chunks.choice.any():  # the samples of a request arrive mixed
+            chunks = chunks[np.lexsort((chunks.choice, request))]
+            continues &= chunks.choice[1:] == chunks.choice[:-1]
+        return Streams(chunks, request, continues)
+
+
+@dataclass(frozen=True)
+class Run:
+    id: str
+    record: RunRecord
+    trials: list[Trial]
+    series: dict[tuple[str, str], Series]  # by meter and device
+    findings: list[Finding]
+
+    @property
+    def gpu_devices(self) -> list[str]:
+        """The `device` of each GPU that the engine used. Others may have readings from before it started."""
+        return [str(gpu.index) for gpu in self.record.gpus]
+
+    def uses(self, meter: str, device: str) -> bool:
+        """Whether a series is about this launch, and not about a GPU that its engine left alone."""
+        return not meter.startswith("gpu") or device in self.gpu_devices
+
+    def why_absent(self, meter: str) -> str:
+        key = "gpu" if meter.startswith("gpu") else meter
+        return self.record.absent_meters.get(key) or "the meter gave no reading"

@@ -1,0 +1,20 @@
+"""A checksum that a sender and an engine agree on, however the engine lays its weights out. Imports torch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+_CHUNK_VALUES = 1 << 24  # bounds the memory of a checksum's float32 copy
+
+
+def checksum(tensors: Iterable[Any]) -> int:
+    """The sum of the values' float32 bit patterns. Fusing, transposing and zero padding leave it unchanged."""
+    total = 0
+    for tensor in tensors:
+        for chunk in tensor.detach().reshape(-1).split(_CHUNK_VALUES):
+            values = chunk.float() + 0.0  # Adding zero turns -0.0 into 0.0.
+            total += int(values.view(torch.int32).sum(dtype=torch.int64))
+    return total

@@ -1,0 +1,51 @@
+"""The catalog is the one place that declares a metric, and all else agrees with it."""
+
+import re
+
+import pandas as pd
+import pytest
+
+from llm_bench.analysis import catalog
+from llm_bench.config.choices import SCENARIO
+from llm_bench.records import Selector
+from scripts import metric_reference
+from tests.helpers import DATA, ROOT
+
+STORED_SUMMARIES = [DATA / "experiment_v1/summary.csv", *ROOT.glob("results/reference/*/summary.csv")]
+
+
+def test_the_manual_is_up_to_date():
+    assert (ROOT / "docs/metric-reference.md").read_text() == metric_reference.page(), "run `make docs`"
+
+
+def test_each_metric_is_declared_once_and_is_used():
+    constants = {name: value for name, value in vars(catalog).items() if isinstance(value, catalog.Metric)}
+    assert [name.lower() for name in constants] == [metric.name for topic in catalog.TOPICS for metric in topic.metrics]
+    source = "".join(path.read_text() for path in ROOT.glob("llm_bench/**/*.py"))
+    commands = {f"{kind}_latency".upper() for kind in re.findall(r'kind = "(\w+)"', source)}
+    assert set(constants) - set(re.findall(r"catalog\.(\w+)", source)) - commands == set()
+
+
+def test_released_results_have_the_catalogs_units_and_statistics():
+    stored = pd.concat(pd.read_csv(path) for path in STORED_SUMMARIES)
+    assert stored["metric"].nunique() > 50
+    for name, rows in stored.groupby("metric"):
+        metric = catalog.BY_NAME[name]
+        assert (set(rows["unit"]), set(rows["stat"])) == ({metric.unit}, set(metric.stats)), name
+
+
+def test_higher_is_better_for_rates_and_for_these_others():
+    higher = {metric.name for metric in catalog.BY_NAME.values() if metric.better == "higher"}
+    rates = {metric.name for metric in catalog.BY_NAME.values() if metric.unit.endswith(("/s", "/J"))}
+    assert higher == rates | {
+        *("slo_attainment", "requests_ok", "output_tokens", "cache_hit_rate", "probe_passed", "healthy"),
+        *("memory_freed", "max_sequence_len", "kv_cache_tokens", "kv_cache_blocks"),
+    }
+
+
+@pytest.mark.parametrize("scenario", SCENARIO.choices)
+def test_a_scenario_shows_what_it_gates_and_names_only_what_exists(scenario):
+    options = SCENARIO.choices[scenario].options
+    assert set(options.gated_metrics) <= set(options.headline_metrics)
+    for name, stat in map(Selector.parse, options.headline_metrics):
+        assert stat in ("", *catalog.BY_NAME[name].stats)

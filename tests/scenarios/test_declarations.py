@@ -1,0 +1,67 @@
+"""A scenario's options are frozen, and it names its own metrics."""
+
+import dataclasses
+from dataclasses import dataclass
+
+import pytest
+
+import llm_bench
+from llm_bench.config.choices import SCENARIO
+from llm_bench.config.options import is_frozen
+from llm_bench.records import Better, Metric
+from llm_bench.reporting.console import as_console_text
+from llm_bench.scenarios.base import Scenario, batch_of
+from llm_bench.scenarios.batch import Batch
+from tests.helpers import error_of, in_process
+from tests.virtual import VirtualEngine
+
+QUALITY = Metric("quality", "points", Better.HIGHER, "How good the replies are.")
+
+
+@dataclass
+class Graded(Scenario):
+    own_metrics = (QUALITY,)
+    headline_metrics = ("quality", "ttft:p90")
+    gated_metrics = ("quality",)
+
+    def measure(self, bench):
+        with bench.checked_trial(batch_of(bench, bench.workload.points()[0], 2), {}) as trial:
+            trial.facts.append(QUALITY.fact(7))
+
+
+class Misspelt(Graded):
+    gated_metrics = ("qualty",)
+
+
+class WrongStatistic(Graded):
+    gated_metrics = ("quality:p99",)
+
+
+def run(folder, scenario):
+    (folder / "mine.yaml").write_text(f"scenario:\n  _target_: {__name__}.{scenario}\n")
+    return in_process(folder / "out", config=folder / "mine.yaml", backend=VirtualEngine())
+
+
+@pytest.mark.parametrize("name", ["iterations", "something_new"])
+def test_options_cannot_be_changed_or_used_to_hold_state(name):
+    with pytest.raises(dataclasses.FrozenInstanceError, match=name):
+        setattr(Batch(), name, 3)
+
+
+@pytest.mark.parametrize("choice", SCENARIO.choices.values(), ids=SCENARIO.choices)
+def test_every_packaged_scenario_is_frozen(choice):
+    assert is_frozen(object.__new__(choice.options))
+
+
+def test_the_console_and_the_gate_follow_what_a_users_scenario_declares(tmp_path):
+    results = run(tmp_path, "Graded")
+    lines = [line.split() for line in as_console_text(results).splitlines() if line.startswith("  ")]
+    assert lines[1:] == [["quality", "7", "points"], ["ttft", "p90", "40", "ms"]]
+    table = llm_bench.compare(results.output_dir, results.output_dir).table
+    assert table[["metric", "better"]].values.tolist() == [["quality", "higher"]]
+
+
+@pytest.mark.parametrize("scenario, words", [("Misspelt", "unknown metric qualty"), ("WrongStatistic", "only value")])
+def test_a_metric_that_does_not_exist_is_refused_before_the_engine_loads(tmp_path, scenario, words):
+    results = run(tmp_path, scenario)
+    assert words in error_of(results) and results.summary.empty

@@ -1,5 +1,7 @@
 """Every example composes, and those that need no GPU run. The startup example runs in test_end_to_end.py."""
 
+import re
+
 import pytest
 
 import llm_bench
@@ -33,3 +35,12 @@ def test_on_vllm(name, model, tmp_path):
     results = llm_bench.run(name, overrides, config_dir=EXAMPLES, output_dir=tmp_path, quiet=True)
     assert results.ok, results.runs["error"][0]
     assert rows(results.summary, ON_VLLM[name])["value"].min() > 0
+
+
+def test_the_manuals_scenario(tmp_path):
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/backends.md").read_text(), re.DOTALL)
+    (tmp_path / "burst.py").write_text(code)
+    config = "backend:\n  _target_: steady_backend.SteadyBackend\nscenario:\n  _target_: burst.Burst\n"
+    (tmp_path / "mine.yaml").write_text(config)
+    results = llm_bench.run("mine", QUIET, config_dir=tmp_path, output_dir=tmp_path / "out", quiet=True)
+    assert figure(results, "finish_spread") == 0  # this backend gives all its requests a token at once

@@ -14,8 +14,9 @@ from typing import Any, TypeVar
 from llm_bench.analysis import catalog
 from llm_bench.backends.base import Backend, EngineError, JobError
 from llm_bench.errors import BenchError, RunError, UsageError, describe
-from llm_bench.launch.link import CallbackLink, Link, message_for
+from llm_bench.launch.link import Link
 from llm_bench.launch.messages import Described, Progress, Stage, Started, Waiting
+from llm_bench.launch.released_emit import CallbackLink, message_for
 from llm_bench.load.backlog import Task
 from llm_bench.load.driver import Plan, drive
 from llm_bench.records import SYSTEM_CLOCK, Cause, Clock, Command, Fact, Point, ResetCache, Severity, TrialKind, Window
@@ -81,7 +82,7 @@ class Bench:
         """Check everything that can be checked before the engine loads."""
         backend, workload = self.backend, self.workload
         workload.read()
-        # The sampling options, by the names that a user's own classes may override.
+        # These are the released names of `sampling_needed` and `sampling_supported`, which a user's class may set.
         if missing := workload.shapes_needed - backend.shapes:
             raise UsageError(f"workload.{min(missing)} is unsupported by this backend, device or endpoint")
         self.model = backend.open_model()

@@ -55,7 +55,8 @@ REQUEST_THROUGHPUT = _totals.add("request_throughput", "requests/s", HIGHER,
 GOODPUT = _totals.add("goodput", "requests/s", HIGHER,
     "Requests that met every SLO, divided by the length of the whole trial.")
 SLO_ATTAINMENT = _totals.add("slo_attainment", "share", HIGHER,
-    "The share of requests that met every SLO. A failed request misses them.")
+    "The share of requests that met every SLO. A failed request misses them, and one that llm-bench cancelled when "
+    "it stopped a probe does not count.")
 REQUESTS_OK = _totals.add("requests_ok", "count", HIGHER, "The number of successful requests.", SUM)
 REQUESTS_FAILED = _totals.add("requests_failed", "count", LOWER,
     "The number of requests that ended in an error or timed out.", SUM, hide_zero=True)
@@ -112,7 +113,8 @@ SYNC_TTFT = _live.add("sync_ttft", "s", LOWER,
 WAKE_TTFT = _live.add("wake_ttft", "s", LOWER,
     "From sending the command to wake until the first token of the request that follows.", DISTRIBUTION)
 STALL = _live.add("stall", "s", LOWER,
-    "The longest gap between two chunks of a running request during a command, minus the median gap.", DISTRIBUTION)
+    "The longest gap between two chunks of a running request during a command, minus the median gap outside "
+    "the command. It is never below 0.", DISTRIBUTION)
 SYNC_BANDWIDTH = _live.add("sync_bandwidth", "bytes/s", HIGHER,
     "The size of the new weights, divided by `sync_weights_latency`.")
 MEMORY_FREED = _live.add("memory_freed", "bytes", HIGHER, "The device memory that the engine gives up while it sleeps.")
@@ -123,7 +125,7 @@ _energy = Topic("Energy")
 GPU_ENERGY = _energy.add("gpu_energy", "J", LOWER, "The energy that the engine's GPUs used during a trial.")
 CPU_ENERGY = _energy.add("cpu_energy", "J", LOWER, "The energy that all of the machine's CPUs used during a trial.")
 RAM_ENERGY = _energy.add("ram_energy", "J", LOWER, "An estimate of the same for all of the machine's memory.")
-TOTAL_ENERGY = _energy.add("total_energy", "J", LOWER, "The sum of GPU, CPU and RAM energy, and so an estimate.")
+TOTAL_ENERGY = _energy.add("total_energy", "J", LOWER, "The sum of those of the three that have a meter.")
 GPU_POWER = _energy.add("gpu_power", "W", LOWER, "`gpu_energy` divided by the time that it covers.")
 CPU_POWER = _energy.add("cpu_power", "W", LOWER, "`cpu_energy` divided by the time that it covers.")
 ENERGY_PER_TOKEN = _energy.add("energy_per_token", "J/token", LOWER,

@@ -49,8 +49,8 @@ class Backend(ABC):
     """
 
     commands: frozenset[type[Command]] = frozenset()  # what this engine, on this device, really does
-    sampling_options: frozenset[str] = frozenset()  # which of SAMPLING_OPTIONS it serves
-    shapes = OldName("sampling_options")
+    sampling_supported: frozenset[str] = frozenset()  # which of SAMPLING_OPTIONS it serves
+    shapes = OldName("sampling_supported")
     prompt_form: PromptForm = "ids"
     local = True  # the engine runs in this process tree, so local meters describe it
     simulated = False

@@ -33,7 +33,7 @@ class BackendOptions(ABC):
     """
 
     starts_engine: ClassVar[bool] = True  # False if it measures a server that may change between two commands
-    label_keys: ClassVar[tuple[str, ...]] = ("serving_mode",)  # keys that `label` shows, so a sweep need not
+    label_keys: ClassVar[tuple[str, ...]] = ("serving_mode", "core")  # keys that `label` shows, so a sweep need not
 
     @abstractmethod
     def create(self) -> Backend:
@@ -41,8 +41,13 @@ class BackendOptions(ABC):
 
     @classmethod
     def label(cls, keys: Mapping[str, Any]) -> str:
-        """What the console and the page call a case with these keys under `backend`."""
-        return str(keys.get("serving_mode") or keys["name"])
+        """What the console and the page call a case with these keys under `backend`, a user's own included."""
+        words = [str(keys.get("serving_mode") or keys["name"])]
+        if keys.get("core") == "inline":
+            words.append("inline")
+        if keys.get("device") == "simulated":
+            words.append("(simulated)")
+        return " ".join(words)
 
     @classmethod
     def abilities(cls) -> Iterable[Ability]:

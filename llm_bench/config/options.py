@@ -19,7 +19,6 @@ T = TypeVar("T")
 
 # Keys of a node that are for the harness, and do not reach its target.
 LABELS = ("_target_", "name", "python")
-_FROZEN: set[type] = set()
 
 Count = Annotated[int, msgspec.Meta(ge=1)]
 Whole = Annotated[int, msgspec.Meta(ge=0)]
@@ -29,27 +28,6 @@ Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
 Text = Annotated[str, msgspec.Meta(min_length=1)]
 Counts = Count | Annotated[list[Count], msgspec.Meta(min_length=1)]
 Rates = Positive | Annotated[list[Positive], msgspec.Meta(min_length=1)]
-
-
-def frozen(options: type[T]) -> type[T]:
-    """Makes the fields of a packaged dataclass unchangeable once they are set, and refuses any other attribute.
-
-    `dataclass(frozen=True)` would force the same on every user's subclass, and those of the first release keep state.
-    """
-    fields = {field.name for field in dataclasses.fields(options)}  # type: ignore[arg-type]
-
-    def set_once(self: Any, name: str, value: Any) -> None:
-        if is_frozen(self) and (name not in fields or name in vars(self)):
-            raise dataclasses.FrozenInstanceError(f"cannot assign to {name}: keep a launch's state on the bench")
-        object.__setattr__(self, name, value)
-
-    options.__setattr__ = set_once  # type: ignore[method-assign]
-    _FROZEN.add(options)
-    return options
-
-
-def is_frozen(options: object) -> bool:
-    return type(options) in _FROZEN
 
 
 def each(value: Any) -> list[Any]:

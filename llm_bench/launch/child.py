@@ -16,6 +16,7 @@ from typing import Any
 
 from llm_bench.backends.base import Backend, EngineError
 from llm_bench.bench import Bench, Context
+from llm_bench.config.choices import SCENARIO
 from llm_bench.config.options import instantiate
 from llm_bench.config.secrets import Redactor
 from llm_bench.errors import Unsupported, UsageError, describe
@@ -57,6 +58,8 @@ def _measure(link: PipeLink, backend: Backend, clock: Clock) -> int:
     """Run the scenario, and return how many trials it stored."""
     order, config = link.order, link.order.config
     scenario = instantiate(config["scenario"], "scenario")
+    if SCENARIO.with_target(config["scenario"]["_target_"]):
+        scenario.freeze()
     workload = instantiate(config["workload"], "workload")
     workload.read()
     no_weights = bool(config["backend"].get("no_weights"))

@@ -57,7 +57,7 @@ class Described(_Message):
     """Something more for run.json."""
 
     seed: int | None = None
-    adapters: dict[str, int] = {}
+    adapters: dict[str, int | str] = {}
     extra: dict[str, Any] = {}
 
 

@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, NamedTuple
 
+import msgspec
+
 from llm_bench.errors import RunError, UsageError
 from llm_bench.launch import diagnosis, messages
 from llm_bench.launch.messages import Ended, FromChild, FromParent, Waiting
@@ -159,6 +161,8 @@ class Launch:
                 message = messages.decode_from_child(line)
             except json.JSONDecodeError:  # the child died in mid-line
                 continue
+            except msgspec.ValidationError as error:  # a user's own class gave it a value of the wrong type
+                message = Ended(RunStatus.FAILED, f"the launch's process sent a bad message: {error}")
             if self._ending is None:
                 self._on_message(message)
                 self._listener(message)

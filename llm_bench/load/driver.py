@@ -186,7 +186,7 @@ class _Driver:
             reply.status = "timeout"
             reply.error = f"not finished within scenario.timeout_s={self.timeout_s:g}"
         elif reply.status == "error" and reply.cause is None:
-            reply.cause = Cause.of_text(reply.error)
+            reply.cause = Cause.of_text(reply.error, is_command=bool(done.command))
         self.window.done.append(done)
         if self.window.stopped:
             return

@@ -31,13 +31,13 @@ class Cause(StrEnum):
         return cls.REJECTED if 400 <= status < 500 else cls.OTHER
 
     @classmethod
-    def of_text(cls, error: str) -> Cause:
+    def of_text(cls, error: str, is_command: bool) -> Cause:
         """For a user's backend that names no cause. These are the words that the first release acted on."""
+        if is_command:
+            return cls.BUSY if "refused" in error else cls.OTHER
         if status := re.match(r"HTTP (4\d\d)", error):
             return cls.of_http_status(int(status[1]))
-        if error.startswith("cannot connect"):
-            return cls.UNREACHABLE
-        return cls.BUSY if "refused" in error else cls.OTHER
+        return cls.UNREACHABLE if error.startswith("cannot connect") else cls.OTHER
 
 
 @dataclass(slots=True)

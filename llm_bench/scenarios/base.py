@@ -8,11 +8,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from llm_bench.backends.base import Needs
 from llm_bench.bench import Bench
-from llm_bench.config.options import Positive, Share, is_frozen
+from llm_bench.config.options import Positive, Share
 from llm_bench.errors import RunError, Unsupported
 from llm_bench.load.backlog import Task
 from llm_bench.load.driver import Plan
@@ -43,6 +43,20 @@ class Scenario(ABC):
     max_failure_rate: Share = 0.0
     profile: bool = False
 
+    _frozen = False
+
+    def freeze(self) -> None:
+        """Refuse every later assignment. A launch does this to a packaged scenario, whose state belongs on the bench.
+
+        `dataclass(frozen=True)` would force the same on users' scenarios, which the first release let keep state.
+        """
+        self._frozen = True
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self._frozen:
+            raise dataclasses.FrozenInstanceError(f"cannot assign to {name}: keep a launch's state with bench.keep")
+        super().__setattr__(name, value)
+
     def commands(self) -> Iterable[type[Command]]:
         """The commands that it cannot do without."""
         return ()
@@ -69,7 +83,7 @@ class Scenario(ABC):
         bench.timeout_s = self.timeout_s
         bench.open()
         with bench.workspace():
-            if not is_frozen(self):  # the first release gave these to a user's scenario as its own attributes
+            if not self._frozen:  # the first release gave these to a user's scenario as its own attributes
                 self.scratch, self.cleanup = bench.scratch, bench.cleanup
             bench.cleanup.callback(self._report_workload, bench)
             trace = bench.files.folder / "profile"

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from llm_bench.backends.base import Needs
 from llm_bench.bench import Bench
-from llm_bench.config.options import Count, Counts, NonNegative, Whole, each, frozen
+from llm_bench.config.options import Count, Counts, NonNegative, Whole, each
 from llm_bench.errors import UsageError
 from llm_bench.load.backlog import Task
 from llm_bench.load.driver import Plan
@@ -29,7 +29,6 @@ from llm_bench.workloads.base import Shape
 _MOST_ENERGY_ROUNDS = 2000
 
 
-@frozen
 @dataclass
 class Batch(Scenario):
     headline_metrics = (*ENGINE_HEADLINE, "cold_latency", *BATCH_HEADLINE, *REQUEST_HEADLINE)

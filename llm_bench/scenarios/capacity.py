@@ -13,7 +13,7 @@ import msgspec
 from llm_bench.analysis import catalog
 from llm_bench.analysis.slo import Slo
 from llm_bench.bench import Bench
-from llm_bench.config.options import Count, Positive, Whole, frozen
+from llm_bench.config.options import Count, Positive, Whole
 from llm_bench.errors import RunError, UsageError
 from llm_bench.load.arrivals import Arrival, arrival_times
 from llm_bench.load.backlog import Task
@@ -42,7 +42,6 @@ class _Misses:
         return self.count > self.allowed
 
 
-@frozen
 @dataclass
 class Capacity(Scenario):
     headline_metrics = ("load_time", "max_rate", "slo_attainment", "ttft:p99")

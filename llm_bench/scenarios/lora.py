@@ -9,7 +9,7 @@ from pathlib import Path
 
 from llm_bench.backends.base import Needs
 from llm_bench.bench import Bench
-from llm_bench.config.options import Count, Counts, Positive, Text, Whole, frozen
+from llm_bench.config.options import Count, Counts, Positive, Text, Whole
 from llm_bench.errors import RunError, UsageError
 from llm_bench.host import machine
 from llm_bench.records import Command, ListAdapters, LoadAdapter, UnloadAdapter
@@ -36,7 +36,6 @@ class _Prepared:
     adapters: list[Adapter]
 
 
-@frozen
 @dataclass
 class Lora(Scenario):
     headline_metrics = (

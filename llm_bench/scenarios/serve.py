@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from llm_bench.analysis.slo import Slo
 from llm_bench.bench import Bench
-from llm_bench.config.options import Count, Counts, Positive, Rates, Whole, each, frozen
+from llm_bench.config.options import Count, Counts, Positive, Rates, Whole, each
 from llm_bench.errors import UsageError
 from llm_bench.load.arrivals import Arrival, arrival_times
 from llm_bench.load.backlog import Task
@@ -45,7 +45,6 @@ class _Source:
         self.ran_out = True
 
 
-@frozen
 @dataclass
 class Serve(Scenario):
     headline_metrics = (

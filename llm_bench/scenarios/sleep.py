@@ -9,7 +9,7 @@ from typing import Literal
 from llm_bench.analysis import catalog
 from llm_bench.backends.base import Needs
 from llm_bench.bench import Bench
-from llm_bench.config.options import Count, each, frozen
+from llm_bench.config.options import Count, each
 from llm_bench.errors import RunError, UsageError
 from llm_bench.records import Checksum, Command, MeasureMemory, Point, ResetCache, Sleep, SyncWeights, TrialKind, Wake
 from llm_bench.scenarios.base import ENGINE_HEADLINE, Scenario
@@ -20,7 +20,6 @@ Level = Literal[1, 2]
 _GENERATED_TOKENS = 16
 
 
-@frozen
 @dataclass
 class SleepWake(Scenario):
     headline_metrics = (

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 from llm_bench.analysis import catalog
 from llm_bench.backends.base import Backend, Needs
 from llm_bench.bench import Bench
-from llm_bench.config.options import frozen
 from llm_bench.errors import RunError, Unsupported
 from llm_bench.host.remote_object import RemoteObject
 from llm_bench.load.driver import drive
@@ -48,7 +47,6 @@ class ColdStart:
             backend.stop()
 
 
-@frozen
 @dataclass
 class Startup(Scenario):
     headline_metrics = ("startup_time", "load_time", "max_sequence_len")

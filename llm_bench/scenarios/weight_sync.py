@@ -8,7 +8,7 @@ from typing import Literal
 
 from llm_bench.backends.base import Needs
 from llm_bench.bench import Bench
-from llm_bench.config.options import Count, Text, each, frozen
+from llm_bench.config.options import Count, Text, each
 from llm_bench.errors import RunError, UsageError
 from llm_bench.records import Checksum, Command, JoinGroup, Point, ResetCache, SyncWeights
 from llm_bench.scenarios.background import Background
@@ -19,7 +19,6 @@ from llm_bench.scenarios.weight_versions import Weights
 Transport = Literal["checkpoint", "broadcast"]
 
 
-@frozen
 @dataclass
 class WeightSync(Scenario):
     headline_metrics = (

@@ -147,7 +147,7 @@ class RunRecord(msgspec.Struct, kw_only=True, dict=True):
     ended_at: UnixTime | None = None
     sizes: dict[str, int] = {}  # of the raw files, in bytes
 
-    extra: dict[str, Any] = {}  # what a user's scenario has added. In the file, these are top-level keys.
+    extra: dict[str, Any] = {}  # what a user's scenario has added. In the file, these are further top-level keys.
 
     @cached_property
     def keys(self) -> _KnownKeys:
@@ -183,7 +183,7 @@ class RunRecord(msgspec.Struct, kw_only=True, dict=True):
             if content[key] is None:
                 del content[key]
         extra = content.pop("extra")
-        return dict(content | extra)
+        return content | {key: value for key, value in extra.items() if key not in _STORED_KEYS}
 
     def write(self, folder: Path) -> None:
         write_json(folder / RECORD, self.as_dict())

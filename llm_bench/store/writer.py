@@ -110,7 +110,7 @@ class RunFiles:
             reply.prompt_tokens,
             reply.output_tokens,
             reply.cached_tokens,
-            done.tpot,  # for people who read the file; the analysis computes it from the chunks
+            done.tpot,  # analysis/tpot.py takes only its digits beyond the microsecond
             round(done.held_s, 7),
             len(reply.times),
             reply.counted_by,

@@ -50,7 +50,7 @@ class Workload(ABC):
         )
 
     @property
-    def sampling_options(self) -> set[str]:
+    def sampling_needed(self) -> set[str]:
         """The options that it uses, of those that not every backend serves."""
         used = {
             "n": self.n > 1,
@@ -59,7 +59,7 @@ class Workload(ABC):
         }
         return {name for name, is_used in used.items() if is_used}
 
-    shapes_needed = OldName("sampling_options")
+    shapes_needed = OldName("sampling_needed")
 
     def read(self) -> None:  # noqa: B027 - optional
         """Read any input file. Called first, so that a bad one is refused before anything loads."""

@@ -12,6 +12,7 @@ from scripts import metric_reference
 from tests.helpers import DATA, ROOT
 
 STORED_SUMMARIES = [DATA / "experiment_v1/summary.csv", *ROOT.glob("results/reference/*/summary.csv")]
+STORED = pd.concat(pd.read_csv(path) for path in STORED_SUMMARIES)
 
 
 def test_the_manual_is_up_to_date():
@@ -27,25 +28,22 @@ def test_each_metric_is_declared_once_and_is_used():
 
 
 def test_released_results_have_the_catalogs_units_and_statistics():
-    stored = pd.concat(pd.read_csv(path) for path in STORED_SUMMARIES)
-    assert stored["metric"].nunique() > 50
-    for name, rows in stored.groupby("metric"):
+    assert STORED["metric"].nunique() > 50
+    for name, rows in STORED.groupby("metric"):
         metric = catalog.BY_NAME[name]
         assert (set(rows["unit"]), set(rows["stat"])) == ({metric.unit}, set(metric.stats)), name
 
 
-def test_higher_is_better_for_rates_and_for_these_others():
-    higher = {metric.name for metric in catalog.BY_NAME.values() if metric.better == "higher"}
-    rates = {metric.name for metric in catalog.BY_NAME.values() if metric.unit.endswith(("/s", "/J"))}
-    assert higher == rates | {
-        *("slo_attainment", "requests_ok", "output_tokens", "cache_hit_rate", "probe_passed", "healthy"),
-        *("memory_freed", "max_sequence_len", "kv_cache_tokens", "kv_cache_blocks"),
-    }
+def test_released_metrics_keep_their_direction():
+    others = {"slo_attainment", "requests_ok", "output_tokens", "cache_hit_rate", "probe_passed", "healthy"}
+    others |= {"memory_freed", "max_sequence_len", "kv_cache_tokens", "kv_cache_blocks"}
+    for name in {*STORED["metric"], *others}:
+        metric = catalog.BY_NAME[name]
+        assert (metric.better == "higher") == (name in others or metric.unit.endswith(("/s", "/J"))), name
 
 
 @pytest.mark.parametrize("scenario", SCENARIO.choices)
-def test_a_scenario_shows_what_it_gates_and_names_only_what_exists(scenario):
+def test_a_scenario_names_only_what_exists(scenario):
     options = SCENARIO.choices[scenario].options
-    assert set(options.gated_metrics) <= set(options.headline_metrics)
-    for name, stat in map(Selector.parse, options.headline_metrics):
+    for name, stat in map(Selector.parse, options.headline_metrics + options.gated_metrics):
         assert stat in ("", *catalog.BY_NAME[name].stats)

@@ -120,3 +120,27 @@ class TwiceOver(Batch):
     def measure(self, bench):
         self.iterations *= self.passes
         super().measure(bench)
+
+
+@dataclass
+class Borrowing(Scenario):
+    """It drives a packaged scenario, and describes itself with words that the harness uses too."""
+
+    def measure(self, bench):
+        bench.emit("describe", sizes=[1, 2], trials=20)
+        batch = Batch(iterations=1, warmup=0)
+        for size in (1, 2):
+            batch.batch_size = size
+            batch.measure(bench)
+
+
+class Particular(AsyncEngine):
+    shapes = frozenset()
+
+    def __init__(self):
+        super().__init__()
+        self.sampling_options = {"top_k": 5}
+
+    def deliver(self, reply):
+        reply.error = reply.error and f"HTTP 409: {reply.error}"
+        super().deliver(reply)

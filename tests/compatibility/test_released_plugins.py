@@ -64,3 +64,9 @@ def test_a_scenario_derived_from_a_packaged_one(tmp_path):
 def test_a_backend_that_gives_its_cause_only_in_words_still_ends_a_hopeless_warm_up(tmp_path):
     results = run(tmp_path, {"name": "batch"}, {"fails_with": "HTTP 400: no such field"})
     assert "every warm-up request failed: HTTP 400" in error_of(results)
+
+
+def test_a_users_own_names_and_words_do_not_clash_with_later_ones(tmp_path):
+    results = run(tmp_path, {"_target_": f"{PLUGINS}.Borrowing"}, {"_target_": f"{PLUGINS}.Particular"})
+    assert error_of(results) is None
+    assert [figure(results, "requests_ok", batch_size=size) for size in (1, 2)] == [1, 2]

@@ -20,10 +20,9 @@ class Paced(BackendOptions):
 """
 SCENARIO = """
 from dataclasses import dataclass
-from llm_bench.config.options import Count, frozen
+from llm_bench.config.options import Count
 from llm_bench.scenarios.base import Scenario, batch_of
 
-@frozen
 @dataclass
 class Once(Scenario):
     headline_metrics = ("requests_ok",)

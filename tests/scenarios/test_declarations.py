@@ -1,13 +1,10 @@
 """A scenario's options are frozen, and it names its own metrics."""
 
-import dataclasses
 from dataclasses import dataclass
 
 import pytest
 
 import llm_bench
-from llm_bench.config.choices import SCENARIO
-from llm_bench.config.options import is_frozen
 from llm_bench.records import Better, Metric
 from llm_bench.reporting.console import as_console_text
 from llm_bench.scenarios.base import Scenario, batch_of
@@ -37,20 +34,23 @@ class WrongStatistic(Graded):
     gated_metrics = ("quality:p99",)
 
 
+class NoTuple(Graded):
+    gated_metrics = "quality"
+
+
+class WrongDirection(Graded):
+    own_metrics = (Metric("quality", "points", "UP", ""),)
+
+
 def run(folder, scenario):
     (folder / "mine.yaml").write_text(f"scenario:\n  _target_: {__name__}.{scenario}\n")
     return in_process(folder / "out", config=folder / "mine.yaml", backend=VirtualEngine())
 
 
 @pytest.mark.parametrize("name", ["iterations", "something_new"])
-def test_options_cannot_be_changed_or_used_to_hold_state(name):
-    with pytest.raises(dataclasses.FrozenInstanceError, match=name):
-        setattr(Batch(), name, 3)
-
-
-@pytest.mark.parametrize("choice", SCENARIO.choices.values(), ids=SCENARIO.choices)
-def test_every_packaged_scenario_is_frozen(choice):
-    assert is_frozen(object.__new__(choice.options))
+def test_a_packaged_scenario_cannot_change_its_options_or_hold_state(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(Batch, "measure", lambda self, bench: setattr(self, name, 3))
+    assert f"cannot assign to {name}" in error_of(in_process(tmp_path, backend=VirtualEngine()))
 
 
 def test_the_console_and_the_gate_follow_what_a_users_scenario_declares(tmp_path):
@@ -61,7 +61,15 @@ def test_the_console_and_the_gate_follow_what_a_users_scenario_declares(tmp_path
     assert table[["metric", "better"]].values.tolist() == [["quality", "higher"]]
 
 
-@pytest.mark.parametrize("scenario, words", [("Misspelt", "unknown metric qualty"), ("WrongStatistic", "only value")])
+@pytest.mark.parametrize(
+    "scenario, words",
+    [
+        ("Misspelt", "unknown metric qualty"),
+        ("WrongStatistic", "only value"),
+        ("NoTuple", "needs tuples"),
+        ("WrongDirection", "'UP'"),
+    ],
+)
 def test_a_metric_that_does_not_exist_is_refused_before_the_engine_loads(tmp_path, scenario, words):
     results = run(tmp_path, scenario)
     assert words in error_of(results) and results.summary.empty

@@ -27,7 +27,7 @@ class _Routed(NamedTuple):
 
 
 class HttpBackend(LoopBackend):
-    sampling_options = SAMPLING_OPTIONS
+    sampling_supported = SAMPLING_OPTIONS
     client_apart = True
 
     def __init__(self, endpoint: Endpoint, routing: Routing, vllm_fields: bool, extra_body: Mapping[str, Any]) -> None:
@@ -42,7 +42,7 @@ class HttpBackend(LoopBackend):
         if self._chat:
             self.prompt_form = "messages"
         if self._chat or not vllm_fields:
-            self.sampling_options = SAMPLING_OPTIONS - {"prompt_logprobs"}
+            self.sampling_supported = SAMPLING_OPTIONS - {"prompt_logprobs"}
 
     def connect(self, urls: Sequence[str], headers: Mapping[str, str]) -> None:
         raise_file_limit()

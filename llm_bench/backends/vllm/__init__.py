@@ -6,9 +6,9 @@ two. `worker/` runs inside vLLM's own processes. vLLM itself is imported only wh
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from llm_bench.backends.options import Ability, BackendOptions
 from llm_bench.backends.vllm.compat import version_warning
@@ -21,21 +21,10 @@ if TYPE_CHECKING:
 
 @dataclass
 class Vllm(Options, BackendOptions):
-    label_keys = ("serving_mode", "core")
-
     def create(self) -> VllmBackend:
         from llm_bench.backends.vllm.backend import VllmBackend  # checking a config needs none of the modes
 
         return VllmBackend(self)
-
-    @classmethod
-    def label(cls, keys: Mapping[str, Any]) -> str:
-        words = [super().label(keys)]
-        if keys.get("core") == "inline":
-            words.append("inline")
-        if keys.get("device") == "simulated":
-            words.append("(simulated)")
-        return " ".join(words)
 
     @classmethod
     def abilities(cls) -> Iterable[Ability]:

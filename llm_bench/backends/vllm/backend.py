@@ -53,7 +53,7 @@ class VllmBackend(Backend):
         self.simulated = self.spec.simulated
         self.speculative = bool(options.engine_args.get("speculative_config"))
         # The simulated device has no model to give log-probabilities.
-        self.sampling_options = self.mode.sampling_options & ({"n"} if self.simulated else SAMPLING_OPTIONS)
+        self.sampling_supported = self.mode.sampling_supported & ({"n"} if self.simulated else SAMPLING_OPTIONS)
         self._workers: list[_Worker] = []
         self._began = 0.0
 

@@ -41,7 +41,7 @@ def _fail_waiters_when_dead(client: Any) -> None:
 
 class OfflineMode(Backend):
     blocking = True
-    sampling_options = SAMPLING_OPTIONS
+    sampling_supported = SAMPLING_OPTIONS
     engine: InProcessEngine
 
     def __init__(self, spec: EngineSpec) -> None:

@@ -14,7 +14,7 @@ from llm_bench.records import Command, Reading, Reply, Request, now
 
 
 class OnlineMode(LoopBackend):
-    sampling_options = SAMPLING_OPTIONS
+    sampling_supported = SAMPLING_OPTIONS
     engine: InProcessEngine
 
     def __init__(self, spec: EngineSpec) -> None:

@@ -28,7 +28,7 @@ class TestModes(VllmContract):
         config = args.create_engine_config(UsageContext.OPENAI_API_SERVER)
         for name in ("max_num_seqs", "max_num_batched_tokens", "enable_chunked_prefill", "async_scheduling", "policy"):
             assert backend.settings[name] == getattr(config.scheduler_config, name), name
-        chosen = {"dtype": "float32", "max_model_len": 1024, "enforce_eager": True, "max_loras": 2, "max_lora_rank": 16}
+        chosen = {"dtype": "float32", "max_model_len": 1024, "enforce_eager": True, "max_loras": 3, "max_lora_rank": 16}
         fixed = {"generation_config": "vllm", "enable_prefix_caching": True, "cudagraph_mode": "NONE"}
         assert {name: backend.settings[name] for name in chosen | fixed} == chosen | fixed
         assert backend.settings["threads"] == 1 or backend.settings["device"] == "cuda"

@@ -44,17 +44,19 @@ lint: $(INSTALLED)
 docs: $(INSTALLED)
 	$(BIN)/python scripts/metric_reference.py > docs/metric-reference.md
 
-# Alternates the two values of GATE_KEY in one sweep, and fails unless the candidate passes. See docs/gate.md.
+# Measures the two values of GATE_KEY in turn, and fails unless the candidate passes. See docs/gate.md.
 GATE_CONFIG ?= --config-dir examples --config-name perf_gate
 GATE_KEY ?= backend.python
-LAUNCHES ?= 5
 TOLERANCE ?= 5%
+BUDGET_S ?= 600
+# The most launches per side. By default only the budget limits them.
+LAUNCHES ?=
 GATE_DIR ?= results/perf-gate-$(STAMP)
 CANDIDATE ?= $(BIN)/python
 perf-gate: $(INSTALLED)
 	$(if $(BASE),,$(error Set BASE to the base's value of $(GATE_KEY), as in: make perf-gate BASE=../base/.venv/bin/python))
-	-$(BIN)/llm-bench $(GATE_CONFIG) -m "$(GATE_KEY)=$(BASE),$(CANDIDATE)" "repeat=range($(LAUNCHES))" output_dir=$(GATE_DIR) $(ARGS)
-	$(BIN)/llm-bench compare $(GATE_DIR) --by $(GATE_KEY) --tolerance $(TOLERANCE)
+	$(BIN)/llm-bench gate "$(GATE_KEY)=$(BASE),$(CANDIDATE)" $(GATE_CONFIG) --tolerance $(TOLERANCE) --budget-s $(BUDGET_S) \
+		$(if $(LAUNCHES),"repeat=range($(LAUNCHES))") output_dir=$(GATE_DIR) $(ARGS)
 
 constraints: $(INSTALLED)
 	sh scripts/pin.sh

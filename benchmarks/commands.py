@@ -13,6 +13,7 @@ from benchmarks.common import scratch
 from llm_bench.backends.base import Needs
 from llm_bench.backends.vllm import Vllm
 from llm_bench.bench import Bench, Context
+from llm_bench.launch.link import Link
 from llm_bench.load.arrivals import arrival_times
 from llm_bench.load.driver import Plan
 from llm_bench.records import LoadAdapter, UnloadAdapter, now
@@ -63,7 +64,7 @@ def main() -> None:
         engine_args = {"enforce_eager": True, "dtype": "float32", "kv_cache_memory_bytes": 64 << 20}
         backend = Vllm(str(model), no_weights=True, serving_mode=mode, engine_args=engine_args).create()
         backend.needs = Needs(adapters=1, adapter_rank=8)
-        bench = Bench(backend, Synthetic(), RunFiles(folder, now()), lambda *_, **__: None, Context())
+        bench = Bench(backend, Synthetic(), RunFiles(folder, now()), Link(), Context())
         adapter = adapters.generate(tiny_model.CONFIG, folder / "adapter", 8, 0).path
         try:
             bench.open()

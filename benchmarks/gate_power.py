@@ -1,46 +1,130 @@
-"""How often the gate raises a false alarm, and how often it catches a slowdown, by seeded simulation."""
+"""How often `gate` is wrong, and how long it takes, by seeded simulation of its own decisions on a noisy machine."""
 
 from __future__ import annotations
 
-from collections import Counter
+import argparse
+import math
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 
-from llm_bench.analysis import stats
+from llm_bench.analysis import judging
+from llm_bench.analysis.gated_figures import GatedFigure
+from llm_bench.analysis.matching import Pair
+from llm_bench.analysis.pairing import FigureKey, LaunchValue
+from llm_bench.analysis.stats import Level, Verdict
+from llm_bench.experiment.extra_rounds import Allowance, RoundTimer
+from llm_bench.experiment.gate_loop import Budget, settle
+from llm_bench.experiment.interleaving import turn_orders
+from llm_bench.records import Better, Point
+from llm_bench.store.run_record import Interleaving
 
-FIGURES, TOLERANCE = 12, 0.05
+TOLERANCE = 0.05
+# The seconds of the prefill and the decode at the one point of the config `cpu_gate`.
+PHASES_S = {Point(batch_size=1): (0.10, 0.13)}
+_METRICS = {"prefill_latency": Better.LOWER, "decode_latency": Better.LOWER, "output_throughput": Better.HIGHER}
+_CASE: Any = SimpleNamespace(record=SimpleNamespace(case_id="", label=""))
 
 
-def outcomes(noise: float, slowdown: float, launches: int, paired: bool, gates: int) -> dict[str, float]:
-    """The share of gates with each verdict. A gate has 12 independent figures, and only the first is slowed."""
-    rng, verdicts = np.random.default_rng(0), Counter[str]()
-    for _ in range(gates):
-        base, candidate = rng.lognormal(0, noise, (2, FIGURES, launches))
-        candidate[0] *= slowdown
-        found = {
-            stats.verdict(stats.ratio(a, b, paired), False, TOLERANCE, FIGURES)
-            for a, b in zip(base, candidate, strict=True)
-        }
-        verdicts["regression" if "regression" in found else "pass" if found == {"pass"} else "inconclusive"] += 1
-    return {verdict: verdicts[verdict] / gates for verdict in ("pass", "inconclusive", "regression")}
+@dataclass(frozen=True)
+class Machine:
+    """Spreads are standard deviations of the logarithm of a time. docs/gate.md says how they were measured."""
+
+    trial_spread: float = 0.07  # from one trial to the next, with the heavy tails of Student's t for 4 degrees
+    launch_spread: float = 0.013  # a constant offset for each start of an engine, also with heavy tails
+    drift_spread: float = 0.12  # it wanders over about 10 s
+    burst: float = 0.0  # the most by which other work slows a trial, in spells of 2 to 20 s
+    load_s: float = 45.0
+    budget_s: float = 600.0
 
 
-def launches_needed(noise: float, slowdown: float, wanted: str) -> int:
-    launches = 3
-    while outcomes(noise, slowdown, launches, True, 400)[wanted] < 0.95:
-        launches = max(launches + 1, round(launches * 1.2))
-    return launches
+MACHINES = {
+    "as measured": Machine(),
+    "with a noisy neighbour": Machine(trial_spread=0.10, burst=1.0, budget_s=900.0),
+    "starts that differ by 4%": Machine(launch_spread=0.04),
+    "quick starts, so many looks": Machine(launch_spread=0.04, load_s=3.0, budget_s=300.0),
+}
+
+
+class SimulatedGate:
+    """Two engines on a simulated machine and clock. The candidate takes `slowdown` times as long."""
+
+    def __init__(self, machine: Machine, slowdown: float, seed: int) -> None:
+        self.machine, self.slowdown, self.rng = machine, slowdown, np.random.default_rng(seed)
+        self.time = self._drift = self._spell_end = 0.0
+        self._spell = 1.0
+        self.launches = 0
+        self._values: dict[FigureKey, tuple[list[LaunchValue], list[LaunchValue]]] = defaultdict(lambda: ([], []))
+
+    def _heavy_tailed(self, spread: float) -> float:
+        return spread * self.rng.standard_t(4) / math.sqrt(2)
+
+    def _work(self, seconds: float) -> float:
+        """How long this much work takes now."""
+        if self.time >= self._spell_end:
+            self._spell_end = self.time + self.rng.uniform(2, 20)
+            self._spell = 1 + self.machine.burst * self.rng.integers(3) / 2
+        taken_s = seconds * self._spell * math.exp(self._drift + self._heavy_tailed(self.machine.trial_spread))
+        kept = math.exp(-taken_s / 10)
+        self._drift = kept * self._drift + math.sqrt(1 - kept**2) * self.rng.normal(0, self.machine.drift_spread)
+        self.time += taken_s
+        return taken_s
+
+    def launch(self, allowance: Allowance) -> RoundTimer:
+        timer = RoundTimer(allowance, load_s=sum(self._work(self.machine.load_s / 10) for _ in range(10)))
+        factors = [math.exp(self._heavy_tailed(self.machine.launch_spread)) * each for each in (1, self.slowdown)]
+        orders = turn_orders(2, seed=self.launches)
+        for point, phases_s in PHASES_S.items():
+            trials: tuple[list[list[float]], ...] = ([], [])
+            while timer.allows_round(point, len(PHASES_S), len(trials[0]) < 3, self.time):
+                for side in next(orders):
+                    trials[side].append([self._work(seconds * factors[side]) for seconds in phases_s])
+            for side in (0, 1):
+                self._store(point, side, np.array(trials[side]))
+        self.launches += 1
+        return timer
+
+    def _store(self, point: Point, side: int, phases_s: np.ndarray) -> None:
+        prefill, decode, whole = phases_s[:, 0], phases_s[:, 1], phases_s.sum(axis=1)
+        figures = (prefill.mean(), prefill), (decode.mean(), decode), (1 / whole.mean(), 1 / whole)
+        together = Interleaving(str(self.launches), 2)
+        for metric, (value, rounds) in zip(_METRICS, figures, strict=True):
+            launch = LaunchValue(self.launches, value, together, dict(enumerate(rounds.tolist())))
+            self._values[FigureKey(point, metric, "value")][side].append(launch)
+
+    def judge(self, level: Level) -> Sequence[judging.Judgement]:
+        pair = Pair(_CASE, _CASE, paired=True)
+        figures = [GatedFigure(key, "", _METRICS[key.metric], "", *sides, "") for key, sides in self._values.items()]
+        return [judging.judge(pair, figure, TOLERANCE, len(figures), level) for figure in figures]
+
+    def run(self) -> Verdict:
+        level = settle(self, Budget(self.machine.budget_s), lambda: self.time, began=0.0)
+        found = {judgement.row.verdict for judgement in self.judge(level)}
+        return next(verdict for verdict in Verdict if verdict in found)
+
+
+def outcomes(machine: Machine, slowdown: float, gates: int) -> tuple[dict[Verdict, float], float]:
+    """The share of gates with each verdict, and their median time."""
+    runs = [SimulatedGate(machine, slowdown, seed) for seed in range(gates)]
+    counts = Counter(gate.run() for gate in runs)
+    return {verdict: counts[verdict] / gates for verdict in Verdict}, statistics.median(gate.time for gate in runs)
 
 
 def main() -> None:
-    print("noise  false alarms at 5 launches (unpaired, paired)  caught (unpaired, paired)  launches to catch, to pass")
-    for noise in (0.01, 0.02, 0.05, 0.1, 0.2):
-        alarms = [outcomes(noise, 1.0, 5, paired, 10_000)["regression"] for paired in (False, True)]
-        caught = [outcomes(noise, 1.1, 5, paired, 2000)["regression"] for paired in (False, True)]
-        needed = launches_needed(noise, 1.1, "regression"), launches_needed(noise, 1.0, "pass")
-        print(
-            f"{noise:5.0%}  {alarms[0]:.2%} {alarms[1]:.2%}  {caught[0]:.1%} {caught[1]:.1%}  {needed[0]} {needed[1]}"
-        )
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--gates", type=int, default=1000, help="for each line")
+    parser.add_argument("--slowdown", type=float, nargs="+", default=[1.0, 1.1])
+    args = parser.parse_args()
+    for name, machine in MACHINES.items():
+        for slowdown in args.slowdown:
+            shares, seconds = outcomes(machine, slowdown, args.gates)
+            listed = ", ".join(f"{verdict} {share:.1%}" for verdict, share in shares.items())
+            print(f"{name}, x{slowdown}: {listed}; median {seconds:.0f} s", flush=True)
 
 
 if __name__ == "__main__":

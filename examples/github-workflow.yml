@@ -1,4 +1,6 @@
 # Copy to .github/workflows/. It asks whether a pull request's requirements.txt, which pins vLLM, is slower than the base's.
+# It needs your config in benchmarks/perf_gate.yaml (examples/perf_gate.yaml is a start), and the repository variable
+# LLM_BENCH_SOURCE.
 name: perf-gate
 on: pull_request
 permissions:
@@ -25,14 +27,10 @@ jobs:
             "$side/.venv/bin/pip" install --requirement "$side/requirements.txt"
           done
           pip install "${{ vars.LLM_BENCH_SOURCE }}" # a wheel or a git URL
-      - name: Measure both in turn
-        # A failed run is for the gate to report.
-        continue-on-error: true
-        run: >-
-          llm-bench --config-dir candidate/benchmarks --config-name perf_gate -m output_dir=gate
-          backend.python=base/.venv/bin/python,candidate/.venv/bin/python 'repeat=range(5)'
       - name: Gate
-        run: llm-bench compare gate --by backend.python --tolerance 5%
+        run: >-
+          llm-bench gate backend.python=base/.venv/bin/python,candidate/.venv/bin/python
+          --config-dir candidate/benchmarks --config-name perf_gate --tolerance 5% --budget-s 1200 output_dir=gate
       - name: Show the verdict
         if: always()
         run: cat gate/comparison.md >> "$GITHUB_STEP_SUMMARY"

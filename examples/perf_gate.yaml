@@ -12,8 +12,7 @@ backend:
 
 scenario:
   batch_size: 32
-  duration_s: 5
 
 workload:
   input_len: 128
-  output_len: 128
+  output_len: 16 # short trials pair best, and the gate adds as many as it needs

@@ -13,7 +13,7 @@ from llm_bench.moved import keep_released_modules_importable
 if TYPE_CHECKING:
     from llm_bench.analysis.comparison import Comparison, compare
     from llm_bench.analysis.tables import Results, read
-    from llm_bench.api import run
+    from llm_bench.api import gate, run
     from llm_bench.backends.base import Backend, EngineError
     from llm_bench.errors import RunError, UsageError
     from llm_bench.records import Command, Reply, Request
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "Backend", "Command", "Comparison", "EngineError", "Reply", "Request", "Results", "RunError", "UsageError",
-    "compare", "read", "report", "run",
+    "compare", "gate", "read", "report", "run",
 ]  # fmt: skip
 _HOMES = {
     "Backend": "backends.base",
@@ -35,6 +35,7 @@ _HOMES = {
     "RunError": "errors",
     "UsageError": "errors",
     "compare": "analysis.comparison",
+    "gate": "api",
     "read": "analysis.tables",
     "report": "reporting.files",
     "run": "api",

@@ -9,8 +9,11 @@ from typing import TYPE_CHECKING, Any
 from llm_bench.config.overrides import spelled
 from llm_bench.experiment.runner import run_sweep
 from llm_bench.experiment.sweep import compose
+from llm_bench.records import now
+from llm_bench.store.manifest import Criteria
 
 if TYPE_CHECKING:
+    from llm_bench.analysis.comparison import Comparison
     from llm_bench.analysis.tables import Results
 
 
@@ -27,6 +30,35 @@ def run(
     `overrides` are strings as on the command line, where `key=a,b` sweeps, or a mapping from keys to values.
     Bad input raises UsageError. A failed launch does not raise: it is a row in `runs`, and `ok` is false.
     """
+    return run_sweep(compose(config_name, config_dir, _lines(overrides, output_dir), multirun=True), quiet)
+
+
+def gate(
+    sides: str,
+    config_name: str = "default",
+    overrides: Sequence[str] | Mapping[str, Any] = (),
+    *,
+    config_dir: str | Path | None = None,
+    output_dir: str | Path | None = None,
+    tolerance: float = 0.05,
+    tolerances: Mapping[str, float] | None = None,
+    metrics: Sequence[str] = (),
+    budget_s: float = 600.0,
+    quiet: bool = False,
+) -> Comparison:
+    """Measure `sides`, written as KEY=BASE,CANDIDATE, until the verdict is settled or `budget_s` is spent.
+
+    The other arguments are those of `run` and `compare`.
+    """
+    began = now()
+    from llm_bench.experiment.gate import compose_gate, run_gate  # it imports pandas, which `run` puts off
+
+    criteria = Criteria(tolerance, dict(tolerances or {}), tuple(metrics))
+    composed = compose_gate(sides, config_name, config_dir, _lines(overrides, output_dir), criteria)
+    return run_gate(composed, budget_s, began, quiet).comparison
+
+
+def _lines(overrides: Sequence[str] | Mapping[str, Any], output_dir: str | Path | None) -> list[str]:
     if isinstance(overrides, Mapping):
         lines = [f"{key}={spelled(value)}" for key, value in overrides.items()]
     elif isinstance(overrides, str):
@@ -35,4 +67,4 @@ def run(
         lines = list(overrides)
     if output_dir is not None:
         lines.append(f"output_dir={spelled(output_dir)}")
-    return run_sweep(compose(config_name, config_dir, lines, multirun=True), quiet)
+    return lines

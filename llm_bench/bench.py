@@ -15,8 +15,9 @@ from llm_bench.analysis import catalog
 from llm_bench.backends.base import Backend, EngineError, JobError
 from llm_bench.errors import BenchError, RunError, UsageError, describe
 from llm_bench.launch.link import Link
-from llm_bench.launch.messages import Described, Progress, Stage, Started, Waiting
+from llm_bench.launch.messages import Described, Progress, Stage, Started
 from llm_bench.launch.released_emit import CallbackLink, message_for
+from llm_bench.launch.turns import Turns
 from llm_bench.load.backlog import Task
 from llm_bench.load.driver import Plan, drive
 from llm_bench.records import SYSTEM_CLOCK, Cause, Clock, Command, Fact, Point, ResetCache, Severity, TrialKind, Window
@@ -67,6 +68,7 @@ class Bench:
         self.backend, self.workload, self.files = backend, workload, files
         self.context, self.clock = context, clock
         self.link = emit if isinstance(emit, Link) else CallbackLink(emit)
+        self.turns = Turns(self.link)
         self.timeout_s = 300.0
         self.settings: dict[str, Any] = {}
         self.measured = 0  # requests in the measured trials
@@ -98,7 +100,8 @@ class Bench:
         """A server that outlives the launch remembers its prompts, so by default it never gets the same ones twice."""
         remote = not self.backend.local
         fresh = remote and self.workload.seed is None
-        self._seed = secrets.randbits(32) if fresh else self.workload.seed or 0
+        seed = secrets.randbits(32) if fresh else self.workload.seed or 0
+        self._seed = self.turns.wait_to_load(self.backend, seed, bool(self.workload.has_text))
         self.link.send(Described(seed=self._seed))
         if remote and (not fresh or self.workload.has_text):
             detail = "the server's prefix cache cannot be reset: prompts that an earlier run sent will look too fast"
@@ -186,10 +189,13 @@ class Bench:
         The block proves that an operation took effect. If it raises, the trial is stored as invalid and gives no
         figure. `total` sizes the progress bar.
         """
-        self.link.wait_for_turn(Waiting(kind, dict(point)))
+        round = self.turns.wait_for_trial(kind)
         self.link.send(Stage(kind, Point(point).name, int(total) if total else None))
-        self.reset_cache()
+        with self.turns.placed():
+            if not plan.keeps_cache:
+                self.reset_cache()
         outcome = Outcome(self.run(plan, before=self._store_gauges))
+        outcome.window.round = round
         self._store_gauges()
         try:
             _require_commands(outcome.window)
@@ -215,23 +221,24 @@ class Bench:
 
     def span(self, kind: TrialKind | str, point: Mapping[str, Any], work: Callable[[], Any]) -> Window:
         """Store a trial with no jobs in it, so that the meters cover `work`."""
-        self.link.wait_for_turn(Waiting(kind, dict(point)))
-        return self._store_span(kind, point, work)
+        return self._store_span(kind, point, work, self.turns.wait_for_trial(kind))
 
     def idle(self) -> None:
         """Leave the loaded engine alone for long enough to read its idle power."""
         if self.context.energy_window_s is not None and self.context.idle_s:
-            self.link.wait_for_turn(Waiting(TrialKind.IDLE, {}))
+            round = self.turns.wait_for_trial(TrialKind.IDLE)
             self.clock.sleep(_SENSOR_LAG_S)
-            self._store_span(TrialKind.IDLE, Point(), lambda: self.clock.sleep(self.context.idle_s))
+            self._store_span(TrialKind.IDLE, Point(), lambda: self.clock.sleep(self.context.idle_s), round)
 
     def result(self, point: Mapping[str, Any], facts: Iterable[Fact]) -> None:
         """Store figures that follow from several trials, such as the answer of a search."""
         time = self.clock.now()
         self.files.add_trial(TrialKind.RESULT, point, Window(time, time), facts)
 
-    def _store_span(self, kind: TrialKind | str, point: Mapping[str, Any], work: Callable[[], Any]) -> Window:
-        window = Window(self.clock.now())
+    def _store_span(
+        self, kind: TrialKind | str, point: Mapping[str, Any], work: Callable[[], Any], round: int | None
+    ) -> Window:
+        window = Window(self.clock.now(), round=round)
         work()
         window.end = self.clock.now()
         self.files.add_trial(kind, point, window)

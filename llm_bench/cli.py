@@ -6,6 +6,7 @@ import argparse
 import os
 import signal
 import sys
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
@@ -13,20 +14,22 @@ from typing import Any, NoReturn
 from llm_bench import __version__
 from llm_bench.errors import BenchError, UsageError
 
+_EXIT_STATUS = {"pass": 0, "regression": 1, "inconclusive": 3}
 _MORE = """\
 examples:
   llm-bench --config-name quickstart             vLLM offline against online, on a CPU or a GPU
   llm-bench --config-name modes                  all three modes, five launches each
   llm-bench --config-name overhead               the engine's own cost, on a simulated device
   llm-bench backend=openai backend.base_url=http://127.0.0.1:8000 scenario=serve
-  llm-bench -m backend.serving_mode=offline,online,server repeat='range(5)'
+  llm-bench -m backend.serving_mode=offline,online,server repeat='range(5)' interleave=true
 
 groups (see their keys with --cfg job):
 {groups}
 
 subcommands (each has --help):
+  gate KEY=BASE,CANDIDATE   measure both until it is settled whether the candidate is slower
   report DIR                rebuild the tables and report.html from the raw files
-  compare BASE CANDIDATE    the regression gate; or: compare DIR --by KEY
+  compare BASE CANDIDATE    the same verdict on stored results; or: compare DIR --by KEY
   workload FILE             print a dataset's or trace's requests as CSV
   doctor                    what this machine can run and measure
 
@@ -43,25 +46,33 @@ class _RunParser(argparse.ArgumentParser):
         return f"{super().format_help()}\n{_MORE.format(groups=groups)}"
 
 
-def _run(argv: Sequence[str]) -> int:
-    parser = _RunParser(
-        "llm-bench",
-        description="Compare vLLM's engine modes, and catch performance regressions. A Hydra application.",
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
+def _add_run_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="Hydra overrides")
     parser.add_argument(
         "--config-name", "-cn", default="default", metavar="NAME", help="a packaged config, or your own"
     )
     parser.add_argument("--config-dir", "-cd", metavar="DIR", help="the folder of your own configs")
     parser.add_argument("--multirun", "-m", action="store_true", help="sweep the keys that have several values")
+
+
+def _check_overrides(overrides: Sequence[str]) -> None:
+    for override in overrides:
+        if "=" not in override and not override.startswith("~"):
+            raise UsageError(f"{override} is neither KEY=VALUE nor one of the subcommands {', '.join(SUBCOMMANDS)}")
+
+
+def _run(argv: Sequence[str]) -> int:
+    parser = _RunParser(
+        "llm-bench",
+        description="Compare vLLM's engine modes, and catch performance regressions. A Hydra application.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    _add_run_arguments(parser)
     parser.add_argument("--cfg", "-c", choices=["job", "hydra"], help="print the config, and run nothing")
     parser.add_argument("--resolve", action="store_true", help=argparse.SUPPRESS)  # Hydra's flag; --cfg always does
     parser.add_argument("--version", action="version", version=f"llm-bench {__version__}")
     args = parser.parse_intermixed_args(argv)
-    for override in args.overrides:
-        if "=" not in override and not override.startswith("~"):
-            raise UsageError(f"{override} is neither KEY=VALUE nor one of the subcommands {', '.join(SUBCOMMANDS)}")
+    _check_overrides(args.overrides)
     from llm_bench.experiment.sweep import compose
 
     sweep = compose(args.config_name, args.config_dir, args.overrides, args.multirun)
@@ -97,17 +108,52 @@ def _share(text: str) -> float:
         raise UsageError(f"--tolerance {text}: expected a share such as 5% or 0.05") from None
 
 
+def _add_criteria(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--tolerance", action="append", default=[], metavar="[METRIC=]SHARE", help="default: 5%%")
+    parser.add_argument("--metric", action="append", default=[], metavar="NAME[:STAT]", help="gate these instead")
+
+
+def _tolerances(options: Sequence[str]) -> tuple[float, dict[str, float]]:
+    """The general tolerance, and those of single metrics."""
+    shares = {name: _share(text) for name, _, text in (option.rpartition("=") for option in options)}
+    return shares.pop("", 0.05), shares
+
+
+def _gate(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
+    """Measure a base and a candidate until it is settled whether the candidate is slower. Exits as compare does."""
+    began = time.monotonic()
+    parser.add_argument("sides", metavar="KEY=BASE,CANDIDATE", help="the key that the two differ in, and its values")
+    _add_run_arguments(parser)
+    _add_criteria(parser)
+    parser.add_argument("--budget-s", type=float, default=600.0, metavar="SECONDS", help="default: 600")
+    parser.add_argument("--cfg", "-c", choices=["job"], help="print the base's config, and run nothing")
+    args = parser.parse_intermixed_args(argv)
+    _check_overrides(args.overrides)
+    from llm_bench.experiment.gate import compose_gate, run_gate
+    from llm_bench.reporting.verdicts import as_console_text
+    from llm_bench.store.manifest import Criteria
+
+    criteria = Criteria(*_tolerances(args.tolerance), tuple(args.metric))
+    gate = compose_gate(args.sides, args.config_name, args.config_dir, args.overrides, criteria)
+    if args.cfg:
+        print(gate.sweep.config_yaml(), end="")
+        return 0
+    comparison, folder = run_gate(gate, args.budget_s, began)
+    print(as_console_text(comparison))
+    print(f"Results: {folder} (comparison.md, report.html)")
+    return _EXIT_STATUS[comparison.verdict]
+
+
 def _compare(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
     """Say whether the candidate is slower than the base: exit 0 for a pass, 1 for a regression, 3 if inconclusive."""
     parser.add_argument("base", metavar="BASE")
     parser.add_argument("candidate", metavar="CANDIDATE", nargs="?")
     parser.add_argument("--by", metavar="KEY", help="compare the values of this swept key, inside one experiment")
     parser.add_argument("--baseline", metavar="VALUE", help="with --by, the base's value (default: the first)")
-    parser.add_argument("--tolerance", action="append", default=[], metavar="[METRIC=]SHARE", help="default: 5%%")
-    parser.add_argument("--metric", action="append", default=[], metavar="NAME[:STAT]", help="gate these instead")
+    _add_criteria(parser)
     parser.add_argument("--output", metavar="DIR", help="for comparison.csv, .md and .xml (default: the candidate)")
     args = parser.parse_intermixed_args(argv)
-    shares = {name: _share(text) for name, _, text in (option.rpartition("=") for option in args.tolerance)}
+    tolerance, tolerances = _tolerances(args.tolerance)
     from llm_bench.analysis.comparison import compare
     from llm_bench.reporting.files import write_comparison
     from llm_bench.reporting.verdicts import as_console_text
@@ -117,13 +163,13 @@ def _compare(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
         args.candidate,
         by=args.by,
         baseline=args.baseline,
-        tolerance=shares.pop("", 0.05),
-        tolerances=shares,
+        tolerance=tolerance,
+        tolerances=tolerances,
         metrics=args.metric,
     )
     print(as_console_text(comparison))
     write_comparison(comparison, Path(args.output or args.candidate or args.base))
-    return {"pass": 0, "regression": 1, "inconclusive": 3}[comparison.verdict]
+    return _EXIT_STATUS[comparison.verdict]
 
 
 def _workload(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
@@ -147,7 +193,7 @@ def _doctor(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
     return 0
 
 
-SUBCOMMANDS = {"report": _report, "compare": _compare, "workload": _workload, "doctor": _doctor}
+SUBCOMMANDS = {"gate": _gate, "report": _report, "compare": _compare, "workload": _workload, "doctor": _doctor}
 
 
 def execute(argv: Sequence[str]) -> int:

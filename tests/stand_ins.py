@@ -136,3 +136,27 @@ class Troubled(SteadyBackend):
         if self.count == 3 and self.trouble == "oom":
             raise MemoryError("CUDA out of memory")
         super().submit(id, job)
+
+
+class Noting(SteadyBackend):
+    """Appends each prompt to its side's file in the folder `notes`. It dies while `notes/die-SIDE` exists."""
+
+    def __init__(self, step_ms=1.0, notes=None, side="a", ballast_mib=0, claims_gib=None):
+        super().__init__(step_ms)
+        self.notes, self.side, self.ballast_mib, self.claims_gib = Path(notes), side, ballast_mib, claims_gib
+        self.count = 0
+
+    def estimate_footprint(self):
+        return records.Footprint(self.claims_gib << 30, 0) if self.claims_gib else super().estimate_footprint()
+
+    def start(self):
+        self.ballast = b"x" * (self.ballast_mib << 20)
+        return {}
+
+    def submit(self, id, job):
+        self.count += 1
+        if self.count == 4 and (self.notes / f"die-{self.side}").exists():
+            os.kill(os.getpid(), signal.SIGKILL)
+        with (self.notes / f"prompts-{self.side}").open("a") as file:
+            print(job.prompt, file=file)
+        super().submit(id, job)

@@ -75,7 +75,8 @@ def test_quickstart_runs_from_a_wheel_with_only_loopback_and_tries_no_other_addr
         "sh",
     )
     traced = need_program("strace"), "-f", "--seccomp-bpf", "-e", "trace=connect,sendto,bind", "-o", tmp_path / "calls"
-    command = tmp_path / "env/bin/llm-bench", "--config-name", "quickstart", "output_dir=out", "scenario.profile=true"
+    short = "repeat=0", "scenario.duration_s=0", "scenario.profile=true"
+    command = tmp_path / "env/bin/llm-bench", "--config-name", "quickstart", "output_dir=out", *short
     done = subprocess.run(
         [*alone, *traced, *command],
         cwd=tmp_path,
@@ -87,13 +88,17 @@ def test_quickstart_runs_from_a_wheel_with_only_loopback_and_tries_no_other_addr
     assert done.returncode == 0, done.stderr
     addresses = set(re.findall(r'(?:inet_addr\(|AF_INET6, )"([^"]+)"', (tmp_path / "calls").read_text()))
     assert addresses <= {"127.0.0.1", "::1"}
-    assert done.stdout.splitlines()[0].split() == ["offline", "online"] and len(done.stderr.splitlines()) == 4
+    answer, _, heading = done.stdout.splitlines()[:3]
+    assert answer.startswith("Whether online is faster or slower than offline is not known yet")
+    assert heading.split() == ["offline", "online"] and len(done.stderr.splitlines()) == 3
     results = llm_bench.read(tmp_path / "out")
     assert rows(results.summary, "output_tokens", batch_size=4)[["mode", "value"]].values.tolist() == [
-        ["offline", 192],
-        ["online", 192],
+        ["offline", 3 * 4 * 3],
+        ["online", 3 * 4 * 3],
     ]
-    assert not {"settings_differ", "wrong_length", "unplanned_cache_hits"} & set(results.checks["check"])
+    assert not {"settings_differ", "wrong_length", "unplanned_cache_hits", "not_interleaved", "shared_device"} & set(
+        results.checks["check"]
+    )
     assert raw(results, "trials.csv")["kind"].iloc[-1] == "profile" and "profile" not in set(results.metrics["kind"])
     assert len({path.parent for path in tmp_path.glob("out/runs/*/profile/*.json*")}) == 2
 

@@ -121,19 +121,19 @@ MEMORY_FREED = _live.add("memory_freed", "bytes", HIGHER, "The device memory tha
 CYCLE_TIME = _live.add("cycle_time", "s", LOWER,
     "One cycle of training and generating, or of sleeping and waking. `phase` splits it up.", show_phases=True)
 
-_energy = Topic("Energy")
-GPU_ENERGY = _energy.add("gpu_energy", "J", LOWER, "The energy that the engine's GPUs used during a trial.")
-CPU_ENERGY = _energy.add("cpu_energy", "J", LOWER, "The energy that all of the machine's CPUs used during a trial.")
-RAM_ENERGY = _energy.add("ram_energy", "J", LOWER, "An estimate of the same for all of the machine's memory.")
-TOTAL_ENERGY = _energy.add("total_energy", "J", LOWER, "The sum of those of the three that have a meter.")
-GPU_POWER = _energy.add("gpu_power", "W", LOWER, "`gpu_energy` divided by the time that it covers.")
-CPU_POWER = _energy.add("cpu_power", "W", LOWER, "`cpu_energy` divided by the time that it covers.")
-ENERGY_PER_TOKEN = _energy.add("energy_per_token", "J/token", LOWER,
+ENERGY = Topic("Energy")
+GPU_ENERGY = ENERGY.add("gpu_energy", "J", LOWER, "The energy that the engine's GPUs used during a trial.")
+CPU_ENERGY = ENERGY.add("cpu_energy", "J", LOWER, "The energy that all of the machine's CPUs used during a trial.")
+RAM_ENERGY = ENERGY.add("ram_energy", "J", LOWER, "An estimate of the same for all of the machine's memory.")
+TOTAL_ENERGY = ENERGY.add("total_energy", "J", LOWER, "The sum of those of the three that have a meter.")
+GPU_POWER = ENERGY.add("gpu_power", "W", LOWER, "`gpu_energy` divided by the time that it covers.")
+CPU_POWER = ENERGY.add("cpu_power", "W", LOWER, "`cpu_energy` divided by the time that it covers.")
+ENERGY_PER_TOKEN = ENERGY.add("energy_per_token", "J/token", LOWER,
     "The energy that sensors measured, divided by the output tokens. With no sensor, `total_energy` is used.")
-TOKENS_PER_JOULE = _energy.add("tokens_per_joule", "tokens/J", HIGHER, "The inverse of `energy_per_token`.")
-CO2_PER_MILLION_TOKENS = _energy.add("co2_per_million_tokens", "g", LOWER,
+TOKENS_PER_JOULE = ENERGY.add("tokens_per_joule", "tokens/J", HIGHER, "The inverse of `energy_per_token`.")
+CO2_PER_MILLION_TOKENS = ENERGY.add("co2_per_million_tokens", "g", LOWER,
     "The CO2e of the `total_energy` for a million output tokens. It needs `meters.country` or `meters.grid_intensity`.")
-COST_PER_MILLION_TOKENS = _energy.add("cost_per_million_tokens", "currency", LOWER,
+COST_PER_MILLION_TOKENS = ENERGY.add("cost_per_million_tokens", "currency", LOWER,
     "The price of the `total_energy` for a million output tokens. It needs `meters.price_per_kwh`.")
 
 _memory = Topic("Memory and the engine's state")
@@ -152,7 +152,7 @@ REQUESTS_WAITING = _memory.add("requests_waiting", "count", LOWER, "The requests
 PREEMPTIONS = _memory.add("preemptions", "count", LOWER, "How often the engine preempted a request.", SUM)
 # fmt: on
 
-TOPICS = (_latency, _totals, _batch, _capacity, _start, _live, _energy, _memory)
+TOPICS = (_latency, _totals, _batch, _capacity, _start, _live, ENERGY, _memory)
 BY_NAME = {metric.name: metric for topic in TOPICS for metric in topic.metrics}
 
 

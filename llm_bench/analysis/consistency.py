@@ -47,8 +47,7 @@ def _differences(run_id: str, record: RunRecord, first: RunRecord) -> Iterator[C
 def _devices(record: RunRecord) -> set[Hashable]:
     """What a launch's engine ran on: servers, GPUs, or cores."""
     if not record.local:
-        urls = record.keys.backend.base_url
-        return {str(url) for url in (urls if isinstance(urls, list) else [urls]) if url}
+        return set(record.servers)
     if record.engine_gpus:
         return set(record.engine_gpus)
     return {(record.hardware.host, core) for core in record.hardware.cores}
@@ -62,6 +61,7 @@ def _shared_devices(records: Mapping[str, RunRecord]) -> Iterator[CheckRow]:
         for started, second, _ in itertools.islice(spans, place + 1, None):
             if started >= first_ended:
                 break
-            if _devices(records[first]) & _devices(records[second]):
+            took_turns = records[first].interleaving and records[first].interleaving == records[second].interleaving
+            if not took_turns and _devices(records[first]) & _devices(records[second]):
                 yield CheckRow(first, None, "shared_device", "error", f"it shared its device with the run {second}")
                 yield CheckRow(second, None, "shared_device", "error", f"it shared its device with the run {first}")

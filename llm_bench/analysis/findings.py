@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from llm_bench.analysis import side_effects
 from llm_bench.analysis.metrics import prefill_end
 from llm_bench.analysis.tpot import time_per_output_token
-from llm_bench.records import Finding, Load, Severity, TrialKind
+from llm_bench.records import Finding, Load, Point, Severity, TrialKind
 from llm_bench.store.run_record import RunRecord
 from llm_bench.store.stored import Array, Run, Series, Trial
 
@@ -33,13 +34,19 @@ class CheckRow(NamedTuple):
 
 
 def of_run(run: Run) -> Iterator[CheckRow]:
-    for finding in run.findings:
+    for finding in (*run.findings, *side_effects.findings(run)):
         yield CheckRow(run.id, None, *finding)
     measured = [trial for trial in run.trials if trial.kind == TrialKind.MEASURE]
     for trial in measured:
         if len(trial.without_canaries.requests):
             for finding in _of_trial(trial.without_canaries, run.record):
                 yield CheckRow(run.id, trial.number, *finding)
+    served = Counter[Point]()
+    for trial in filter(side_effects.is_round_of_a_loop, measured):
+        served[trial.point] += len(trial.served.requests)
+    for count in served.values():
+        for finding in _few_requests(count):
+            yield CheckRow(run.id, None, *finding)
     if measured:
         for (meter, device), series in run.series.items():
             if run.uses(meter, device):
@@ -59,10 +66,14 @@ def _of_trial(trial: Trial, record: RunRecord) -> Iterator[Finding]:
         yield from _batch_split(trial)
     served = len(trial.served.requests)
     if trial.load in (Load.OPEN, Load.CLOSED) and served:
-        if served < P99_REQUESTS and not trial.stopped:
-            detail = f"p99 rests on {served} requests, and needs {P99_REQUESTS} or more"
-            yield Finding("few_requests", "warning", detail)
+        if not trial.stopped and trial.round is None:  # the rounds of a point are counted together
+            yield from _few_requests(served)
         yield from _client_limits(trial, record)
+
+
+def _few_requests(served: int) -> Iterator[Finding]:
+    if 0 < served < P99_REQUESTS:
+        yield Finding("few_requests", "warning", f"p99 rests on {served} requests, and needs {P99_REQUESTS} or more")
 
 
 def _failures(trial: Trial) -> Iterator[Finding]:

@@ -4,20 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import pandas as pd
 
-from llm_bench.analysis import selection
+from llm_bench.analysis import catalog, selection, side_effects
 from llm_bench.analysis.matching import Case, Pair
+from llm_bench.analysis.pairing import FigureKey, LaunchValue
 from llm_bench.analysis.tidy import whole_only
 from llm_bench.records import Better, Point, Selector
 
-
-class FigureKey(NamedTuple):
-    point: Point
-    metric: str
-    stat: str
+_MORE_FAILURES = 0.01  # of all requests
 
 
 @dataclass(frozen=True)
@@ -26,14 +22,15 @@ class GatedFigure:
     unit: str
     better: Better
     method: str
-    base: pd.Series  # the known values, in the order of their index, which is `repeat`
-    candidate: pd.Series
+    base: list[LaunchValue]  # those that are known
+    candidate: list[LaunchValue]
     obstacle: str  # why it cannot pass, or nothing
 
 
 def gated_figures(pair: Pair, asked: Sequence[Selector]) -> Iterator[GatedFigure]:
     """Those that the user asked for, or else those that the scenario gates."""
     cases = [case for case in (pair.base, pair.candidate) if case]
+    records = [record for case in cases for record in case.records.values()]
     selectors = asked or list(dict.fromkeys(selector for case in cases for selector in selection.gated(case.record)))
     base, candidate = _launches(pair.base, selectors), _launches(pair.candidate, selectors)
     for key in base | candidate:
@@ -42,14 +39,15 @@ def gated_figures(pair: Pair, asked: Sequence[Selector]) -> Iterator[GatedFigure
         if len(sides) == 2 and not asked and launches["value"].isna().all():
             continue  # such as decode, for replies of one token
         unit = launches["unit"].iloc[0]
+        obstacle = _obstacle(launches) if len(sides) == 2 else "only one side has this figure"
         yield GatedFigure(
             key=key,
             unit=unit,
             better=selection.metric_named(cases[-1].record, key.metric, unit).better,
             method=sides[-1]["method"].iloc[0],
-            base=_known_values(base.get(key)),
-            candidate=_known_values(candidate.get(key)),
-            obstacle=_obstacle(launches) if len(sides) == 2 else "only one side has this figure",
+            base=_known_values(pair.base, base.get(key)),
+            candidate=_known_values(pair.candidate, candidate.get(key)),
+            obstacle=obstacle or side_effects.why_not_compared(key.metric, records) or _more_failures(pair, key.point),
         )
 
 
@@ -66,7 +64,7 @@ def _launches(case: Case | None, selectors: Sequence[Selector]) -> dict[FigureKe
         for text, launches in rows[rows["stat"] == stat].groupby("point", sort=False):
             point = Point.from_json(text)
             if not point.is_probe:
-                found[FigureKey(point, metric, stat)] = launches.sort_values("repeat")
+                found[FigureKey(point, metric, stat)] = launches
     return found
 
 
@@ -75,8 +73,28 @@ def _main_stat(stats: set[str]) -> str:
     return next((stat for stat in ("p50", "value", "max", "mean") if stat in stats), "value")
 
 
-def _known_values(launches: pd.DataFrame | None) -> pd.Series:
-    return pd.Series() if launches is None else launches.set_index("repeat")["value"].dropna()
+def _known_values(case: Case | None, launches: pd.DataFrame | None) -> list[LaunchValue]:
+    if case is None or launches is None:
+        return []
+    return case.results.launch_values(launches.dropna(subset="value").itertuples())
+
+
+def _failed_share(case: Case | None, point: Point) -> float:
+    if case is None:
+        return 0.0
+    table = case.results.launches
+    counts = table[table["metric"].isin([catalog.REQUESTS_OK.name, catalog.REQUESTS_FAILED.name])]
+    counts = whole_only(counts[counts["run_id"].isin(case.records) & (counts["point"] == point.json)])
+    failed = counts["value"][counts["metric"] == catalog.REQUESTS_FAILED.name].sum()
+    return float(failed / counts["value"].sum()) if failed else 0.0
+
+
+def _more_failures(pair: Pair, point: Point) -> str:
+    """The figures describe only the requests that succeeded, so losing requests must not be a way to pass."""
+    base, candidate = _failed_share(pair.base, point), _failed_share(pair.candidate, point)
+    if candidate > base + _MORE_FAILURES:
+        return f"{candidate:.0%} of the candidate's requests failed, and {base:.0%} of the base's"
+    return ""
 
 
 def _obstacle(launches: pd.DataFrame) -> str:

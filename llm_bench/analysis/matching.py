@@ -89,6 +89,12 @@ def within(results: Results, key: str, baseline: str | None) -> Iterator[Pair]:
                 yield _pair(group.get(base_value), group.get(value), swept=True)
 
 
+def against_first(results: Results, most_cases: int) -> list[Pair]:
+    """Each later case of an experiment against its first."""
+    first_cases = cases(results)[:most_cases]
+    return [_pair(first_cases[0], case, swept=True) for case in first_cases[1:]]
+
+
 def _base_value(key: str, values: Sequence[str], baseline: str | None) -> str:
     """A user may write `true` for True, and `5` for 5.0."""
     if baseline is None:

@@ -95,6 +95,9 @@ def _steady_throughput(trial: Trial) -> Figure:
     ok = served.requests
     figure = Figure(catalog.STEADY_OUTPUT_THROUGHPUT, method=served.token_method)
     figure.note = "the load was not held for the length of one request. Send more requests."
+    if trial.round is not None and trial.load == Load.OPEN:
+        figure.note = "the rounds of an open loop are too short to have a steady part"
+        return figure
     if not len(ok) or np.isnan(ok.sent_s).any():
         return figure
     start, end = ok.end_s.min(), np.nanmax(trial.requests.sent_s)

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
-from llm_bench.analysis import catalog, commands, energy, gauges, memory, metrics
+from llm_bench.analysis import catalog, commands, energy, gauges, memory, metrics, side_effects
 from llm_bench.analysis.figures import Breakdown, Figure, pool
 from llm_bench.records import Load, Point, Pooling, TrialKind
 from llm_bench.store.stored import Run, Trial
@@ -47,7 +47,10 @@ def _of_trial(run: Run, trial: Trial) -> list[Figure]:
             figures = iter(())
         case _:  # such as a warm-up, or an invalid trial
             return []
-    return [*_of_facts(trial), *figures]
+    found = [*_of_facts(trial), *figures]
+    if run.record.interleaving:
+        side_effects.add_notes(trial, found)
+    return found
 
 
 def _of_facts(trial: Trial) -> Iterator[Figure]:

@@ -27,6 +27,16 @@ def gated(record: RunRecord) -> list[Selector]:
     return [Selector.parse(text) for text in _declared(record).gated or _packaged(record).gated_metrics]
 
 
+def main(record: RunRecord) -> Selector:
+    """The figure by which one case is called faster or slower than another."""
+    named = "" if _declared(record).gated else _packaged(record).main_metric
+    return Selector.parse(named) if named else gated(record)[0]
+
+
+def measures_in_rounds(record: RunRecord) -> bool:
+    return bool(_packaged(record).measures_in_rounds)
+
+
 def headline(record: RunRecord) -> set[Selector]:
     """Each with its `stat` filled in."""
     texts = _declared(record).headline or _packaged(record).headline_metrics or _of_any_scenario()

@@ -6,14 +6,23 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import stdtrit
 
-# For a whole gate. Half of the 1% that is promised, since real noise is not quite log-normal.
-FALSE_ALARMS = 0.005
 _MOST_LAUNCHES = 1000
+
+
+class Level(NamedTuple):
+    """How strict one look at the results is."""
+
+    tail: float  # the chance that the true ratio lies beyond one given end of the interval
+    false_alarms: float  # the chance of a regression in any figure when nothing changed
+
+
+# Half of the 1% of false alarms that is promised, since real noise is not quite log-normal.
+ONE_LOOK = Level(tail=0.025, false_alarms=0.005)
 
 
 class Verdict(StrEnum):
@@ -26,7 +35,9 @@ class Verdict(StrEnum):
 
 def half_width(error: Any, freedom: Any, tail: float = 0.025) -> Any:
     """Of Student's interval, for one standard error or an array of them."""
-    return stdtrit(freedom, 1 - tail) * error
+    if not tail:
+        return math.inf
+    return -stdtrit(freedom, tail) * error
 
 
 @dataclass(frozen=True)
@@ -47,6 +58,19 @@ class Ratio:
         low, high = np.exp(np.clip([self.log - reach, self.log + reach], -700, 700))  # beyond that, exp overflows
         return float(low), float(high)
 
+    def with_launches(self, launches: int) -> Ratio:
+        """What so many launches would give, if the ratio and the noise stay as seen."""
+        error = self.error * math.sqrt(self.launches / launches)
+        return Ratio(self.log, error, self.freedom * (launches - 1) / (self.launches - 1), launches)
+
+
+def paired_ratio(logs: Sequence[float] | np.ndarray) -> Ratio:
+    """From the logarithm of each launch's own ratio."""
+    launches = len(logs)
+    if launches < 2:
+        return Ratio(float(logs[0]), math.nan, math.nan, launches)
+    return Ratio(float(np.mean(logs)), float(np.std(logs, ddof=1)) / math.sqrt(launches), launches - 1, launches)
+
 
 def ratio(base: Sequence[float], candidate: Sequence[float], paired: bool) -> Ratio:
     """A paired t interval, or Welch's, on the logarithms."""
@@ -56,8 +80,7 @@ def ratio(base: Sequence[float], candidate: Sequence[float], paired: bool) -> Ra
     if launches < 2:
         return Ratio(log, math.nan, math.nan, launches)
     if paired:
-        error = float((candidate_logs - base_logs).std(ddof=1)) / math.sqrt(launches)
-        return Ratio(log, error, launches - 1, launches)
+        return paired_ratio(candidate_logs - base_logs)
     base_variance = float(base_logs.var(ddof=1)) / len(base)  # of its mean
     candidate_variance = float(candidate_logs.var(ddof=1)) / len(candidate)
     variance = base_variance + candidate_variance
@@ -67,29 +90,53 @@ def ratio(base: Sequence[float], candidate: Sequence[float], paired: bool) -> Ra
     return Ratio(log, math.sqrt(variance), freedom, launches)
 
 
-def verdict(found: Ratio, higher_is_better: bool, tolerance: float, tests: int) -> Verdict:
-    """A pass if the 95% interval is within the tolerance, and a regression if it is beyond it.
+@dataclass(frozen=True)
+class Rule:
+    """How one of a comparison's `tests` figures is judged."""
 
-    A regression must also differ from no change over all `tests` (Bonferroni), which bounds false alarms.
-    A pass needs no such allowance, since the gate passes only if every test does.
-    """
-    worse = -found.log if higher_is_better else found.log
-    limit = -math.log1p(-tolerance) if higher_is_better else math.log1p(tolerance)
-    reach = half_width(found.error, found.freedom)
-    if worse + reach <= limit:
-        return Verdict.PASS
-    if worse - reach > limit and worse > half_width(found.error, found.freedom, FALSE_ALARMS / tests):
-        return Verdict.REGRESSION
-    return Verdict.INCONCLUSIVE
+    higher_is_better: bool
+    tolerance: float
+    tests: int
+    level: Level = ONE_LOOK
+
+    def _loss(self, found: Ratio) -> float:
+        return -found.log if self.higher_is_better else found.log
+
+    @property
+    def _limit(self) -> float:
+        return -math.log1p(-self.tolerance) if self.higher_is_better else math.log1p(self.tolerance)
+
+    def is_beyond_tolerance(self, found: Ratio) -> bool:
+        return self._loss(found) > self._limit
+
+    def verdict(self, found: Ratio) -> Verdict:
+        """A pass if the interval is within the tolerance, and a regression if it is beyond it.
+
+        A regression must also differ from no change over all `tests` (Bonferroni), which bounds false alarms.
+        A pass needs no such allowance, since the gate passes only if every test does.
+        """
+        loss, reach = self._loss(found), half_width(found.error, found.freedom, self.level.tail)
+        if loss + reach <= self._limit:
+            return Verdict.PASS
+        is_real = loss > half_width(found.error, found.freedom, self.level.false_alarms / self.tests)
+        return Verdict.REGRESSION if is_real and loss - reach > self._limit else Verdict.INCONCLUSIVE
+
+    def more_launches(self, found: Ratio) -> int | None:
+        """About how many more per side would settle it. None if it would take over a thousand."""
+        if found.launches < 2:
+            return 4  # nothing is known of the noise yet
+        if not self.level.tail:
+            return None
+        for total in range(found.launches + 1, _MOST_LAUNCHES):
+            if self.verdict(found.with_launches(total)) != Verdict.INCONCLUSIVE:
+                return total - found.launches
+        return None
 
 
-def more_launches(found: Ratio, higher_is_better: bool, tolerance: float, tests: int) -> int | None:
-    """About how many more per side would settle it, if the ratio and the noise stay as seen. None if over 1,000."""
-    if found.launches < 2:
-        return 4  # nothing is known of the noise yet
-    for total in range(found.launches + 1, _MOST_LAUNCHES):
-        error = found.error * math.sqrt(found.launches / total)
-        freedom = found.freedom * (total - 1) / (found.launches - 1)
-        if verdict(Ratio(found.log, error, freedom, total), higher_is_better, tolerance, tests) != Verdict.INCONCLUSIVE:
-            return total - found.launches
-    return None
+def launches_to_narrow(found: Ratio, reach: float, tests: int) -> int:
+    """About how many more per side would bring the half-width down to `reach`, for each of so many `tests`."""
+    for total in range(found.launches, _MOST_LAUNCHES):
+        later = found.with_launches(total)
+        if half_width(later.error, later.freedom, ONE_LOOK.tail / tests) <= reach:
+            break
+    return total - found.launches

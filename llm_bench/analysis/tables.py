@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,15 +13,19 @@ import pandas as pd
 from llm_bench.analysis import consistency, findings
 from llm_bench.analysis.figures import Figure
 from llm_bench.analysis.findings import CheckRow
+from llm_bench.analysis.pairing import FigureKey, LaunchValue, Rounds, rounds_of
 from llm_bench.analysis.pooling import figures_of
 from llm_bench.analysis.runs import CASE_COLUMNS, case_cells, runs_table, swept_columns
 from llm_bench.analysis.sketch import MOST_SKETCHES, Sketch, sketch
+from llm_bench.analysis.stats import ONE_LOOK, Level
 from llm_bench.analysis.summary import summarise
 from llm_bench.analysis.tidy import TidyTable, blank_as_missing
 from llm_bench.records import Point, Severity
 from llm_bench.store.csv_file import write_csv
 from llm_bench.store.experiment import StoredExperiment
+from llm_bench.store.manifest import GateRecord
 from llm_bench.store.run_record import RunRecord, RunStatus
+from llm_bench.store.stored import Trial
 
 
 @dataclass
@@ -40,10 +44,30 @@ class Results:
     infos: dict[str, dict[str, Any]] = field(repr=False)
     sketches: list[Sketch] = field(repr=False)
     records: dict[str, RunRecord] = field(default_factory=dict, repr=False)
+    rounds: dict[str, Rounds] = field(default_factory=dict, repr=False)  # of each launch that took turns
+    gate: GateRecord | None = field(default=None, repr=False)  # if `gate` ran the experiment
 
     @property
     def ok(self) -> bool:
         return all(RunStatus(status).is_complete for status in self.runs["status"])
+
+    @property
+    def host_was_busy(self) -> bool:
+        return bool((self.checks["check"] == "busy_host").any())
+
+    @property
+    def level(self) -> Level:
+        """How strict a comparison between its cases must be."""
+        return Level(self.gate.tail, self.gate.false_alarms) if self.gate else ONE_LOOK
+
+    def launch_values(self, rows: Iterable[Any]) -> list[LaunchValue]:
+        """For rows of `launches` that hold one figure of one case, in the order of their repeats."""
+        values = []
+        for row in rows:
+            key = FigureKey(Point.from_json(row.point), row.metric, row.stat)
+            rounds = {} if row.phase else self.rounds.get(row.run_id, {}).get(key, {})
+            values.append(LaunchValue(row.repeat, row.value, self.records[row.run_id].interleaving, rounds))
+        return sorted(values, key=lambda launch: launch.repeat)
 
     def write(self) -> None:
         for name in ("summary", "metrics", "runs", "checks"):
@@ -58,15 +82,16 @@ def read(output_dir: str | Path) -> Results:
     per_launch = TidyTable(["run_id", "repeat", "variant_id", "point", *CASE_COLUMNS, *swept])
     checks: list[CheckRow] = []
     sketches: dict[str, Sketch] = {}  # of the first launch of each case
+    rounds: dict[str, Rounds] = {}
     for run in experiment.read_runs():
         record, figures = run.record, figures_of(run)
         labels = {"run_id": run.id, "repeat": record.keys.repeat, **case_cells(record, swept)}
         for trial, of_trial in figures.by_trial:
-            per_trial.add(
-                {**labels, "trial": trial.number, "kind": str(trial.kind), **trial.point}, of_trial, record.simulated
-            )
+            per_trial.add(labels | _trial_labels(trial), of_trial, record.simulated)
         for point_labels, of_point in _labelled(figures.by_point, record):
             per_launch.add(labels | point_labels, of_point, record.simulated)
+        if record.interleaving:
+            rounds[run.id] = rounds_of(figures.by_trial)
         checks += findings.of_run(run)
         wanted = record.variant_id not in sketches and len(sketches) < MOST_SKETCHES
         if wanted and (drawn := sketch(run, figures.by_point)):
@@ -83,7 +108,16 @@ def read(output_dir: str | Path) -> Results:
         infos={run_id: record.as_dict() for run_id, record in experiment.records.items()},
         sketches=list(sketches.values()),
         records=experiment.records,
+        rounds=rounds,
+        gate=experiment.gate,
     )
+
+
+def _trial_labels(trial: Trial) -> dict[str, Any]:
+    labels: dict[str, Any] = {"trial": trial.number, "kind": str(trial.kind)}
+    if trial.round is not None:
+        labels["round"] = trial.round
+    return labels | dict(trial.point)
 
 
 def _labelled(

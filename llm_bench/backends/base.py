@@ -12,7 +12,7 @@ from llm_bench.errors import RunError, describe
 from llm_bench.host.download import fetch
 from llm_bench.host.model import Model
 from llm_bench.moved import OldName
-from llm_bench.records import Cause, Command, Finding, Reading, Reply, Request, now
+from llm_bench.records import Cause, Command, Finding, Footprint, Reading, Reply, Request, now
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SAMPLING_OPTIONS = frozenset({"n", "logprobs", "prompt_logprobs"})  # those that not every engine serves
@@ -34,12 +34,13 @@ class JobError(RunError):
 
 @dataclass(frozen=True)
 class Needs:
-    """What a scenario wants switched on before the engine starts."""
+    """What a launch wants switched on before the engine starts."""
 
     adapters: int = 0
     adapter_rank: int = 0
     sleep: bool = False
     profile_dir: str | None = None
+    interleaved: bool = False  # other engines are loaded beside this one
 
 
 class Backend(ABC):
@@ -86,6 +87,10 @@ class Backend(ABC):
     def caveats(self) -> Sequence[Finding]:
         """What the user should know about this engine before it starts, such as an untested version."""
         return ()
+
+    def estimate_footprint(self) -> Footprint:
+        """The memory that `start` will take. It is asked for only if the engine is to take turns with others."""
+        return Footprint() if self.local else Footprint(host_bytes=0, gpu_bytes=0)
 
     def prepare(self, request: Request) -> Request:
         """Do before the timed window what can be done then, such as encoding a body."""

@@ -20,9 +20,12 @@ workload:
   input_len: 16
   output_len: 256
 
+interleave: true
+
 hydra:
   mode: MULTIRUN
   sweeper:
     params:
       backend.serving_mode: offline,online,server
       backend.core: process,inline
+      repeat: range(4)

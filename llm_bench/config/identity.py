@@ -110,6 +110,8 @@ def _watching(flat: Mapping[str, Any], swept: Sequence[str]) -> dict[str, Any]:
     keys = {key: flat[key] for key in swept if key in flat and (key in _WATCHING or key.startswith("limits."))}
     if flat.get("scenario.profile"):
         keys["profile"] = True
+    if flat.get("interleave"):  # short rounds give other figures than one long trial, so the two are never pooled
+        keys["interleave"] = True
     return keys
 
 

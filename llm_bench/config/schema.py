@@ -32,6 +32,8 @@ class Root:
     meters: Meters = field(default_factory=Meters)
     limits: Limits = field(default_factory=Limits)
     repeat: Whole = 0
+    interleave: bool = False
+    resume: bool = True
     output_dir: Text | None = None
 
 

@@ -19,12 +19,15 @@ from llm_bench.config.secrets import Redactor, is_secret
 from llm_bench.errors import UsageError, describe
 from llm_bench.experiment.folder import set_aside
 from llm_bench.experiment.progress import ProgressDisplay
+from llm_bench.experiment.scheduler import not_interleaved
 from llm_bench.experiment.sweep import Sweep
 from llm_bench.launch.parent import Launch
 from llm_bench.launch.recorder import Recorder
 from llm_bench.launch.spec import LaunchSpec
 from llm_bench.store.layout import run_folder
 from llm_bench.store.manifest import read_manifest
+
+_ON_CLUSTER = not_interleaved("a cluster's launcher runs each launch as a job of its own")
 
 
 @dataclass(frozen=True)
@@ -42,13 +45,14 @@ class _WorkerTask:
             os.chdir(self.import_paths[0])
         spec = LaunchSpec.of(resolved_keys(config), self.swept, self.import_paths)
         home = run_folder(self.folder, spec.run_id)
+        findings = [_ON_CLUSTER] if spec.interleave else []
         manifest = read_manifest(self.folder)
         if manifest and manifest.id == self.experiment_id:
             set_aside(self.folder, spec.run_id)  # a requeued job finds its own earlier attempt
-            Launch(spec, home).run()
+            Launch(spec, home, findings=findings).run()
             return b""
         with tempfile.TemporaryDirectory() as scratch:
-            Launch(spec, run_folder(Path(scratch), spec.run_id), final_folder=home).run()
+            Launch(spec, run_folder(Path(scratch), spec.run_id), final_folder=home, findings=findings).run()
             return Path(shutil.make_archive(f"{scratch}/run", "zip", scratch, "runs")).read_bytes()
 
 
@@ -85,6 +89,8 @@ def _launch_all(sweep: Sweep, launches: Sequence[LaunchSpec], folder: Path) -> d
 
 def run_on_cluster(sweep: Sweep, launches: Sequence[LaunchSpec], folder: Path, progress: ProgressDisplay) -> None:
     _refuse_written_secrets(sweep)
+    if launches[0].interleave:
+        progress.say(f"warning: {_ON_CLUSTER.detail}")
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     for launch in launches:
         set_aside(folder, launch.run_id)

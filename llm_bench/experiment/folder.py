@@ -14,10 +14,11 @@ from llm_bench.errors import UsageError
 from llm_bench.launch.spawn import versions_in
 from llm_bench.launch.spec import LaunchSpec
 from llm_bench.store.layout import MANIFEST, run_folder, stored_run_ids
-from llm_bench.store.manifest import Manifest, read_manifest
+from llm_bench.store.manifest import GateRecord, Manifest, read_manifest
 from llm_bench.store.run_record import Damaged, RunRecord, read_record
 
 _OUR_NAMES = ("runs", "summary.csv", "metrics.csv", "runs.csv", "checks.csv", "report.html")
+_DERIVED_FILES = (*_OUR_NAMES[1:], "comparison.csv", "comparison.md", "comparison.xml")
 _ENGINE_PACKAGES = ("vllm", "torch", "transformers")
 
 
@@ -34,17 +35,34 @@ def choose(name: str, launches: Sequence[LaunchSpec]) -> Path:
     return next(each for each in numbered if not all(is_complete(each, launch) for launch in launches))
 
 
+def choose_new(name: str, launches: Sequence[LaunchSpec]) -> Path:
+    """By default a folder that does not exist yet."""
+    if chosen := launches[0].output_dir:
+        return Path(chosen).expanduser()
+    numbered = (Path("results") / f"{name}-{number}" for number in itertools.count(1))
+    return next(folder for folder in numbered if not folder.exists())
+
+
+def plan_only(folder: Path, launches: Sequence[LaunchSpec], gate: GateRecord | None = None) -> None:
+    """Make these the planned launches of a claimed folder. A gate does not know beforehand how many it will need."""
+    manifest = read_manifest(folder)
+    assert manifest, "the folder has been claimed"
+    Manifest(id=manifest.id, runs=[launch.run_id for launch in launches], gate=gate).write(folder)
+
+
 @contextlib.contextmanager
 def claim(folder: Path, launches: Sequence[LaunchSpec]) -> Iterator[list[LaunchSpec]]:
-    """Lock the folder, and give the launches that are not complete in it."""
+    """Lock the folder, and give the launches that are left to run."""
     with contextlib.ExitStack() as stack:
         try:
             folder.mkdir(parents=True, exist_ok=True)
             _refuse_foreign_files(folder)
             # The system lets go of the lock when the command dies, so none is ever stale.
             fcntl.flock(stack.enter_context((folder / ".lock").open("a")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if not launches[0].resume:
+                _start_afresh(folder)
             _adopt(folder, launches)
-            left = [launch for launch in launches if not is_complete(folder, launch)]
+            left = _left_to_run(folder, launches)
         except BlockingIOError:
             raise UsageError(
                 f"another llm-bench command is writing to {folder}. Wait, or set another output_dir."
@@ -60,6 +78,31 @@ def _refuse_foreign_files(folder: Path) -> None:
     for name in _OUR_NAMES:
         if (folder / name).exists():
             raise UsageError(f"output_dir {folder} already holds {name}, of no known experiment. Choose another.")
+
+
+def _start_afresh(folder: Path) -> None:
+    if read_manifest(folder) is None and not stored_run_ids(folder):  # it also refuses the folder of a newer version
+        return
+    for run_id in stored_run_ids(folder):
+        set_aside(folder, run_id)
+    for name in _DERIVED_FILES:  # an old verdict must not pass for this command's, however early it ends
+        (folder / name).unlink(missing_ok=True)
+
+
+def _left_to_run(folder: Path, launches: Sequence[LaunchSpec]) -> list[LaunchSpec]:
+    """Launches that took turns are compared round by round, so if one of a repeat must run, all of them do."""
+    incomplete = {launch.run_id for launch in launches if not is_complete(folder, launch)}
+    unfinished_repeats = {launch.repeat for launch in launches if launch.run_id in incomplete}
+
+    def took_turns(launch: LaunchSpec) -> bool:
+        record = _readable_record(folder, launch.run_id)
+        return bool(record and record.interleaving)
+
+    return [
+        launch
+        for launch in launches
+        if launch.run_id in incomplete or (launch.repeat in unfinished_repeats and took_turns(launch))
+    ]
 
 
 def _readable_record(folder: Path, run_id: str) -> RunRecord | None:
@@ -121,7 +164,7 @@ def is_complete(folder: Path, launch: LaunchSpec) -> bool:
 
 
 def set_aside(folder: Path, run_id: str) -> None:
-    """Move an unfinished attempt out of the tables' sight, and keep it."""
+    """Move an earlier attempt out of the tables' sight, and keep it."""
     attempt = run_folder(folder, run_id)
     if attempt.exists():
         (folder / "attempts").mkdir(exist_ok=True)

@@ -64,4 +64,7 @@ def _expand(name: str, composer: Composer, multirun: bool) -> Sweep:
     has_time = "${now:" in str(composer.written_keys().get("output_dir"))
     if len({launch.output_dir for launch in launches.values()}) > 1 and not has_time:
         raise UsageError("output_dir must be the same for every launch: a sweep is one experiment")
+    for key in ("interleave", "resume"):
+        if len({launch.config[key] for launch in launches.values()}) > 1:
+            raise UsageError(f"{key} cannot be swept: it says how the whole experiment runs")
     return Sweep(name, list(launches.values()), lines, composer)

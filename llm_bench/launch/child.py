@@ -23,8 +23,8 @@ from llm_bench.errors import Unsupported, UsageError, describe
 from llm_bench.host import machine
 from llm_bench.launch.declarations import declared_metrics
 from llm_bench.launch.link import PipeLink
-from llm_bench.launch.messages import BackendMade, Ended, MetersOpen, Warn
-from llm_bench.records import SYSTEM_CLOCK, Clock
+from llm_bench.launch.messages import BackendMade, Ended, MayLoad, MetersOpen, ReadyToLoad, Warn
+from llm_bench.records import SYSTEM_CLOCK, Clock, Footprint
 from llm_bench.store.run_record import RunStatus
 from llm_bench.store.writer import RunFiles
 
@@ -75,6 +75,9 @@ def _measure(link: PipeLink, backend: Backend, clock: Clock) -> int:
         )
     )
     meters = link.receive(MetersOpen)
+    if order.take_turns and not getattr(scenario, "measures_in_rounds", False):
+        obstacle = f"the {config['scenario']['name']} scenario cannot be cut into rounds"
+        link.ask(ReadyToLoad(Footprint(obstacle=obstacle)), MayLoad)  # the parent ends the launch instead of answering
     context = Context(config["repeat"], no_weights, meters.energy_window_s, meters.idle_s)
     files = RunFiles(Path(order.folder), order.origin, scrub=Redactor(config).text)
     bench = Bench(backend, workload, files, link, context, clock)

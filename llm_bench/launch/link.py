@@ -6,7 +6,7 @@ from typing import IO, TypeVar
 
 from llm_bench.errors import RunError
 from llm_bench.launch import messages
-from llm_bench.launch.messages import FromChild, FromParent, Proceed, Waiting
+from llm_bench.launch.messages import FromChild, FromParent, Question
 
 M = TypeVar("M", bound=FromParent)
 
@@ -14,16 +14,19 @@ M = TypeVar("M", bound=FromParent)
 class Link:
     """A link to nobody, for a bench that stands alone."""
 
+    takes_turns = False
+
     def send(self, message: FromChild) -> None: ...
 
-    def wait_for_turn(self, trial: Waiting) -> None:
-        """Return when the trial may run."""
+    def ask(self, question: Question, answer: type[M]) -> M:
+        raise NotImplementedError("only a launch that takes turns has questions")
 
 
 class PipeLink(Link):
     def __init__(self, from_parent: IO[bytes], to_parent: IO[bytes]) -> None:
         self._from_parent, self._to_parent = from_parent, to_parent
         self.order = self.receive(messages.Order)
+        self.takes_turns = self.order.take_turns
 
     def send(self, message: FromChild) -> None:
         self._to_parent.write(messages.encode(message))
@@ -37,7 +40,6 @@ class PipeLink(Link):
         assert isinstance(message, kind), f"expected {kind.__name__}, but got {type(message).__name__}"
         return message
 
-    def wait_for_turn(self, trial: Waiting) -> None:
-        if self.order.take_turns:
-            self.send(trial)
-            self.receive(Proceed)
+    def ask(self, question: Question, answer: type[M]) -> M:
+        self.send(question)
+        return self.receive(answer)

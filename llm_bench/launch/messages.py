@@ -1,13 +1,20 @@
 """What the parent and the child of a launch say to each other. Each message is one line of JSON.
 
-parent                  child
-Order        ->
-             <-         BackendMade
-MetersOpen   ->
-             <-         Described, Stage, Started, Progress, Warn      at any time
-             <-         Waiting                                        before each trial, if the order asks for it
-Proceed      ->
-             <-         Ended
+Every launch goes like this:
+
+    parent                  child
+    Order        ->
+                 <-         BackendMade
+    MetersOpen   ->
+                 <-         Described, Stage, Started, Progress, Warn      at any time
+                 <-         Ended
+
+A child that takes turns with others also asks questions, and leaves its engine idle until it has the answer:
+
+    MayLoad        answers  ReadyToLoad      once, before its engine starts
+    MayRun                  ReadyForTrial    before each trial
+    RoundDecision           RoundOffer       before each round of a point, and after the last
+    Agreed                  Proposal         for a length of time that all the launches must share
 """
 
 from __future__ import annotations
@@ -17,6 +24,7 @@ from typing import Any
 
 import msgspec
 
+from llm_bench.records import Footprint
 from llm_bench.store.run_record import RunStatus, ScenarioMetrics
 
 
@@ -29,16 +37,12 @@ class Order(_Message):
     folder: str
     origin: float
     import_paths: tuple[str, ...]
-    take_turns: bool  # the child must wait for `Proceed` before each trial
+    take_turns: bool  # with the other launches of its repeat
 
 
 class MetersOpen(_Message):
     energy_window_s: float | None  # the shortest window that gets an energy figure; None with no such meter
     idle_s: float
-
-
-class Proceed(_Message):
-    """Run the trial that you are waiting with."""
 
 
 class BackendMade(_Message):
@@ -84,11 +88,39 @@ class Warn(_Message):
     text: str
 
 
-class Waiting(_Message):
-    """The child has a trial to run, and leaves its engine idle until it is told to proceed."""
+class ReadyToLoad(_Message):
+    footprint: Footprint
+    has_text: bool = False  # its prompts are the same whatever the seed
 
+
+class MayLoad(_Message):
+    seed: int  # of the prompts' tokens
+
+
+class ReadyForTrial(_Message):
     kind: str
-    point: dict[str, Any]
+
+
+class MayRun(_Message):
+    round: int
+
+
+class RoundOffer(_Message):
+    point: str  # as JSON
+    points: int  # how many the launch has
+    wanted: bool  # its scenario has not yet measured all that the config asks for at this point
+
+
+class RoundDecision(_Message):
+    go_on: bool
+
+
+class Proposal(_Message):
+    seconds: float
+
+
+class Agreed(_Message):
+    seconds: float  # the longest that was proposed
 
 
 class Ended(_Message):
@@ -99,15 +131,17 @@ class Ended(_Message):
     engine_failed: bool = False  # so its log may hold the real cause
 
 
-FromParent = Order | MetersOpen | Proceed
-FromChild = BackendMade | Described | Stage | Started | Progress | Warn | Waiting | Ended
+Question = ReadyToLoad | ReadyForTrial | RoundOffer | Proposal
+Answer = MayLoad | MayRun | RoundDecision | Agreed
+FromParent = Order | MetersOpen | Answer
+FromChild = BackendMade | Described | Stage | Started | Progress | Warn | Question | Ended
 
 
 def _plain(value: Any) -> Any:
     """A user's backend may report a setting of any type, which then travels as its text."""
     if isinstance(value, _Message):
         return {"type": type(value).__name__, **msgspec.structs.asdict(value)}
-    return msgspec.to_builtins(value) if isinstance(value, ScenarioMetrics) else str(value)
+    return msgspec.to_builtins(value) if isinstance(value, ScenarioMetrics | Footprint) else str(value)
 
 
 def encode(message: FromParent | FromChild) -> bytes:

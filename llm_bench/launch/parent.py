@@ -16,14 +16,14 @@ import msgspec
 
 from llm_bench.errors import RunError, UsageError
 from llm_bench.launch import diagnosis, messages
-from llm_bench.launch.messages import Ended, FromChild, FromParent, Waiting
+from llm_bench.launch.messages import Answer, Ended, FromChild, FromParent, Question
 from llm_bench.launch.recorder import Recorder
 from llm_bench.launch.spawn import Child, Spawner, spawn_child
 from llm_bench.launch.spec import LaunchSpec
 from llm_bench.meters.sampler import Sampler
-from llm_bench.records import TrialKind, now
+from llm_bench.records import Finding, TrialKind, now
 from llm_bench.store.layout import LOG
-from llm_bench.store.run_record import RunRecord, RunStatus
+from llm_bench.store.run_record import Interleaving, RunRecord, RunStatus
 
 Listener = Callable[[FromChild], None]
 _STOP_S = 8.0  # for the child to stop its engine
@@ -71,8 +71,9 @@ def _read_ready(pipes: Sequence[_Pipe], timeout_s: float) -> bool:
 class Launch:
     """`run` does everything for a launch that runs alone.
 
-    With `take_turns`, the child stops before each trial. The caller then enters `running`, and calls `watch` and
-    `proceed` in turn until the launch `is_over`. It can hold several launches in this way.
+    With `interleaving`, the child stops to ask before it loads and before each trial. The caller then enters `running`,
+    and calls `watch` and `answer` in turn until the launch `is_over`. It can hold several launches in this way.
+    `findings` are stored with the launch.
     """
 
     def __init__(
@@ -81,15 +82,18 @@ class Launch:
         folder: Path,
         listener: Listener = lambda message: None,
         *,
-        take_turns: bool = False,
+        interleaving: Interleaving | None = None,
+        findings: Sequence[Finding] = (),
         final_folder: Path | None = None,
         spawn: Spawner = spawn_child,
     ) -> None:
         self.spec = spec
-        self.waiting: Waiting | None = None  # the trial that the child is waiting to run
+        self.question: Question | None = None  # the child waits for its answer
+        self.neighbour_pids: Sequence[int] = ()  # the children that it takes turns with
         self.is_over = False  # its processes are gone, and its record is final
-        self._listener, self._take_turns, self._spawn = listener, take_turns, spawn
+        self._listener, self._findings, self._spawn = listener, findings, spawn
         self._recorder = Recorder(spec, folder, final_folder)
+        self.record.interleaving = interleaving
         self._meters = spec.meters
         self._resources = contextlib.ExitStack()
         self._sampler: Sampler | None = None
@@ -101,6 +105,14 @@ class Launch:
     def record(self) -> RunRecord:
         return self._recorder.record
 
+    @property
+    def pid(self) -> int:
+        return self._child.pid
+
+    def resident_bytes(self) -> int:
+        """The memory of its processes at this moment."""
+        return self._sampler.resident_bytes() if self._sampler and not self.is_over else 0
+
     def run(self) -> RunRecord:
         """A failed launch is a result. Only a folder that cannot be written raises."""
         with self.running():
@@ -111,7 +123,7 @@ class Launch:
     def running(self) -> Iterator[Launch]:
         """Start the child. However this context is left, nothing of the launch goes on running."""
         try:
-            self._recorder.create()
+            self._recorder.create(self._findings)
             try:
                 self._start_child()
                 yield self
@@ -127,12 +139,11 @@ class Launch:
                 "Finished trials are kept. Make room, and run the same command to resume."
             ) from None
 
-    def proceed(self) -> None:
-        """Let the child run the trial that it is waiting with."""
-        assert self.waiting, "the child is not waiting"
-        self.waiting = None
-        self._allow(self._stall_limit)
-        self._tell(messages.Proceed())
+    def answer(self, answer: Answer) -> None:
+        assert self.question, "the child has asked nothing"
+        self.question = None
+        self._allow(self._start_limit if isinstance(answer, messages.MayLoad) else self._stall_limit)
+        self._tell(answer)
 
     def _start_child(self) -> None:
         folder, spec = self._recorder.folder, self.spec
@@ -142,7 +153,8 @@ class Launch:
         self._next_sample = now()
         self._allow(self._start_limit)
         origin = self._recorder.files.origin
-        self._tell(messages.Order(spec.config, str(folder), origin, spec.import_paths, self._take_turns))
+        take_turns = self.record.interleaving is not None
+        self._tell(messages.Order(spec.config, str(folder), origin, spec.import_paths, take_turns))
 
     def _tell(self, message: FromParent) -> None:
         with contextlib.suppress(BrokenPipeError):  # `_tick` notices that the child is gone
@@ -183,8 +195,8 @@ class Launch:
                 self._allow(self._stall_limit)
             case messages.Progress() | messages.Warn():
                 self._allow(self._limit)
-            case messages.Waiting():
-                self.waiting = message
+            case messages.ReadyToLoad() | messages.ReadyForTrial() | messages.RoundOffer() | messages.Proposal():
+                self.question = message
                 self._deadline = math.inf  # a child that waits is not hung
             case messages.Ended():
                 self._sample(last=True)
@@ -194,7 +206,7 @@ class Launch:
     def _open_meters(self, made: messages.BackendMade) -> None:
         meters = self._meters
         try:
-            self._sampler = Sampler(meters, self._child.pid, made.local, made.simulated)
+            self._sampler = Sampler(meters, self._child.pid, made.local, made.simulated, self.neighbour_pids)
         except UsageError as error:
             self._ending = Ended(RunStatus.FAILED, str(error), bad_input=True)
             self._deadline = now()
@@ -230,17 +242,17 @@ class Launch:
 
     def _close(self, ending: Ended) -> None:
         self._resources.close()
-        self.waiting = None
+        self.question = None
         self._recorder.ended(ending)
         self.is_over = True
 
 
 def watch(launches: Sequence[Launch]) -> None:
-    """Serve these launches until each is over, or waiting for its turn.
+    """Serve these launches until each is over, or waits for an answer.
 
     Meters are sampled and logs are read only inside this call, so pass every launch that is running.
     """
-    while any(not launch.is_over and not launch.waiting for launch in launches):
+    while any(not launch.is_over and not launch.question for launch in launches):
         running = [launch for launch in launches if not launch.is_over]
         pipes = [pipe for launch in running for pipe in launch._pipes]
         _read_ready(pipes, timeout_s=min(launch._next_sample for launch in running) - now())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Iterable
 from pathlib import Path
 
 from llm_bench.config.secrets import Redactor
@@ -12,7 +13,7 @@ from llm_bench.launch.messages import BackendMade, Described, Ended, Started
 from llm_bench.launch.spawn import versions_in
 from llm_bench.launch.spec import LaunchSpec
 from llm_bench.meters.sampler import Sampler
-from llm_bench.records import Reading, now
+from llm_bench.records import Finding, Reading, now
 from llm_bench.store.layout import LOG
 from llm_bench.store.run_record import Hardware, MeteredGpu, RunRecord, RunStatus
 from llm_bench.store.writer import RunFiles
@@ -50,9 +51,11 @@ class Recorder:
             self._log_name = (folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder) / LOG
         self._readings: list[Reading] = []
 
-    def create(self) -> None:
+    def create(self, findings: Iterable[Finding] = ()) -> None:
         self.folder.mkdir(parents=True)
         self.files.create()
+        for finding in findings:
+            self.files.add_finding(None, *finding)
         self._save()
 
     def _save(self) -> None:

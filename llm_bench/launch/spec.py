@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from llm_bench.backends.options import BackendOptions
@@ -42,6 +42,18 @@ class LaunchSpec:
     @property
     def repeat(self) -> int:
         return int(self.config["repeat"])
+
+    def repeated(self, repeat: int) -> LaunchSpec:
+        """Another launch of the same case."""
+        return replace(self, config=self.config | {"repeat": repeat}, public=self.public | {"repeat": repeat})
+
+    @property
+    def interleave(self) -> bool:
+        return bool(self.config["interleave"])
+
+    @property
+    def resume(self) -> bool:
+        return bool(self.config["resume"])
 
     @property
     def output_dir(self) -> str | None:
@@ -82,7 +94,7 @@ class LaunchSpec:
         """The name of its case: the backend's own words, and each swept key that nothing else shows."""
         shown = {"backend", *(f"backend.{key}" for key in self.backend_options.label_keys), *self._point_keys()}
         words = [self.backend_options.label(self.public["backend"])]
-        words += [f"{key.rpartition('.')[2]}={self._short_value(key)}" for key in self.swept if key not in shown]
+        words += [f"{key.rpartition('.')[2]}={self.value_of(key)}" for key in self.swept if key not in shown]
         return " ".join(words)
 
     def _point_keys(self) -> list[str]:
@@ -93,7 +105,7 @@ class LaunchSpec:
             return []
         return [f"scenario.{key}" for key in scenario] + [f"workload.{key}" for key in workload]
 
-    def _short_value(self, key: str) -> Any:
+    def value_of(self, key: str) -> Any:
         """A group stands as its name, and a whole dict as its hash."""
         flat = flatten(self.public)
         if name := flat.get(f"{key}.name"):

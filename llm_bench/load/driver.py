@@ -34,6 +34,7 @@ class Plan:
     max_requests: int | None = None  # follow-ups included
     ahead: int | None = None  # how many tasks to prepare beforehand; all by default
     give_up: Callable[[Done], bool] | None = None  # sees each finished job, and stops the window by returning True
+    keeps_cache: bool = False  # it continues the trial before it, so the prefix cache is not emptied first
 
 
 def drive(

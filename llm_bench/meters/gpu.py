@@ -73,7 +73,7 @@ class Gpu:
         except pynvml.NVMLError as error:
             yield self._reading("gpu_memory", None, f"NVML gives no memory figure: {error}")
 
-    def company(self, tree: Set[int] | None, memory: bool) -> Iterator[Reading]:
+    def company(self, tree: Set[int] | None, memory: bool, neighbours: Set[int] = frozenset()) -> Iterator[Reading]:
         """The engine's own memory, and what disturbs it. `tree` is the engine's pids, or None for a remote engine."""
         throttles = self._throttles()
         if throttles:
@@ -84,7 +84,7 @@ class Gpu:
         own = [process for process in listed if process.pid in tree]
         if memory:
             yield self._process_memory(own)
-        others = [process for process in listed if process.pid not in tree]
+        others = [process for process in listed if process.pid not in tree and process.pid not in neighbours]
         if not own:
             # Where ids are hidden, only a process that was there before the engine is known to be another's.
             others = [process for process in others if process.pid in self._pids_before_engine]

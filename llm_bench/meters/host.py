@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,16 +23,27 @@ def _newest_pid() -> bytes | None:
         return None
 
 
+def _family(root: psutil.Process) -> dict[int, psutil.Process]:
+    return {process.pid: process for process in (root, *root.children(recursive=True))}
+
+
 @dataclass(frozen=True)
 class _CpuTimes:
     machine_s: float  # of all processes but this one
-    engine_s: dict[int, float]  # by pid
+    engine_s: dict[int, float]  # by pid, for this engine and its neighbours
 
 
 class Tree:
-    def __init__(self, pid: int) -> None:
+    """`neighbour_pids` lead the trees of the launches that take turns with this one. They are no strangers."""
+
+    def __init__(self, pid: int, neighbour_pids: Sequence[int] = ()) -> None:
         self._root = psutil.Process(pid)
+        self._neighbour_roots = []
+        for neighbour in neighbour_pids:
+            with contextlib.suppress(psutil.Error):
+                self._neighbour_roots.append(psutil.Process(neighbour))
         self.processes = {pid: self._root}
+        self.neighbours: dict[int, psutil.Process] = {}
         self._last_scan_time = -_RESCAN_S
         self._last_newest_pid: bytes | None = None
         self._last_cpu: _CpuTimes | None = None
@@ -65,12 +76,15 @@ class Tree:
         if none_started and not force:
             return
         with contextlib.suppress(psutil.Error):
-            found = [self._root, *self._root.children(recursive=True)]
-            self.processes = {process.pid: process for process in found}
+            self.processes = _family(self._root)
+        self.neighbours = {}
+        for root in self._neighbour_roots:
+            with contextlib.suppress(psutil.Error):
+                self.neighbours |= _family(root)
 
     def _cpu_times(self) -> _CpuTimes:
         engine_s = {}
-        for pid, process in self.processes.items():
+        for pid, process in (self.processes | self.neighbours).items():
             with contextlib.suppress(psutil.Error):
                 times = process.cpu_times()
                 engine_s[pid] = times.user + times.system

@@ -20,11 +20,13 @@ _REMOTE = "the server is not this machine's to measure. To measure its GPUs here
 class Sampler:
     """`pid` is the child's. The engine is in its process tree if it is `local`."""
 
-    def __init__(self, options: Meters, pid: int, local: bool, simulated: bool) -> None:
+    def __init__(
+        self, options: Meters, pid: int, local: bool, simulated: bool, neighbour_pids: Sequence[int] = ()
+    ) -> None:
         self.options = options
         self.absent: dict[str, str] = {}  # why a figure has no meter
         self.gpus: list[gpu.Gpu] = []
-        self._tree = Tree(pid) if local else None
+        self._tree = Tree(pid, neighbour_pids) if local else None
         self._meters: dict[str, Meter] = {}
         if self._tree:
             self._meters["other_cpu"] = self._tree.rescan
@@ -89,6 +91,12 @@ class Sampler:
         if not self.gpus:
             self.absent["gpu"] = "the engine uses no GPU"
 
+    def resident_bytes(self) -> int:
+        if self._tree is None:
+            return 0
+        list(self._tree.rescan(force=True))
+        return int(sum(reading.value or 0 for reading in self._tree.memory()))
+
     def sample(self, last: bool = False) -> list[Reading]:
         if last and isinstance(estimate := self._meters.get("cpu_energy"), cpu.CpuEnergy):
             estimate.due = 0.0  # the estimate skips rounds, but the last trial needs a reading after its end
@@ -100,10 +108,11 @@ class Sampler:
                 del self._meters[name]
                 readings.append(Reading(now(), name, None, note=f"the meter failed: {describe(error)}"))
         pids = self._tree.processes.keys() if self._tree else None
+        neighbours = self._tree.neighbours.keys() if self._tree else frozenset[int]()
         for card in self.gpus:
             if self.options.energy:
                 readings += card.energy()
             if self.options.memory:
                 readings += card.memory()
-            readings += card.company(pids, self.options.memory)
+            readings += card.company(pids, self.options.memory, neighbours)
         return readings

@@ -1,6 +1,7 @@
 """The plain records that pass between scenarios, the driver, backends and meters. Import them from here."""
 
 from llm_bench.records.clock import SYSTEM_CLOCK, Clock, now
+from llm_bench.records.footprint import Footprint
 from llm_bench.records.jobs import (
     Checksum,
     Command,
@@ -25,7 +26,7 @@ from llm_bench.records.trials import Load, Point, TrialKind, Window
 
 __all__ = [
     "JOULES_PER_KWH", "SYSTEM_CLOCK", "Better", "Cause", "Checksum", "Clock", "Command", "Done", "Fact", "Finding",
-    "JoinGroup", "ListAdapters", "Load", "LoadAdapter", "MeasureMemory", "Message", "Metric", "Point", "Pooling",
-    "Profile", "Reading", "Reply", "Request", "ResetCache", "Sampling", "Selector", "Severity", "Sleep", "SyncWeights",
-    "TrialKind", "UnloadAdapter", "Wake", "Window", "now",
+    "Footprint", "JoinGroup", "ListAdapters", "Load", "LoadAdapter", "MeasureMemory", "Message", "Metric", "Point",
+    "Pooling", "Profile", "Reading", "Reply", "Request", "ResetCache", "Sampling", "Selector", "Severity", "Sleep",
+    "SyncWeights", "TrialKind", "UnloadAdapter", "Wake", "Window", "now",
 ]  # fmt: skip

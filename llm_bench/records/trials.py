@@ -100,6 +100,7 @@ class Window:
     done: list[Done] = field(default_factory=list)
     stopped: bool = False  # given up before its plan was through
     client_cpu_s: float | None = None
+    round: int | None = None  # if the launch takes turns with others
 
     @property
     def length_s(self) -> float:

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from llm_bench.analysis.tables import Results
+from llm_bench.reporting.answer import answer
 from llm_bench.reporting.notices import notices
-from llm_bench.reporting.side_by_side import Judgement, Line, side_by_side
+from llm_bench.reporting.side_by_side import Line, side_by_side
 
 _MOST_CASES = 12
 _CASES_PER_TABLE = 4
@@ -15,13 +16,14 @@ _MOST_NOTICES = 30
 
 def as_console_text(results: Results) -> str:
     labels, lines, cases_left_out = side_by_side(results, _MOST_CASES)
-    out: list[str] = []
+    sentences = answer(results)
+    out = [*sentences, ""] if sentences else []
     for start in range(0, len(labels), _CASES_PER_TABLE):
         out += [*_table(labels[start : start + _CASES_PER_TABLE], lines), ""]
     if cases_left_out:
         out.append(f"{cases_left_out} more case(s) are in summary.csv.")
-    if any(cell.judgement == Judgement.ONE_LAUNCH for line in lines for cell in line.cells.values()):
-        out.append("Ratios are to the first column. One launch cannot tell them from noise: add -m repeat='range(5)'.")
+    if any(cell.ratio for line in lines for cell in line.cells.values()):
+        out.append(f"Ratios are to {labels[0]}, with 95% intervals from separate launches.")
     found = notices(results)
     out += [f"{severity}: {check} ({where}): {detail}" for severity, check, where, detail in found[:_MOST_NOTICES]]
     if len(found) > _MOST_NOTICES:

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 
 from llm_bench.analysis.comparison import Comparison
 from llm_bench.analysis.stats import Verdict
-from llm_bench.reporting.verdicts import HEADINGS, differences, verdict_lines
+from llm_bench.reporting.gate_answer import gate_answer
+from llm_bench.reporting.verdicts import HEADINGS, differences, verdict_lines, warnings
 
 _SPECIAL = re.compile(
     r"""
@@ -29,7 +30,8 @@ def _row(cells: Sequence[str]) -> str:
 
 
 def as_markdown(comparison: Comparison) -> str:
-    out = [f"### llm-bench: {comparison.verdict}", "", _row(HEADINGS), "|---" * len(HEADINGS) + "|"]
+    answer = _escaped(" ".join(gate_answer(comparison)))
+    out = [f"### llm-bench: {comparison.verdict}", "", answer, "", _row(HEADINGS), "|---" * len(HEADINGS) + "|"]
     for line in verdict_lines(comparison):
         cells = line._replace(
             verdict=line.verdict if line.verdict == Verdict.PASS else f"**{line.verdict}**",
@@ -41,4 +43,5 @@ def as_markdown(comparison: Comparison) -> str:
         out.append(_row(cells))
     out.append("")
     out += [f"- Differs: {_escaped(text)}" for text in differences(comparison)]
+    out += [f"- Warning: {_escaped(text)}" for text in warnings(comparison)]
     return "\n".join(out) + "\n"

@@ -11,6 +11,7 @@ from llm_bench.analysis.tables import Results
 
 _RANKS = {"error": 0, "warning": 1, "info": 2}
 _MOST_LABELS = 4
+_WITH_A_READING = ("busy_host", "few_requests")  # their text differs from launch to launch
 
 
 class Notice(NamedTuple):
@@ -26,7 +27,7 @@ def notices(results: Results) -> list[Notice]:
     for row in results.checks.itertuples():
         record = results.records.get(row.run_id)
         label = record.label if record else row.run_id
-        subject = row.detail if pd.isna(row.trial) else label
+        subject = row.detail if pd.isna(row.trial) and row.check not in _WITH_A_READING else label
         groups[row.severity, row.check, subject].append(Notice(row.severity, row.check, label, row.detail))
     merged = [group[0]._replace(where=_where([notice.where for notice in group])) for group in groups.values()]
     return sorted(merged, key=lambda notice: _RANKS.get(notice.severity, _RANKS["warning"]))

@@ -8,6 +8,7 @@ import jinja2
 
 from llm_bench.analysis.tables import Results
 from llm_bench.config.options import flatten
+from llm_bench.reporting.answer import answer
 from llm_bench.reporting.charts import charts
 from llm_bench.reporting.notices import notices
 from llm_bench.reporting.side_by_side import side_by_side
@@ -26,6 +27,7 @@ def render(results: Results) -> str:
     )
     return templates.get_template("report.html.jinja").render(
         name=results.output_dir.resolve().name,
+        answer=answer(results),
         labels=labels,
         lines=lines[:_MOST_ROWS],
         is_cut_short=cases_left_out or len(lines) > _MOST_ROWS,

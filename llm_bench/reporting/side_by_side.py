@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import statistics
 from collections import defaultdict
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any, NamedTuple
 
-from llm_bench.analysis import selection, stats
+from llm_bench.analysis import pairing, selection, side_effects
+from llm_bench.analysis.pairing import LaunchValue
 from llm_bench.analysis.tables import Results
 from llm_bench.analysis.tidy import whole_only
 from llm_bench.records import Better, Metric, Point
@@ -16,21 +18,20 @@ from llm_bench.reporting.numbers import show
 _MARKED_METHODS = ("estimated", "chunks")
 
 
-class Judgement(StrEnum):
+class Standing(StrEnum):
     BETTER = "better"
     WORSE = "worse"
     WITHIN_NOISE = "within noise"
-    ONE_LAUNCH = "one launch"
 
 
 @dataclass
 class Cell:
-    """One figure of one case. Its ratio and judgement are against the first case."""
+    """One figure of one case. Its ratio and standing are against the first case, if both have several launches."""
 
     text: str
-    launches: dict[int, float]  # by repeat
+    launches: list[LaunchValue]
     ratio: str = ""
-    judgement: Judgement | None = None
+    standing: Standing | None = None
 
 
 @dataclass
@@ -62,12 +63,15 @@ def side_by_side(results: Results, most_cases: int) -> SideBySide:
     for key, by_case in _headline_rows(results, labels).items():
         if key.metric.hide_zero and not any(row.value for rows in by_case.values() for row in rows):
             continue
-        cells = {label: _cell(rows, key.unit) for label, rows in by_case.items()}
-        if base := cells.get(labels[0]):
+        cells = {label: _cell(results, rows, key.unit) for label, rows in by_case.items()}
+        base = cells.get(labels[0])
+        if base and not side_effects.why_not_compared(key.metric.name, results.records.values()):
             for cell in cells.values():
                 if cell is not base:
-                    _compare(cell, base, key.metric.better)
+                    _compare(cell, base, key, results.level.tail)
         words = [key.metric.name, key.phase, "" if key.stat == "value" else key.stat]
+        if any(side_effects.IDLE_NEIGHBOURS in row.note for rows in by_case.values() for row in rows):
+            words.append("(with idle engines)")
         lines.append(Line(Point.from_json(key.point).name, " ".join(word for word in words if word), cells))
     points = list(dict.fromkeys(line.point for line in lines))
     lines.sort(key=lambda line: points.index(line.point))
@@ -92,27 +96,22 @@ def _headline_rows(results: Results, labels: list[str]) -> dict[_LineKey, dict[s
     return found
 
 
-def _cell(rows: list[Any], unit: str) -> Cell:
-    launches = {row.repeat: row.value for row in sorted(rows, key=lambda row: row.repeat)}
-    text = show(sum(launches.values()) / len(launches), unit)
+def _cell(results: Results, rows: list[Any], unit: str) -> Cell:
+    launches = results.launch_values(rows)
+    text = show(statistics.fmean(launch.value for launch in launches), unit)
     marks = [row.method for row in rows if row.method in _MARKED_METHODS]
     return Cell(f"{text} ({marks[0]})" if marks else text, launches)
 
 
-def _compare(cell: Cell, base: Cell, better: Better) -> None:
-    before, after = list(base.launches.values()), list(cell.launches.values())
-    if min(*before, *after) <= 0:
+def _compare(cell: Cell, base: Cell, key: _LineKey, tail: float) -> None:
+    estimate = pairing.estimate(base.launches, cell.launches, key.stat, paired=True)
+    if estimate is None or estimate.ratio.launches < 2:
         return
-    ratio = stats.ratio(before, after, paired=base.launches.keys() == cell.launches.keys())
-    cell.ratio = f"x{ratio.value:.2f}"
-    if ratio.launches < 2:
-        cell.judgement = Judgement.ONE_LAUNCH
-        return
-    low, high = ratio.interval()
-    cell.ratio += f" [{low:.2f}, {high:.3g}]"
+    low, high = estimate.ratio.interval(tail)
+    cell.ratio = f"x{estimate.ratio.value:.2f} [{low:.2f}, {high:.2f}]" if high < 1000 else ""
     if low <= 1 <= high:
-        cell.judgement = Judgement.WITHIN_NOISE
-    elif (low > 1) == (better == Better.HIGHER):
-        cell.judgement = Judgement.BETTER
+        cell.standing = Standing.WITHIN_NOISE
+    elif (low > 1) == (key.metric.better == Better.HIGHER):
+        cell.standing = Standing.BETTER
     else:
-        cell.judgement = Judgement.WORSE
+        cell.standing = Standing.WORSE

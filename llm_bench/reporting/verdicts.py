@@ -4,11 +4,15 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from llm_bench.analysis import catalog
 from llm_bench.analysis.comparison import Comparison
 from llm_bench.analysis.stats import Verdict
+from llm_bench.reporting.gate_answer import gate_answer
+from llm_bench.reporting.notices import notices
 from llm_bench.reporting.numbers import show
 
 HEADINGS = ("Verdict", "Case", "Point", "Figure", "Base", "Candidate", "Ratio [95%]", "Tolerance", "Note")
+_MOST_WARNINGS = 8
 _MARKED_METHODS = ("estimated", "simulated", "chunks")
 
 
@@ -37,9 +41,8 @@ def _line(row: Any) -> VerdictLine:
         figure += f" {row.stat}"
     if row.method in _MARKED_METHODS:
         figure += f" ({row.method})"
-    ratio = "" if row.ratio is None else f"{row.ratio:.3f}"
-    if row.ci_low is not None:
-        ratio += f" [{row.ci_low:.3f}, {row.ci_high:.4g}]"
+    # One launch gives no interval, and a ratio without one is no result.
+    ratio = "" if row.ci_low is None else f"{row.ratio:.3f} [{row.ci_low:.3f}, {row.ci_high:.4g}]"
     return VerdictLine(
         verdict=row.verdict,
         case=row.case,
@@ -57,10 +60,27 @@ def differences(comparison: Comparison) -> list[str]:
     return list(dict.fromkeys(text for text in comparison.table["differences"].dropna() if text))
 
 
+def warnings(comparison: Comparison) -> list[str]:
+    """The findings that bear on the verdict. Errors are already in the notes of the rows."""
+    gates_energy = comparison.table["metric"].isin([metric.name for metric in catalog.ENERGY.metrics]).any()
+    lines = [
+        f"{notice.check} ({notice.where}): {notice.detail}"
+        for results in comparison.experiments
+        for notice in notices(results)
+        if notice.severity == "warning" or (gates_energy and notice.check == "idle_neighbours")
+    ]
+    lines = list(dict.fromkeys(lines))
+    if len(lines) > _MOST_WARNINGS:
+        lines[_MOST_WARNINGS:] = [f"{len(lines) - _MOST_WARNINGS} more are in checks.csv"]
+    return lines
+
+
 def as_console_text(comparison: Comparison) -> str:
     rows = [HEADINGS, *verdict_lines(comparison)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    out = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    out = [*gate_answer(comparison), ""]
+    out += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     out += [f"Differs: {text}" for text in differences(comparison)]
+    out += [f"Warning: {text}" for text in warnings(comparison)]
     out.append(f"Verdict: {comparison.verdict}")
     return "\n".join(out)

@@ -36,8 +36,10 @@ class Scenario(ABC):
 
     headline_metrics: ClassVar[tuple[str, ...]] = ()  # shown on the console and in the report
     gated_metrics: ClassVar[tuple[str, ...]] = ("ttft", "tpot", "e2e_latency", "output_throughput")
+    main_metric: ClassVar[str] = ""  # the one by which cases are called faster or slower; by default the first gated
     own_metrics: ClassVar[tuple[Metric, ...]] = ()  # those of a user's scenario that the catalog lacks
     point_keys: ClassVar[tuple[str, ...]] = ()  # keys that its points show, so that a case's label need not
+    measures_in_rounds: ClassVar[bool] = False  # it asks `bench.turns.another_round`, so it can be interleaved
 
     timeout_s: Positive = 300.0
     max_failure_rate: Share = 0.0
@@ -87,7 +89,7 @@ class Scenario(ABC):
                 self.scratch, self.cleanup = bench.scratch, bench.cleanup
             bench.cleanup.callback(self._report_workload, bench)
             trace = bench.files.folder / "profile"
-            needs = self.prepare(bench)
+            needs = dataclasses.replace(self.prepare(bench), interleaved=bench.turns.interleaved)
             bench.backend.needs = dataclasses.replace(needs, profile_dir=str(trace) if self.profile else None)
             self.start(bench)
             self.measure(bench)

@@ -33,7 +33,9 @@ _MOST_ENERGY_ROUNDS = 2000
 class Batch(Scenario):
     headline_metrics = (*ENGINE_HEADLINE, "cold_latency", *BATCH_HEADLINE, *REQUEST_HEADLINE)
     gated_metrics = ("prefill_latency", "decode_latency", "output_throughput")
+    main_metric = "output_throughput"
     point_keys = ("batch_size",)
+    measures_in_rounds = True
 
     batch_size: Counts = 1
     iterations: Count = 5
@@ -51,29 +53,30 @@ class Batch(Scenario):
 
     def measure(self, bench: Bench) -> None:
         is_file = bool(bench.workload.size)
-        for place, (shape, size) in enumerate(itertools.product(bench.workload.points(), each(self.batch_size))):
+        points = list(itertools.product(bench.workload.points(), each(self.batch_size)))
+        for place, (shape, size) in enumerate(points):
             point = Point({"batch_size": size, **shape})
             for index in range(self.warmup):
                 kind = TrialKind.COLD if place == index == 0 else TrialKind.WARMUP
                 bench.trial(batch_of(bench, shape, size, index, warm=True), point, kind, total=size)
             if is_file and place > 0:
                 note_reuse(bench)
-            windows = self._measure_point(bench, shape, point)
+            windows = self._measure_point(bench, shape, point, len(points))
             if self.warmup and bench.context.energy_window_s and not is_file:
                 _repeat_for_energy(bench, shape, point, windows, bench.context.energy_window_s)
 
-    def _measure_point(self, bench: Bench, shape: Shape, point: Point) -> list[Window]:
+    def _measure_point(self, bench: Bench, shape: Shape, point: Point, points: int) -> list[Window]:
         size = point["batch_size"]
+        batches = _batches(bench, shape, size)
         windows: list[Window] = []
-        measured_s = 0.0
-        for batch in _batches(bench, shape, size):
-            window = bench.trial(Plan(batch), point, total=size)
+        measured_s, wanted = 0.0, True
+        while bench.turns.another_round(point, points, wanted):
+            window = bench.trial(Plan(next(batches)), point, total=size)
             windows.append(window)
             measured_s += window.length_s
             # Batches that fail take no time, and would never fill `duration_s`.
-            all_failed = all(done.reply.status != "ok" for done in window.done)
-            if len(windows) >= self.iterations and (measured_s >= self.duration_s or all_failed):
-                break
+            any_served = any(done.reply.status == "ok" for done in window.done)
+            wanted = len(windows) < self.iterations or (measured_s < self.duration_s and any_served)
         return windows
 
 

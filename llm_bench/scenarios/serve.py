@@ -5,13 +5,16 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
+import statistics
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from llm_bench.analysis.slo import Slo
 from llm_bench.bench import Bench
 from llm_bench.config.options import Count, Counts, Positive, Rates, Whole, each
 from llm_bench.errors import UsageError
+from llm_bench.load import rounds
 from llm_bench.load.arrivals import Arrival, arrival_times
 from llm_bench.load.backlog import Task
 from llm_bench.load.driver import Plan
@@ -27,10 +30,30 @@ def at_times(tasks: Iterable[Task], times: Iterable[float | None]) -> Iterator[T
     return (dataclasses.replace(task, due_s=time) for time, task in zip(times, tasks, strict=False))
 
 
-def warm_up(bench: Bench, shape: Shape, count: int, slots: int) -> None:
-    if count:
-        tasks = single_turns(bench.tasks(shape, count, warm=True), count)
-        bench.trial(Plan(tasks, Load.CLOSED, slots=min(slots, count)), shape, TrialKind.WARMUP, total=count)
+def warm_up(bench: Bench, shape: Shape, count: int, slots: int) -> Window | None:
+    if not count:
+        return None
+    tasks = single_turns(bench.tasks(shape, count, warm=True), count)
+    return bench.trial(Plan(tasks, Load.CLOSED, slots=min(slots, count)), shape, TrialKind.WARMUP, total=count)
+
+
+def _task_length_s(warm: Window | None, workload: Workload) -> float:
+    """About how long a request, or a whole conversation, takes."""
+    request_s = statistics.median(done.end - done.due for done in warm.done) if warm else 0.0
+    return workload.turns_each * request_s + (workload.turns_each - 1) * workload.think_s
+
+
+class _Level(NamedTuple):
+    """One point. A rate of None is a closed loop or a trace, and a cap of None is no limit on concurrency."""
+
+    shape: Shape
+    rate: float | None
+    cap: int | None
+    requests: int | None  # None if only the duration or the file limits them
+
+    @property
+    def point(self) -> Point:
+        return Point({"rate": self.rate, "concurrency": self.cap, **self.shape})
 
 
 class _Source:
@@ -50,7 +73,9 @@ class Serve(Scenario):
     headline_metrics = (
         *ENGINE_HEADLINE, *REQUEST_HEADLINE, "ttft:p99", "steady_output_throughput", "goodput", "slo_attainment",
     )  # fmt: skip
+    main_metric = "e2e_latency"  # in an open loop, the throughput is only the rate that was offered
     point_keys = ("concurrency", "rate")
+    measures_in_rounds = True
 
     concurrency: Counts | None = None
     rate: Rates | None = None
@@ -74,47 +99,88 @@ class Serve(Scenario):
             bench.finding("trace_times_ignored", "info", "scenario.rate replaces the times in the file")
         if workload.size and len(caps) * len(rates) > 1:
             note_reuse(bench)
+        points = len(workload.points()) * len(rates) * len(caps)
         for shape in workload.points():
-            warm_up(bench, shape, self.warmup, max(cap or _DEFAULT_CONCURRENCY for cap in caps))
+            warm = warm_up(bench, shape, self.warmup, max(cap or _DEFAULT_CONCURRENCY for cap in caps))
+            task_s = bench.turns.longest(_task_length_s(warm, workload))
             for rate, cap in itertools.product(rates, caps):
-                self._measure_point(bench, shape, rate, cap)
+                level = _Level(shape, rate, cap, self._requests(workload, cap))
+                if bench.turns.interleaved:
+                    self._measure_in_rounds(bench, level, points, task_s)
+                else:
+                    self._measure_whole(bench, level)
 
-    def _measure_point(self, bench: Bench, shape: Shape, rate: float | None, cap: int | None) -> None:
-        workload, count = bench.workload, self.num_requests
-        if count is None and self.duration_s is None and workload.size is None:
-            count = max(_DEFAULT_REQUESTS, 4 * (cap or 0))
-        source = _Source(bench.tasks(shape, rate, cap))
-        plan = self._plan(itertools.islice(source, count), workload, rate, cap, count)
-        window = bench.trial(plan, Point({"rate": rate, "concurrency": cap, **shape}), total=count or workload.size)
-        if source.ran_out and (asked := self._unmet(window, count)):
-            detail = f"the file gave {len(window.done)} request(s), fewer than the {asked} asked for"
-            bench.finding("too_few_rows", "warning", detail)
+    def _requests(self, workload: Workload, cap: int | None) -> int | None:
+        if self.num_requests is None and self.duration_s is None and workload.size is None:
+            return max(_DEFAULT_REQUESTS, 4 * (cap or 0))
+        return self.num_requests
 
-    def _plan(
-        self, tasks: Iterator[Task], workload: Workload, rate: float | None, cap: int | None, count: int | None
-    ) -> Plan:
+    def _measure_whole(self, bench: Bench, level: _Level) -> None:
+        source = _Source(bench.tasks(level.shape, level.rate, level.cap))
+        plan = self._plan(source, bench.workload, level)
+        window = bench.trial(plan, level.point, total=level.requests or bench.workload.size)
+        if source.ran_out:
+            last_due_s = max((done.due for done in window.done), default=0) - window.start
+            self._report_shortfall(bench, level, len(window.done), last_due_s)
+
+    def _measure_in_rounds(self, bench: Bench, level: _Level, points: int, task_s: float) -> None:
+        """The first lap is the load that the config asks for. More follow if other launches or the gate go on."""
+        for lap in itertools.count():
+            source = _Source(bench.tasks(level.shape, level.rate, level.cap, lap, draw=lap))
+            whole = self._plan(source, bench.workload, level, lap)
+            sent, measured_s = 0, 0.0
+            for place, tasks in enumerate(_rounds_of(whole, bench.workload, level, task_s)):
+                # Arrival times end an open loop, but only the time that has been measured can end a closed one.
+                is_over = whole.load == Load.CLOSED and measured_s >= whole.duration_s
+                if not bench.turns.another_round(level.point, points, wanted=lap == 0 and not is_over):
+                    return
+                if lap and bench.workload.size:
+                    note_reuse(bench)
+                window = bench.trial(Plan(tasks, whole.load, level.cap, keeps_cache=place > 0), level.point)
+                sent, measured_s = sent + len(window.done), measured_s + window.length_s
+            if lap == 0 and source.ran_out:
+                self._report_shortfall(bench, level, sent, measured_s)
+            if not sent:  # as when the first row of a trace is due after `duration_s`
+                return
+
+    def _plan(self, source: Iterable[Task], workload: Workload, level: _Level, lap: int = 0) -> Plan:
+        tasks: Iterator[Task] = itertools.islice(source, level.requests)
         duration_s = self.duration_s or math.inf
         load, ahead = Load.OPEN, None
-        if rate:
-            starts_per_s = rate / workload.turns_each  # the rate counts every turn of a conversation
-            arrivals = min(count or math.inf, starts_per_s * duration_s, workload.size or math.inf)
+        if level.rate:
+            starts_per_s = level.rate / workload.turns_each  # the rate counts every turn of a conversation
+            arrivals = min(level.requests or math.inf, starts_per_s * duration_s, workload.size or math.inf)
             if arrivals == workload.size:
                 arrivals += 1  # asking for one more shows that the file ran out
-            times = arrival_times(math.ceil(arrivals), starts_per_s, self.arrival, self.burstiness, workload.seed or 0)
+            seed = (workload.seed or 0) + lap
+            times = arrival_times(math.ceil(arrivals), starts_per_s, self.arrival, self.burstiness, seed)
             tasks = at_times(tasks, times)
         elif workload.timed:
             tasks = itertools.takewhile(lambda task: (task.due_s or 0) <= duration_s, tasks)
         else:
             load = Load.CLOSED
-            if count is None and self.duration_s:  # how many tasks the loop will take is not known
-                ahead = max(2048, 8 * (cap or 0))
-        return Plan(tasks, load, slots=cap, duration_s=duration_s, max_requests=count, ahead=ahead)
+            if level.requests is None and self.duration_s:  # how many tasks the loop will take is not known
+                ahead = max(2048, 8 * (level.cap or 0))
+        return Plan(tasks, load, slots=level.cap, duration_s=duration_s, max_requests=level.requests, ahead=ahead)
 
-    def _unmet(self, window: Window, count: int | None) -> str:
-        """What was asked for, if the trial fell short of it."""
-        if count and len(window.done) < count:
-            return f"{count} requests"
-        last_due_s = max((done.due for done in window.done), default=0) - window.start
-        if self.duration_s and last_due_s < 0.9 * self.duration_s:
-            return f"{self.duration_s:g} s"
-        return ""
+    def _report_shortfall(self, bench: Bench, level: _Level, sent: int, lasted_s: float) -> None:
+        if level.requests and sent < level.requests:
+            asked = f"{level.requests} requests"
+        elif self.duration_s and lasted_s < 0.9 * self.duration_s:
+            asked = f"{self.duration_s:g} s"
+        else:
+            return
+        bench.finding("too_few_rows", "warning", f"the file gave {sent} request(s), fewer than the {asked} asked for")
+
+
+def _rounds_of(whole: Plan, workload: Workload, level: _Level, task_s: float) -> Iterator[list[Task]]:
+    """A conversation stays whole inside its round, so `level.requests` is met in whole conversations."""
+    most_tasks = math.ceil(level.requests / workload.turns_each) if level.requests else None
+    tasks = itertools.islice(whole.tasks, most_tasks)
+    total = min((limit for limit in (most_tasks, workload.size) if limit), default=None)
+    if whole.load == Load.CLOSED:
+        return rounds.by_count(tasks, level.cap or _DEFAULT_CONCURRENCY, total)
+    if not level.rate:  # a trace
+        return rounds.by_time(tasks, rounds.round_length_s(task_s, total_s=None))
+    total_s = min(whole.duration_s, (total or math.inf) * workload.turns_each / level.rate)
+    return rounds.by_time(tasks, rounds.round_length_s(task_s, total_s))

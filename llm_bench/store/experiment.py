@@ -26,6 +26,7 @@ class StoredExperiment:
             raise UsageError(f"{folder} holds no llm-bench experiment: it has no runs/ folder with a run in it")
         manifest = read_manifest(folder)
         self.folder = folder
+        self.gate = manifest.gate if manifest else None
         self.run_ids = list(dict.fromkeys([*manifest.runs, *present])) if manifest else present
         self.records: dict[str, RunRecord] = {}
         self.lost: dict[str, Outcome] = {}  # the launches with no record that can be read

@@ -20,7 +20,7 @@ SAMPLES = "samples.csv"
 COLUMNS = {
     TRIALS: (
         "trial", "kind", "point", "load", "slots", "start_s", "end_s", "stopped", "client_cpu_s",
-        "requests", "chunks", "commands",
+        "requests", "chunks", "commands", "round",
     ),
     REQUESTS: (
         "trial", "request", "due_s", "sent_s", "first_s", "end_s", "status", "error",
@@ -34,6 +34,7 @@ COLUMNS = {
     FINDINGS: ("trial", "check", "severity", "detail"),
     SAMPLES: ("time_s", "meter", "value", "method", "device", "note"),
 }  # fmt: skip
+ADDED_COLUMNS = {"round"}  # the files of the first release lack these
 
 
 def run_folder(experiment: Path, run_id: str) -> Path:

@@ -1,14 +1,41 @@
-"""experiment.json: the identity of an experiment's folder, and its planned launches in order."""
+"""experiment.json: the identity of an experiment's folder, its planned launches in order, and the gate that ran it."""
 
 from __future__ import annotations
 
 from pathlib import Path
+from typing import Annotated
 
 import msgspec
 
 from llm_bench.errors import UsageError
 from llm_bench.store.layout import MANIFEST, SCHEMA_VERSION
 from llm_bench.store.text_files import write_json
+
+Chance = Annotated[float, msgspec.Meta(ge=0, lt=0.5)]
+
+
+class Criteria(msgspec.Struct, frozen=True):
+    """What a comparison judges. With no `metrics`, the scenario's gated ones are judged."""
+
+    tolerance: float = 0.05
+    tolerances: dict[str, float] = {}  # by NAME or NAME:STAT
+    metrics: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if not all(0 <= share < 1 for share in (self.tolerance, *self.tolerances.values())):
+            raise UsageError("a tolerance must be from 0 to below 100%, written as 5% or 0.05")
+
+    def tolerance_of(self, metric: str, stat: str) -> float:
+        return self.tolerances.get(f"{metric}:{stat}", self.tolerances.get(metric, self.tolerance))
+
+
+class GateRecord(msgspec.Struct, frozen=True):
+    """A gate stops when it likes what it sees, so whoever reads its launches must be as strict as its last look was."""
+
+    key: str
+    criteria: Criteria
+    tail: Chance
+    false_alarms: Chance
 
 
 class _Versioned(msgspec.Struct):
@@ -19,9 +46,11 @@ class Manifest(msgspec.Struct, kw_only=True):
     schema_version: int = SCHEMA_VERSION
     id: str
     runs: list[str]
+    gate: GateRecord | None = None
 
     def write(self, experiment: Path) -> None:
-        write_json(experiment / MANIFEST, msgspec.to_builtins(self))
+        content = msgspec.to_builtins(self)
+        write_json(experiment / MANIFEST, {key: value for key, value in content.items() if value is not None})
 
 
 def read_manifest(experiment: Path) -> Manifest | None:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from llm_bench.store.layout import COLUMNS
+from llm_bench.store.layout import ADDED_COLUMNS, COLUMNS
 from llm_bench.store.stored import Array
 
 _TEXT_COLUMNS = {"status", "error", "counted_by", "finish_reason", "adapter", "meter", "method", "device", "note"}
@@ -23,7 +23,7 @@ _ROWS_AT_ONCE = 1 << 19
 
 
 def _require_columns(path: Path, found: list[str]) -> None:
-    if missing := set(COLUMNS[path.name]) - set(found):
+    if missing := set(COLUMNS[path.name]) - ADDED_COLUMNS - set(found):
         raise ValueError(f"the column {min(missing)} is missing")
 
 

@@ -171,6 +171,7 @@ def _trial(
         chunks=chunks[head.chunks],
         commands=commands[head.commands],
         facts=facts.get(number, []),
+        round=int(cells["round"]) if cells.get("round") else None,
     )
 
 

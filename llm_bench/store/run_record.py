@@ -17,7 +17,7 @@ from llm_bench.store.text_files import write_json
 
 UnixTime = Annotated[float, msgspec.Meta(ge=0, le=9e9)]
 # These are left out of the file until they are known.
-_LATE_KEYS = ("seed", "settings", "scenario_metrics", "error", "trials", "ended_at")
+_LATE_KEYS = ("interleaving", "seed", "settings", "scenario_metrics", "error", "trials", "ended_at")
 
 
 class Damaged(Exception):
@@ -53,6 +53,13 @@ class MeteredGpu(msgspec.Struct):
     index: int
     uuid: str
     name: str
+
+
+class Interleaving(msgspec.Struct, frozen=True):
+    """Launches with the same `id` were loaded together, and their trials with the same `round` ran side by side."""
+
+    id: str
+    launches: int
 
 
 class ScenarioMetrics(msgspec.Struct):
@@ -121,6 +128,7 @@ class RunRecord(msgspec.Struct, kw_only=True, dict=True):
     versions: dict[str, str | None]
     hardware: Hardware
     gathered: bool = False  # it ran on a cluster's worker that could not see the experiment's folder
+    interleaving: Interleaving | None = None
 
     # Known once the child has made its backend. `Backend` explains the first four.
     local: bool = False
@@ -163,6 +171,12 @@ class RunRecord(msgspec.Struct, kw_only=True, dict=True):
     def model(self) -> Any:
         """The model that was asked for, or else the one that a server said it serves."""
         return self.keys.backend.model or self.setting("model")
+
+    @property
+    def servers(self) -> set[str]:
+        """The URLs of the running servers that it measures."""
+        urls = None if self.local else self.keys.backend.base_url
+        return {str(url) for url in (urls if isinstance(urls, list) else [urls]) if url}
 
     def setting(self, name: str) -> Any:
         return (self.settings or {}).get(name)

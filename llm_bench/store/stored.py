@@ -109,6 +109,7 @@ class Trial:
     chunks: Chunks
     commands: list[StoredCommand]
     facts: list[Fact]
+    round: int | None  # if its launch took turns with others
 
     @property
     def length_s(self) -> float:

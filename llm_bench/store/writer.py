@@ -91,6 +91,7 @@ class RunFiles:
             len(requests),
             sum(len(done.reply.times) for done in requests),
             len(commands),
+            window.round,
         )
         self._append(layout.TRIALS, [row])
         self.trials += 1

@@ -8,7 +8,6 @@ import pytest
 import scipy.stats
 
 import llm_bench
-from benchmarks.gate_power import outcomes
 from llm_bench.analysis import stats
 from llm_bench.cli import execute
 from tests.helpers import edit_info, planted
@@ -33,10 +32,21 @@ def test_the_interval_is_that_of_scipys_t_test(paired):
     assert stats.ratio(base, new, paired).interval() == pytest.approx(np.exp(test.confidence_interval()))
 
 
+def share_of_regressions(noise, slowdown, paired, comparisons):
+    """Each comparison has 5 launches a side and 12 independent figures, of which only the first is slowed."""
+    rng, rule, regressions = np.random.default_rng(0), stats.Rule(False, 0.05, tests=12), 0
+    for _ in range(comparisons):
+        base, candidate = rng.lognormal(0, noise, (2, 12, 5))
+        candidate[0] *= slowdown
+        verdicts = [rule.verdict(stats.ratio(a, b, paired)) for a, b in zip(base, candidate, strict=True)]
+        regressions += "regression" in verdicts
+    return regressions / comparisons
+
+
 @pytest.mark.parametrize("paired", [False, True])
 def test_false_alarms_are_rare_and_a_slowdown_is_caught(paired):
-    assert outcomes(0.2, 1.0, 5, paired, gates=4000)["regression"] <= 0.01
-    assert outcomes(0.01, 1.1, 5, paired, gates=200)["regression"] >= 0.95
+    assert share_of_regressions(0.2, 1.0, paired, comparisons=4000) <= 0.01
+    assert share_of_regressions(0.01, 1.1, paired, comparisons=200) >= 0.95
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """A config keeps its ids, so that a stored baseline still joins and an unfinished experiment still resumes.
 
-tests/data/released_ids.json holds what the first release gave, and the config that it saved in run.json.
+tests/data/released_ids.json holds what the first release gave, and the config that it saved in run.json. Where a
+packaged config has changed since, its overrides put the released values back.
 """
 
 import json

@@ -70,6 +70,18 @@ def on_gpus(folder, env, *overrides):
     return llm_bench.read(folder / "out"), done.stdout
 
 
+@pytest.mark.slow
+def test_engines_that_take_turns_on_a_gpu_say_that_their_figures_include_each_other(tmp_path, nvml):
+    keys = "-m", "backend.step_ms=20,21", "interleave=true", "repeat=range(2)", "meters.idle_s=0"
+    results, console = on_gpus(tmp_path, nvml(), *ONE_PASS, "workload.output_len=60", *keys)
+    for metric in ("gpu_energy", "energy_per_token", "gpu_memory"):
+        assert rows(results.summary, metric)["note"].str.contains("idle engines").tolist() == [True, True]
+    assert rows(results.summary, "host_memory")["note"].isna().all()
+    assert len(found(results, "idle_neighbours")) == 4
+    (memory,) = (line for line in console.splitlines() if line.startswith("  gpu_memory"))
+    assert "(with idle engines)" in memory and " x" not in memory
+
+
 def cell(results, metric, **labels):
     (row,) = rows(results.summary, metric, **labels).itertuples()
     return row

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from llm_bench.backends.base import SAMPLING_OPTIONS, Backend
+from llm_bench.backends.vllm import footprint
 from llm_bench.backends.vllm.compat import version_warning
 from llm_bench.backends.vllm.offline import OfflineMode
 from llm_bench.backends.vllm.online import OnlineMode
@@ -17,7 +18,7 @@ from llm_bench.backends.vllm.server import ServerMode
 from llm_bench.backends.vllm.spec import EngineSpec, WorkerCall
 from llm_bench.host import machine
 from llm_bench.host.model import Model
-from llm_bench.records import Command, Finding, Reading, Reply, Request, now
+from llm_bench.records import Command, Finding, Footprint, Reading, Reply, Request, now
 
 # A mode builds the engine from the specification, carries jobs to it, and can call its workers.
 Mode = OfflineMode | OnlineMode | ServerMode
@@ -73,6 +74,9 @@ class VllmBackend(Backend):
     def open_model(self) -> Model:
         self.spec.check_hardware()
         return self.spec.model
+
+    def estimate_footprint(self) -> Footprint:
+        return footprint.estimate(self.spec)
 
     def start(self) -> Mapping[str, object]:
         self.open_model()

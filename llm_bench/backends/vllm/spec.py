@@ -166,6 +166,9 @@ class EngineSpec:
     def engine_args(self, needs: Needs) -> dict[str, Any]:
         """Our defaults, then what the scenario needs, then the user's arguments, then those that must be ours."""
         args = self._default_args() | _args_for(needs) | self.options.engine_args
+        if needs.interleaved and self.device == "cuda" and args.get("kv_cache_memory_bytes"):
+            # vLLM refuses to start unless this share of the GPU is free, even when the share sizes nothing.
+            args.setdefault("gpu_memory_utilization", 0.01)
         if "tokenizer" in args:
             args["tokenizer"] = str(self.model.tokenizer_folder)
         return args | {"model": str(self.model.folder), "worker_extension_cls": _EXTENSION}

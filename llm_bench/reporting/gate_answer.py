@@ -1,0 +1,104 @@
+"""A comparison's verdict, in one or two plain sentences."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from llm_bench.analysis.comparison import Comparison
+from llm_bench.analysis.judging import Judgement
+from llm_bench.analysis.stats import Verdict
+from llm_bench.records import Better
+from llm_bench.reporting import phrases
+
+
+def gate_answer(comparison: Comparison) -> list[str]:
+    if not comparison.judgements:
+        return []
+    if comparison.verdict == Verdict.REGRESSION:
+        text = _regression(comparison.judgements)
+    elif comparison.verdict == Verdict.PASS:
+        text = _pass(comparison.judgements)
+    else:
+        text = _inconclusive(comparison)
+    answer = [phrases.sentence(text)]
+    if any(results.host_was_busy for results in comparison.experiments):
+        answer.append(phrases.BUSY_HOST)
+    return answer
+
+
+def _names(judgements: Sequence[Judgement]) -> tuple[str, str]:
+    names = {phrases.names(judgement) for judgement in judgements}
+    return names.pop() if len(names) == 1 else ("the candidate", "the base")
+
+
+def _regression(judgements: Sequence[Judgement]) -> str:
+    regressions = [each for each in judgements if each.row.verdict == Verdict.REGRESSION]
+    worst = max(regressions, key=lambda each: abs(math.log(each.row.ratio)))
+    candidate, base = phrases.names(worst)
+    return (
+        f"{candidate} is {phrases.direction(worst)} than {base}, with {phrases.difference(worst, judgements)}, "
+        f"which is beyond the tolerance of {worst.row.tolerance * 100:g}%"
+    )
+
+
+def _least_slowdown(judgement: Judgement) -> float:
+    row = judgement.row
+    return 1 - row.ci_high if row.better == Better.HIGHER else row.ci_low - 1
+
+
+def _remedy(comparison: Comparison, more_launches: int) -> str:
+    """A gate cannot add to its launches, so it needs a budget for all of them."""
+    results = comparison.experiments[0] if comparison.experiments else None
+    if results is None or results.gate is None:
+        return phrases.more_launches(more_launches)
+    records = results.records.values()
+    done = len({record.keys.repeat for record in records})
+    took_s = max(record.ended_at or 0 for record in records) - min(record.started_at for record in records)
+    budget_s = 10 * math.ceil(1.2 * took_s * (done + more_launches) / done / 10)
+    return f"a gate of about {done + more_launches} launches a side (--budget-s {budget_s}) would settle it"
+
+
+def _pass(judgements: Sequence[Judgement]) -> str:
+    candidate, base = _names(judgements)
+    with_ratio = [each for each in judgements if each.estimate]
+    if not with_ratio:
+        return f"{candidate} is the same as {base} in every gated figure"
+    slowdown = max(each.row.largest_slowdown for each in with_ratio)
+    if losses := [each for each in with_ratio if _least_slowdown(each) > phrases.NEGLIGIBLE]:
+        worst = max(losses, key=_least_slowdown)
+        candidate, base = phrases.names(worst)
+        loss = f"{candidate} is {phrases.direction(worst)} than {base}, with {phrases.difference(worst, judgements)}"
+        return f"{loss}, which is within the tolerance of {worst.row.tolerance * 100:g}%"
+    if all(phrases.furthest_from_equal([each]) <= each.row.tolerance for each in with_ratio):
+        reach = phrases.bound(phrases.furthest_from_equal(with_ratio))
+        return f"{candidate} is the same as {base} within {reach} in every gated figure"
+    limit = f"no gated figure is worse by over {phrases.bound(slowdown)}" if slowdown > 0 else "no figure is worse"
+    # Among many figures some look better by chance, so only a gain beyond the tolerance is called one.
+    gains = [each for each in with_ratio if each.row.largest_slowdown < -each.row.tolerance]
+    if not gains:
+        return f"{candidate} passes against {base}: {limit}"
+    best = min(gains, key=lambda each: each.row.largest_slowdown)
+    candidate, base = phrases.names(best)
+    gain = phrases.difference(best, judgements)
+    return f"{candidate} is {phrases.direction(best)} than {base}, with {gain}, and {limit}"
+
+
+def _inconclusive(comparison: Comparison) -> str:
+    judgements = comparison.judgements
+    unsettled = [each for each in judgements if each.row.verdict == Verdict.INCONCLUSIVE]
+    candidate, base = _names(unsettled)
+    question = f"whether {candidate} is slower than {base} is not known"
+    if blocked := [each for each in unsettled if not each.is_open]:
+        first = blocked[0]
+        about = f"{phrases.metric_name(first)}: " if first.figure and first.pair and not first.pair.obstacles else ""
+        return f"{question} ({about}{(first.obstacles or [first.row.reason])[0].rstrip('.')})"
+    needed = [each.row.more_launches for each in unsettled]
+    if None in needed:
+        remedy = "a figure sits on the tolerance, so only another tolerance would settle it"
+    else:
+        remedy = _remedy(comparison, max(filter(None, needed)))
+    if any(math.isnan(each.row.ci_low) for each in unsettled):
+        return f"{question} yet, since one launch shows nothing of the noise; {remedy}"
+    slowdown = max(each.row.largest_slowdown for each in judgements if each.estimate)
+    return f"{question} yet, but there is no slowdown over {phrases.bound(slowdown)}; {remedy}"

@@ -1,0 +1,109 @@
+"""The sentences that the console, the page and a comparison open with."""
+
+import pytest
+
+import llm_bench
+from llm_bench.cli import execute
+from llm_bench.reporting.answer import answer
+from llm_bench.reporting.console import as_console_text
+from llm_bench.reporting.gate_answer import gate_answer
+from tests.rounds import BASE, launches, stored_rounds
+
+# The steady launches differ by 0.4%, so their standard error is 0.163%, and Student's t of 3.18 makes that 0.52%.
+NOISY = 1.0, 1.1, 0.91, 1.0  # and these give 13%
+
+
+@pytest.mark.parametrize(
+    "candidate, sentence",
+    [
+        (launches(1.0), "b is the same as a within 0.6% in output_throughput."),
+        (launches(1.25), "b is slower than a, with output_throughput 20% lower (95% interval 20% to 20%)."),
+        (launches(0.95), "b is faster than a, with output_throughput 5.3% higher (95% interval 4.7% to 5.8%)."),
+        (
+            launches(1.0, NOISY),
+            "Whether b is faster or slower than a is not known yet, as its output_throughput may differ by up to 14%; "
+            "about 8 more launches of each case would settle it.",
+        ),
+    ],
+)
+def test_an_experiment_says_faster_slower_the_same_or_not_known(tmp_path, candidate, sentence):
+    results = stored_rounds(tmp_path, {"a": BASE, "b": candidate})
+    assert as_console_text(results).splitlines()[:2] == [sentence, ""]
+
+
+def test_one_launch_a_side_gives_no_ratio_anywhere(tmp_path, capsys):
+    results = stored_rounds(tmp_path, {"a": BASE[:1], "b": launches(1.37)[:1]}, together=False)
+    (sentence,) = answer(results)
+    assert "not known yet" in sentence and "repeat='range(5)'" in sentence and "interleave=true" in sentence
+    execute(["report", str(tmp_path)])
+    execute(["compare", str(tmp_path), "--by", "side"])
+    shown = capsys.readouterr().out + (tmp_path / "comparison.md").read_text()
+    table = (tmp_path / "report.html").read_text().partition('id="overview"')[2].partition("</table>")[0]
+    assert "1.37" not in shown + table and "0.73" not in shown + table and "ttft" in table
+
+
+def test_differences_in_both_directions_are_both_named(tmp_path):
+    def at_two_points(small, large):
+        return [{1: one, 8: eight} for one, eight in zip(small, large, strict=True)]
+
+    results = stored_rounds(tmp_path, {"a": at_two_points(BASE, BASE), "b": at_two_points(launches(0.5), launches(2))})
+    (sentence,) = answer(results)
+    assert "faster than a at 1 of 2 points, with output_throughput 100% higher at batch_size=1 " in sentence
+    assert "slower than a at 1 of 2 points, with output_throughput 50% lower at batch_size=8 " in sentence
+
+
+def test_of_many_cases_the_best_and_the_worst_are_named(tmp_path):
+    others = {label: launches(factor) for label, factor in zip("bcde", (1.1, 0.8, 1.5, 1.0), strict=True)}
+    (sentence,) = answer(stored_rounds(tmp_path, {"a": BASE, **others}))
+    assert [clause.split()[:3] for clause in sentence.split("; ")[:2]] == [["c", "is", "faster"], ["d", "is", "slower"]]
+
+
+def test_a_case_that_lost_requests_is_not_called_faster(tmp_path):
+    (sentence,) = answer(stored_rounds(tmp_path, {"a": BASE, "b": launches(0.5)}, failing="b"))
+    assert "is not known (some requests failed" in sentence
+
+
+def test_a_single_case_has_no_answer(tmp_path):
+    assert answer(stored_rounds(tmp_path, {"a": BASE})) == []
+
+
+def test_a_busy_host_qualifies_the_answer_on_the_console_the_page_and_in_markdown(tmp_path, capsys):
+    stored_rounds(tmp_path, {"a": BASE, "b": launches(1.0)}, busy=True)
+    for command in (["report", str(tmp_path)], ["compare", str(tmp_path), "--by", "side"]):
+        execute(command)
+        first, second = capsys.readouterr().out.splitlines()[:2]
+        assert first.startswith("b is the same as a") and "kept the host busy" in second
+    page = (tmp_path / "report.html").read_text()
+    assert page.index("b is the same as a") < page.index("kept the host busy") < page.index("<table")
+    assert "kept the host busy" in (tmp_path / "comparison.md").read_text().splitlines()[2]
+    assert "- Warning: busy_host" in (tmp_path / "comparison.md").read_text()
+
+
+@pytest.mark.parametrize(
+    "candidate, sentence",
+    [
+        (launches(1.0), "b is the same as a within 0.6% in every gated figure."),
+        (
+            launches(1.08),
+            "b is slower than a, with decode_latency 8.0% higher (95% interval 7.4% to 8.6%), "
+            "which is beyond the tolerance of 5%.",
+        ),
+        (
+            launches(1.03),
+            "b is slower than a, with decode_latency 3.0% higher (95% interval 2.5% to 3.5%), "
+            "which is within the tolerance of 5%.",
+        ),
+        (
+            launches(0.92),
+            "b is faster than a, with decode_latency 8.0% lower (95% interval 7.5% to 8.5%), and no figure is worse.",
+        ),
+        (
+            launches(1.0, NOISY),
+            "Whether b is slower than a is not known yet, but there is no slowdown over 14%; "
+            "about 9 more launches of each case would settle it.",
+        ),
+    ],
+)
+def test_a_comparison_says_its_verdict_and_what_it_ruled_out(tmp_path, candidate, sentence):
+    stored_rounds(tmp_path, {"a": BASE, "b": candidate})
+    assert gate_answer(llm_bench.compare(tmp_path, by="side", metrics=["decode_latency"])) == [sentence]

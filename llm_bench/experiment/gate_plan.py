@@ -17,6 +17,7 @@ from llm_bench.records import Point
 # A few launches say little of how much starts differ, so what they say is blended with this guess.
 _GUESSED_LAUNCH_SPREAD = 0.01
 _WEIGHT_OF_GUESS = 4  # in launches
+_PRECISION_NEEDED = 0.02  # of one launch, as a share of the difference
 _MOST_LAUNCHES = 200
 _MARGIN = 1.05  # on the time that the next launch is expected to take
 
@@ -55,8 +56,10 @@ def plan(
     least_s = max(statistics.fmean(cost.wanted_s for cost in costs), 1e-3)
     launch_variance = _launch_variance([estimate for _, estimate in estimates])
     variance_so_far = launch_variance + statistics.fmean(_round_variance(estimate) for _, estimate in estimates)
-    # Beyond this, a launch's rounds are much more precise than its start, and more of them add nothing.
-    most_s = max(least_s, 2 * total_noise / launch_variance)
+    # Rounds add nothing once they are more precise than a start, or than a plain difference in every figure needs.
+    smallest_difference = min(abs(estimate.ratio.log) for _, estimate in estimates)
+    enough_variance = max(launch_variance / 2, (_PRECISION_NEEDED * smallest_difference) ** 2)
+    most_s = max(least_s, total_noise / enough_variance)
 
     def rounds_s(more: int) -> float:
         return min(max(left_s / more - fixed_s, least_s), most_s)

@@ -13,6 +13,7 @@ from llm_bench.analysis.pairing import Estimate
 from llm_bench.cli import execute
 from llm_bench.experiment import gate_plan
 from llm_bench.experiment.extra_rounds import Allowance, RoundTimer
+from llm_bench.experiment.gate_loop import Budget, settle
 from llm_bench.records import Point
 from tests.helpers import ROOT, cli, own
 
@@ -63,6 +64,12 @@ def test_a_gate_stays_within_its_budget_and_stops_early_when_the_answer_is_plain
     unclear, plain = SimulatedGate(Machine(launch_spread=0.2), 1.0, seed=0), SimulatedGate(Machine(), 3.0, seed=0)
     assert (unclear.run(), plain.run()) == ("inconclusive", "regression")
     assert 500 < unclear.time <= 600 and plain.launches <= 4
+
+
+def test_a_plain_difference_does_not_spend_a_large_budget_on_a_few_launches():
+    tenfold = SimulatedGate(Machine(load_s=10), 10.0, seed=0)
+    settle(tenfold, Budget(600, launches=4), lambda: tenfold.time, began=0.0)
+    assert tenfold.time < 150
 
 
 @pytest.mark.slow

@@ -22,6 +22,10 @@ class Topic:
     title: str
     metrics: list[Metric] = field(default_factory=list)
 
+    @property
+    def names(self) -> set[str]:
+        return {metric.name for metric in self.metrics}
+
     def add(
         self, name: str, unit: str, better: Better, definition: str, pooling: Pooling = Pooling.VALUE, **shown: bool
     ) -> Metric:

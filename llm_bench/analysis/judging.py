@@ -47,6 +47,11 @@ class Row:
         """The share by which its interval allows the candidate to be worse. NaN if it has no interval."""
         return 1 - self.ci_low if self.better == Better.HIGHER else self.ci_high - 1
 
+    @property
+    def least_slowdown(self) -> float:
+        """The same at the interval's other end."""
+        return 1 - self.ci_high if self.better == Better.HIGHER else self.ci_low - 1
+
 
 @dataclass
 class Judgement:

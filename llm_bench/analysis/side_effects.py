@@ -18,7 +18,7 @@ IDLE_NEIGHBOURS = "includes the idle engines of the other cases"
 _SHARED_START = "other engines were loading or loaded at the time"
 _SHORT_ROUNDS = "over short rounds, each of which starts idle and drains"
 
-_OF_THE_MACHINE = {metric.name for metric in (*catalog.ENERGY.metrics, catalog.GPU_MEMORY)}
+_OF_THE_MACHINE = catalog.ENERGY.names | {catalog.GPU_MEMORY.name}
 _OF_THE_START = {metric.name for metric in (catalog.LOAD_TIME, catalog.COLD_LATENCY, catalog.COLD_PREFILL_LATENCY)}
 _OVER_THE_WINDOW = {metric.name for metric in (catalog.OUTPUT_THROUGHPUT, catalog.REQUEST_THROUGHPUT, catalog.GOODPUT)}
 

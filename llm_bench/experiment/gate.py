@@ -54,8 +54,7 @@ def compose_gate(
     if key in given or key in ("repeat", "output_dir"):
         raise UsageError(f"the sides of the gate cannot differ in {key}, or it is given twice")
     ours = {"interleave": "true", "resume": "false", "repeat": "0"}
-    energy = {metric.name for metric in catalog.ENERGY.metrics}
-    if not any(Selector.parse(text).metric in energy for text in criteria.metrics):
+    if not any(Selector.parse(text).metric in catalog.ENERGY.names for text in criteria.metrics):
         ours["meters.energy"] = "false"  # its idle and repeated trials would take time from the rounds
     lines = [*overrides, f"{key}={values}", *(f"{name}={value}" for name, value in ours.items() if name not in given)]
     sweep = compose(config_name, config_dir, lines, multirun=True)

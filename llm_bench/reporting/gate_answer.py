@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from llm_bench.analysis.comparison import Comparison
 from llm_bench.analysis.judging import Judgement
 from llm_bench.analysis.stats import Verdict
-from llm_bench.records import Better
 from llm_bench.reporting import phrases
 
 
@@ -32,19 +31,15 @@ def _names(judgements: Sequence[Judgement]) -> tuple[str, str]:
     return names.pop() if len(names) == 1 else ("the candidate", "the base")
 
 
+def _difference(judgement: Judgement, among: Sequence[Judgement]) -> str:
+    candidate, base = phrases.names(judgement)
+    return f"{candidate} is {phrases.direction(judgement)} than {base}, with {phrases.difference(judgement, among)}"
+
+
 def _regression(judgements: Sequence[Judgement]) -> str:
     regressions = [each for each in judgements if each.row.verdict == Verdict.REGRESSION]
     worst = max(regressions, key=lambda each: abs(math.log(each.row.ratio)))
-    candidate, base = phrases.names(worst)
-    return (
-        f"{candidate} is {phrases.direction(worst)} than {base}, with {phrases.difference(worst, judgements)}, "
-        f"which is beyond the tolerance of {worst.row.tolerance * 100:g}%"
-    )
-
-
-def _least_slowdown(judgement: Judgement) -> float:
-    row = judgement.row
-    return 1 - row.ci_high if row.better == Better.HIGHER else row.ci_low - 1
+    return f"{_difference(worst, judgements)}, which is beyond the tolerance of {worst.row.tolerance * 100:g}%"
 
 
 def _remedy(comparison: Comparison, more_launches: int) -> str:
@@ -65,11 +60,9 @@ def _pass(judgements: Sequence[Judgement]) -> str:
     if not with_ratio:
         return f"{candidate} is the same as {base} in every gated figure"
     slowdown = max(each.row.largest_slowdown for each in with_ratio)
-    if losses := [each for each in with_ratio if _least_slowdown(each) > phrases.NEGLIGIBLE]:
-        worst = max(losses, key=_least_slowdown)
-        candidate, base = phrases.names(worst)
-        loss = f"{candidate} is {phrases.direction(worst)} than {base}, with {phrases.difference(worst, judgements)}"
-        return f"{loss}, which is within the tolerance of {worst.row.tolerance * 100:g}%"
+    if losses := [each for each in with_ratio if each.row.least_slowdown > phrases.NEGLIGIBLE]:
+        worst = max(losses, key=lambda each: each.row.least_slowdown)
+        return f"{_difference(worst, judgements)}, which is within the tolerance of {worst.row.tolerance * 100:g}%"
     if all(phrases.furthest_from_equal([each]) <= each.row.tolerance for each in with_ratio):
         reach = phrases.bound(phrases.furthest_from_equal(with_ratio))
         return f"{candidate} is the same as {base} within {reach} in every gated figure"
@@ -79,9 +72,7 @@ def _pass(judgements: Sequence[Judgement]) -> str:
     if not gains:
         return f"{candidate} passes against {base}: {limit}"
     best = min(gains, key=lambda each: each.row.largest_slowdown)
-    candidate, base = phrases.names(best)
-    gain = phrases.difference(best, judgements)
-    return f"{candidate} is {phrases.direction(best)} than {base}, with {gain}, and {limit}"
+    return f"{_difference(best, judgements)}, and {limit}"
 
 
 def _inconclusive(comparison: Comparison) -> str:

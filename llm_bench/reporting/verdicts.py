@@ -62,7 +62,7 @@ def differences(comparison: Comparison) -> list[str]:
 
 def warnings(comparison: Comparison) -> list[str]:
     """The findings that bear on the verdict. Errors are already in the notes of the rows."""
-    gates_energy = comparison.table["metric"].isin([metric.name for metric in catalog.ENERGY.metrics]).any()
+    gates_energy = comparison.table["metric"].isin(catalog.ENERGY.names).any()
     lines = [
         f"{notice.check} ({notice.where}): {notice.detail}"
         for results in comparison.experiments

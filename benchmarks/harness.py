@@ -1,22 +1,33 @@
-"""Throughput through the harness over that of a bare loop on the same engine, in alternating trials. Target: 0.97."""
+"""Throughput through the harness over that of a bare loop on the same engine, in turns. Target: 0.97.
+
+Each launch is a new process, and gives one ratio from its rounds. The interval comes from the launches.
+"""
 
 from __future__ import annotations
 
 import argparse
 import asyncio
 import itertools
+import math
+import multiprocessing
+import statistics
+from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 from benchmarks.common import scratch
 from llm_bench.analysis import stats
 from llm_bench.backends.vllm import Vllm
 from llm_bench.bench import Bench, Context
+from llm_bench.experiment.interleaving import turn_orders
+from llm_bench.launch.link import Link
+from llm_bench.load.driver import Plan
 from llm_bench.records import now
 from llm_bench.scenarios.base import batch_of
 from llm_bench.store.writer import RunFiles
 from llm_bench.workloads.synthetic import Synthetic
 
 MODES: dict[str, Any] = {"offline": {}, "inline": {"core": "inline"}, "online": {"serving_mode": "online"}}
+_WARM_UP_ROUNDS = 2
 _ids = itertools.count()
 
 
@@ -49,35 +60,49 @@ def bare(backend: Any, prompts: list[list[int]], output_len: int) -> float:
     return seconds
 
 
+def launch(args: argparse.Namespace, number: int) -> float:
+    """The mean logarithm of the ratio, over the rounds of one engine."""
+    engine_args = {"max_model_len": 1024, "enforce_eager": True, "dtype": "float32"}
+    backend = Vllm(no_weights=True, device=args.device, engine_args=engine_args, **MODES[args.mode]).create()
+    shape = {"input_len": 16, "output_len": args.output_len}
+    logs: list[float] = []
+    with scratch() as folder:
+        bench = Bench(backend, Synthetic(), RunFiles(folder, now()), Link(), Context())
+
+        def through_harness(plan: Plan) -> float:
+            return bench.trial(plan, shape).length_s
+
+        def through_bare_loop(plan: Plan) -> float:
+            bench.reset_cache()
+            return bare(backend, [task.job.prompt for task in plan.tasks], args.output_len)
+
+        try:
+            bench.open()
+            bench.start()
+            sides, orders, until = (through_harness, through_bare_loop), turn_orders(2, number), now() + args.seconds
+            while now() < until:
+                plan = batch_of(bench, shape, args.sequences, len(logs))
+                seconds = {side: sides[side](plan) for side in next(orders)}
+                logs.append(math.log(seconds[1] / seconds[0]))
+        finally:
+            backend.stop()
+    return statistics.fmean(logs[_WARM_UP_ROUNDS:])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("mode", choices=MODES)
     parser.add_argument("--device", default="simulated")
     parser.add_argument("--sequences", type=int, default=32)
-    parser.add_argument("--output-len", type=int, default=128)
-    parser.add_argument("--pairs", type=int, default=100)
+    parser.add_argument("--output-len", type=int, default=32)
+    parser.add_argument("--launches", type=int, default=6)
+    parser.add_argument("--seconds", type=float, default=30, help="of rounds in each launch")
     args = parser.parse_args()
-    engine_args = {"max_model_len": 1024, "enforce_eager": True, "dtype": "float32"}
-    backend = Vllm(no_weights=True, device=args.device, engine_args=engine_args, **MODES[args.mode]).create()
-    shape = {"input_len": 16, "output_len": args.output_len}
-    seconds: dict[str, list[float]] = {"harness": [], "bare": []}
-    with scratch() as folder:
-        bench = Bench(backend, Synthetic(), RunFiles(folder, now()), lambda *_, **__: None, Context())
-        try:
-            bench.open()
-            bench.start()
-            for pair in range(args.pairs + 2):
-                for side in sorted(seconds, reverse=pair % 2 == 1):
-                    plan = batch_of(bench, shape, args.sequences, pair, side)
-                    if side == "harness":
-                        window = bench.trial(plan, shape)
-                        seconds[side].append(window.end - window.start)
-                    else:
-                        bench.reset_cache()
-                        seconds[side].append(bare(backend, [task.job.prompt for task in plan.tasks], args.output_len))
-        finally:
-            backend.stop()
-    ratio = stats.ratio(seconds["harness"][2:], seconds["bare"][2:], paired=True)
+    logs = []
+    for number in range(args.launches):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            logs.append(process.submit(launch, args, number).result())
+    ratio = stats.paired_ratio(logs)
     print(f"{args.mode} on {args.device}: harness / bare = {ratio.value:.3f} [%.3f, %.3f]" % ratio.interval())
 
 

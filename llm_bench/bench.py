@@ -189,7 +189,7 @@ class Bench:
         The block proves that an operation took effect. If it raises, the trial is stored as invalid and gives no
         figure. `total` sizes the progress bar.
         """
-        round = self.turns.wait_for_trial(kind)
+        round = self.turns.wait_for_trial()
         self.link.send(Stage(kind, Point(point).name, int(total) if total else None))
         with self.turns.placed():
             if not plan.keeps_cache:
@@ -221,12 +221,12 @@ class Bench:
 
     def span(self, kind: TrialKind | str, point: Mapping[str, Any], work: Callable[[], Any]) -> Window:
         """Store a trial with no jobs in it, so that the meters cover `work`."""
-        return self._store_span(kind, point, work, self.turns.wait_for_trial(kind))
+        return self._store_span(kind, point, work, self.turns.wait_for_trial())
 
     def idle(self) -> None:
         """Leave the loaded engine alone for long enough to read its idle power."""
         if self.context.energy_window_s is not None and self.context.idle_s:
-            round = self.turns.wait_for_trial(TrialKind.IDLE)
+            round = self.turns.wait_for_trial()
             self.clock.sleep(_SENSOR_LAG_S)
             self._store_span(TrialKind.IDLE, Point(), lambda: self.clock.sleep(self.context.idle_s), round)
 

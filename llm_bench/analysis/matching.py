@@ -9,6 +9,7 @@ from typing import Any
 
 from llm_bench.analysis.consistency import differing
 from llm_bench.analysis.tables import Results
+from llm_bench.config.overrides import in_full
 from llm_bench.errors import UsageError
 from llm_bench.store.run_record import RunRecord
 
@@ -68,7 +69,7 @@ def across(base: Results, candidate: Results) -> Iterator[Pair]:
 
 def within(results: Results, key: str, baseline: str | None) -> Iterator[Pair]:
     """Each other value of `key` against the baseline's, which is by default the first in the sweep."""
-    key = "backend.serving_mode" if key == "mode" else key
+    key = in_full(key)
     swept = list(dict.fromkeys(name for record in results.records.values() for name in record.swept))
     if key not in swept:
         listed = ", ".join(swept) or "nothing"

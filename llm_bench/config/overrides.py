@@ -21,6 +21,13 @@ def value_of(override: str) -> str:
     return override.partition("=")[2]
 
 
+def in_full(key: str) -> str:
+    """`gate` and `compare --by` take `mode` and `engine_args.NAME` for short."""
+    if key == "mode":
+        return "backend.serving_mode"
+    return f"backend.{key}" if key.startswith("engine_args.") else key
+
+
 def is_for_hydra(override: str) -> bool:
     """Whether it sets one of Hydra's own keys or groups, such as its launcher."""
     key = override.partition("=")[0].lstrip("+~")

@@ -14,7 +14,7 @@ from llm_bench.analysis.judging import Judgement
 from llm_bench.analysis.stats import Level
 from llm_bench.analysis.tables import read
 from llm_bench.config.choices import SCENARIO
-from llm_bench.config.overrides import key_of, value_of
+from llm_bench.config.overrides import in_full, key_of, value_of
 from llm_bench.errors import UsageError
 from llm_bench.experiment import folder as folders
 from llm_bench.experiment.extra_rounds import Allowance, RoundTimer
@@ -45,11 +45,9 @@ def compose_gate(
     sides: str, config_name: str, config_dir: str | Path | None, overrides: Sequence[str], criteria: Criteria
 ) -> Gate:
     """`sides` is KEY=BASE,CANDIDATE."""
-    key, values = key_of(sides), value_of(sides)
+    key, values = in_full(key_of(sides)), value_of(sides)
     if not key or not values:
         raise UsageError("gate needs KEY=BASE,CANDIDATE first, as in backend.python=old/bin/python,new/bin/python")
-    if key == "mode" or key.startswith("engine_args."):
-        key = "backend.serving_mode" if key == "mode" else f"backend.{key}"
     given = {key_of(override) for override in overrides}
     if key in given or key in ("repeat", "output_dir"):
         raise UsageError(f"the sides of the gate cannot differ in {key}, or it is given twice")

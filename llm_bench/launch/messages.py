@@ -98,7 +98,7 @@ class MayLoad(_Message):
 
 
 class ReadyForTrial(_Message):
-    kind: str
+    pass
 
 
 class MayRun(_Message):

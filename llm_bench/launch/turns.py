@@ -24,11 +24,11 @@ class Turns:
         ready = messages.ReadyToLoad(backend.estimate_footprint(), has_text)
         return self._link.ask(ready, messages.MayLoad).seed
 
-    def wait_for_trial(self, kind: str) -> int | None:
+    def wait_for_trial(self) -> int | None:
         """Returns the number of the trial's round, once every other engine is idle."""
         if not self.interleaved:
             return None
-        return self._link.ask(messages.ReadyForTrial(kind), messages.MayRun).round
+        return self._link.ask(messages.ReadyForTrial(), messages.MayRun).round
 
     def placed(self) -> contextlib.AbstractContextManager[None]:
         """Around the untimed start of a turn, which wakes the engine."""

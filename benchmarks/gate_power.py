@@ -28,7 +28,7 @@ TOLERANCE = 0.05
 # The seconds of the prefill and the decode at the one point of the config `cpu_gate`.
 PHASES_S = {Point(batch_size=1): (0.10, 0.13)}
 _METRICS = {"prefill_latency": Better.LOWER, "decode_latency": Better.LOWER, "output_throughput": Better.HIGHER}
-_CASE: Any = SimpleNamespace(record=SimpleNamespace(case_id="", label=""))
+_CASE: Any = SimpleNamespace(measured_at="", record=SimpleNamespace(case_id="", label=""))
 
 
 @dataclass(frozen=True)

@@ -14,11 +14,14 @@ from typing import Any, TypeVar
 from llm_bench.analysis import catalog
 from llm_bench.backends.base import Backend, EngineError, JobError
 from llm_bench.errors import BenchError, RunError, UsageError, describe
+from llm_bench.host import process
 from llm_bench.launch.link import Link
 from llm_bench.launch.messages import Described, Progress, Stage, Started
 from llm_bench.launch.released_emit import CallbackLink, message_for
 from llm_bench.launch.turns import Turns
+from llm_bench.load.arrivals import arrival_seed
 from llm_bench.load.backlog import Task
+from llm_bench.load.collector import Collector
 from llm_bench.load.driver import Plan, drive
 from llm_bench.records import SYSTEM_CLOCK, Cause, Clock, Command, Fact, Point, ResetCache, Severity, TrialKind, Window
 from llm_bench.store.writer import RunFiles
@@ -30,6 +33,7 @@ T = TypeVar("T")
 _HOPELESS = (Cause.REJECTED, Cause.UNREACHABLE)  # a request that failed in this way would fail again
 _RESET_PATIENCE_S = 30.0
 _SENSOR_LAG_S = 0.2
+_DRAWS_PER_REPEAT = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -124,6 +128,7 @@ class Bench:
     def start(self, store: bool = True) -> Window:
         """Load the engine, and store the time that it took unless the caller does so itself."""
         self.loading()
+        read_before = process.bytes_read_from_disk() if self.backend.local else None
         window = Window(self.clock.now())
         try:
             self.settings = dict(self.backend.start())
@@ -132,7 +137,9 @@ class Bench:
         except Exception as error:
             raise EngineError(f"the engine failed to start: {describe(error)}") from error
         window.end = self.clock.now()
-        self.link.send(Started(self.settings, [str(uuid) for uuid in self.backend.gpus()]))
+        Collector(self.backend).after_start()
+        read_bytes = None if read_before is None else (process.bytes_read_from_disk() or 0) - read_before
+        self.link.send(Started(self.settings, [str(uuid) for uuid in self.backend.gpus()], read_bytes))
         if store and self.backend.local:
             self.files.add_trial(TrialKind.LOAD, Point(), window, [catalog.LOAD_TIME.fact(window.length_s)])
         if limit := self.settings.get("max_model_len"):
@@ -143,11 +150,17 @@ class Bench:
     # Work that is not stored
 
     def tasks(self, shape: Shape, *key: object, warm: bool = False, draw: int = 0) -> Iterator[Task]:
-        """The workload's tasks. Their tokens depend on `key`, the seed and the repeat, but never on the backend."""
+        """The workload's tasks, which are new in each repeat and never depend on the backend.
+
+        Their tokens differ with `key`, and their lengths with `draw`.
+        """
         seed = salt(self._seed, self.context.repeat, shape, warm, key)
         if warm:
             return self.workload.warm_tasks(self.prompter, shape, seed)
-        return self.workload.tasks(self.prompter, shape, seed, draw)
+        return self.workload.tasks(self.prompter, shape, seed, draw + self.context.repeat * _DRAWS_PER_REPEAT)
+
+    def arrival_seed(self, draw: int) -> int:
+        return arrival_seed(self.workload.seed or 0, self.context.repeat, draw)
 
     def run(self, plan: Plan, before: Callable[[], None] = lambda: None) -> Window:
         """Drive a plan without storing it."""

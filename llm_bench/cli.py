@@ -55,10 +55,28 @@ def _add_run_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--multirun", "-m", action="store_true", help="sweep the keys that have several values")
 
 
-def _check_overrides(overrides: Sequence[str]) -> None:
-    for override in overrides:
+def _parse_run_arguments(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Namespace:
+    """No error repeats a stray word, which may be the value of a mistyped flag or the rest of an unquoted secret."""
+    args, unknown = parser.parse_known_intermixed_args(argv)
+    if flags := [word.partition("=")[0] for word in unknown if word.startswith("-")]:
+        parser.error(f"unrecognized arguments: {flags[0]}")
+    earlier = ""
+    for override in (*args.overrides, *unknown):
         if "=" not in override and not override.startswith("~"):
-            raise UsageError(f"{override} is neither KEY=VALUE nor one of the subcommands {', '.join(SUBCOMMANDS)}")
+            _refuse_stray_word(override, earlier)
+        earlier = override
+    args.overrides += unknown
+    return args
+
+
+def _refuse_stray_word(word: str, earlier: str) -> NoReturn:
+    from llm_bench.config.secret_names import is_secret
+    from llm_bench.config.secrets import public_url
+
+    key = earlier.partition("=")[0]
+    if is_secret(key, word):
+        raise UsageError(f"the word after {key} is not KEY=VALUE. A value with spaces needs quotes: \"{key}='...'\"")
+    raise UsageError(f"{public_url(word)} is neither KEY=VALUE nor one of the subcommands {', '.join(SUBCOMMANDS)}")
 
 
 def _run(argv: Sequence[str]) -> int:
@@ -71,8 +89,7 @@ def _run(argv: Sequence[str]) -> int:
     parser.add_argument("--cfg", "-c", choices=["job", "hydra"], help="print the config, and run nothing")
     parser.add_argument("--resolve", action="store_true", help=argparse.SUPPRESS)  # Hydra's flag; --cfg always does
     parser.add_argument("--version", action="version", version=f"llm-bench {__version__}")
-    args = parser.parse_intermixed_args(argv)
-    _check_overrides(args.overrides)
+    args = _parse_run_arguments(parser, argv)
     from llm_bench.experiment.sweep import compose
 
     sweep = compose(args.config_name, args.config_dir, args.overrides, args.multirun)
@@ -127,8 +144,7 @@ def _gate(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
     _add_criteria(parser)
     parser.add_argument("--budget-s", type=float, default=600.0, metavar="SECONDS", help="default: 600")
     parser.add_argument("--cfg", "-c", choices=["job"], help="print the base's config, and run nothing")
-    args = parser.parse_intermixed_args(argv)
-    _check_overrides(args.overrides)
+    args = _parse_run_arguments(parser, argv)
     from llm_bench.experiment.gate import compose_gate, run_gate
     from llm_bench.reporting.verdicts import as_console_text
     from llm_bench.store.manifest import Criteria

@@ -6,6 +6,7 @@ from hypothesis import settings
 import llm_bench
 from tests import tiny_model
 from tests.helpers import QUIET, ROOT, Paced
+from tests.scripted_server import Scripted
 
 os.environ |= {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1", "RAY_USAGE_STATS_ENABLED": "0", "SE_OFFLINE": "true"}
 os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(ROOT / "examples")])
@@ -30,6 +31,13 @@ def paced(tmp_path_factory, model):
     yield start
     for server in servers:
         server.stop()
+
+
+@pytest.fixture
+def scripted():
+    server = Scripted()
+    yield server
+    server.stop()
 
 
 @pytest.fixture(scope="session")

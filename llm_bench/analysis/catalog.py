@@ -59,8 +59,7 @@ REQUEST_THROUGHPUT = _totals.add("request_throughput", "requests/s", HIGHER,
 GOODPUT = _totals.add("goodput", "requests/s", HIGHER,
     "Requests that met every SLO, divided by the length of the whole trial.")
 SLO_ATTAINMENT = _totals.add("slo_attainment", "share", HIGHER,
-    "The share of requests that met every SLO. A failed request misses them, and one that llm-bench cancelled when "
-    "it stopped a probe does not count.")
+    "The share of requests that met every SLO. A failed request misses them.")
 REQUESTS_OK = _totals.add("requests_ok", "count", HIGHER, "The number of successful requests.", SUM)
 REQUESTS_FAILED = _totals.add("requests_failed", "count", LOWER,
     "The number of requests that ended in an error or timed out.", SUM, hide_zero=True)
@@ -78,7 +77,9 @@ PREFILL_THROUGHPUT = _batch.add("prefill_throughput", "tokens/s", HIGHER,
     "The batch's prompt tokens, divided by `prefill_latency`.")
 DECODE_THROUGHPUT = _batch.add("decode_throughput", "tokens/s", HIGHER,
     "The output tokens that arrived after the prefill, divided by `decode_latency`.")
-COLD_LATENCY = _batch.add("cold_latency", "s", LOWER, "The length of a launch's first batch, which is a warm-up.")
+COLD_LATENCY = _batch.add("cold_latency", "s", LOWER,
+    "The length of a launch's first batch, which is a warm-up. With a workload file its prompts are short and made "
+    "up, and `phase` says so.", show_phases=True)
 COLD_PREFILL_LATENCY = _batch.add("cold_prefill_latency", "s", LOWER, "The `prefill_latency` of that first batch.")
 STEP_TIME = _batch.add("step_time", "s", LOWER,
     "On the simulated device, the length of a batch divided by its longest output. This is the time of one engine "
@@ -88,7 +89,9 @@ TIME_PER_TOKEN = _batch.add("time_per_token", "s", LOWER,
 
 _capacity = Topic("Capacity")
 MAX_RATE = _capacity.add("max_rate", "requests/s", HIGHER,
-    "The highest arrival rate that passed two probes, with a failed probe within `scenario.precision` above it.")
+    "The highest arrival rate that passed two probes. The capacity lies between this and `min_missed_rate`.")
+MIN_MISSED_RATE = _capacity.add("min_missed_rate", "requests/s", HIGHER,
+    "The lowest arrival rate that missed in two probes. It is within `scenario.precision` of `max_rate`.")
 PROBES = _capacity.add("probes", "count", LOWER, "The number of probes that the search ran.")
 PROBE_PASSED = _capacity.add("probe_passed", "count", HIGHER,
     "1 if enough of a probe's requests met the SLOs and the queue did not grow, and otherwise 0.")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from llm_bench.analysis import judging, matching
+from llm_bench.analysis import failures, judging, matching
 from llm_bench.analysis.gated_figures import GatedFigure, gated_figures
 from llm_bench.analysis.judging import Judgement, Row
 from llm_bench.analysis.matching import Pair
@@ -55,6 +55,11 @@ def compare(
         raise UsageError("compare takes BASE CANDIDATE, or DIR --by KEY [--baseline VALUE]")
     criteria = Criteria(tolerance, dict(tolerances or {}), tuple(metrics))
     sides = [read(folder) for folder in (base, candidate) if folder is not None]
+    if candidate is not None and Path(base).samefile(candidate):
+        raise UsageError(
+            f"both sides are the folder {candidate}, which cannot differ from itself. Measure the candidate into "
+            "another output_dir, or use --by KEY."
+        )
     if by:
         return compare_within(sides[0], by, criteria, sides[0].level, baseline)
     return _comparison(sides, matching.across(*sides), criteria, ONE_LOOK)
@@ -72,8 +77,9 @@ def _comparison(sides: Sequence[Results], pairs: Iterable[Pair], criteria: Crite
     if any(len(side.launches) for side in sides):
         _refuse_unknown_names([figure for _, figures in found for figure in figures], criteria)
     lost = [judgement for side in sides for judgement in _of_lost_launches(side, criteria.tolerance)]
-    tests = len(lost) + sum(len(figures) or 1 for _, figures in found)
-    judgements = []
+    failed = [(pair, each) for pair, _ in found for each in failures.outcomes(pair).values() if each.any_failed]
+    tests = len(lost) + len(failed) + sum(len(figures) or 1 for _, figures in found)
+    judgements = [judging.judge_failures(pair, outcomes, tests, level) for pair, outcomes in failed]
     for pair, figures in found:
         if not figures:
             obstacles = pair.obstacles or ["it has none of the gated figures"]

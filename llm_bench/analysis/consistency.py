@@ -1,11 +1,13 @@
-"""The findings that take several launches to see: settings that differ, and devices that were shared."""
+"""The findings that take several launches to see: unlike circumstances or settings, and shared devices."""
 
 from __future__ import annotations
 
 import itertools
+from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
+from llm_bench.analysis import circumstances
 from llm_bench.analysis.findings import CheckRow
 from llm_bench.store.run_record import RunRecord
 
@@ -20,6 +22,30 @@ def _differs(key: str, first: Any, second: Any) -> bool:
 def differing(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str]:
     """The keys that both have, with other values."""
     return [key for key in first if key in second and _differs(key, first[key], second[key])]
+
+
+def set_unlike_launches_apart(records: Mapping[str, RunRecord]) -> list[CheckRow]:
+    """A launch whose circumstances differ from those of its case's first becomes a case of its own, in memory only.
+
+    That happens on a cluster of unlike machines, or if a server is changed during an experiment.
+    """
+    kinds: dict[str, list[RunRecord]] = defaultdict(list)  # for each case, the first launch in each circumstances
+    found = []
+    for run_id, record in records.items():
+        if record.settings is None:
+            continue
+        firsts = kinds[record.variant_id]
+        alike = (place for place, first in enumerate(firsts) if not circumstances.differences(first, record))
+        place = next(alike, len(firsts))
+        if place == len(firsts):
+            firsts.append(record)
+        if place:
+            listed = "; ".join(map(str, circumstances.differences(firsts[0], record)))
+            detail = f"it is not pooled with the launches of {firsts[0].label}, which differ in {listed}"
+            found.append(CheckRow(run_id, None, "circumstances_differ", "error", detail))
+            record.variant_id += f"-{place + 1}"
+            record.label += f" ({place + 1})"
+    return found
 
 
 def of_experiment(records: Mapping[str, RunRecord]) -> Iterator[CheckRow]:
@@ -38,6 +64,11 @@ def _differences(run_id: str, record: RunRecord, first: RunRecord) -> Iterator[C
     if keys := [key for key in differing(ours, theirs) if key not in chosen]:
         listed = ", ".join(f"{key} is {ours[key]}, not {theirs[key]}" for key in keys)
         yield CheckRow(run_id, None, "settings_differ", "warning", f"against {first.label}: {listed}")
+    places_are_swept = {"backend", "backend.python", "backend.base_url"} & set(record.swept)
+    if record.case_id != first.case_id and not places_are_swept and (found := circumstances.differences(first, record)):
+        yield CheckRow(
+            run_id, None, "not_comparable", "warning", f"{first.label} differs in {'; '.join(map(str, found))}"
+        )
     if record.simulated != first.simulated:
         yield CheckRow(run_id, None, "not_comparable", "warning", "this experiment mixes a simulated and a real device")
     if record.no_weights != first.no_weights:

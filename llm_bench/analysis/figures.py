@@ -12,6 +12,7 @@ import numpy as np
 from llm_bench.records import Metric, Pooling
 from llm_bench.store.stored import Array
 
+SURVIVORS = "only of the requests that succeeded"
 _QUANTILES = {"p50": 0.5, "p90": 0.9, "p99": 0.99}
 
 
@@ -43,11 +44,17 @@ class Figure:
     method: str = ""
     note: str = ""
     part: Breakdown = WHOLE
+    is_of_survivors: bool = False  # some requests failed, and it describes the rest
 
     @property
     def key(self) -> tuple[Breakdown, str, Pooling]:
         """Figures with the same key and the same point are pooled."""
         return self.part, self.metric.name, self.metric.pooling
+
+    @property
+    def remark(self) -> str:
+        """Its cell in the `note` column."""
+        return self.note or (SURVIVORS if self.is_of_survivors else "")
 
     def stats(self) -> dict[str, float | None]:
         """Its rows in the tables, by `stat`."""
@@ -84,7 +91,9 @@ def pool(figures: Sequence[Figure]) -> Figure:
         return first
     if first.metric.pooling == Pooling.DISTRIBUTION:
         samples = np.sort(np.concatenate([figure.samples for figure in figures if figure.samples is not None]))
-        return dataclasses.replace(first, samples=samples, n=len(samples), note="" if len(samples) else first.note)
+        note = "" if len(samples) else first.note
+        of_survivors = any(figure.is_of_survivors for figure in figures)
+        return dataclasses.replace(first, samples=samples, n=len(samples), note=note, is_of_survivors=of_survivors)
     amounts = [figure.amount for figure in figures if figure.amount is not None]
     if first.metric.pooling == Pooling.PEAK and amounts:
         highest = next((figure for figure in figures if figure.amount == max(amounts)), first)

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from llm_bench.analysis import side_effects
+from llm_bench.analysis import side_effects, starts
+from llm_bench.analysis.bursts import BURSTS_NEEDED, too_few_bursts
 from llm_bench.analysis.metrics import prefill_end
 from llm_bench.analysis.tpot import time_per_output_token
 from llm_bench.records import Finding, Load, Point, Severity, TrialKind
@@ -34,7 +35,7 @@ class CheckRow(NamedTuple):
 
 
 def of_run(run: Run) -> Iterator[CheckRow]:
-    for finding in (*run.findings, *side_effects.findings(run)):
+    for finding in (*run.findings, *side_effects.findings(run), *starts.findings(run.record)):
         yield CheckRow(run.id, None, *finding)
     measured = [trial for trial in run.trials if trial.kind == TrialKind.MEASURE]
     for trial in measured:
@@ -60,7 +61,7 @@ def _of_trial(trial: Trial, record: RunRecord) -> Iterator[Finding]:
     yield from _lengths(trial)
     yield from _cache_hits(trial)
     if trial.stopped:
-        detail = "the probe was stopped once it had missed, so its slowest requests are absent"
+        detail = "the probe was stopped once it had missed, so it has no latencies, throughput or attainment"
         yield Finding("stopped_early", "info", detail)
     if trial.load == Load.BATCH:
         yield from _batch_split(trial)
@@ -68,12 +69,26 @@ def _of_trial(trial: Trial, record: RunRecord) -> Iterator[Finding]:
     if trial.load in (Load.OPEN, Load.CLOSED) and served:
         if not trial.stopped and trial.round is None:  # the rounds of a point are counted together
             yield from _few_requests(served)
+            yield from _few_bursts(trial, record)
         yield from _client_limits(trial, record)
 
 
 def _few_requests(served: int) -> Iterator[Finding]:
     if 0 < served < P99_REQUESTS:
         yield Finding("few_requests", "warning", f"p99 rests on {served} requests, and needs {P99_REQUESTS} or more")
+
+
+def _few_bursts(trial: Trial, record: RunRecord) -> Iterator[Finding]:
+    ok = trial.served.requests
+    is_random = "rate" in trial.point and record.config["scenario"].get("arrival") in ("poisson", "gamma")
+    if not is_random or trial.point.is_probe or len(ok) < P99_REQUESTS:
+        return
+    if bursts := too_few_bursts(ok.first_s - ok.due_s):
+        detail = (
+            f"p99 rests on {bursts} burst(s) of slow requests, and needs {BURSTS_NEEDED} or more. Under lasting load "
+            "it is likely to be higher. Send more requests."
+        )
+        yield Finding("few_bursts", "warning", detail)
 
 
 def _failures(trial: Trial) -> Iterator[Finding]:

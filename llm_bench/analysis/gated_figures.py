@@ -7,13 +7,19 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from llm_bench.analysis import catalog, selection, side_effects
+from llm_bench.analysis import catalog, failures, selection, side_effects, starts
+from llm_bench.analysis.failures import Outcomes
 from llm_bench.analysis.matching import Case, Pair
 from llm_bench.analysis.pairing import FigureKey, LaunchValue
 from llm_bench.analysis.tidy import whole_only
 from llm_bench.records import Better, Point, Selector
+from llm_bench.store.run_record import RunRecord
 
-_MORE_FAILURES = 0.01  # of all requests
+_OF_SURVIVORS = {metric.name for metric in (catalog.TTFT, catalog.TPOT, catalog.ITL, catalog.E2E_LATENCY)}
+_OF_WHOLE_REPLIES = {
+    metric.name for metric in (catalog.E2E_LATENCY, catalog.DECODE_LATENCY, catalog.REQUEST_THROUGHPUT, catalog.GOODPUT)
+}
+_SHORTER_REPLIES = 0.98
 
 
 @dataclass(frozen=True)
@@ -25,6 +31,7 @@ class GatedFigure:
     base: list[LaunchValue]  # those that are known
     candidate: list[LaunchValue]
     obstacle: str  # why it cannot pass, or nothing
+    doubt: str = ""  # why it cannot be a regression, or nothing
 
 
 def gated_figures(pair: Pair, asked: Sequence[Selector]) -> Iterator[GatedFigure]:
@@ -33,6 +40,7 @@ def gated_figures(pair: Pair, asked: Sequence[Selector]) -> Iterator[GatedFigure
     records = [record for case in cases for record in case.records.values()]
     selectors = asked or list(dict.fromkeys(selector for case in cases for selector in selection.gated(case.record)))
     base, candidate = _launches(pair.base, selectors), _launches(pair.candidate, selectors)
+    outcomes = failures.outcomes(pair)
     for key in base | candidate:
         sides = [side[key] for side in (base, candidate) if key in side]
         launches = pd.concat(sides)
@@ -40,6 +48,8 @@ def gated_figures(pair: Pair, asked: Sequence[Selector]) -> Iterator[GatedFigure
             continue  # such as decode, for replies of one token
         unit = launches["unit"].iloc[0]
         obstacle = _obstacle(launches) if len(sides) == 2 else "only one side has this figure"
+        obstacle = obstacle or side_effects.why_not_compared(key.metric, records)
+        obstacle = obstacle or starts.why_not_compared(key.metric, records)
         yield GatedFigure(
             key=key,
             unit=unit,
@@ -47,7 +57,8 @@ def gated_figures(pair: Pair, asked: Sequence[Selector]) -> Iterator[GatedFigure
             method=sides[-1]["method"].iloc[0],
             base=_known_values(pair.base, base.get(key)),
             candidate=_known_values(pair.candidate, candidate.get(key)),
-            obstacle=obstacle or side_effects.why_not_compared(key.metric, records) or _more_failures(pair, key.point),
+            obstacle=obstacle or _unlike_work(key, outcomes.get(key.point), records),
+            doubt=_flattered_base(key, outcomes.get(key.point)),
         )
 
 
@@ -79,21 +90,24 @@ def _known_values(case: Case | None, launches: pd.DataFrame | None) -> list[Laun
     return case.results.launch_values(launches.dropna(subset="value").itertuples())
 
 
-def _failed_share(case: Case | None, point: Point) -> float:
-    if case is None:
-        return 0.0
-    table = case.results.launches
-    counts = table[table["metric"].isin([catalog.REQUESTS_OK.name, catalog.REQUESTS_FAILED.name])]
-    counts = whole_only(counts[counts["run_id"].isin(case.records) & (counts["point"] == point.json)])
-    failed = counts["value"][counts["metric"] == catalog.REQUESTS_FAILED.name].sum()
-    return float(failed / counts["value"].sum()) if failed else 0.0
+def _unlike_work(key: FigureKey, outcomes: Outcomes | None, records: Sequence[RunRecord]) -> str:
+    """Losing requests, or ending them sooner, must not be a way to pass."""
+    if outcomes is None:
+        return ""
+    if outcomes.candidate_share == 1:
+        return "every request of the candidate failed"
+    if outcomes.candidate_share > outcomes.base_share + failures.MARGIN and key.metric in _OF_SURVIVORS:
+        return f"{outcomes}, and this figure describes only the rest"
+    base, candidate = outcomes.tokens_per_reply()
+    may_stop = any(record.config["workload"].get("ignore_eos") is False for record in records)
+    if may_stop and key.metric in _OF_WHOLE_REPLIES and candidate < _SHORTER_REPLIES * base:
+        return f"the candidate's replies are shorter: {candidate:.3g} tokens against {base:.3g}"
+    return ""
 
 
-def _more_failures(pair: Pair, point: Point) -> str:
-    """The figures describe only the requests that succeeded, so losing requests must not be a way to pass."""
-    base, candidate = _failed_share(pair.base, point), _failed_share(pair.candidate, point)
-    if candidate > base + _MORE_FAILURES:
-        return f"{candidate:.0%} of the candidate's requests failed, and {base:.0%} of the base's"
+def _flattered_base(key: FigureKey, outcomes: Outcomes | None) -> str:
+    if outcomes and outcomes.base_share > outcomes.candidate_share + failures.MARGIN and key.metric in _OF_SURVIVORS:
+        return f"{outcomes}, and this figure describes only the rest"
     return ""
 
 

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from llm_bench.analysis import pairing, stats
+from llm_bench.analysis import catalog, pairing, stats
+from llm_bench.analysis.failures import MARGIN, Outcomes
 from llm_bench.analysis.gated_figures import GatedFigure
 from llm_bench.analysis.matching import Pair
 from llm_bench.analysis.stats import Level, Verdict
@@ -41,6 +42,8 @@ class Row:
     differences: str | None = None
     method: str | None = None
     rounds: int | None = None
+    base_measured: str | None = None  # when each side's first launch began
+    candidate_measured: str | None = None
 
     @property
     def largest_slowdown(self) -> float:
@@ -62,11 +65,13 @@ class Judgement:
     figure: GatedFigure | None = None
     estimate: pairing.Estimate | None = None
     obstacles: list[str] = field(default_factory=list)
+    outcomes: Outcomes | None = None  # in place of a figure, for the row about failed requests
 
     @property
     def is_open(self) -> bool:
         """Whether only noise keeps it from a verdict, so that more launches could settle it."""
-        return self.row.verdict == Verdict.INCONCLUSIVE and self.estimate is not None and not self.obstacles
+        has_evidence = self.estimate is not None or self.outcomes is not None
+        return self.row.verdict == Verdict.INCONCLUSIVE and has_evidence and not self.obstacles
 
 
 def without_figure(pair: Pair, tolerance: float, obstacles: list[str]) -> Judgement:
@@ -77,8 +82,24 @@ def without_figure(pair: Pair, tolerance: float, obstacles: list[str]) -> Judgem
         tolerance=tolerance,
         reason="; ".join(obstacles),
         differences="; ".join(pair.differences),
+        base_measured=pair.base.measured_at if pair.base else None,
+        candidate_measured=pair.candidate.measured_at if pair.candidate else None,
     )
     return Judgement(row, pair, obstacles=obstacles)
+
+
+def judge_failures(pair: Pair, outcomes: Outcomes, tests: int, level: Level) -> Judgement:
+    judgement = without_figure(pair, MARGIN, pair.obstacles)
+    judgement.outcomes = outcomes
+    row = judgement.row
+    row.point, row.metric, row.stat = outcomes.point.name, catalog.REQUESTS_FAILED.name, "share"
+    row.unit, row.better, row.paired = "share", Better.LOWER.value, False
+    row.base, row.base_runs = outcomes.base_share, len(outcomes.base)
+    row.candidate, row.candidate_runs = outcomes.candidate_share, len(outcomes.candidate)
+    if not judgement.obstacles:
+        row.verdict = outcomes.verdict(level.false_alarms / tests).value
+        row.reason = "" if row.verdict == Verdict.PASS else str(outcomes)
+    return judgement
 
 
 def judge(pair: Pair, figure: GatedFigure, tolerance: float, tests: int, level: Level) -> Judgement:
@@ -105,6 +126,8 @@ def judge(pair: Pair, figure: GatedFigure, tolerance: float, tests: int, level: 
     ratio = deciding_ratio(estimate, rule)
     row.ratio = ratio.value
     row.ci_low, row.ci_high = ratio.interval(level.tail)
+    if figure.doubt and rule.verdict(ratio) == Verdict.REGRESSION and not judgement.obstacles:
+        judgement.obstacles, row.reason = [figure.doubt], figure.doubt
     if not judgement.obstacles:
         row.verdict = rule.verdict(ratio).value
     if judgement.is_open:

@@ -5,8 +5,11 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from pathlib import PurePosixPath
 from typing import Any
 
+from llm_bench.analysis import circumstances
 from llm_bench.analysis.consistency import differing
 from llm_bench.analysis.tables import Results
 from llm_bench.config.overrides import in_full
@@ -27,6 +30,11 @@ class Case:
         """The launch that describes the case: the first whose engine started, if any did."""
         records = list(self.records.values())
         return next((record for record in records if record.settings), records[0])
+
+    @property
+    def measured_at(self) -> str:
+        began = min(record.started_at for record in self.records.values())
+        return datetime.fromtimestamp(began, UTC).isoformat(timespec="seconds")
 
 
 @dataclass
@@ -74,11 +82,12 @@ def within(results: Results, key: str, baseline: str | None) -> Iterator[Pair]:
     if key not in swept:
         listed = ", ".join(swept) or "nothing"
         raise UsageError(f"--by {key}: this experiment does not sweep that key. It sweeps: {listed}")
-    # The cases of a group differ in nothing but the key.
+    # The cases of a group differ in nothing but the key, unless some launches were set apart.
     groups: dict[str, dict[str, Case]] = defaultdict(dict)
     for case in cases(results):
         other_values = str([case.record.swept_value(name) for name in swept if name != key])
-        groups[other_values][str(case.record.swept_value(key))] = case
+        value = str(case.record.swept_value(key))
+        groups[case.record.variant_id if value in groups[other_values] else other_values][value] = case
     values = list(dict.fromkeys(value for group in groups.values() for value in group))
     base_value = _base_value(key, values, baseline)
     candidate_values = [value for value in values if value != base_value]
@@ -122,11 +131,24 @@ def _pair(base: Case | None, candidate: Case | None, swept: bool) -> Pair:
             pair.differences.append(text)
     if old.simulated != new.simulated:
         pair.obstacles.append("one device is simulated and the other is real")
-    old_setting, new_setting = _circumstances(old), _circumstances(new)
-    for kind, before in old_setting.items():
-        after = new_setting[kind]
+    pair.obstacles += _other_model(old, new)
+    pair.differences += map(str, circumstances.differences(old, new))
+    old_details, new_details = _details(old), _details(new)
+    for kind, before in old_details.items():
+        after = new_details[kind]
         pair.differences += [f"{kind} {key}: {before[key]} against {after[key]}" for key in differing(before, after)]
     return pair
+
+
+def _other_model(old: RunRecord, new: RunRecord) -> Iterator[str]:
+    """Where the config names no model, each server has chosen its own. One name may be an alias of two models."""
+    if old.keys.backend.model and new.keys.backend.model:
+        return
+    roots = [PurePosixPath(str(record.setting("model_root") or "")).name for record in (old, new)]
+    for models in ([old.setting("model"), new.setting("model")], roots):
+        if all(models) and models[0] != models[1]:
+            yield f"the two sides serve different models: {models[0]} against {models[1]}"
+            return
 
 
 def _faults(case: Case | None, side: str) -> Iterator[str]:
@@ -143,16 +165,11 @@ def _changed_keys(old: RunRecord, new: RunRecord) -> list[str]:
     return [key for key in old.case | new.case if old.case.get(key) != new.case.get(key)]
 
 
-def _circumstances(record: RunRecord) -> dict[str, dict[str, Any]]:
-    """What may explain a difference, though it is no part of the config."""
+def _details(record: RunRecord) -> dict[str, dict[str, Any]]:
+    """What else may explain a difference."""
     return {
-        "hardware": {
-            "cpu": record.hardware.cpu,
-            "cpu_count": record.hardware.cpu_count,
-            "gpu": ", ".join(gpu.name for gpu in record.gpus) or None,
-            "gpu_driver": record.gpu_driver,
-        },
+        "metered": {"gpu": ", ".join(gpu.name for gpu in record.gpus) or None, "gpu_driver": record.gpu_driver},
         "weights": {"fingerprint": record.weights},
-        "version": record.versions,
-        "engine": record.settings or {},
+        "version": {name: record.versions.get(name) for name in ("llm_bench", "python")},
+        "engine": {} if record.is_remote else record.settings or {},
     }

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from llm_bench.analysis import catalog
-from llm_bench.analysis.figures import Breakdown, Figure, distribution
+from llm_bench.analysis.figures import WHOLE, Breakdown, Figure, distribution
 from llm_bench.analysis.slo import Slo
 from llm_bench.analysis.tpot import time_per_output_token
 from llm_bench.records import Load, Metric
@@ -15,11 +15,22 @@ from llm_bench.store.run_record import RunRecord
 from llm_bench.store.stored import Array, Trial
 
 _BATCH_FAILED = "a request of the batch failed"
+_STOPPED = "the trial was stopped early, so its slowest requests are absent"
+_COUNTED_SO_FAR = (catalog.REQUESTS_OK, catalog.REQUESTS_FAILED, catalog.OUTPUT_TOKENS, catalog.SEND_LAG)
 _NO_CHUNK_SIZES = "the server does not say how many tokens each chunk holds"
 
 
 def of_requests(trial: Trial, record: RunRecord) -> Iterator[Figure]:
     """`trial` is a measured one that has requests, without its canaries."""
+    for figure in _of_requests(trial, record):
+        if trial.stopped and figure.metric not in _COUNTED_SO_FAR:
+            samples = None if figure.samples is None else np.empty(0)
+            yield Figure(figure.metric, samples=samples, n=0, note=_STOPPED, part=figure.part)
+        else:
+            yield figure
+
+
+def _of_requests(trial: Trial, record: RunRecord) -> Iterator[Figure]:
     slo = Slo(**record.slo_limits)
     if trial.load == Load.BATCH:
         yield from _batch_phases(trial)
@@ -51,10 +62,15 @@ def _latencies(trial: Trial) -> Iterator[Figure]:
     served = trial.served
     ok, streams = served.requests, served.streams
     one_chunk = "no reply had a second chunk"
-    yield distribution(catalog.TTFT, ok.first_s - ok.due_s)
-    yield distribution(catalog.TPOT, time_per_output_token(served), one_chunk, served.token_method)
-    yield distribution(catalog.ITL, np.diff(streams.chunks.time)[streams.continues], one_chunk)
-    yield distribution(catalog.E2E_LATENCY, ok.end_s - ok.due_s)
+    any_failed = bool((~trial.ok & (trial.requests.status != "cancelled")).any())
+    for figure in (
+        distribution(catalog.TTFT, ok.first_s - ok.due_s),
+        distribution(catalog.TPOT, time_per_output_token(served), one_chunk, served.token_method),
+        distribution(catalog.ITL, np.diff(streams.chunks.time)[streams.continues], one_chunk),
+        distribution(catalog.E2E_LATENCY, ok.end_s - ok.due_s),
+    ):
+        figure.is_of_survivors = any_failed
+        yield figure
     yield distribution(catalog.SEND_LAG, trial.requests.sent_s - trial.requests.due_s, "no request was sent")
     tokens = None if served.token_method else ok.output_tokens.sum()
     yield Figure(catalog.TOKENS_PER_CHUNK, tokens, over=ok.chunks.sum())
@@ -169,11 +185,13 @@ def _engine_overhead(batch: Trial) -> Iterator[Figure]:
     yield Figure(catalog.TIME_PER_TOKEN, length_s, over=tokens.sum())
 
 
-def of_cold_batch(batch: Trial) -> Iterator[Figure]:
+def of_cold_batch(batch: Trial, made_up: bool) -> Iterator[Figure]:
+    """`made_up` says that it was other work than its point's, as it is with a file, whose rows it must not use up."""
     boundary = prefill_end(batch)
+    part = Breakdown(phase="made_up_prompts") if made_up else WHOLE
     if boundary is None:
-        yield Figure(catalog.COLD_PREFILL_LATENCY, note=_BATCH_FAILED)
-        yield Figure(catalog.COLD_LATENCY, note=_BATCH_FAILED)
+        yield Figure(catalog.COLD_PREFILL_LATENCY, note=_BATCH_FAILED, part=part)
+        yield Figure(catalog.COLD_LATENCY, note=_BATCH_FAILED, part=part)
     else:
-        yield Figure(catalog.COLD_PREFILL_LATENCY, boundary - batch.start)
-        yield Figure(catalog.COLD_LATENCY, batch.length_s)
+        yield Figure(catalog.COLD_PREFILL_LATENCY, boundary - batch.start, part=part)
+        yield Figure(catalog.COLD_LATENCY, batch.length_s, part=part)

@@ -6,6 +6,8 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
+import numpy as np
+
 from llm_bench.analysis import catalog, commands, energy, gauges, memory, metrics, side_effects
 from llm_bench.analysis.figures import Breakdown, Figure, pool
 from llm_bench.records import Load, Point, Pooling, TrialKind
@@ -38,10 +40,10 @@ def _of_trial(run: Run, trial: Trial) -> list[Figure]:
         case TrialKind.LOAD:
             figures = _of_engine_start(run, trial)
         case TrialKind.COLD:
-            figures = metrics.of_cold_batch(trial)
+            figures = metrics.of_cold_batch(trial, made_up=run.record.keys.workload.name == "file")
         case TrialKind.IDLE:
             figures = energy.of_window(run, trial.start, trial.end, "idle")
-        case TrialKind.ENERGY_PREFILL | TrialKind.ENERGY_PASS if trial.ok.all():
+        case TrialKind.ENERGY_PREFILL | TrialKind.ENERGY_PASS if trial.ok.all() and _is_same_work(run, trial):
             figures = _of_energy_rounds(run, trial)
         case TrialKind.RESULT:
             figures = iter(())
@@ -51,6 +53,20 @@ def _of_trial(run: Run, trial: Trial) -> list[Figure]:
     if run.record.interleaving:
         side_effects.add_notes(trial, found)
     return found
+
+
+def _measured_at(run: Run, point: Point) -> list[Trial]:
+    return [trial for trial in run.trials if trial.kind == TrialKind.MEASURE and trial.point == point]
+
+
+def _is_same_work(run: Run, rounds: Trial) -> bool:
+    """The first release planned more cache hits in its energy rounds than in the batches that they stand for."""
+
+    def planned_hits(trials: list[Trial]) -> float:
+        cached = sum(np.nansum(trial.requests.planned_cached_tokens) for trial in trials)
+        return float(cached and cached / sum(np.nansum(trial.requests.planned_prompt_tokens) for trial in trials))
+
+    return abs(planned_hits([rounds]) - planned_hits(_measured_at(run, rounds.point))) < 0.01
 
 
 def _of_facts(trial: Trial) -> Iterator[Figure]:
@@ -67,7 +83,7 @@ def _of_measured_trial(run: Run, trial: Trial) -> Iterator[Figure]:
     yield from commands.of_commands(trial)
     if has_requests:
         yield from metrics.of_requests(load, run.record)
-    tokens = load.served.requests.output_tokens.sum() if has_requests else None
+    tokens = load.served.requests.output_tokens.sum() if has_requests and not trial.stopped else None
     yield from energy.of_window(run, start, end, tokens=tokens)
     yield from memory.of_window(run, start, end)
     if has_requests:

@@ -11,7 +11,7 @@ from llm_bench.store.experiment import StoredExperiment
 from llm_bench.store.run_record import RunRecord
 
 CASE_COLUMNS = ("case_id", "backend", "mode", "model", "scenario", "workload", "simulated")
-_VERSIONS = ("llm_bench", "python", "vllm", "torch", "transformers")
+_PACKAGES = ("vllm", "torch", "transformers")
 _HARDWARE = ("host", "os", "cpu", "cpu_count", "ram_bytes")
 
 
@@ -35,6 +35,21 @@ def case_cells(record: RunRecord, swept: Sequence[str]) -> dict[str, Any]:
     }
 
 
+def _engine_cells(record: RunRecord) -> dict[str, Any]:
+    """Of a running server, only what it tells is known."""
+    if not record.is_remote:
+        versions = {name: record.versions.get(name) for name in _PACKAGES}
+        return versions | {name: getattr(record.hardware, name) for name in _HARDWARE}
+    version = record.setting("server_version") if record.setting("server") == "vllm" else None
+    return dict.fromkeys((*_PACKAGES, *_HARDWARE)) | {"vllm": version}
+
+
+def _client(record: RunRecord) -> str | None:
+    """The machine that sent the load to a running server."""
+    hardware = record.hardware
+    return f"{hardware.host}, {hardware.cpu_count} cores of {hardware.cpu}" if record.is_remote else None
+
+
 def _row(run_id: str, record: RunRecord, swept: Sequence[str]) -> dict[str, Any]:
     return {
         "run_id": run_id,
@@ -44,13 +59,17 @@ def _row(run_id: str, record: RunRecord, swept: Sequence[str]) -> dict[str, Any]
         "error": record.error,
         "started": pd.Timestamp(record.started_at, unit="s", tz="UTC").isoformat(timespec="seconds"),
         "no_weights": record.no_weights,
-        **{name: record.versions.get(name) for name in _VERSIONS},
-        **{name: getattr(record.hardware, name) for name in _HARDWARE},
+        **{name: record.versions.get(name) for name in ("llm_bench", "python")},
+        **_engine_cells(record),
         "gpu": ", ".join(sorted({gpu.name for gpu in record.gpus})) or None,
         "gpu_count": len(record.gpus) or None,
         "gpu_driver": record.gpu_driver,
         "variant_id": record.variant_id,
         "schema_version": record.schema_version,
+        "vllm_commit": None if record.is_remote else record.versions.get("vllm_commit"),
+        "server": record.setting("server"),
+        "server_version": record.setting("server_version"),
+        "client": _client(record),
     }
 
 

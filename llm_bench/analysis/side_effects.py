@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from llm_bench.analysis import catalog
+from llm_bench.analysis import catalog, starts
 from llm_bench.analysis.figures import Figure
 from llm_bench.analysis.trend import rises
 from llm_bench.records import Finding, Load, Point, TrialKind
@@ -19,7 +19,6 @@ _SHARED_START = "other engines were loading or loaded at the time"
 _SHORT_ROUNDS = "over short rounds, each of which starts idle and drains"
 
 _OF_THE_MACHINE = catalog.ENERGY.names | {catalog.GPU_MEMORY.name}
-_OF_THE_START = {metric.name for metric in (catalog.LOAD_TIME, catalog.COLD_LATENCY, catalog.COLD_PREFILL_LATENCY)}
 _OVER_THE_WINDOW = {metric.name for metric in (catalog.OUTPUT_THROUGHPUT, catalog.REQUEST_THROUGHPUT, catalog.GOODPUT)}
 
 
@@ -29,7 +28,7 @@ def is_round_of_a_loop(trial: Trial) -> bool:
 
 def add_notes(trial: Trial, figures: Iterable[Figure]) -> None:
     """For a trial of a launch that took turns."""
-    notes = dict.fromkeys(_OF_THE_MACHINE, IDLE_NEIGHBOURS) | dict.fromkeys(_OF_THE_START, _SHARED_START)
+    notes = dict.fromkeys(_OF_THE_MACHINE, IDLE_NEIGHBOURS) | dict.fromkeys(starts.METRICS, _SHARED_START)
     if is_round_of_a_loop(trial):
         notes |= dict.fromkeys(_OVER_THE_WINDOW, _SHORT_ROUNDS)
     for figure in figures:
@@ -41,7 +40,7 @@ def why_not_compared(metric: str, records: Iterable[RunRecord]) -> str:
     """Nothing if this metric of these launches can be compared."""
     if not any(record.interleaving for record in records):
         return ""
-    if metric in _OF_THE_START:
+    if metric in starts.METRICS:
         return f"the starts were not alike, since {_SHARED_START}. Set interleave=false."
     if metric == catalog.GPU_MEMORY.name:
         return f"it {IDLE_NEIGHBOURS}. Set interleave=false, or compare gpu_process_memory."

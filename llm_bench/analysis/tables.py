@@ -80,7 +80,7 @@ def read(output_dir: str | Path) -> Results:
     swept = swept_columns(experiment.records.values())
     per_trial = TidyTable(["run_id", "case_id", "repeat", "trial", "kind", *CASE_COLUMNS, *swept])
     per_launch = TidyTable(["run_id", "repeat", "variant_id", "point", *CASE_COLUMNS, *swept])
-    checks: list[CheckRow] = []
+    checks = consistency.set_unlike_launches_apart(experiment.records)
     sketches: dict[str, Sketch] = {}  # of the first launch of each case
     rounds: dict[str, Rounds] = {}
     for run in experiment.read_runs():
@@ -100,7 +100,7 @@ def read(output_dir: str | Path) -> Results:
     launches = per_launch.frame()
     return Results(
         output_dir=experiment.folder,
-        summary=blank_as_missing(summarise(launches)),
+        summary=blank_as_missing(summarise(launches, experiment.records)),
         metrics=blank_as_missing(per_trial.frame()),
         runs=runs_table(experiment, swept),
         checks=pd.DataFrame(checks, columns=list(CheckRow._fields)).astype({"trial": "Int64"}),

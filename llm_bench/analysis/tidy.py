@@ -32,7 +32,7 @@ class TidyTable:
             method = "simulated" if simulated and figure.method in _FROM_THE_ENGINE else figure.method
             for stat, value in figure.stats().items():
                 count = 0 if value is None else figure.n
-                self._rows.append((group, *figure.part, name, stat, unit, value, count, method, figure.note))
+                self._rows.append((group, *figure.part, name, stat, unit, value, count, method, figure.remark))
 
     def frame(self) -> pd.DataFrame:
         figures = pd.DataFrame(self._rows, columns=["group", *_COLUMNS], dtype=object)

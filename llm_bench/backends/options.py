@@ -50,6 +50,11 @@ class BackendOptions(ABC):
         return " ".join(words)
 
     @classmethod
+    def ask_server(cls, keys: Mapping[str, Any]) -> Mapping[str, object] | None:
+        """The settings that a launch would get today from the running server in these keys. None if unknown."""
+        return None
+
+    @classmethod
     def abilities(cls) -> Iterable[Ability]:
         """What it can do on this machine. It must import no engine."""
         return ()

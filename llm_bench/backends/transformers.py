@@ -12,7 +12,7 @@ from llm_bench.config.options import Count, Text
 from llm_bench.host import machine
 from llm_bench.host.download import fetch
 from llm_bench.host.model import Model
-from llm_bench.records import Command, Reply, Request, now
+from llm_bench.records import Command, Finding, Reply, Request, now, unused_key
 
 
 @dataclass
@@ -72,6 +72,11 @@ class TransformersBackend(Backend):
         model = Model(folder, trust_remote_code=self.options.trust_remote_code)
         model.max_len = model.declared_len
         return model
+
+    def caveats(self) -> Sequence[Finding]:
+        if self.options.threads and self.options.device != "cpu" and machine.visible_gpus():
+            return [unused_key("backend.threads", "the device is cuda, and not cpu")]
+        return []
 
     def start(self) -> Mapping[str, object]:
         folder = self.open_model().folder

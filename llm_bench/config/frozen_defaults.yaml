@@ -2,6 +2,7 @@
 #
 # Never change a line here. If a default changes in the code, runs that use the new default then get new ids.
 # Add a line for a new key, unless its default is null, so that existing ids stay as they are.
+# A null is no part of an id, so a default that becomes null keeps its ids.
 # A new backend, scenario or workload needs no entry: all of its keys are then part of its ids.
 backend:
   vllm:

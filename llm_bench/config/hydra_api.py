@@ -30,7 +30,7 @@ from llm_bench.config.choices import GROUPS
 from llm_bench.config.options import defaults, flatten, refuse_unknown
 from llm_bench.config.overrides import key_of, lenient, value_of
 from llm_bench.config.schema import Root
-from llm_bench.config.secrets import MASK, Redactor, is_secret
+from llm_bench.config.secrets import Redactor
 from llm_bench.errors import UsageError
 
 _HYDRA_ERRORS = (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError, AssertionError)
@@ -61,12 +61,9 @@ def plain_errors(overrides: Sequence[str]) -> Iterator[None]:
         message = str(error).partition("Config search path")[0].partition("See https://")[0]
         if unknown := re.match(r"Could not override '(\w+)'", message):
             refuse_unknown([unknown[1]], defaults(Root), "")
-        message = " ".join(f"{message} {error.__cause__ or ''}".split())
-        given = {key_of(override): value_of(override) for override in overrides}
-        for key, value in given.items():
-            if is_secret(key, value) and len(value) > 3:
-                message = message.replace(value, MASK)
-        raise UsageError(Redactor(given).text(message)) from None
+        given = {key_of(override): value_of(override).strip("'\"") for override in overrides}
+        message = Redactor(given).text(f"{message} {error.__cause__ or ''}")
+        raise UsageError(" ".join(message.split())) from None
 
 
 def _check_grammar(override: str) -> None:

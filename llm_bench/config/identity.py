@@ -10,7 +10,7 @@ import functools
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,8 @@ import yaml
 
 from llm_bench.config.choices import GROUPS, Group
 from llm_bench.config.options import flatten
-from llm_bench.config.secrets import is_secret
+from llm_bench.config.secret_names import is_left_out_of_ids
+from llm_bench.config.secrets import without_credentials
 
 # A key with one of these names means the same under any backend, scenario or workload, a user's own included.
 # Where a case runs is no part of what it measures.
@@ -39,7 +40,7 @@ _TAIL_BYTES = 1 << 20
 
 @dataclass(frozen=True)
 class Identity:
-    case: dict[str, Any]  # the keys that `case_id` is the hash of
+    case: dict[str, Any] = field(repr=False)  # the keys that `case_id` is the hash of. They are not masked.
     weights: str | None  # a fingerprint of the weights in local folders
     variant_id: str
 
@@ -58,7 +59,8 @@ def _frozen_defaults() -> dict[str, dict[str, Any]]:
 
 
 def _unlike(keys: Mapping[str, Any], frozen: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in keys.items() if value != frozen.get(key)}
+    """A null leaves the choice to llm-bench, and is no part of an id either."""
+    return {key: value for key, value in keys.items() if value is not None and value != frozen.get(key)}
 
 
 def _chosen_keys(group: Group, node: Mapping[str, Any]) -> dict[str, Any]:
@@ -67,7 +69,7 @@ def _chosen_keys(group: Group, node: Mapping[str, Any]) -> dict[str, Any]:
     if choice := group.with_target(node["_target_"]):
         frozen = {"_target_": choice.target, **_frozen_defaults()[group.name].get(choice.name, {})}
     chosen = flatten(_unlike(flatten(node), frozen), prefix=f"{group.name}.")
-    return {key: value for key, value in chosen.items() if key not in _WATCHING and not is_secret(key, value)}
+    return {key: value for key, value in chosen.items() if key not in _WATCHING and not is_left_out_of_ids(key, value)}
 
 
 def _contents(value: Any) -> Any:
@@ -116,7 +118,8 @@ def _watching(flat: Mapping[str, Any], swept: Sequence[str]) -> dict[str, Any]:
 
 
 def identify(config: Mapping[str, Any], swept: Sequence[str]) -> Identity:
-    """`config` is validated, and its secrets are masked."""
+    """`config` is validated. It is not masked, since what is masked depends on the environment."""
+    config = without_credentials(config)
     flat = flatten(config)
     chosen: dict[str, Any] = {}
     for group in GROUPS:

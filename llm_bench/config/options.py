@@ -13,6 +13,7 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 
+from llm_bench.config.secret_names import is_secret
 from llm_bench.errors import UsageError, describe
 
 T = TypeVar("T")
@@ -75,7 +76,7 @@ def convert(keys: Mapping[str, Any], kind: type[T], prefix: str = "") -> T:
         if not key:
             raise UsageError(f"{prefix.rstrip('.') or 'config'}: {problem}") from None
         found = flatten(keys).get(key)
-        shown = f"={found!r}" if found is not None else ""
+        shown = "" if found is None or is_secret(key, found) else f"={found!r}"
         raise UsageError(f"bad value {prefix}{key}{shown}: {_expected(kind, key, problem)}") from None
 
 

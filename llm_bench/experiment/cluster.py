@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import os
+import re
 import shutil
 import tempfile
 import zipfile
@@ -13,9 +14,10 @@ from pathlib import Path
 
 from omegaconf import DictConfig
 
+from llm_bench.config import urls
 from llm_bench.config.hydra_api import resolved_keys
 from llm_bench.config.overrides import key_of, value_of
-from llm_bench.config.secrets import Redactor, is_secret
+from llm_bench.config.secret_names import is_secret
 from llm_bench.errors import UsageError, describe
 from llm_bench.experiment.folder import set_aside
 from llm_bench.experiment.progress import ProgressDisplay
@@ -64,7 +66,7 @@ def _refuse_written_secrets(sweep: Sweep) -> None:
     for key, value in written.items():
         if key.startswith("hydra.") or "${" in str(value):
             continue
-        in_url = isinstance(value, str) and "://" in value and Redactor({key: value}).text(value) != value
+        in_url = any(any(urls.secrets_in(url)) for url in re.findall(r"\w+://[^\s'\",\]]+", str(value)))
         if in_url or is_secret(key, value):
             raise UsageError(f"a cluster launcher would store {key} in its files. Write its value as ${{oc.env:NAME}}.")
 

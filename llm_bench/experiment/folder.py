@@ -9,8 +9,10 @@ import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from llm_bench.analysis.circumstances import Difference, shown
 from llm_bench.config.identity import digest
 from llm_bench.errors import UsageError
+from llm_bench.experiment.changes import Changes
 from llm_bench.launch.spawn import versions_in
 from llm_bench.launch.spec import LaunchSpec
 from llm_bench.store.layout import MANIFEST, run_folder, stored_run_ids
@@ -19,20 +21,20 @@ from llm_bench.store.run_record import Damaged, RunRecord, read_record
 
 _OUR_NAMES = ("runs", "summary.csv", "metrics.csv", "runs.csv", "checks.csv", "report.html")
 _DERIVED_FILES = (*_OUR_NAMES[1:], "comparison.csv", "comparison.md", "comparison.xml")
-_ENGINE_PACKAGES = ("vllm", "torch", "transformers")
 
 
-def choose(name: str, launches: Sequence[LaunchSpec]) -> Path:
-    """By default a name that only the same cases on the same versions get, so that the same command resumes."""
+def choose(name: str, launches: Sequence[LaunchSpec], changes: Changes) -> Path:
+    """By default a name that only the same cases get in the same circumstances, so that the same command resumes."""
     if chosen := launches[0].output_dir:
         return Path(chosen).expanduser()
     cases = {launch.variant_id: versions_in(launch.python) for launch in launches}
-    folder = Path("results") / f"{name}-{digest(cases, 8)}"
+    plain = Path("results") / f"{name}-{digest(cases, 8)}"
+    folders: Iterator[Path] = (plain.with_name(f"{plain.name}-{number}") for number in itertools.count(1))
     if all(launch.backend_options.starts_engine for launch in launches):
-        return folder
-    # Nothing tells whether a server has changed since, so a finished experiment on one is measured again.
-    numbered = (folder.with_name(f"{folder.name}-{number}") for number in itertools.count(1))
-    return next(each for each in numbered if not all(is_complete(each, launch) for launch in launches))
+        folders = itertools.chain([plain], folders)
+    else:  # a server may have changed in ways that it does not tell, so a finished experiment is measured again
+        folders = (folder for folder in folders if not all(is_complete(folder, launch) for launch in launches))
+    return next(folder for folder in folders if not changes.since(_stored_records(folder).values()))
 
 
 def choose_new(name: str, launches: Sequence[LaunchSpec]) -> Path:
@@ -51,7 +53,7 @@ def plan_only(folder: Path, launches: Sequence[LaunchSpec], gate: GateRecord | N
 
 
 @contextlib.contextmanager
-def claim(folder: Path, launches: Sequence[LaunchSpec]) -> Iterator[list[LaunchSpec]]:
+def claim(folder: Path, launches: Sequence[LaunchSpec], changes: Changes | None = None) -> Iterator[list[LaunchSpec]]:
     """Lock the folder, and give the launches that are left to run."""
     with contextlib.ExitStack() as stack:
         try:
@@ -61,7 +63,7 @@ def claim(folder: Path, launches: Sequence[LaunchSpec]) -> Iterator[list[LaunchS
             fcntl.flock(stack.enter_context((folder / ".lock").open("a")), fcntl.LOCK_EX | fcntl.LOCK_NB)
             if not launches[0].resume:
                 _start_afresh(folder)
-            _adopt(folder, launches)
+            _adopt(folder, launches, changes or Changes(launches))
             left = _left_to_run(folder, launches)
         except BlockingIOError:
             raise UsageError(
@@ -112,15 +114,21 @@ def _readable_record(folder: Path, run_id: str) -> RunRecord | None:
         return None
 
 
-def _adopt(folder: Path, launches: Sequence[LaunchSpec]) -> None:
+def _stored_records(folder: Path) -> dict[str, RunRecord]:
+    return {id: record for id in stored_run_ids(folder) if (record := _readable_record(folder, id))}
+
+
+def _adopt(folder: Path, launches: Sequence[LaunchSpec], changes: Changes) -> None:
     """A sweep may add cases or repeats to the folder's experiment, or run a part of it, but not replace it."""
     manifest = read_manifest(folder) or Manifest(id=uuid.uuid4().hex, runs=[])
-    stored = {id: record for id in stored_run_ids(folder) if (record := _readable_record(folder, id))}
+    stored = _stored_records(folder)
     planned = {launch.variant_id: launch for launch in launches}
     # A case that never got as far as a started engine, such as one with a mistyped model, has no claim.
     held = {record.variant_id: record for record in stored.values() if record.settings is not None}
     _refuse_other_cases(folder, held, planned)
-    _refuse_other_versions(folder, held, planned)
+    # A launch that is to be measured again will not be pooled with today's, so its circumstances do not matter.
+    again = {launch.run_id for launch in _left_to_run(folder, launches)}
+    _refuse_other_circumstances(folder, changes.since(record for id, record in stored.items() if id not in again))
     for run_id, record in stored.items():
         if record.variant_id not in planned and record.variant_id not in held:
             set_aside(folder, run_id)
@@ -141,17 +149,19 @@ def _refuse_other_cases(folder: Path, held: Mapping[str, RunRecord], planned: Ma
     )
 
 
-def _refuse_other_versions(folder: Path, held: Mapping[str, RunRecord], planned: Mapping[str, LaunchSpec]) -> None:
-    for variant, record in held.items():
-        if variant not in planned or not record.local:
-            continue
-        current = versions_in(planned[variant].python)
-        for package in _ENGINE_PACKAGES:
-            if (then := record.versions.get(package)) != current[package]:
-                raise UsageError(
-                    f"output_dir {folder} holds another experiment, measured with {package} {then}, not "
-                    f"{current[package]}. Set another output_dir, and compare the two."
-                )
+def _refuse_other_circumstances(folder: Path, differences: Sequence[Difference]) -> None:
+    if differences:
+        then = "; ".join(f"{name} {shown(old)}, not {shown(new)}" for name, old, new in differences)
+        raise UsageError(
+            f"output_dir {folder} holds another experiment, measured with {then}. Nothing was changed. "
+            "Set another output_dir and compare the two, or set resume=false to measure afresh."
+        )
+
+
+def last_measured(folder: Path, launches: Sequence[LaunchSpec]) -> float:
+    """When the latest of these launches began, as a Unix time."""
+    records = (_readable_record(folder, launch.run_id) for launch in launches)
+    return max(record.started_at for record in records if record)
 
 
 def is_complete(folder: Path, launch: LaunchSpec) -> bool:

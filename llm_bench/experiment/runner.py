@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING
 
 from llm_bench.errors import UsageError
 from llm_bench.experiment import folder as folders
+from llm_bench.experiment.changes import Changes
 from llm_bench.experiment.cluster import run_on_cluster
 from llm_bench.experiment.progress import ProgressDisplay
 from llm_bench.experiment.scheduler import Scheduler
 from llm_bench.experiment.sweep import Sweep
 from llm_bench.launch.spec import LaunchSpec
+from llm_bench.reporting.numbers import show_time
 
 if TYPE_CHECKING:
     from llm_bench.analysis.tables import Results
@@ -20,12 +22,15 @@ if TYPE_CHECKING:
 
 def run_sweep(sweep: Sweep, quiet: bool = False) -> Results:
     """Raises UsageError, after writing the tables, if every launch was refused for bad input."""
-    folder = folders.choose(sweep.name, sweep.launches)
-    with folders.claim(folder, sweep.launches) as left:
+    changes = Changes(sweep.launches, on_cluster=sweep.composer.launcher is not None)
+    folder = folders.choose(sweep.name, sweep.launches, changes)
+    with folders.claim(folder, sweep.launches, changes) as left:
         progress = ProgressDisplay(len(left), quiet)
-        if complete := len(sweep.launches) - len(left):
+        to_run = {launch.run_id for launch in left}
+        if complete := [launch for launch in sweep.launches if launch.run_id not in to_run]:
             progress.say(
-                f"{complete} of {len(sweep.launches)} run(s) are complete in {folder}, and are skipped. "
+                f"{len(complete)} of {len(sweep.launches)} run(s) are complete in {folder}, and are skipped. The last "
+                f"was measured at {show_time(folders.last_measured(folder, complete))}. "
                 "To measure afresh, set resume=false or another output_dir."
             )
         try:

@@ -11,10 +11,15 @@ from omegaconf import OmegaConf
 
 from llm_bench.config.hydra_api import Composer, plain_errors, resolved_keys
 from llm_bench.config.lookup import check_config_name
+from llm_bench.config.options import flatten
 from llm_bench.config.overrides import is_for_hydra
-from llm_bench.config.secrets import Redactor, is_secret
+from llm_bench.config.secret_names import is_secret
+from llm_bench.config.secrets import Redactor
 from llm_bench.errors import UsageError
+from llm_bench.launch.spawn import versions_in
 from llm_bench.launch.spec import LaunchSpec
+
+_LOOK_ALIKE = "its values are kept out of the results, so the cases would look alike"
 
 
 @dataclass(frozen=True)
@@ -34,8 +39,17 @@ class Sweep:
 
 def compose(config_name: str, config_dir: str | Path | None, overrides: Sequence[str], multirun: bool) -> Sweep:
     check_config_name(config_name, config_dir)
+    versions_in.cache_clear()  # a notebook may have changed its packages since its last experiment
     with plain_errors(overrides):
         return _expand(Path(config_name).stem, Composer(config_name, config_dir, overrides), multirun)
+
+
+def _refuse_lookalike(earlier: LaunchSpec, launch: LaunchSpec) -> None:
+    """Two launches with one id are two spellings of one case, unless they differ in a secret."""
+    if earlier.public == launch.public and earlier.config != launch.config:
+        ours, theirs = flatten(launch.config), flatten(earlier.config)
+        key = next(key for key in ours | theirs if ours.get(key) != theirs.get(key))
+        raise UsageError(f"two cases differ only in a secret in {key}: {_LOOK_ALIKE}")
 
 
 def _expand(name: str, composer: Composer, multirun: bool) -> Sweep:
@@ -44,9 +58,7 @@ def _expand(name: str, composer: Composer, multirun: bool) -> Sweep:
     swept = [key for key, values in axes.items() if len(values) > 1]
     for key in swept:
         if is_secret(key, "any value"):
-            raise UsageError(
-                f"{key} cannot be swept: its values are kept out of the results, so the cases would look alike"
-            )
+            raise UsageError(f"{key} cannot be swept: {_LOOK_ALIKE}")
     cases = [list(chosen) for chosen in itertools.product(*axes.values())]
     configs = [composer.compose(chosen) for chosen in cases]
     launches: dict[str, LaunchSpec] = {}  # by run id, so that two spellings of one case run once
@@ -58,7 +70,7 @@ def _expand(name: str, composer: Composer, multirun: bool) -> Sweep:
                 composer.set_value(config, repeat)
                 own.append(repeat)
             launch = LaunchSpec.of(resolved_keys(config), swept, composer.import_paths)
-            launches.setdefault(launch.run_id, launch)
+            _refuse_lookalike(launches.setdefault(launch.run_id, launch), launch)
             lines.setdefault(launch.run_id, own)
     # A name with the time in it may change while the launches are composed. The first launch's is used.
     has_time = "${now:" in str(composer.written_keys().get("output_dir"))

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import importlib.metadata
+import importlib.util
 import json
 import os
 import platform
+import subprocess
 import sys
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote, urlsplit
 
 
 def version(*distributions: str) -> str | None:
@@ -25,12 +29,45 @@ def vllm_version() -> str | None:
     return version("vllm") or (rebuilt and f"{rebuilt.partition('+')[0]}+cpu")
 
 
+def _installed_from(package: str) -> dict[str, Any]:
+    """What pip notes of a package that came from a folder or a repository (PEP 610)."""
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError, ValueError):
+        return dict(json.loads(importlib.metadata.distribution(package).read_text("direct_url.json") or "{}"))
+    return {}
+
+
+def _checkout(package: str) -> Path | None:
+    """The Git checkout that a package runs from, as an editable install or through PYTHONPATH."""
+    source = _installed_from(package)
+    folders = [Path(unquote(urlsplit(source["url"]).path))] if source.get("dir_info", {}).get("editable") else []
+    with contextlib.suppress(ValueError):
+        if (spec := importlib.util.find_spec(package)) and spec.origin:
+            folders.insert(0, Path(spec.origin).parent.parent)
+    return next((folder for folder in folders if (folder / ".git").exists()), None)
+
+
+def commit(package: str) -> str | None:
+    """A checkout keeps the version that it was installed with. Uncommitted changes add a hash of their own."""
+    folder = _checkout(package)
+    if folder is None:
+        return _installed_from(package).get("vcs_info", {}).get("commit_id")
+    git = ["git", "--no-optional-locks", "-C", str(folder)]
+    try:
+        head = subprocess.run([*git, "rev-parse", "HEAD"], capture_output=True, check=True).stdout.decode().strip()
+        changes = subprocess.run([*git, "diff", "--no-ext-diff", "HEAD"], capture_output=True, check=True).stdout
+    except (OSError, subprocess.CalledProcessError):
+        return None
+    return f"{head}+{hashlib.sha256(changes).hexdigest()[:8]}" if changes else head
+
+
 def versions() -> dict[str, str | None]:
+    commits = {f"{name}_commit": found for name in ("vllm", "torch", "transformers") if (found := commit(name))}
     return {
         "python": platform.python_version(),
         "vllm": vllm_version(),
         "torch": version("torch"),
         "transformers": version("transformers"),
+        **commits,
     }
 
 
@@ -83,6 +120,32 @@ def visible_gpus() -> list[str]:
             break
         visible.append(entry)
     return visible
+
+
+def gpu_models() -> list[str]:
+    """The distinct names of the visible GPUs, each with the driver's version."""
+    import pynvml
+
+    visible = visible_gpus()
+    if not visible:
+        return []
+    pynvml.nvmlInit()
+    try:
+        driver = pynvml.nvmlSystemGetDriverVersion()
+        return sorted({f"{pynvml.nvmlDeviceGetName(gpu_handle(entry))} (driver {driver})" for entry in visible})
+    except pynvml.NVMLError:
+        return ["unknown"]
+    finally:
+        pynvml.nvmlShutdown()
+
+
+def gpu_handle(entry: str) -> Any:
+    """NVML's handle of one of `visible_gpus`."""
+    import pynvml
+
+    if entry.isdigit():
+        return pynvml.nvmlDeviceGetHandleByIndex(int(entry))
+    return pynvml.nvmlDeviceGetHandleByUUID(entry)
 
 
 def hardware() -> dict[str, Any]:

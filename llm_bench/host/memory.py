@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import psutil
 
-from llm_bench.host.machine import visible_gpus
+from llm_bench.host.machine import gpu_handle, visible_gpus
 
 _CGROUP = Path("/sys/fs/cgroup")
 
@@ -49,11 +49,7 @@ def first_gpu() -> GpuMemory | None:
         return None
     pynvml.nvmlInit()
     try:
-        if visible[0].isdigit():
-            handle = pynvml.nvmlDeviceGetHandleByIndex(int(visible[0]))
-        else:
-            handle = pynvml.nvmlDeviceGetHandleByUUID(visible[0])
-        memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
+        memory = pynvml.nvmlDeviceGetMemoryInfo(gpu_handle(visible[0]))
         return GpuMemory(int(memory.free), int(memory.total))
     except pynvml.NVMLError:
         return None

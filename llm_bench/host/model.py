@@ -77,7 +77,8 @@ class Model:
             raise RunError(f"cannot load the tokenizer in {self.tokenizer_folder}: {describe(error)}") from None
 
     def encode(self, text: str, *, special: bool = True) -> list[int]:
-        return list(self.tokenizer.encode(text, add_special_tokens=special).ids)
+        # Unlike `encode`, this lets other threads run meanwhile, such as the driver's.
+        return list(self.tokenizer.encode_batch([text], add_special_tokens=special)[0].ids)
 
     def render(self, messages: list[Message]) -> str:
         """The messages as the model's chat template writes them."""

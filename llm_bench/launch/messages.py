@@ -76,6 +76,7 @@ class Stage(_Message):
 class Started(_Message):
     settings: dict[str, Any]
     gpus: list[str]
+    read_bytes: int | None = None  # from the disk, while the engine loaded
 
 
 class Progress(_Message):

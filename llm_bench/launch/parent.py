@@ -6,6 +6,7 @@ import contextlib
 import json
 import math
 import os
+import re
 import select
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -26,6 +27,7 @@ from llm_bench.store.layout import LOG
 from llm_bench.store.run_record import Interleaving, RunRecord, RunStatus
 
 Listener = Callable[[FromChild], None]
+_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")  # and the movements of progress bars
 _STOP_S = 8.0  # for the child to stop its engine
 _LAST_WORDS_S = 1.0  # a worker that outlives the child may never stop writing to the log
 
@@ -165,7 +167,8 @@ class Launch:
         self._deadline = now() + limit.seconds
 
     def _on_output(self, lines: bytes) -> None:
-        self._log.write(self._recorder.redactor.text(lines.decode(errors="replace")).encode() + b"\n")
+        text = _COLOUR.sub("", lines.decode(errors="replace")).replace("\r\n", "\n").replace("\r", "\n")
+        self._log.write(self._recorder.redactor.text(text).encode() + b"\n")
 
     def _on_message_lines(self, lines: bytes) -> None:
         for line in lines.split(b"\n"):
@@ -175,6 +178,8 @@ class Launch:
                 continue
             except msgspec.ValidationError as error:  # a user's own class gave it a value of the wrong type
                 message = Ended(RunStatus.FAILED, f"the launch's process sent a bad message: {error}")
+            if isinstance(message, messages.Warn):
+                message.text = self._recorder.redactor.text(message.text)
             if self._ending is None:
                 self._on_message(message)
                 self._listener(message)

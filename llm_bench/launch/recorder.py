@@ -6,8 +6,9 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
-from llm_bench.config.secrets import Redactor
+from llm_bench.config.secrets import Redactor, fingerprints
 from llm_bench.host import machine
+from llm_bench.host.environment import engine_variables
 from llm_bench.launch import diagnosis
 from llm_bench.launch.messages import BackendMade, Described, Ended, Started
 from llm_bench.launch.spawn import versions_in
@@ -38,11 +39,13 @@ class Recorder:
             started_at=time.time(),
             monotonic_origin_s=self.files.origin,
             swept=list(spec.swept),
-            case=spec.identity.case,
+            case=self.redactor.tree(spec.identity.case),
             weights=spec.identity.weights,
             config=spec.public,
             versions=versions_in(spec.python),
             hardware=Hardware(**machine.hardware()),
+            environment=self.redactor.tree(engine_variables()),
+            fingerprints=fingerprints(spec.config),
             gathered=final_folder is not None,
         )
         if final_folder is not None:
@@ -69,6 +72,7 @@ class Recorder:
         record.client_apart = made.client_apart
         record.no_weights = made.no_weights
         record.versions = record.versions | made.versions
+        record.hardware.gpu_models = machine.gpu_models() if made.local else None
         record.scenario_metrics = made.scenario_metrics
         self._save()
 
@@ -82,10 +86,11 @@ class Recorder:
     def started(self, started: Started, sampler: Sampler) -> None:
         record = self.record
         record.settings = self.redactor.tree(started.settings, ".settings")
+        record.load_read_bytes = started.read_bytes
         record.engine_gpus = started.gpus
         record.gpus = [MeteredGpu(card.index, card.uuid, card.name) for card in sampler.gpus]
         record.gpu_driver = sampler.gpu_driver
-        record.absent_meters = self.redactor.tree(sampler.absent)
+        record.absent_meters = {meter: self.redactor.text(why) for meter, why in sampler.absent.items()}
         record.grid_intensity = sampler.options.intensity()
         self._save()
 
@@ -108,7 +113,7 @@ class Recorder:
             error = diagnosis.explained(error or "", logged, self._log_name)
         record = self.record
         record.status = ending.status
-        record.error = self.redactor.tree(error)
+        record.error = error and self.redactor.text(error)
         record.bad_input = ending.bad_input
         record.trials = ending.trials
         record.ended_at = time.time()

@@ -14,6 +14,7 @@ from llm_bench.config.meters import Meters
 from llm_bench.config.options import flatten
 from llm_bench.config.schema import validate
 from llm_bench.config.secrets import Redactor
+from llm_bench.errors import UsageError
 from llm_bench.scenarios.base import Scenario
 
 
@@ -27,9 +28,12 @@ class LaunchSpec:
 
     @classmethod
     def of(cls, keys: Mapping[str, Any], swept: Sequence[str] = (), import_paths: Sequence[str] = ()) -> LaunchSpec:
-        config = validate(keys)
+        try:
+            config = validate(keys)
+        except UsageError as error:
+            raise UsageError(Redactor(keys).text(str(error))) from None
         public = Redactor(config).tree(config)
-        return cls(config, public, identify(public, swept), tuple(swept), tuple(import_paths))
+        return cls(config, public, identify(config, swept), tuple(swept), tuple(import_paths))
 
     @property
     def case_id(self) -> str:

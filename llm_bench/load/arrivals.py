@@ -9,13 +9,24 @@ import numpy as np
 Arrival = Literal["constant", "poisson", "gamma"]
 
 
+def arrival_seed(workload_seed: int, repeat: int, draw: int) -> int:
+    """New in each repeat, so that an interval covers the luck of the arrivals, and the same in every case."""
+    return int(np.random.SeedSequence([workload_seed, repeat, draw]).generate_state(1, np.uint64)[0])
+
+
+def _gamma_gaps(rng: np.random.Generator, shape: float, count: int) -> np.ndarray:
+    """As shares of the longest. They are drawn as logarithms, since with a tiny shape every gap would round to 0."""
+    logs = np.log(rng.gamma(shape + 1, size=count)) - rng.exponential(size=count) / max(shape, 1e-300)
+    return np.exp(logs - logs.max(initial=-np.inf))
+
+
 def arrival_times(count: int, rate: float, arrival: Arrival, burstiness: float, seed: int) -> list[float]:
     """Seconds from the first arrival. The gaps are scaled so that the rate offered is the rate asked for."""
     if arrival == "constant":
         gaps = np.ones(count - 1)
     else:
         # The gaps of a Poisson process have a gamma distribution with the parameter 1.
-        gaps = np.random.default_rng(seed).gamma(burstiness if arrival == "gamma" else 1.0, size=count - 1)
+        gaps = _gamma_gaps(np.random.default_rng(seed), burstiness if arrival == "gamma" else 1.0, count - 1)
     if count > 1:
         gaps *= (count - 1) / rate / gaps.sum()
     return [0.0, *np.cumsum(gaps).tolist()]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import heapq
 import itertools
 import math
@@ -14,6 +13,8 @@ from typing import NamedTuple
 
 from llm_bench.backends.base import Backend
 from llm_bench.load.backlog import Backlog, Task
+from llm_bench.load.collector import Collector
+from llm_bench.load.follow_ups import CHECK_S, FollowUps
 from llm_bench.records import SYSTEM_CLOCK, Cause, Clock, Command, Done, Load, Reply, Window
 
 _BEAT_S = 0.25
@@ -52,13 +53,15 @@ def drive(
     now and then, for as long as the engine shows life.
     """
     backlog = Backlog(plan.tasks, backend.prepare, plan.ahead, lambda: beat(0))
+    follow_ups = FollowUps(clock)
     try:
         before()
         most_streams = _OPEN_LOOP_STREAMS if plan.load == Load.OPEN else _MOST_STREAMS
         backend.expect(plan.slots or min(len(backlog), most_streams))
-        return _Driver(backend, plan, backlog, ids, timeout_s, clock).run(beat)
+        return _Driver(backend, plan, backlog, follow_ups, ids, timeout_s, clock).run(beat)
     finally:
-        gc.unfreeze()
+        Collector(backend).after_window()
+        follow_ups.close()
         backlog.close()
 
 
@@ -85,9 +88,17 @@ class _Deadline(NamedTuple):
 
 class _Driver:
     def __init__(
-        self, backend: Backend, plan: Plan, backlog: Backlog, ids: Iterator[int], timeout_s: float, clock: Clock
+        self,
+        backend: Backend,
+        plan: Plan,
+        backlog: Backlog,
+        follow_ups: FollowUps,
+        ids: Iterator[int],
+        timeout_s: float,
+        clock: Clock,
     ) -> None:
         self.backend, self.plan, self.backlog = backend, plan, backlog
+        self.follow_ups, self.collector = follow_ups, Collector(backend)
         self.ids, self.timeout_s, self.now = ids, timeout_s, clock.now
         self.next_task = backlog.pop()
         self.requests_left = plan.max_requests or math.inf
@@ -96,23 +107,23 @@ class _Driver:
         self.expired: set[int] = set()
         self.deferred: list[_Deferred] = []
         self.order = itertools.count()
-        # A full garbage collection would delay sends and timestamps by tens of milliseconds.
-        gc.freeze()
+        self.collector.during_window()
         self.cpu_before_s = time.process_time()
         self.window = Window(self.now(), load=plan.load, slots=plan.slots)
         self.last_due = self.window.start + plan.duration_s
         # For each free slot, the time since when it has been free. A plan with no slots leaves this empty.
         self.free_since = deque([self.window.start] * (plan.slots or 0))
         for task in plan.side:
-            self.defer(task, self.window.start, on_side=True)
+            self.defer(task, self.window.start + (task.due_s or 0.0), on_side=True)
 
     def run(self, beat: Callable[[int], None]) -> Window:
         window, now = self.window, self.now
         next_beat = window.start + _BEAT_S
         showed_life = False
         while True:
-            until = min(self.send_deferred(), self.send_backlog(), self.cancel_overdue(), next_beat)
-            if not (self.in_flight or self.next_task or self.deferred):
+            until = min(self.take_follow_ups(), self.send_deferred(), self.send_backlog(), self.cancel_overdue())
+            until = min(until, next_beat)
+            if not (self.in_flight or self.next_task or self.deferred or self.follow_ups):
                 break
             for reply in self.backend.poll(until):
                 self.finish(reply)
@@ -121,15 +132,28 @@ class _Driver:
             if now() >= next_beat:
                 if showed_life or not self.in_flight:
                     beat(len(window.done))
-                gc.freeze()
+                self.collector.during_window()
                 next_beat = now() + _BEAT_S
                 showed_life = False
         window.end = max((done.reply.done for done in window.done), default=now())
         window.client_cpu_s = time.process_time() - self.cpu_before_s
         return window
 
-    def defer(self, task: Task, after: float, on_side: bool) -> None:
-        heapq.heappush(self.deferred, _Deferred(after + (task.due_s or 0.0), next(self.order), task, on_side))
+    def defer(self, task: Task, due: float, on_side: bool) -> None:
+        heapq.heappush(self.deferred, _Deferred(due, next(self.order), task, on_side))
+
+    def take_follow_ups(self) -> float:
+        """Schedule the turns that have been built, and return when to look for more."""
+        if not self.follow_ups:
+            return math.inf
+        for reply, task, ready in self.follow_ups.take():
+            due = max(reply.done + (task.due_s or 0.0), ready) if task else math.inf
+            if task and self.requests_left > 0 and due <= self.last_due:
+                self.requests_left -= 1
+                self.defer(task, due, on_side=False)
+            else:
+                self.free_slot(ready)
+        return self.now() + CHECK_S if self.follow_ups else math.inf
 
     def send_deferred(self) -> float:
         """Send the side tasks and follow-ups that are due, and return when the next one will be."""
@@ -205,17 +229,12 @@ class _Driver:
 
     def follow_up(self, sent: _InFlight, reply: Reply) -> None:
         """Schedule what follows a finished task, or free its slot."""
-        then = sent.task.then
-        following = then(reply) if then and reply.status == "ok" else None
+        then = sent.task.then if reply.status == "ok" else None
         if sent.on_side:
-            if following:
-                self.defer(following, reply.done, on_side=True)
-            return
-        if then:
-            reply.text = reply.token_ids = None  # the next turn has taken what it needs
-        if following and self.requests_left > 0 and reply.done + (following.due_s or 0.0) <= self.last_due:
-            self.requests_left -= 1
-            self.defer(following, reply.done, on_side=False)
+            if then and (following := then(reply)):
+                self.defer(following, reply.done + (following.due_s or 0.0), on_side=True)
+        elif then:
+            self.follow_ups.add(then, reply)
         else:
             self.free_slot(reply.done)
 
@@ -231,5 +250,6 @@ class _Driver:
         self.window.stopped = True
         self.next_task = None
         self.deferred.clear()
+        self.follow_ups.close()
         for id in list(self.in_flight):
             self.backend.cancel(id)

@@ -7,13 +7,12 @@ import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from llm_bench.analysis import catalog, judging, matching, selection, stats
+from llm_bench.analysis import failures, judging, matching, selection, stats
 from llm_bench.analysis.comparison import compare_within
 from llm_bench.analysis.gated_figures import gated_figures
 from llm_bench.analysis.judging import Judgement
 from llm_bench.analysis.matching import Pair
 from llm_bench.analysis.tables import Results
-from llm_bench.records import Selector
 from llm_bench.reporting import phrases
 from llm_bench.reporting.gate_answer import gate_answer
 
@@ -57,8 +56,7 @@ def answer(results: Results) -> list[str]:
 def _judged(pair: Pair) -> list[Judgement]:
     """The main metric at each point that both cases have."""
     assert pair.base
-    failures = gated_figures(pair, [Selector(catalog.REQUESTS_FAILED.name)])
-    if any(launch.value for figure in failures for launch in (*figure.base, *figure.candidate)):
+    if any(outcomes.any_failed for outcomes in failures.outcomes(pair).values()):
         pair.obstacles.append("some requests failed, and the figures describe only the rest")
     if pair.obstacles:
         return [judging.without_figure(pair, 0.0, pair.obstacles)]

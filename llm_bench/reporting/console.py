@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from llm_bench.analysis.tables import Results
+from llm_bench.config.masking import printable
 from llm_bench.reporting.answer import answer
 from llm_bench.reporting.notices import notices
 from llm_bench.reporting.side_by_side import Line, side_by_side
@@ -29,7 +30,7 @@ def as_console_text(results: Results) -> str:
     if len(found) > _MOST_NOTICES:
         out.append(f"{len(found) - _MOST_NOTICES} more findings are in checks.csv.")
     out.append(f"Results: {results.output_dir} (summary.csv, report.html)")
-    return "\n".join(out)
+    return printable("\n".join(out))  # the first release stored a server's bytes as they came
 
 
 def _table(labels: Sequence[str], lines: Sequence[Line]) -> Iterator[str]:

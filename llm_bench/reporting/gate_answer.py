@@ -38,6 +38,11 @@ def _difference(judgement: Judgement, among: Sequence[Judgement]) -> str:
 
 def _regression(judgements: Sequence[Judgement]) -> str:
     regressions = [each for each in judgements if each.row.verdict == Verdict.REGRESSION]
+    if failing := [each for each in regressions if each.outcomes]:
+        worst = max(failing, key=lambda each: each.row.candidate - each.row.base)
+        candidate, base = phrases.names(worst)
+        shares = f"{phrases.percent(worst.row.candidate)} against {phrases.percent(worst.row.base)}"
+        return f"{candidate} fails more requests than {base}: {shares} at {worst.row.point}".removesuffix(" at ")
     worst = max(regressions, key=lambda each: abs(math.log(each.row.ratio)))
     return f"{_difference(worst, judgements)}, which is beyond the tolerance of {worst.row.tolerance * 100:g}%"
 
@@ -57,6 +62,8 @@ def _remedy(comparison: Comparison, more_launches: int) -> str:
 def _pass(judgements: Sequence[Judgement]) -> str:
     candidate, base = _names(judgements)
     with_ratio = [each for each in judgements if each.estimate]
+    if any(each.outcomes for each in judgements):
+        return f"{candidate} passes against {base}, but some requests failed, and the latencies describe only the rest"
     if not with_ratio:
         return f"{candidate} is the same as {base} in every gated figure"
     slowdown = max(each.row.largest_slowdown for each in with_ratio)
@@ -80,6 +87,8 @@ def _inconclusive(comparison: Comparison) -> str:
     unsettled = [each for each in judgements if each.row.verdict == Verdict.INCONCLUSIVE]
     candidate, base = _names(unsettled)
     question = f"whether {candidate} is slower than {base} is not known"
+    if failing := [each for each in unsettled if each.outcomes and each.is_open]:
+        return f"whether {candidate} fails more requests than {base} is not known yet: {failing[0].row.reason}"
     if blocked := [each for each in unsettled if not each.is_open]:
         first = blocked[0]
         about = f"{phrases.metric_name(first)}: " if first.figure and first.pair and not first.pair.obstacles else ""

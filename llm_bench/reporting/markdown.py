@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from llm_bench.analysis.comparison import Comparison
 from llm_bench.analysis.stats import Verdict
 from llm_bench.reporting.gate_answer import gate_answer
-from llm_bench.reporting.verdicts import HEADINGS, differences, verdict_lines, warnings
+from llm_bench.reporting.verdicts import HEADINGS, differences, verdict_lines, warnings, when_measured
 
 _SPECIAL = re.compile(
     r"""
@@ -42,6 +42,7 @@ def as_markdown(comparison: Comparison) -> str:
         )
         out.append(_row(cells))
     out.append("")
+    out += [f"- Measured: {text}" for text in when_measured(comparison)]
     out += [f"- Differs: {_escaped(text)}" for text in differences(comparison)]
     out += [f"- Warning: {_escaped(text)}" for text in warnings(comparison)]
     return "\n".join(out) + "\n"

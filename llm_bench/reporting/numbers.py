@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import time
 
 _MIB, _GIB = 1 << 20, 1 << 30
 
@@ -15,6 +16,10 @@ def show(value: float | None, unit: str) -> str:
     value, unit = _scaled(value, unit)
     number = f"{value:,.0f}" if value >= 1000 else f"{value:.3g}"
     return number if unit == "count" else f"{number} {unit}"
+
+
+def show_time(unix_time: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(unix_time))
 
 
 def _scaled(value: float, unit: str) -> tuple[float, str]:

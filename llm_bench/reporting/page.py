@@ -46,7 +46,11 @@ def _settings_by_case(results: Results) -> dict[str, dict[str, Any]]:
     firsts: dict[str, RunRecord] = {}
     for record in results.records.values():
         firsts.setdefault(record.variant_id, record)
-    return {
-        record.label: flatten({"engine": record.settings or {}, **record.config, "version": record.versions})
-        for record in list(firsts.values())[:_MOST_CASES]
-    }
+    return {record.label: _settings(record) for record in list(firsts.values())[:_MOST_CASES]}
+
+
+def _settings(record: RunRecord) -> dict[str, Any]:
+    machine: dict[str, Any] = {"version": record.versions, "environment": record.environment or {}}
+    if record.is_remote:
+        machine = {"client": {"version": {name: record.versions.get(name) for name in ("llm_bench", "python")}}}
+    return flatten({"engine": record.settings or {}, **record.config, **machine})

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any, NamedTuple
 
-from llm_bench.analysis import pairing, selection, side_effects
+from llm_bench.analysis import pairing, selection, side_effects, starts, summary
+from llm_bench.analysis.figures import SURVIVORS
 from llm_bench.analysis.pairing import LaunchValue
 from llm_bench.analysis.tables import Results
 from llm_bench.analysis.tidy import whole_only
@@ -29,7 +30,7 @@ class Cell:
     """One figure of one case. Its ratio and standing are against the first case, if both have several launches."""
 
     text: str
-    launches: list[LaunchValue]
+    launches: list[LaunchValue]  # empty if they describe only a part of the work, and so get no ratio
     ratio: str = ""
     standing: Standing | None = None
 
@@ -65,7 +66,7 @@ def side_by_side(results: Results, most_cases: int) -> SideBySide:
             continue
         cells = {label: _cell(results, rows, key.unit) for label, rows in by_case.items()}
         base = cells.get(labels[0])
-        if base and not side_effects.why_not_compared(key.metric.name, results.records.values()):
+        if base and _is_compared(key.metric.name, results):
             for cell in cells.values():
                 if cell is not base:
                     _compare(cell, base, key, results.level.tail)
@@ -78,13 +79,24 @@ def side_by_side(results: Results, most_cases: int) -> SideBySide:
     return SideBySide(labels, lines, len(every_label) - len(labels))
 
 
+def _is_compared(metric: str, results: Results) -> bool:
+    """The first launch of an experiment warms caches for the others, so its case would always seem slower to start."""
+    records = results.records.values()
+    if metric in starts.METRICS and not all(map(starts.sets_the_caches, records)):
+        return False
+    return not side_effects.why_not_compared(metric, records)
+
+
 def _headline_rows(results: Results, labels: list[str]) -> dict[_LineKey, dict[str, list[Any]]]:
     """For each line and each of these cases, its rows of `Results.launches`."""
     records = {run_id: record for run_id, record in results.records.items() if record.label in labels}
     headlines = {run_id: selection.headline(record) for run_id, record in records.items()}
     names = {selector.metric for headline in headlines.values() for selector in headline}
-    table = results.launches.dropna(subset="value")
+    table = results.launches
     table = table[table["run_id"].isin(records) & table["metric"].isin(names)]
+    table = table.assign(is_gap=summary.is_gap(table), lost=summary.lost_launches(table, results.records))
+    table = table[table["value"].notna().groupby(summary.figure_of_each_row(table)).transform("any").astype(bool)]
+    table = table[table["value"].notna() | table["is_gap"]]
     found: dict[_LineKey, dict[str, list[Any]]] = defaultdict(lambda: defaultdict(list))
     for row in whole_only(table, ["device", "replica", "adapter"]).itertuples():
         if (row.metric, row.stat) not in headlines[row.run_id]:
@@ -97,10 +109,17 @@ def _headline_rows(results: Results, labels: list[str]) -> dict[_LineKey, dict[s
 
 
 def _cell(results: Results, rows: list[Any], unit: str) -> Cell:
+    if gaps := sum(row.is_gap for row in rows):
+        return Cell(f"unknown in {gaps} of {len(rows)} launches", [])
     launches = results.launch_values(rows)
     text = show(statistics.fmean(launch.value for launch in launches), unit)
-    marks = [row.method for row in rows if row.method in _MARKED_METHODS]
-    return Cell(f"{text} ({marks[0]})" if marks else text, launches)
+    partial = []
+    if any(row.note == SURVIVORS for row in rows):
+        partial.append("successes only")
+    if lost := rows[0].lost:
+        partial.append(f"{len(rows)} of {len(rows) + lost} launches")
+    marks = [row.method for row in rows if row.method in _MARKED_METHODS][:1] + partial
+    return Cell(f"{text} ({', '.join(marks)})" if marks else text, [] if partial else launches)
 
 
 def _compare(cell: Cell, base: Cell, key: _LineKey, tail: float) -> None:

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 from llm_bench.analysis import catalog
 from llm_bench.analysis.comparison import Comparison
 from llm_bench.analysis.stats import Verdict
+from llm_bench.config.masking import printable
 from llm_bench.reporting.gate_answer import gate_answer
 from llm_bench.reporting.notices import notices
-from llm_bench.reporting.numbers import show
+from llm_bench.reporting.numbers import show, show_time
 
 HEADINGS = ("Verdict", "Case", "Point", "Figure", "Base", "Candidate", "Ratio [95%]", "Tolerance", "Note")
 _MOST_WARNINGS = 8
@@ -60,6 +61,18 @@ def differences(comparison: Comparison) -> list[str]:
     return list(dict.fromkeys(text for text in comparison.table["differences"].dropna() if text))
 
 
+def when_measured(comparison: Comparison) -> list[str]:
+    """For two experiments, of which one may be older than the user thinks."""
+    if len(comparison.experiments) != 2 or not all(results.records for results in comparison.experiments):
+        return []
+    base, candidate = (
+        [show_time(pick(record.started_at for record in results.records.values())) for pick in (min, max)]
+        for results in comparison.experiments
+    )
+    spans = [" to ".join(dict.fromkeys(times)) for times in (base, candidate)]
+    return [f"the base {spans[0]}, and the candidate {spans[1]}"]
+
+
 def warnings(comparison: Comparison) -> list[str]:
     """The findings that bear on the verdict. Errors are already in the notes of the rows."""
     gates_energy = comparison.table["metric"].isin(catalog.ENERGY.names).any()
@@ -80,7 +93,8 @@ def as_console_text(comparison: Comparison) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     out = [*gate_answer(comparison), ""]
     out += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    out += [f"Measured: {text}" for text in when_measured(comparison)]
     out += [f"Differs: {text}" for text in differences(comparison)]
     out += [f"Warning: {text}" for text in warnings(comparison)]
     out.append(f"Verdict: {comparison.verdict}")
-    return "\n".join(out)
+    return printable("\n".join(out))

@@ -16,7 +16,7 @@ from llm_bench.config.options import Positive, Share
 from llm_bench.errors import RunError, Unsupported
 from llm_bench.load.backlog import Task
 from llm_bench.load.driver import Plan
-from llm_bench.records import Command, Metric, Profile, ResetCache, TrialKind
+from llm_bench.records import Command, Finding, Metric, Profile, ResetCache, TrialKind
 from llm_bench.workloads.base import Shape
 
 # Headline metrics that several scenarios share.
@@ -63,6 +63,10 @@ class Scenario(ABC):
         """The commands that it cannot do without."""
         return ()
 
+    def unused_keys(self) -> Iterable[Finding]:
+        """A finding for each key that is set, and that the other keys leave without effect."""
+        return ()
+
     def prepare(self, bench: Bench) -> Needs:
         """Check inputs before the engine loads, and say what the engine must have switched on."""
         return Needs()
@@ -84,6 +88,8 @@ class Scenario(ABC):
         self._require_commands(bench)
         bench.timeout_s = self.timeout_s
         bench.open()
+        for finding in (*self.unused_keys(), *bench.workload.unused_keys()):
+            bench.finding(*finding)
         with bench.workspace():
             if not self._frozen:  # the first release gave these to a user's scenario as its own attributes
                 self.scratch, self.cleanup = bench.scratch, bench.cleanup

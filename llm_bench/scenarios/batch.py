@@ -101,11 +101,16 @@ def _repeat_for_energy(bench: Bench, shape: Shape, point: Point, windows: list[W
     size = point["batch_size"]
     prefill_s = min(max(done.first or 0 for done in window.done) - window.start for window in windows)
     pass_s = min(window.length_s for window in windows)
+    lengths_vary = len({(done.input_len, done.output_len) for window in windows for done in window.done}) > 1
     for kind, length_s in ((TrialKind.ENERGY_PREFILL, prefill_s), (TrialKind.ENERGY_PASS, pass_s)):
         rounds = math.ceil(1.5 * needed_s / length_s)
         if length_s >= needed_s or rounds > _MOST_ENERGY_ROUNDS:
             continue
-        tasks = single_turns(bench.tasks(shape, size, kind.value), rounds * size)
+        if lengths_vary:
+            rounds += -rounds % len(windows)
+        tasks = []
+        for round in range(rounds):  # each has the lengths of a measured batch, and shares no prefix with another
+            tasks += single_turns(bench.tasks(shape, size, kind.value, round, draw=round % len(windows)), size)
         if kind == TrialKind.ENERGY_PREFILL:
             tasks = [Task(dataclasses.replace(task.job, output_len=1)) for task in tasks]
         bench.trial(Plan(tasks, Load.ROUNDS, slots=size, lockstep=True), point, kind, total=len(tasks))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Annotated
@@ -18,14 +19,16 @@ from llm_bench.errors import RunError, UsageError
 from llm_bench.load.arrivals import Arrival, arrival_times
 from llm_bench.load.backlog import Task
 from llm_bench.load.driver import Plan
-from llm_bench.records import Done, Load, Point, TrialKind
+from llm_bench.records import Done, Fact, Finding, Load, Point, TrialKind, Window, unused_key
 from llm_bench.scenarios.base import Scenario, note_reuse, single_turns
 from llm_bench.scenarios.overload import queue_grows
-from llm_bench.scenarios.rate_search import search
+from llm_bench.scenarios.rate_search import Search, search
 from llm_bench.scenarios.serve import at_times, warm_up
 from llm_bench.workloads.base import Shape
 
 _ESTIMATE_SLOTS = 32
+_MOST_PROBES = 16
+_LATENCIES_IN_A_PROBE = 20  # in that time, an overload of 5% doubles a request's latency
 
 
 @dataclass
@@ -44,7 +47,7 @@ class _Misses:
 
 @dataclass
 class Capacity(Scenario):
-    headline_metrics = ("load_time", "max_rate", "slo_attainment", "ttft:p99")
+    headline_metrics = ("load_time", "max_rate", "min_missed_rate", "probe_passed", "slo_attainment", "ttft:p99")
     gated_metrics = ("max_rate",)
 
     slo: Slo = field(default_factory=Slo)
@@ -55,12 +58,18 @@ class Capacity(Scenario):
     duration_s: Positive = 10.0
     num_requests: Count = 100
     precision: Positive = 0.05
-    max_probes: Count = 12
+    max_probes: Count | None = None
     warmup: Whole = 4
 
     def __post_init__(self) -> None:
         if not self.slo:
             raise UsageError("scenario=capacity needs scenario.slo.ttft, .tpot or .e2e_latency, in seconds")
+
+    def unused_keys(self) -> Iterator[Finding]:
+        if self.burstiness != 1 and self.arrival != "gamma":
+            yield unused_key("scenario.burstiness", "scenario.arrival is not gamma")
+        if self.max_failure_rate:
+            yield unused_key("scenario.max_failure_rate", "the search counts a failed request as a miss")
 
     def measure(self, bench: Bench) -> None:
         if bench.workload.size:
@@ -73,33 +82,65 @@ class Capacity(Scenario):
 
     def _find_max_rate(self, bench: Bench, shape: Shape) -> None:
         warm_up(bench, shape, self.warmup, self.warmup)
-        tried: list[float] = []
+        windows: list[Window] = []
 
         def passes(rate: float) -> bool | None:
-            tried.append(rate)
-            return self._probe(bench, shape, rate, number=len(tried))
+            if windows and windows[-1].stopped:  # a server may still be working on the requests that were cancelled
+                warm_up(bench, shape, count=1, slots=1)
+            outcome, window = self._probe(bench, shape, rate, number=len(windows) + 1)
+            windows.append(window)
+            return outcome
 
-        max_rate, why = search(passes, self.rate or self._estimate(bench, shape), self.precision, self.max_probes)
-        facts = [catalog.MAX_RATE.fact(max_rate, note=why), catalog.PROBES.fact(len(tried))]
-        bench.result(Point({"arrival": self.arrival, **shape}), facts)
-        if max_rate is None:
-            bench.finding("no_max_rate", "error", why)
+        point = Point({"arrival": self.arrival, **shape})
+        try:
+            found = search(
+                passes, self.rate or self._estimate(bench, shape), self.precision, self.max_probes or _MOST_PROBES
+            )
+        except RunError:
+            bench.result(point, _facts(Search(why_not="the launch failed during the search")))
+            raise
+        bench.result(point, _facts(found))
+        if found.bracket is None:
+            bench.finding("no_max_rate", "error", found.why_not)
+            return
+        for rate in found.contradicted:
+            detail = f"at {rate:.3g} requests/s one probe passed and another missed, as if the engine had paused"
+            bench.finding("probes_disagree", "info", detail)
+        last_at_answer = max(place for place, probe in enumerate(found.probes) if probe == (found.bracket.passed, True))
+        self._check_length(bench, windows[last_at_answer].requests)
+
+    def _check_length(self, bench: Bench, requests: list[Done]) -> None:
+        """A short probe ends before a slight overload has built up a queue, or before a rare miss has happened."""
+        lasted_s = max(done.due for done in requests) - min(done.due for done in requests)
+        needed_s = _LATENCIES_IN_A_PROBE * statistics.median(done.end - done.due for done in requests)
+        needed_requests = math.ceil(1 / (1 - self.attainment) - 1e-9) if self.attainment < 1 else 0
+        remedies = []
+        if lasted_s < needed_s:
+            remedies.append(f"scenario.duration_s={math.ceil(needed_s)}")
+        if len(requests) < needed_requests:
+            remedies.append(f"scenario.num_requests={needed_requests}")
+        if remedies:
+            detail = (
+                f"probes of {len(requests)} requests in {lasted_s:.3g} s are too short to show a slight overload, so "
+                f"max_rate may be too high. Set {' and '.join(remedies)} or more."
+            )
+            bench.finding("short_probes", "warning", detail)
 
     def _estimate(self, bench: Bench, shape: Shape) -> float:
         """A first guess from a short closed loop, which saves the probes that would climb up to it."""
         count = min(2 * _ESTIMATE_SLOTS, self.num_requests)
-        plan = Plan(single_turns(_endless_tasks(bench, shape, "estimate"), count), Load.CLOSED, slots=_ESTIMATE_SLOTS)
+        plan = Plan(single_turns(_endless_tasks(bench, shape, probe=0), count), Load.CLOSED, slots=_ESTIMATE_SLOTS)
         window = bench.trial(plan, shape, TrialKind.WARMUP, total=count)
         served = sum(done.reply.status == "ok" for done in window.done)
         if not served:
             raise RunError(f"every request failed: {window.done[0].reply.error}")
         return 0.8 * served / window.length_s
 
-    def _probe(self, bench: Bench, shape: Shape, rate: float, number: int) -> bool | None:
+    def _probe(self, bench: Bench, shape: Shape, rate: float, number: int) -> tuple[bool | None, Window]:
         """Whether the rate passes. None if every request missed though none had to share the engine."""
         count = max(self.num_requests, math.ceil(rate * self.duration_s))
         misses = _Misses(self.slo, allowed=math.floor((1 - self.attainment) * count + 1e-9))
-        turns, seed = bench.workload.turns_each, (bench.workload.seed or 0) + number
+        turns, seed = bench.workload.turns_each, bench.arrival_seed(number)
         times = arrival_times(math.ceil(count / turns), rate / turns, self.arrival, self.burstiness, seed)
         plan = Plan(at_times(_endless_tasks(bench, shape, number), times), Load.OPEN, give_up=misses.too_many_with)
         point = Point({"probe": number, "rate": float(f"{rate:.4g}"), "arrival": self.arrival, **shape})
@@ -113,15 +154,24 @@ class Capacity(Scenario):
             trial.facts.append(catalog.PROBE_PASSED.fact(0 if failure else 1, note=failure))
         done = trial.window.done
         if len(done) > 1 and misses.count == len(done) and _none_overlap(done):
-            return None
-        return not failure
+            return None, trial.window
+        return not failure, trial.window
 
 
-def _endless_tasks(bench: Bench, shape: Shape, *key: object) -> Iterator[Task]:
+def _facts(found: Search) -> list[Fact]:
+    passed, missed = found.bracket or (None, None)
+    facts = [
+        catalog.MAX_RATE.fact(passed, note=found.why_not),
+        catalog.MIN_MISSED_RATE.fact(missed, note=found.why_not),
+    ]
+    return [*facts, catalog.PROBES.fact(len(found.probes))] if found.probes else facts
+
+
+def _endless_tasks(bench: Bench, shape: Shape, probe: int) -> Iterator[Task]:
     for lap in itertools.count():
         if lap:
             bench.finding("too_few_rows", "warning", "a probe needs more rows than the file has, and repeats them")
-        yield from bench.tasks(shape, *key, lap)
+        yield from bench.tasks(shape, probe, lap, draw=probe)
 
 
 def _none_overlap(requests: list[Done]) -> bool:

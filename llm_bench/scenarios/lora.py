@@ -12,7 +12,7 @@ from llm_bench.bench import Bench
 from llm_bench.config.options import Count, Counts, Positive, Text, Whole
 from llm_bench.errors import RunError, UsageError
 from llm_bench.host import machine
-from llm_bench.records import Command, ListAdapters, LoadAdapter, UnloadAdapter
+from llm_bench.records import Command, Finding, ListAdapters, LoadAdapter, UnloadAdapter, unused_key
 from llm_bench.scenarios.adapter_trials import AdapterTrials
 from llm_bench.scenarios.base import BATCH_HEADLINE, ENGINE_HEADLINE, REQUEST_HEADLINE, Scenario
 from llm_bench.scenarios.training_cycle import TrainingCycle
@@ -59,6 +59,14 @@ class Lora(Scenario):
         count = len(self.adapters) or self.num_adapters
         if self.weights and len(self.weights) != count:
             raise UsageError(f"scenario.weights has {len(self.weights)} entries, but there are {count} adapters")
+
+    def unused_keys(self) -> Iterable[Finding]:
+        for key in ("num_adapters", "rank"):
+            if self.adapters and getattr(self, key) != getattr(Lora, key):
+                yield unused_key(f"scenario.{key}", "scenario.adapters gives the adapters")
+        for key in ("train_steps", "train_batch_size"):
+            if not self.trainer and getattr(self, key) != getattr(Lora, key):
+                yield unused_key(f"scenario.{key}", "scenario.trainer is off")
 
     def commands(self) -> Iterable[type[Command]]:
         return LoadAdapter, UnloadAdapter, ListAdapters

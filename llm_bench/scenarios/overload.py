@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from llm_bench.analysis.trend import rises
+from llm_bench.analysis.trend import keeps_rising
 from llm_bench.records import Done
 
 
@@ -20,4 +20,4 @@ def queue_grows(requests: list[Done]) -> bool:
     # A batching engine admits everything and slows down, which only the whole latency shows.
     # Requests that may have ended after the last arrival had it easier, and are left out.
     under_load = due + latency.max() <= due[-1]
-    return rises(due, ttft) or rises(due[under_load], latency[under_load])
+    return keeps_rising(due, ttft) or keeps_rising(due[under_load], latency[under_load])

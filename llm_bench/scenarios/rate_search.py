@@ -1,50 +1,101 @@
-"""The search for the highest rate that passes, given only a way to try a rate."""
+"""The search for the highest rate that passes, given only a way to try a rate.
+
+One probe can mislead, as when the server pauses during it. Both rates that bound the answer are therefore tried until
+two probes agree.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 
-def search(
-    passes: Callable[[float], bool | None], rate: float, precision: float, probes: int
-) -> tuple[float | None, str]:
-    """The highest rate that passed twice, with a miss within `precision` above it; or None, and why.
+class Probe(NamedTuple):
+    rate: float
+    passed: bool
+
+
+class Bracket(NamedTuple):
+    passed: float
+    missed: float
+
+
+@dataclass
+class Search:
+    """`bracket` is None if the search did not settle, and `why_not` then says why."""
+
+    probes: list[Probe] = field(default_factory=list)
+    bracket: Bracket | None = None
+    why_not: str = ""
+
+    def count(self, rate: float, passed: bool) -> int:
+        return self.probes.count(Probe(rate, passed))
+
+    @property
+    def lowest_miss(self) -> float:
+        """A rate with one probe of each outcome counts as passed, until a third decides."""
+        missed = (rate for rate, _ in self.probes if self.count(rate, False) > self.count(rate, True))
+        return min(missed, default=math.inf)
+
+    @property
+    def highest_pass(self) -> float:
+        return max((rate for rate, _ in self.probes if rate < self.lowest_miss), default=0.0)
+
+    @property
+    def contradicted(self) -> list[float]:
+        """The rates that both passed and missed."""
+        return sorted({rate for rate, passed in self.probes if self.count(rate, not passed)})
+
+    def probes_since(self, rate: float) -> int:
+        return [probe.rate for probe in reversed(self.probes)].index(rate)
+
+
+def search(passes: Callable[[float], bool | None], rate: float, precision: float, most_probes: int) -> Search:
+    """Finds a rate that passed twice, and one within `precision` above it that missed twice.
 
     `passes` gives None when requests miss even with the engine to themselves, so that no lower rate can help.
     """
-    passed: list[float] = []
-    missed = math.inf  # the lowest rate that did
-    for _ in range(probes):
+    state = Search()
+    while len(state.probes) < most_probes:
         outcome = passes(rate)
-        if outcome is None and not passed:
-            return None, "no rate met the SLOs: a request misses them even when it is alone"
-        failed_to_confirm = not outcome and rate in passed
-        if outcome:
-            passed.append(rate)
-        else:
-            missed = rate
-            passed = [lower for lower in passed if lower < missed]
-        best = max(passed, default=0.0)
-        if best * (1 + precision) >= missed:
-            if passed.count(best) > 1:
-                return best, ""
-            rate = best  # to confirm it
-        elif failed_to_confirm:  # it passed once, so the answer is just below
-            rate = missed / (1 + precision * 0.99)
-        elif missed == math.inf:
-            rate = 2 * best
-        elif not passed:
-            rate = missed / 2
-        else:
-            rate = math.sqrt(best * missed)
-    return None, _why_unsettled(passed, missed, probes)
+        state.probes.append(Probe(rate, bool(outcome)))
+        if outcome is None and not state.highest_pass:
+            state.why_not = "no rate met the SLOs: a request misses them even when it is alone"
+            return state
+        next_rate = _next_rate(state, precision)
+        if next_rate is None:
+            state.bracket = Bracket(state.highest_pass, state.lowest_miss)
+            return state
+        rate = next_rate
+    state.why_not = _why_unsettled(state)
+    return state
 
 
-def _why_unsettled(passed: list[float], missed: float, probes: int) -> str:
-    if not passed:
-        return f"no rate met the SLOs, down to {missed:.3g} requests/s"
-    known = f"{max(passed):.3g} requests/s passed"
-    if missed != math.inf:
-        known += f" and {missed:.3g} missed"
-    return f"not settled in {probes} probes: {known}. Raise scenario.max_probes."
+def _next_rate(state: Search, precision: float) -> float | None:
+    """None once the bracket is narrow and confirmed."""
+    low, high = state.highest_pass, state.lowest_miss
+    if high == math.inf:
+        return 2 * low
+    if not low:
+        return high / 2
+    unconfirmed = [rate for rate, passed in ((low, True), (high, False)) if state.count(rate, passed) < 2]
+    if low * (1 + precision) >= high:
+        # The rate that was tried longer ago goes first, so that one disturbance is unlikely to hit both its probes.
+        return max(unconfirmed, key=state.probes_since, default=None)
+    if state.count(high, True):  # it passed once, so the answer is just below
+        return high / (1 + precision * 0.99)
+    if high in unconfirmed and state.probes_since(high) >= 2:  # a search below a false miss finds only passes
+        return high
+    return math.sqrt(low * high)
+
+
+def _why_unsettled(state: Search) -> str:
+    low, high = state.highest_pass, state.lowest_miss
+    if not low:
+        return f"no rate met the SLOs, down to {high:.3g} requests/s"
+    known = f"{low:.3g} requests/s passed"
+    if high != math.inf:
+        known += f" and {high:.3g} missed"
+    return f"not settled in {len(state.probes)} probes: {known}. Raise scenario.max_probes."

@@ -18,7 +18,7 @@ from llm_bench.load import rounds
 from llm_bench.load.arrivals import Arrival, arrival_times
 from llm_bench.load.backlog import Task
 from llm_bench.load.driver import Plan
-from llm_bench.records import Load, Point, TrialKind, Window
+from llm_bench.records import Finding, Load, Point, TrialKind, Window, unused_key
 from llm_bench.scenarios.base import ENGINE_HEADLINE, REQUEST_HEADLINE, Scenario, note_reuse, single_turns
 from llm_bench.workloads.base import Shape, Workload
 
@@ -90,6 +90,10 @@ class Serve(Scenario):
         if self.burstiness != 1 and self.arrival != "gamma":
             raise UsageError("scenario.burstiness needs scenario.arrival=gamma")
 
+    def unused_keys(self) -> Iterator[Finding]:
+        if self.arrival != "poisson" and not self.rate:
+            yield unused_key("scenario.arrival", "scenario.rate is not set")
+
     def measure(self, bench: Bench) -> None:
         workload = bench.workload
         rates, caps = each(self.rate), each(self.concurrency)  # None stands for no rate, and for no cap
@@ -117,7 +121,7 @@ class Serve(Scenario):
 
     def _measure_whole(self, bench: Bench, level: _Level) -> None:
         source = _Source(bench.tasks(level.shape, level.rate, level.cap))
-        plan = self._plan(source, bench.workload, level)
+        plan = self._plan(source, bench, level)
         window = bench.trial(plan, level.point, total=level.requests or bench.workload.size)
         if source.ran_out:
             last_due_s = max((done.due for done in window.done), default=0) - window.start
@@ -127,7 +131,7 @@ class Serve(Scenario):
         """The first lap is the load that the config asks for. More follow if other launches or the gate go on."""
         for lap in itertools.count():
             source = _Source(bench.tasks(level.shape, level.rate, level.cap, lap, draw=lap))
-            whole = self._plan(source, bench.workload, level, lap)
+            whole = self._plan(source, bench, level, lap)
             sent, measured_s = 0, 0.0
             for place, tasks in enumerate(_rounds_of(whole, bench.workload, level, task_s)):
                 # Arrival times end an open loop, but only the time that has been measured can end a closed one.
@@ -143,7 +147,8 @@ class Serve(Scenario):
             if not sent:  # as when the first row of a trace is due after `duration_s`
                 return
 
-    def _plan(self, source: Iterable[Task], workload: Workload, level: _Level, lap: int = 0) -> Plan:
+    def _plan(self, source: Iterable[Task], bench: Bench, level: _Level, lap: int = 0) -> Plan:
+        workload = bench.workload
         tasks: Iterator[Task] = itertools.islice(source, level.requests)
         duration_s = self.duration_s or math.inf
         load, ahead = Load.OPEN, None
@@ -152,7 +157,7 @@ class Serve(Scenario):
             arrivals = min(level.requests or math.inf, starts_per_s * duration_s, workload.size or math.inf)
             if arrivals == workload.size:
                 arrivals += 1  # asking for one more shows that the file ran out
-            seed = (workload.seed or 0) + lap
+            seed = bench.arrival_seed(lap)
             times = arrival_times(math.ceil(arrivals), starts_per_s, self.arrival, self.burstiness, seed)
             tasks = at_times(tasks, times)
         elif workload.timed:

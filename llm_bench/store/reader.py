@@ -22,11 +22,14 @@ from llm_bench.records import Fact, Finding, Load, Point, Severity, TrialKind
 from llm_bench.store import layout
 from llm_bench.store.parsing import read_columns, read_rows, read_zipped_numbers
 from llm_bench.store.run_record import Damaged, RunRecord, RunStatus
-from llm_bench.store.stored import Chunks, Requests, Run, Series, StoredCommand, Trial
+from llm_bench.store.stored import Array, Chunks, Requests, Run, Series, StoredCommand, Trial
 
 E = TypeVar("E", bound=StrEnum)
 
 _CHUNK_TYPES = {"request": np.int32, "choice": np.int16, "time_us": np.float64, "tokens": np.float32}
+_TIME_TOLERANCE_S = 2e-5
+_ROUND_S = 1e-4  # a clock gives a multiple of this once in a thousand readings
+_RESAVED = "saved again with fewer decimals"
 _NEVER_EMPTY = ("request", "due_s", "end_s", "output_tokens", "chunks", "samples", "probe")
 
 
@@ -104,7 +107,24 @@ def _chunks(path: Path, requests: Requests) -> Chunks:
     if (columns["request"][last_of_each] != requests.request[has_chunks]).any() or not np.isfinite(time).all():
         raise ValueError(f"its rows do not match {layout.REQUESTS}")
     time /= 1e6
+    ok = requests.status[has_chunks] == "ok"
+    first_of_each = last_of_each - requests.chunks[has_chunks] + 1
+    gaps_s = [time[first_of_each] - requests.first_s[has_chunks], (time[last_of_each] - requests.end_s[has_chunks])[ok]]
+    if not all((np.abs(gap_s) < _TIME_TOLERANCE_S).all() for gap_s in gaps_s):
+        raise ValueError(f"its times do not match {layout.REQUESTS}, as if one of the two had been {_RESAVED}")
     return Chunks(columns["choice"], time, columns["tokens"])
+
+
+def _are_round(times: Array) -> bool:
+    steps = times / _ROUND_S
+    return bool((np.abs(steps - steps.round()) < 1e-4).all())
+
+
+def _refuse_rounded(path: Path, record: RunRecord, times: list[float], chunks: Chunks) -> None:
+    """A spreadsheet saves what it shows. The chunks tell whether the launch's own clock gave such round times."""
+    has_changed = path.stat().st_size != record.sizes.get(path.name)
+    if times and has_changed and _are_round(np.array(times)) and not _are_round(chunks.time[:100]):
+        raise ValueError(f"it has been {_RESAVED}")
 
 
 def _commands(path: Path, count: int) -> list[StoredCommand]:
@@ -185,12 +205,14 @@ def read_run(folder: Path, record: RunRecord) -> Run:
         chunks = _chunks(path, requests)
     with _reading(folder / layout.COMMANDS) as path:
         commands = _commands(path, heads[-1].commands.stop if heads else 0)
+        _refuse_rounded(path, record, [time for each in commands for time in (each.sent_s, each.end_s)], chunks)
     with _reading(folder / layout.FACTS) as path:
         facts = _facts_by_trial(path)
     with _reading(folder / layout.FINDINGS) as path:
         findings = _findings(path)
     with _reading(folder / layout.SAMPLES) as path:
         series = _series(path)
-    with _reading(folder / layout.TRIALS):
+    with _reading(folder / layout.TRIALS) as path:
         trials = [_trial(head, requests, chunks, commands, facts) for head in heads]
+        _refuse_rounded(path, record, [time for trial in trials for time in (trial.start, trial.end)], chunks)
     return Run(folder.name, record, trials, series, findings)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from enum import StrEnum
 from functools import cached_property
 from pathlib import Path
@@ -17,7 +18,12 @@ from llm_bench.store.text_files import write_json
 
 UnixTime = Annotated[float, msgspec.Meta(ge=0, le=9e9)]
 # These are left out of the file until they are known.
-_LATE_KEYS = ("interleaving", "seed", "settings", "scenario_metrics", "error", "trials", "ended_at")
+_LATE_KEYS = (
+    "environment", "fingerprints", "interleaving", "seed", "settings", "load_read_bytes", "scenario_metrics", "error",
+    "trials", "ended_at",
+)  # fmt: skip
+# A finished launch has these. Their defaults would mislabel its figures.
+_KEYS_OF_A_FINISHED_LAUNCH = ("local", "simulated", "no_weights")
 
 
 class Damaged(Exception):
@@ -40,13 +46,14 @@ class RunStatus(StrEnum):
         return self in (RunStatus.OK, RunStatus.UNSUPPORTED)
 
 
-class Hardware(msgspec.Struct):
+class Hardware(msgspec.Struct, omit_defaults=True):
     host: str
     os: str
     cpu: str
     cpu_count: int
     cores: list[int]
     ram_bytes: int
+    gpu_models: list[str] | None = None  # that a local engine could see
 
 
 class MeteredGpu(msgspec.Struct):
@@ -127,6 +134,8 @@ class RunRecord(msgspec.Struct, kw_only=True, dict=True):
     config: dict[str, Any]  # without secrets
     versions: dict[str, str | None]
     hardware: Hardware
+    environment: dict[str, str] | None = None  # the variables that engines read
+    fingerprints: dict[str, str] | None = None  # of the config's masked values that may not be secrets
     gathered: bool = False  # it ran on a cluster's worker that could not see the experiment's folder
     interleaving: Interleaving | None = None
 
@@ -142,6 +151,7 @@ class RunRecord(msgspec.Struct, kw_only=True, dict=True):
 
     # Known once the engine has started.
     settings: dict[str, Any] | None = None  # as the engine reports them
+    load_read_bytes: int | None = None  # from the disk, while the engine loaded
     engine_gpus: list[str] = []  # the UUIDs that the engine reports
     gpus: list[MeteredGpu] = []
     gpu_driver: str | None = None
@@ -173,10 +183,17 @@ class RunRecord(msgspec.Struct, kw_only=True, dict=True):
         return self.keys.backend.model or self.setting("model")
 
     @property
+    def is_remote(self) -> bool:
+        """Whether it measures a running server, so that its hardware and versions are only the client's."""
+        return bool(self.servers) or (not self.local and self.settings is not None)
+
+    @property
     def servers(self) -> set[str]:
-        """The URLs of the running servers that it measures."""
+        """The running servers that it measures, each as its URL without a login or a query."""
         urls = None if self.local else self.keys.backend.base_url
-        return {str(url) for url in (urls if isinstance(urls, list) else [urls]) if url}
+        return {
+            re.sub(r"(?<=//)[^/]*@|\?.*", "", str(url)) for url in (urls if isinstance(urls, list) else [urls]) if url
+        }
 
     def setting(self, name: str) -> Any:
         return (self.settings or {}).get(name)
@@ -222,6 +239,8 @@ def read_record(folder: Path) -> RunRecord:
         record = msgspec.convert(content | {"extra": extra}, RunRecord)
     except msgspec.ValidationError as error:
         raise Damaged(f"{RECORD}: {error}") from None
+    if record.status == RunStatus.OK and (missing := set(_KEYS_OF_A_FINISHED_LAUNCH) - content.keys()):
+        raise Damaged(f"{RECORD}: it has no {min(missing)}")
     try:
         record.keys  # noqa: B018 - checks them
     except msgspec.ValidationError as error:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import csv
+import functools
 import gzip
 import io
 import itertools
@@ -35,7 +36,8 @@ class RunFiles:
     """
 
     def __init__(self, folder: Path, origin: float, scrub: Callable[[str], str] = str) -> None:
-        self.folder, self.origin, self._scrub = folder, origin, scrub
+        self.folder, self.origin = folder, origin
+        self._scrub = functools.lru_cache(maxsize=256)(scrub)  # most requests have the same few texts
         self.trials = 0
         self._versions = [_WeightVersion(live_since=0.0, number=0)]
 
@@ -76,7 +78,7 @@ class RunFiles:
                 self._versions.append(_WeightVersion(done.reply.done, done.command.version))
         self._append(layout.REQUESTS, (self._request_row(trial, done) for done in requests))
         self._append(layout.COMMANDS, (self._command_row(trial, done) for done in commands))
-        self._append(layout.FACTS, ((trial, *fact) for fact in facts))
+        self._append(layout.FACTS, ((trial, *self._scrubbed(Fact(*fact))) for fact in facts))
         self._add_chunks(requests)
         row = (
             trial,
@@ -97,6 +99,9 @@ class RunFiles:
         self.trials += 1
         return trial
 
+    def _scrubbed(self, fact: Fact) -> Fact:
+        return fact._replace(note=self._scrub(fact.note or ""))
+
     def _request_row(self, trial: int, done: Done) -> Sequence[Any]:
         reply = done.reply
         return (
@@ -115,7 +120,7 @@ class RunFiles:
             round(done.held_s, 7),
             len(reply.times),
             reply.counted_by,
-            reply.finish_reason,
+            self._scrub(reply.finish_reason) if reply.finish_reason else None,
             done.input_len,
             done.output_len,
             done.planned_cached,

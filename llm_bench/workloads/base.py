@@ -13,7 +13,7 @@ from llm_bench.config.options import Count, NonNegative, Whole
 from llm_bench.errors import UsageError
 from llm_bench.load.backlog import Task
 from llm_bench.moved import OldName
-from llm_bench.records import Finding, Sampling
+from llm_bench.records import Finding, Sampling, unused_key
 from llm_bench.workloads.prompts import Prompter
 
 Shape = dict[str, int]  # the lengths of a point's requests, such as input_len and output_len
@@ -98,6 +98,13 @@ class Workload(ABC):
     def warm_tasks(self, prompter: Prompter, shape: Shape, seed: int) -> Iterator[Task]:
         """Tasks for warming up, which use up none of the user's rows."""
         return self.tasks(prompter, shape, seed)
+
+    def unused_keys(self) -> Iterator[Finding]:
+        """A finding for each key that is set, and that the other keys leave without effect."""
+        if self.top_p != 1 and self.temperature == 0:
+            yield unused_key("workload.top_p", "workload.temperature is 0")
+        if self.think_s and self.turns_each == 1:
+            yield unused_key("workload.think_s", "no request has a later turn")
 
     def notes(self) -> list[Finding]:
         """Findings so far."""

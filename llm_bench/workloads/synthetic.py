@@ -14,7 +14,7 @@ import numpy as np
 from llm_bench.config.options import Count, Counts, NonNegative, each
 from llm_bench.errors import RunError, UsageError
 from llm_bench.load.backlog import Task
-from llm_bench.records import Reply, Request
+from llm_bench.records import Finding, Reply, Request, unused_key
 from llm_bench.workloads.base import Shape, Workload
 from llm_bench.workloads.prompts import Prompter, salt
 
@@ -51,6 +51,13 @@ class Synthetic(Workload):
     @property
     def turns_each(self) -> float:
         return self.turns
+
+    def unused_keys(self) -> Iterator[Finding]:
+        yield from super().unused_keys()
+        if self.num_prefixes > 1 and not self.prefix_hit_rate:
+            yield unused_key("workload.num_prefixes", "workload.prefix_hit_rate is 0")
+        if self.distribution != "lognormal" and not (self.input_spread or self.output_spread):
+            yield unused_key("workload.distribution", "workload.input_spread and workload.output_spread are 0")
 
     def points(self) -> list[Shape]:
         pairs = itertools.product(each(self.input_len), each(self.output_len))

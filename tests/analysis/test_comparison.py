@@ -82,6 +82,16 @@ def test_one_launch_a_side_is_never_a_verdict(tmp_path, template):
     assert llm_bench.compare(*sides(tmp_path, template, 3.0, [1.0])).verdict == "inconclusive"
 
 
+def test_compare_says_when_each_side_was_measured_and_refuses_one_folder_on_both(tmp_path, template, capsys):
+    base, new = sides(tmp_path, template, 1.0)
+    for run in base.glob("runs/*"):
+        edit_info(run, lambda info: info.update(started_at=86_400))
+    execute(["compare", str(base), str(new)])
+    assert "Measured: the base 1970-01-02 00:00:00 UTC, and the candidate 20" in capsys.readouterr().out
+    (tmp_path / "link").symlink_to(base)
+    assert execute(["compare", str(base), str(tmp_path / "link")]) == 2
+
+
 def test_pairing_sees_through_drift(tmp_path, template):
     drift = [1.0, 1.4, 0.8, 1.9, 1.2]
     planted(tmp_path, template, {5: drift, 6: [1.2 * x * y for x, y in zip(drift, STEADY, strict=True)]})

@@ -66,5 +66,5 @@ def test_rare_stalls_on_one_side_do_not_move_the_ratio_of_medians(tmp_path, stal
 
 def test_losing_requests_is_no_way_to_pass(tmp_path):
     stored_rounds(tmp_path, {"a": BASE, "b": launches(1.0)}, failing="b")
-    row = row_of(tmp_path, "e2e_latency")
-    assert row.verdict == "inconclusive" and "33% of the candidate's requests failed" in row.reason
+    _, row = llm_bench.compare(tmp_path, by="side", metrics=["e2e_latency"]).table.itertuples()
+    assert row.verdict == "inconclusive" and "33.3% of the candidate's requests failed" in row.reason

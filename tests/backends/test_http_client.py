@@ -195,3 +195,15 @@ def test_the_open_file_limit_is_raised_or_named(paced, tmp_path, limit):
         assert done.returncode == 1 and "ulimit -n is 128" in done.stderr
     else:
         assert done.returncode == 0 and np.ptp(server.log()["arrived"]) < 1.5  # all were open at once
+
+
+def test_a_connection_is_reused_though_its_body_ends_after_the_last_event(scripted, tmp_path):
+    scripted.body_ends_after_s = 0.001
+    in_process(tmp_path, *scripted.overrides, *TEN, "scenario.concurrency=1", "scenario.warmup=0")
+    assert (len(scripted.peers), len(set(scripted.peers))) == (10, 1)
+
+
+def test_a_body_that_ends_long_after_the_last_event_does_not_slow_the_loop(scripted, tmp_path):
+    scripted.body_ends_after_s = 3
+    results = in_process(tmp_path, *scripted.overrides, *TEN, "scenario.concurrency=1", "scenario.warmup=0")
+    assert figure(results, "requests_ok") == 10 and figure(results, "request_throughput") > 1

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from llm_bench.backends.http import events
 from llm_bench.backends.http.events import EventReader
 from llm_bench.backends.http.stream import Stream
+from llm_bench.config.secrets import Redactor
 from llm_bench.records import Reply, Request
 
 lines = st.text(st.characters(codec="utf-8", exclude_characters="\r\n"), max_size=8)
@@ -60,7 +61,7 @@ def test_an_endless_event_is_refused(monkeypatch):
 
 def reply_to(parts):
     replies = []
-    stream = Stream(Reply(0), Request([1], 4, keep_output=True), replies.append)
+    stream = Stream(Reply(0), Request([1], 4, keep_output=True), replies.append, Redactor({}))
     stream.status = 200
     for part in parts:
         stream.on_body(part, 1.0)

@@ -36,6 +36,8 @@ class TestModes(VllmContract):
         assert backend.settings["kv_cache_bytes"] == replicas * (64 << 20)
         assert backend.settings["kv_cache_tokens"] == (64 << 20) // (2 * 2 * 128 * 4)  # K and V, layers, width, bytes
         assert backend.settings["trust_remote_code"] is False
+        if backend.settings["device"] == "cpu":  # this one differs, and so is recorded
+            assert ("libgomp" in backend.settings["preloaded"]) == (backend.options.core == "process")
 
     def test_nothing_listens_beyond_loopback(self, backend):
         family = [psutil.Process(), *psutil.Process().children(recursive=True)]

@@ -6,6 +6,7 @@ tests/data/released_imports.json gives each released name, and the parameters of
 import inspect
 import json
 import pkgutil
+import shutil
 
 import pytest
 import yaml
@@ -50,7 +51,7 @@ def test_a_scenario_with_state_closures_and_figures_of_its_own(tmp_path):
     assert {"counted", "cleaned"} <= set(results.checks["check"])
     (info,) = results.infos.values()
     assert (info["strategy"], info["settings"], info["status"]) == ("eager", {"flavour": "async"}, "ok")
-    folders = results.output_dir, results.output_dir
+    folders = results.output_dir, shutil.copytree(results.output_dir, tmp_path / "copy")
     table = llm_bench.compare(*folders, metrics=["compaction_rate", "blocks_left"]).table
     assert dict(table[["metric", "better"]].values) == {"compaction_rate": "higher", "blocks_left": "lower"}
     assert set(llm_bench.compare(*folders).table["metric"]) == {"ttft", "tpot", "e2e_latency", "output_throughput"}

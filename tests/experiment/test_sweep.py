@@ -48,6 +48,7 @@ def test_a_failed_job_is_a_row_the_rest_go_on_and_the_same_command_resumes(tmp_p
     assert len(list(out.glob("attempts/*/engine.log"))) == 1
 
 
+@pytest.mark.slow
 def test_swept_keys_are_columns_and_repeats_can_be_added(tmp_path):
     sweep(tmp_path, "backend.step_ms=1,9")
 

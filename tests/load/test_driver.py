@@ -1,10 +1,13 @@
 """The driver alone, on a virtual clock that starts at 0. A request of one token takes 1 s."""
 
+import gc
 import itertools
+import threading
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from steady_backend import SteadyBackend
 
 from llm_bench.load.backlog import Task
 from llm_bench.load.driver import Plan, drive
@@ -144,3 +147,31 @@ def test_every_task_is_sent_once_in_order_never_early_and_within_the_cap(tokens_
     window = run(Plan(tasks, Load.OPEN, slots=slots), backend)
     assert due(window) == times and backend.most_at_once <= slots
     assert sent(window) == [done.due + done.held_s for done in window.done]
+
+
+def test_a_turn_that_is_slow_to_build_holds_up_no_other_request_and_is_due_once_built():
+    other_was_sent = threading.Event()
+
+    class Signalling(SteadyBackend):
+        def submit(self, id, job):
+            super().submit(id, job)
+            if id == 1:
+                other_was_sent.set()
+
+    def slow_turn(reply):
+        assert other_was_sent.wait(10)
+        return task()
+
+    plan = Plan([Task(Request([1], 1), 0.0, slow_turn), task(due_s=0.2)], Load.OPEN)
+    done = sorted(drive(Signalling(0), plan, itertools.count(), 100).done, key=lambda done: done.reply.id)
+    assert len(done) == 3 and done[2].due > done[1].reply.sent
+
+
+@pytest.mark.parametrize("client_apart, calls", [(False, set()), (True, {"freeze", "unfreeze"})])
+def test_only_a_process_that_holds_no_engine_is_spared_the_collector(monkeypatch, client_apart, calls):
+    backend, seen = engine(), set()
+    backend.client_apart = client_apart
+    for name in ("freeze", "unfreeze"):
+        monkeypatch.setattr(gc, name, lambda name=name: seen.add(name))
+    run(Plan([task(3)]), backend)
+    assert seen == calls

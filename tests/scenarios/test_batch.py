@@ -1,8 +1,15 @@
 """The trials that a batch scenario runs."""
 
+import pandas as pd
 import pytest
 
-from tests.helpers import in_process, measured_requests, raw
+from llm_bench.backends.vllm import Vllm
+from llm_bench.bench import Bench, Context
+from llm_bench.launch.link import Link
+from llm_bench.scenarios.batch import Batch
+from llm_bench.store.writer import RunFiles
+from llm_bench.workloads.synthetic import Synthetic
+from tests.helpers import found, in_process, measured_requests, need_module, raw
 from tests.stand_ins import Recording
 from tests.virtual import VirtualEngine
 
@@ -25,3 +32,43 @@ def test_a_batch_run_has_a_cold_pass_a_warm_up_and_enough_iterations_and_time(tm
 def test_no_warm_up_sends_nothing_extra(tmp_path):
     results = in_process(tmp_path, "scenario.warmup=0", "scenario.iterations=3", backend=(backend := Recording(0)))
     assert len(backend.seen) == len(measured_requests(results)) == 3
+
+
+@pytest.mark.parametrize("size, spread", [(1, 0), (3, 0.3)])
+def test_the_rounds_for_energy_repeat_the_work_of_the_measured_batches(tmp_path, size, spread):
+    engine, files = VirtualEngine(), RunFiles(tmp_path, 0.0)
+    files.create()
+    workload = Synthetic(prefix_hit_rate=0.9, input_spread=spread, output_len=4)
+    Batch(batch_size=size, iterations=4).run(
+        Bench(engine, workload, files, Link(), Context(2, False, 1.0), engine.clock)
+    )
+    requests = pd.read_csv(tmp_path / "requests.csv").merge(pd.read_csv(tmp_path / "trials.csv"), on="trial")
+    work = requests.groupby("kind")[["planned_prompt_tokens", "planned_cached_tokens"]].mean()
+    assert work.loc["energy_pass"].tolist() == pytest.approx(work.loc["measure"].tolist())
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        ["workload.num_prefixes=4"],
+        ["workload.top_p=0.5"],
+        ["workload.think_s=1"],
+        ["workload.distribution=normal"],
+        ["scenario.arrival=constant", "scenario=serve", "scenario.num_requests=1"],
+        [
+            "scenario.burstiness=0.2",
+            "scenario=capacity",
+            "scenario.slo.ttft=1",
+            "scenario.max_probes=1",
+            "scenario.rate=1",
+        ],
+    ],
+)
+def test_a_key_that_does_nothing_is_a_finding(tmp_path, keys):
+    results = in_process(tmp_path, *keys, "workload.output_len=1", backend=VirtualEngine())
+    assert found(results, "unused_key")["detail"].item().startswith(keys[0].partition("=")[0] + " does nothing")
+
+
+def test_threads_off_a_cpu_are_a_finding():
+    need_module("vllm")
+    assert "unused_key" in [finding.check for finding in Vllm(device="simulated", threads=2).create().caveats()]

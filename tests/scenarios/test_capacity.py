@@ -1,51 +1,94 @@
 """The capacity search: alone, and on an engine whose limit is known."""
 
+import itertools
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from llm_bench.analysis.trend import keeps_rising, rises
 from llm_bench.scenarios.rate_search import search
 from tests.helpers import figure, found, in_process, rows
 from tests.virtual import VirtualEngine
 
 
 @given(st.floats(0.1, 1000), st.floats(0.1, 8))
-def test_the_search_lands_just_below_a_sharp_limit(limit, guess):
-    tried = []
-    rate, _ = search(lambda rate: tried.append(rate) or rate <= limit, limit * guess, 0.05, 12)
-    assert limit / 1.05 <= rate <= limit
-    assert tried.count(rate) == 2
+def test_the_search_confirms_a_narrow_bracket_around_a_sharp_limit(limit, guess):
+    found = search(lambda rate: rate <= limit, limit * guess, 0.05, 16)
+    passed, missed = found.bracket
+    assert passed <= limit < missed <= passed * 1.05
+    assert found.count(passed, True) == found.count(missed, False) == 2
 
 
-def test_a_rate_that_fails_its_confirmation_is_not_the_answer():
-    tried = []
+def limit_of_one(false_outcomes):
+    numbers = itertools.count()
+    return lambda rate: false_outcomes.get(next(numbers), rate <= 1)
 
-    def lucky_once(rate):
-        tried.append(rate)
-        return rate <= 9.7 or (rate == 10 and tried.count(10) == 1)
 
-    assert 9.2 < search(lucky_once, 10, 0.05, 12)[0] <= 9.7
+@pytest.mark.parametrize("false_outcome", [False, True])
+def test_one_false_probe_anywhere_does_not_move_the_answer(false_outcome):
+    for guess, wrong in itertools.product(np.geomspace(0.15, 4, 60), range(16)):
+        found = search(limit_of_one({wrong: false_outcome}), guess, 0.05, 16)
+        assert found.bracket or false_outcome, found.probes  # a pause can only make a probe miss
+        assert not found.bracket or 1 / 1.05 <= found.bracket.passed <= 1, found.probes
 
 
 @pytest.mark.parametrize("passes, why", [(True, "not settled"), (False, "no rate met")])
 def test_a_search_that_finds_no_limit_gives_no_number(passes, why):
-    rate, note = search(lambda rate: passes, 1, 0.05, 6)
-    assert rate is None and why in note
+    found = search(lambda rate: passes, 1, 0.05, 6)
+    assert found.bracket is None and why in found.why_not
 
 
 @pytest.mark.parametrize("ttft_s", [0.12, 30])
 @pytest.mark.parametrize("slots", [1, 8])
 def test_capacity_is_within_its_precision_of_the_engines_limit(tmp_path, slots, ttft_s):
-    """Under the loose SLO, only the growing queue shows an overload, and it must grow by 2.5% to count."""
+    """Under the loose SLO, only the growing queue shows an overload."""
     engine = VirtualEngine(ttft_s=0.04, tpot_s=0.02, slots=slots)
     results = in_process(
         tmp_path, "scenario=capacity", f"scenario.slo.ttft={ttft_s}", "workload.output_len=9", backend=engine
     )
     limit = slots / (0.04 + 8 * 0.02)
-    assert limit / 1.05 <= figure(results, "max_rate") <= limit * 1.026
-    assert len(rows(results.summary, "ttft", "p99")) == figure(results, "probes") <= 12
-    assert bool(len(found(results, "stopped_early"))) == (ttft_s < 1)
+    assert limit / 1.05 <= figure(results, "max_rate") <= limit * 1.005
+    assert limit < figure(results, "min_missed_rate") <= figure(results, "max_rate") * 1.05
+    stopped = len(found(results, "stopped_early"))
+    assert bool(stopped) == (ttft_s < 1) and found(results, "short_probes").empty
+    for metric, stat in (("ttft", "p99"), ("slo_attainment", None), ("output_throughput", None)):
+        assert rows(results.summary, metric, stat)["value"].count() == figure(results, "probes") - stopped
+
+
+class Pausing(VirtualEngine):
+    """It stands still for a second when it gets its `at`-th request."""
+
+    def __init__(self, at):
+        super().__init__(ttft_s=0.04, tpot_s=0.01, slots=1)
+        self.at, self.paused_until = at, 0.0
+
+    def submit(self, id, job):
+        if len(self.seen) == self.at:
+            self.paused_until = self.time + 1
+        super().submit(id, job)
+        for running in self.running.values():
+            running.next_token_at = max(running.next_token_at, self.paused_until)
+
+
+@pytest.mark.parametrize("at", [30, 100, 290, 480, 700, 900])
+def test_a_pause_anywhere_in_the_search_does_not_move_the_capacity(tmp_path, at):
+    keys = "scenario=capacity", "scenario.slo.ttft=0.15", "workload.output_len=2", "workload.input_len=4"
+    results = in_process(tmp_path, *keys, backend=(engine := Pausing(at)))
+    assert engine.paused_until and 20 / 1.05 <= figure(results, "max_rate") <= 20.1
+
+
+def test_a_probe_that_is_too_short_to_tell_is_a_finding(tmp_path):
+    keys = "scenario.slo.ttft=0.3", "scenario.duration_s=3", "scenario.num_requests=40", "workload.output_len=9"
+    results = in_process(tmp_path, "scenario=capacity", *keys, backend=VirtualEngine(0.04, 0.04, slots=8))
+    assert "scenario.duration_s=8 and scenario.num_requests=100" in found(results, "short_probes")["detail"].item()
+
+
+def test_a_hiccup_at_the_end_of_a_probe_is_no_growing_queue():
+    time = np.linspace(0, 3, 64)
+    hiccup, overload = 0.04 + 0.3 * (time > 2.5), 0.04 + 0.01 * time
+    assert rises(time, hiccup) and not keeps_rising(time, hiccup) and keeps_rising(time, overload)
 
 
 def test_an_slo_that_a_lone_request_misses_ends_the_search(tmp_path):

@@ -1,5 +1,6 @@
 """A scenario's options are frozen, and it names its own metrics."""
 
+import shutil
 from dataclasses import dataclass
 
 import pytest
@@ -57,7 +58,7 @@ def test_the_console_and_the_gate_follow_what_a_users_scenario_declares(tmp_path
     results = run(tmp_path, "Graded")
     lines = [line.split() for line in as_console_text(results).splitlines() if line.startswith("  ")]
     assert lines[1:] == [["quality", "7", "points"], ["ttft", "p90", "40", "ms"]]
-    table = llm_bench.compare(results.output_dir, results.output_dir).table
+    table = llm_bench.compare(results.output_dir, shutil.copytree(results.output_dir, tmp_path / "copy")).table
     assert table[["metric", "better"]].values.tolist() == [["quality", "higher"]]
 
 

@@ -6,6 +6,7 @@ import json
 import shutil
 import warnings
 
+import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -53,7 +54,7 @@ def test_a_newer_schema_is_refused_by_name(tmp_path, template):
     assert "Upgrade" in llm_bench.report(tmp_path).runs["error"][0]
 
 
-@pytest.mark.parametrize("key", ["case_id", "hardware", "config"])
+@pytest.mark.parametrize("key", ["case_id", "hardware", "config", "simulated"])
 def test_a_record_that_lacks_a_key_is_damaged_and_the_key_is_named(tmp_path, template, key):
     edit_info(planted(tmp_path, template, {1: [1, 1]}) / "runs/1-r0", lambda info: info.pop(key))
     runs = llm_bench.read(tmp_path).runs
@@ -108,3 +109,14 @@ def test_no_edit_of_a_cell_makes_reading_raise(tmp_path_factory, name, random, t
     with path.open("w", newline="") as file:
         csv.writer(file, lineterminator="\n").writerows(table)
     assert_reads_or_is_damaged(experiment)
+
+
+@pytest.mark.parametrize("decimals, status", [(2, "damaged"), (4, "damaged"), (7, "ok")])
+@pytest.mark.parametrize("name", ["requests.csv", "trials.csv", "commands.csv"])
+def test_a_file_that_was_saved_again_with_fewer_decimals_is_damaged(tmp_path, name, decimals, status):
+    path = shutil.copytree(max(DATA.glob("experiment_v1/runs/*")), tmp_path / "runs/one") / name
+    table = pd.read_csv(path, dtype=str, keep_default_na=False)
+    times = [column for column in table if column.endswith("_s")]
+    table[times] = table[times].map(lambda cell: cell and f"{float(cell):.{decimals}f}")
+    table.to_csv(path, index=False, lineterminator="\r\n")
+    assert llm_bench.read(tmp_path).runs["status"].item() == status

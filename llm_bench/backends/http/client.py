@@ -15,6 +15,7 @@ from llm_bench.backends.base import SAMPLING_OPTIONS
 from llm_bench.backends.http.connection import CANCELLED, Pool, raise_file_limit
 from llm_bench.backends.http.stream import Stream
 from llm_bench.backends.loop import LoopBackend
+from llm_bench.config.secrets import Redactor
 from llm_bench.records import Cause, Command, Reply, Request
 
 Endpoint = Literal["completions", "chat"]
@@ -33,6 +34,7 @@ class HttpBackend(LoopBackend):
     def __init__(self, endpoint: Endpoint, routing: Routing, vllm_fields: bool, extra_body: Mapping[str, Any]) -> None:
         super().__init__()
         self.served_name = ""
+        self.redactor = Redactor({})
         self.pools: list[Pool] = []
         self._chat, self._routing = endpoint == "chat", routing
         self._vllm_fields, self._extra_body = vllm_fields, extra_body
@@ -108,7 +110,7 @@ class HttpBackend(LoopBackend):
         # A chat template adds tokens that only the server can count.
         reply = Reply(id, prompt_tokens=None if self._chat else job.input_len)
         reply.replica = index if len(self.pools) > 1 else None
-        stream = Stream(reply, job, self._ended)
+        stream = Stream(reply, job, self._ended, self.redactor)
         self._streams[id] = _Routed(stream, index)
         self._in_flight[index] += 1
         self.pools[index].send(

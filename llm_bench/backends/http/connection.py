@@ -22,6 +22,7 @@ from llm_bench.records import Cause, now
 
 # Servers close idle connections, vLLM after 5 s. A request that raced such a close would fail through our fault.
 _IDLE_S = 2.0
+_END_OF_BODY_S = 0.02  # how long after a stream's last event the end of its HTTP body is waited for
 _BATCH = 8  # pieces of a stream that are parsed together
 _CONNECTS_AT_ONCE = 64  # more could overflow the server's accept queue
 _LOCAL_LIMITS = {errno.EMFILE: "open files", errno.ENFILE: "open files", errno.EADDRNOTAVAIL: "local ports"}
@@ -43,6 +44,7 @@ class Exchange:
     def __init__(self, ended: Callable[[Failure | None], None]) -> None:
         self.ended = ended
         self.link: Connection | None = None
+        self.is_whole = False  # the answer has arrived, though its HTTP body may not have ended
         self.closed = False
         self.status = 0
         self.body = bytearray()
@@ -55,7 +57,7 @@ class Exchange:
     def close(self, failure: Failure | None = None) -> None:
         if not self.closed:
             self.closed = True
-            self.ended(failure)
+            self.ended(None if self.is_whole else failure)
             del self.ended  # it may point back here, and the collector rests during a trial
 
     def abort(self, failure: Failure) -> None:
@@ -79,6 +81,7 @@ class Connection(asyncio.Protocol):
         self.received = 0.0
         self.inbox: list[tuple[float, bytes]] = []
         self.batch = _BATCH
+        self.patience: asyncio.TimerHandle | None = None
 
     def send(self, message: bytes, exchange: Exchange) -> None:
         self.exchange, exchange.link = exchange, self
@@ -112,6 +115,19 @@ class Connection(asyncio.Protocol):
             if self.exchange:
                 self.exchange.close(Failure(Cause.OTHER, f"not a valid HTTP answer: {error.__context__ or error}"))
             self.transport.abort()
+        if self.exchange and self.exchange.is_whole and not self.patience:
+            self.await_end_of_body(self.exchange)
+
+    def await_end_of_body(self, exchange: Exchange) -> None:
+        """A closed loop sends its next request at once, and that would need a new connection while this one is busy."""
+
+        def give_up() -> None:
+            self.pool.ends_late = True
+            exchange.close()
+
+        self.patience = self.pool.loop.call_later(_END_OF_BODY_S, give_up)
+        if self.pool.ends_late:
+            exchange.close()
 
     def on_headers_complete(self) -> None:
         if self.exchange:
@@ -126,6 +142,10 @@ class Connection(asyncio.Protocol):
         if exchange is None or exchange.status < 200:
             return
         self.exchange = exchange.link = None
+        if self.patience:
+            self.pool.ends_late = self.pool.loop.time() > self.patience.when()
+            self.patience.cancel()
+            self.patience = None
         if self.parser.should_keep_alive():
             self.pool.idle[self] = self.received
         else:
@@ -134,6 +154,8 @@ class Connection(asyncio.Protocol):
 
     def connection_lost(self, error: Exception | None) -> None:
         self.parse()
+        if self.patience:
+            self.patience.cancel()
         self.pool.open.discard(self)
         self.pool.idle.pop(self, None)
         if self.exchange:
@@ -164,6 +186,7 @@ class Pool:
         fields |= {name.lower(): value for name, value in headers.items()}
         self._fields = "".join(f"{name}: {value}\r\n" for name, value in fields.items())
         self.turns = itertools.count()
+        self.ends_late = False  # the server's last body ended so long after its last event that waiting does not pay
         self.open: set[Connection] = set()
         self.idle: dict[Connection, float] = {}  # and since when
         self._connecting: set[asyncio.Task[None]] = set()

@@ -9,6 +9,7 @@ import msgspec
 
 from llm_bench.backends.http.connection import Exchange, Failure
 from llm_bench.backends.http.events import EventReader
+from llm_bench.config.secrets import Redactor
 from llm_bench.records import Cause, Reply, Request
 
 
@@ -44,11 +45,11 @@ class _Event(msgspec.Struct, gc=False):
 
 
 _decode = msgspec.json.Decoder(_Event).decode
-_ERROR_BYTES = 4096
+_ERROR_BYTES = 1 << 14
 
 
-def error_text(body: bytes | bytearray) -> str:
-    """The message in an error body, on one line."""
+def error_text(body: bytes | bytearray, redactor: Redactor) -> str:
+    """The message in an error body, on one line and without secrets."""
     try:
         found = msgspec.json.decode(body)
     except ValueError:
@@ -56,13 +57,13 @@ def error_text(body: bytes | bytearray) -> str:
     for key in ("error", "message", "detail"):
         if isinstance(found, dict):
             found = found.get(key, found)
-    return " ".join(str(found).split())[:500]
+    return redactor.excerpt(str(found))
 
 
 class Stream(Exchange):
-    def __init__(self, reply: Reply, request: Request, deliver: Callable[[Reply], None]) -> None:
+    def __init__(self, reply: Reply, request: Request, deliver: Callable[[Reply], None], redactor: Redactor) -> None:
         super().__init__(self._end)
-        self.reply, self._deliver = reply, deliver
+        self.reply, self._deliver, self._redactor = reply, deliver, redactor
         self._samples = request.sampling.n
         self._unfinished = set(range(self._samples))
         self._feed = EventReader().feed
@@ -79,10 +80,10 @@ class Stream(Exchange):
             return
         try:
             for data in self._feed(piece):
-                if self.closed:
+                if self.closed or self.is_whole:
                     return
                 if data == b"[DONE]":
-                    self.close()
+                    self.is_whole = True
                 elif data:
                     self._read(data, time)
         except (ValueError, OverflowError) as error:
@@ -91,7 +92,7 @@ class Stream(Exchange):
     def _read(self, data: bytes, time: float) -> None:
         event, reply = _decode(data), self.reply
         if event.error:
-            return self.abort(Failure(Cause.OTHER, f"error event: {error_text(data)}"))
+            return self.abort(Failure(Cause.OTHER, f"error event: {error_text(data, self._redactor)}"))
         for choice in event.choices or ():
             delta = choice.delta
             if choice.token_ids:
@@ -132,7 +133,8 @@ class Stream(Exchange):
         if failure and failure.cause is Cause.CANCELLED:
             reply.finish("cancelled")
         elif self.status not in (0, 200):
-            reply.finish("error", f"HTTP {self.status}: {error_text(self.body)}", Cause.of_http_status(self.status))
+            text = error_text(self.body, self._redactor)
+            reply.finish("error", f"HTTP {self.status}: {text}", Cause.of_http_status(self.status))
         elif not self._unfinished and (failure is None or failure.cause is Cause.CONNECTION_LOST):
             # Once every sample has its finish reason, a close is only an older way to end a body.
             reply.finish()

@@ -12,6 +12,7 @@ from llm_bench.backends.base import JobError
 from llm_bench.backends.http.connection import Pool
 from llm_bench.backends.http.stream import error_text
 from llm_bench.backends.vllm.spec import WorkerCall, worker_call
+from llm_bench.config.secrets import Redactor
 from llm_bench.errors import describe
 from llm_bench.records import Cause, Command
 
@@ -22,7 +23,7 @@ async def _call(pool: Pool, method: str, route: str, body: Any) -> Any:
     except ConnectionError as error:
         raise JobError(describe(error), Cause.CONNECTION_LOST) from None
     if status != 200:
-        raise JobError(f"HTTP {status}: {error_text(answer)}", Cause.of_http_status(status))
+        raise JobError(f"HTTP {status}: {error_text(answer, Redactor({}))}", Cause.of_http_status(status))
     return json.loads(answer) if answer.startswith(b"{") else None
 
 

@@ -18,7 +18,7 @@ from llm_bench.backends.vllm.server import ServerMode
 from llm_bench.backends.vllm.spec import EngineSpec, WorkerCall
 from llm_bench.host import machine
 from llm_bench.host.model import Model
-from llm_bench.records import Command, Finding, Footprint, Reading, Reply, Request, now
+from llm_bench.records import Command, Finding, Footprint, Reading, Reply, Request, now, unused_key
 
 # A mode builds the engine from the specification, carries jobs to it, and can call its workers.
 Mode = OfflineMode | OnlineMode | ServerMode
@@ -66,10 +66,14 @@ class VllmBackend(Backend):
         return self.spec.why_not(command)
 
     def caveats(self) -> Sequence[Finding]:
-        version = machine.vllm_version()
+        options, version, found = self.options, machine.vllm_version(), []
         if version and (warning := version_warning(version)):
-            return [Finding("vllm_version", "warning", warning)]
-        return []
+            found.append(Finding("vllm_version", "warning", warning))
+        if options.threads and self.spec.device != "cpu":
+            found.append(unused_key("backend.threads", f"the device is {self.spec.device}, and not cpu"))
+        if options.routing != "round_robin" and options.replicas == 1:
+            found.append(unused_key("backend.routing", "there is only one replica"))
+        return found
 
     def open_model(self) -> Model:
         self.spec.check_hardware()

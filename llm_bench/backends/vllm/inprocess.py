@@ -21,6 +21,9 @@ def open_reply(id: int, request: Request) -> Reply:
 
 def add_output(reply: Reply, output: Any, time: float, samples: int) -> None:
     """Add one of the engine's deltas to a reply. A delta may hold several steps' tokens."""
+    # Later samples find the first one's prompt in the cache. vLLM's server reports the first output's count too.
+    if reply.cached_tokens is None:
+        reply.cached_tokens = output.num_cached_tokens
     for sample in output.outputs:
         if tokens := sample.token_ids:
             reply.times.append(time)
@@ -33,7 +36,6 @@ def add_output(reply: Reply, output: Any, time: float, samples: int) -> None:
 
 def conclude(reply: Reply, output: Any) -> None:
     """Take what only the last delta has. Raises JobError if the engine gave the request up."""
-    reply.cached_tokens = output.num_cached_tokens
     reply.finish_reason = output.outputs[-1].finish_reason if output.outputs else None
     if reply.finish_reason in ("abort", "error"):
         raise JobError(f"the engine ended the request with finish reason {reply.finish_reason}")

@@ -36,6 +36,8 @@ class ServerMode(HttpBackend):
         self.spec = spec
         self._replicas = Replicas(spec)
         self._readings: list[Reading] = []
+        self._commands: set[int] = set()  # the ids of those in flight
+        self._health_check: asyncio.Task[None] | None = None
 
     def start(self) -> Mapping[str, object]:
         args = self.spec.engine_args(self.needs)
@@ -71,6 +73,7 @@ class ServerMode(HttpBackend):
                 self._readings += gauges.scraped(page.decode(), now(), replica)
 
     def readings(self) -> list[Reading]:
+        self._await_health_check()
         self.wait(self._scrape())
         readings, self._readings = self._readings, []
         return readings
@@ -83,23 +86,40 @@ class ServerMode(HttpBackend):
 
     def submit(self, id: int, job: Request | Command) -> None:
         if isinstance(job, Command) and type(job) in self.spec.commands:
+            self._commands.add(id)
             self.spawn(Reply(id, sent=now()), admin.run_command(self.pools, job))
         else:
             super().submit(id, job)
 
     def poll(self, until: float) -> list[Reply]:
         replies = super().poll(until)
-        if any(reply.status == "error" for reply in replies):
-            # A dead replica first shows as failed requests, which would hide the cause.
-            self.wait(self._check_health())
+        # A dead replica first shows as failed jobs, which would hide the cause.
+        failed = [reply for reply in replies if reply.status == "error"]
+        if failed and self._health_check is None:
+            self._health_check = self.loop.create_task(self._check_health())
+        if any(reply.id in self._commands for reply in failed):  # the trial is lost anyway
+            self._await_health_check()
+        self._commands.difference_update(reply.id for reply in replies)
         return replies
 
+    def _await_health_check(self) -> None:
+        if self._health_check:
+            self.wait(self._health_check)
+        if self._fatal:
+            raise self._fatal
+
     async def _check_health(self) -> None:
-        for replica, pool in enumerate(self.pools):
-            if await _is_healthy(pool, _ANSWER_S) is False:
-                await asyncio.sleep(0.5)  # if the whole server is ending, its exit status says more
-                self._replicas.check_alive()
-                raise EngineError(f"replica {replica} died: its engine core has stopped")
+        """It runs beside the requests, since a busy server may take seconds to answer."""
+        try:
+            for replica, pool in enumerate(self.pools):
+                if await _is_healthy(pool, _ANSWER_S) is False:
+                    await asyncio.sleep(0.5)  # if the whole server is ending, its exit status says more
+                    self._replicas.check_alive()
+                    raise EngineError(f"replica {replica} died: its engine core has stopped")
+        except EngineError as error:
+            self.die(error)
+        finally:
+            self._health_check = None
 
     def stop(self) -> None:
         super().stop()

@@ -15,6 +15,7 @@ import torch
 
 from llm_bench.backends.vllm import compat
 from llm_bench.backends.vllm.spec import IMPORTED_ENV, REPLICA_ENV, USER_EXTENSION_ENV
+from llm_bench.host import process
 from llm_bench.records import now
 from llm_bench.weights.broadcast import Group
 from llm_bench.weights.checkpoint import read_checkpoint
@@ -151,6 +152,8 @@ class Extension(_Base):
         on_gpu = has_model and self.device.type == "cuda"
         settings = _settings(self.vllm_config)
         settings["threads"] = torch.get_num_threads() if has_model and not on_gpu else None
+        # On a CPU, vLLM preloads tcmalloc and libgomp into the processes that it spawns. An inline core has neither.
+        settings["preloaded"] = process.preloaded_libraries()
         settings["kv_cache_blocks"] = cache.num_blocks
         settings["kv_cache_tokens"] = compat.cache_tokens(self.vllm_config, cache)
         return {

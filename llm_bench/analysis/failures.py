@@ -1,0 +1,101 @@
+"""Compares the shares of requests that failed. Every other figure describes only the requests that succeeded."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from llm_bench.analysis import catalog
+from llm_bench.analysis.matching import Case, Pair
+from llm_bench.analysis.stats import Verdict
+from llm_bench.analysis.tidy import whole_only
+from llm_bench.records import Point
+
+MARGIN = 0.01  # of all requests: two shares that are closer than this leave the other figures comparable
+
+
+class Counts(NamedTuple):
+    """Of one launch at one point."""
+
+    ok: int
+    failed: int
+    output_tokens: float
+
+
+def _share(launches: Sequence[Counts]) -> float:
+    failed = sum(launch.failed for launch in launches)
+    return failed / (failed + sum(launch.ok for launch in launches)) if failed else 0.0
+
+
+@dataclass(frozen=True)
+class Outcomes:
+    """How the requests of both sides ended, at one point."""
+
+    point: Point
+    base: list[Counts]
+    candidate: list[Counts]
+
+    @property
+    def base_share(self) -> float:
+        return _share(self.base)
+
+    @property
+    def candidate_share(self) -> float:
+        return _share(self.candidate)
+
+    @property
+    def any_failed(self) -> bool:
+        return bool(self.base_share or self.candidate_share)
+
+    def __str__(self) -> str:
+        return f"{self.candidate_share:.1%} of the candidate's requests failed, and {self.base_share:.1%} of the base's"
+
+    def verdict(self, chance: float) -> Verdict:
+        """A regression if the candidate fails more than it would but for this `chance`, and in most of its launches.
+
+        Failures come in bursts, so many of them in one launch may be no fault of the candidate.
+        """
+        typical = [statistics.median(_share([each]) for each in side) for side in (self.base, self.candidate)]
+        if typical[1] > typical[0] and self._chance_of_so_many() < chance:
+            return Verdict.REGRESSION
+        return Verdict.INCONCLUSIVE if self.candidate_share > self.base_share + MARGIN else Verdict.PASS
+
+    def _chance_of_so_many(self) -> float:
+        from scipy.stats import fisher_exact  # slow to import, and seldom needed
+
+        sides = (self.candidate, self.base)
+        table = [[sum(each.failed for each in side), sum(each.ok for each in side)] for side in sides]
+        return float(fisher_exact(table, alternative="greater").pvalue)
+
+    def tokens_per_reply(self) -> tuple[float, float]:
+        """Of the base and the candidate."""
+        base, candidate = (
+            sum(each.output_tokens for each in side) / max(1, sum(each.ok for each in side))
+            for side in (self.base, self.candidate)
+        )
+        return base, candidate
+
+
+def outcomes(pair: Pair) -> dict[Point, Outcomes]:
+    """At each point that both sides have. A capacity probe is meant to fail, and is left out."""
+    if pair.base is None or pair.candidate is None:
+        return {}
+    base, candidate = _counts(pair.base), _counts(pair.candidate)
+    shared = (point for point in base if point in candidate and not point.is_probe)
+    return {point: Outcomes(point, base[point], candidate[point]) for point in shared}
+
+
+def _counts(case: Case) -> dict[Point, list[Counts]]:
+    names = [metric.name for metric in (catalog.REQUESTS_OK, catalog.REQUESTS_FAILED, catalog.OUTPUT_TOKENS)]
+    table = case.results.launches
+    table = whole_only(table[table["metric"].isin(names) & table["run_id"].isin(case.records)])
+    values: dict[tuple[str, str], dict[str, float]] = {}
+    for row in table.itertuples():
+        values.setdefault((row.point, row.run_id), {})[row.metric] = row.value
+    found: dict[Point, list[Counts]] = {}
+    for (point, _), counts in values.items():
+        ok, failed, tokens = (counts.get(name, 0.0) for name in names)
+        found.setdefault(Point.from_json(point), []).append(Counts(int(ok), int(failed), tokens))
+    return found

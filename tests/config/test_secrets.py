@@ -1,0 +1,131 @@
+"""Secrets are masked wherever they turn up, and masking changes nothing else."""
+
+import json
+import string
+from base64 import b64encode
+from urllib.parse import quote
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import llm_bench
+from llm_bench.backends.http.stream import error_text
+from llm_bench.cli import execute
+from llm_bench.config.secrets import Redactor
+from llm_bench.experiment.sweep import compose
+from llm_bench.launch.spec import LaunchSpec
+from llm_bench.reporting.console import as_console_text
+from tests.helpers import error_of, in_process, snapshot, spec_of
+
+FEW = "scenario=serve", "scenario.num_requests=2", "scenario.warmup=0", "workload.output_len=2"
+# No four of these characters in a row are in a config or in the text around a secret.
+SIGNS = "QXZJ" + string.digits[5:] + '+/=&%"\\<'
+PLACES = {
+    "header": lambda secret: {"headers": {"Authorization": f"Bearer {secret}"}},
+    "header's key": lambda secret: {"headers": {"x-functions-key": secret}},
+    "password": lambda secret: {"base_url": f"http://bob:{quote(secret, safe='')}@127.0.0.1"},
+    "login alone": lambda secret: {"base_url": [f"http://{quote(secret, safe='')}@127.0.0.1"]},
+    "query": lambda secret: {"base_url": f"http://127.0.0.1/?api-version=1&sig={quote(secret, safe='')}"},
+    "camel case": lambda secret: {"extra_body": {"accessToken": secret}},
+    "list": lambda secret: {"extra_body": {"api_keys": [secret]}},
+    "nested": lambda secret: {"extra_body": {"credentials": {"id": secret}}},
+}
+
+
+@st.composite
+def secrets(draw):
+    length = draw(st.integers(4, 40) | st.integers(400, 6000))
+    return "".join(draw(st.randoms(use_true_random=True)).choices(SIGNS, k=length))
+
+
+def leaks(secret, text):
+    return any(secret[place : place + 4] in text for place in range(len(secret) - 3))
+
+
+@given(secrets(), st.sampled_from(list(PLACES)), st.integers(0, 600), st.sampled_from([str, json.dumps, repr, quote]))
+@settings(max_examples=150)
+def test_no_piece_of_a_secret_of_any_length_or_place_is_left(secret, place, offset, encode):
+    config = {"backend": PLACES[place](secret)}
+    redactor = Redactor(config)
+    echo = f"{'n' * offset} wrong key {encode(secret)} given"
+    for text in (str(redactor.tree(config)), error_text(json.dumps({"error": echo}).encode(), redactor)):
+        assert not leaks(secret, text) and not leaks(quote(secret), text)
+
+
+@given(secrets(), st.sampled_from(list(PLACES)[:5]))
+@settings(max_examples=25)
+def test_a_credential_is_no_part_of_an_id(secret, place):
+    one, other = (LaunchSpec.of({"backend": {"name": "openai", **PLACES[place](key)}}) for key in (secret, "other"))
+    assert (one.case_id, one.run_id) == (other.case_id, other.run_id)
+
+
+def test_a_key_that_the_server_has_cut_short_is_masked_too():
+    key = "".join(f"{number:03}k" for number in range(100))
+    text = Redactor({"backend": {"headers": {"api-key": key}}}).text(f"bad: {key[:100]}... or {key[203:290]}.")
+    assert text == "bad: <redacted>... or <redacted>."
+
+
+@pytest.mark.parametrize("login", ["", "bob:pw123@", "sk-T0KEN-in-url:x@"])
+def test_what_a_server_echoes_reaches_no_file_and_no_terminal(scripted, tmp_path, monkeypatch, login):
+    key = "sk-" + "Qz7" * 166
+    monkeypatch.setenv("OPENAI_API_KEY", "" if login else key)
+    scripted.refusal = lambda headers, path: f"\x1b[2J\x00 wrong key: {headers['authorization']}"
+    url = scripted.url.replace("//", f"//{login}")
+    results = in_process(tmp_path, "backend=openai", f"backend.base_url='{url}'", *FEW)
+    everything = as_console_text(llm_bench.report(tmp_path)).encode()
+    everything += b"".join(data for path, data in snapshot(tmp_path).items() if path.suffix != ".gz")
+    assert "wrong key: B" in error_of(results) and r"\x1b[2J\x00" in error_of(results)
+    hidden = [b"Qz7Qz7", b"pw123", b"T0KEN", b"\x1b", b"\x00", b64encode(login[:-1].encode() or b"none")[:-2]]
+    assert [secret for secret in hidden if secret in everything] == []
+
+
+@pytest.mark.parametrize(
+    "args",
+    [
+        ["backend.base_url='htp://bob:pw9Z@host'"],
+        ["backend.base_url='bob:pw9Z@host:8000'"],
+        ["backend.base_url='http://bob:pw9Z/#x@host'"],
+        ["backend.base_url='http://host:80x?key=pw9Z'"],
+        ["backend.headers='Authorization: Bearer pw9Z'"],
+        ["backend.headers.Authorization=Bearer", "pw9Z"],
+        ["http://bob:pw9Z@host"],
+    ],
+)
+def test_a_config_error_prints_no_secret(capsys, args):
+    assert execute(["--cfg", "job", "backend=openai", *args]) == 2
+    assert "pw9Z" not in capsys.readouterr().err
+
+
+def test_a_mistaken_flags_value_is_not_printed(capsys):
+    with pytest.raises(SystemExit):
+        execute(["--api-key", "pw9Z"])
+    error = capsys.readouterr().err
+    assert "--api-key" in error and "pw9Z" not in error
+
+
+@pytest.mark.parametrize(
+    "variable, value",
+    [("CACHE_KEY", "server"), ("OPENAI_API_KEY", "ollama"), ("HF_TOKEN", "llama3"), ("MODEL_KEY", "ollama/llama3")],
+)
+def test_the_environment_changes_no_id_and_no_harmless_value(monkeypatch, variable, value):
+    keys = "backend.serving_mode=server", "backend.model=ollama/llama3"
+    plain = spec_of(*keys)
+    monkeypatch.setenv(variable, value)
+    spec = spec_of(*keys)
+    assert (spec.case_id, spec.run_id, spec.public) == (plain.case_id, plain.run_id, plain.config)
+    assert Redactor(spec.config).text("the server lacks ollama/llama3") == "the server lacks ollama/llama3"
+
+
+@pytest.mark.parametrize("query", ["api-version=2024-02-0", "tenant=department-"])
+def test_urls_that_differ_only_in_their_query_are_two_cases(query):
+    urls = f"backend.base_url='http://127.0.0.1/?{query}1','http://127.0.0.1/?{query}2'"
+    one, other = compose("default", None, ["backend=openai", urls], multirun=True).launches
+    assert one.label != other.label and "department" not in one.label
+    assert (query in one.label) == query.startswith("api-version")
+
+
+def test_cases_that_differ_only_in_a_password_are_refused_and_not_dropped():
+    urls = "backend.base_url='http://bob:one1@127.0.0.1','http://bob:two2@127.0.0.1'"
+    with pytest.raises(llm_bench.UsageError, match=r"only in a secret in backend\.base_url"):
+        compose("default", None, ["backend=openai", urls], multirun=True)

@@ -9,6 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import psutil
 from steady_backend import SteadyBackend
 
 from llm_bench import records
@@ -159,4 +160,26 @@ class Noting(SteadyBackend):
             os.kill(os.getpid(), signal.SIGKILL)
         with (self.notes / f"prompts-{self.side}").open("a") as file:
             print(job.prompt, file=file)
+        super().submit(id, job)
+
+
+class Restless(SteadyBackend):
+    """With `spins`, a process of its own keeps a core busy. At request number `kills`, it kills the other launch."""
+
+    def __init__(self, step_ms=5.0, spins=False, kills=0):
+        super().__init__(step_ms)
+        self.spins, self.kills, self.count = spins, kills, 0
+
+    def start(self):
+        if self.spins:
+            subprocess.Popen([sys.executable, "-c", "while True: pass"])
+        return {}
+
+    def submit(self, id, job):
+        self.count += 1
+        if self.kills and self.count == self.kills:
+            for other in psutil.Process().parent().children():
+                if other.pid != os.getpid() and "llm_bench.launch.child" in other.cmdline():
+                    other.kill()
+            time.sleep(0.3)
         super().submit(id, job)

@@ -55,6 +55,11 @@ class Row:
         """The same at the interval's other end."""
         return 1 - self.ci_high if self.better == Better.HIGHER else self.ci_low - 1
 
+    @property
+    def sits_on_tolerance(self) -> bool:
+        """Whether its interval is narrow, and still no number of launches is likely to settle it."""
+        return self.more_launches is None and self.largest_slowdown - self.least_slowdown < self.tolerance
+
 
 @dataclass
 class Judgement:
@@ -126,10 +131,13 @@ def judge(pair: Pair, figure: GatedFigure, tolerance: float, tests: int, level: 
     ratio = deciding_ratio(estimate, rule)
     row.ratio = ratio.value
     row.ci_low, row.ci_high = ratio.interval(level.tail)
-    if figure.doubt and rule.verdict(ratio) == Verdict.REGRESSION and not judgement.obstacles:
-        judgement.obstacles, row.reason = [figure.doubt], figure.doubt
+    verdict = rule.verdict(ratio)
     if not judgement.obstacles:
-        row.verdict = rule.verdict(ratio).value
+        doubts = {Verdict.PASS: pair.reservations, Verdict.REGRESSION: [figure.doubt] if figure.doubt else []}
+        judgement.obstacles = doubts.get(verdict, [])
+        row.reason = "; ".join(judgement.obstacles)
+    if not judgement.obstacles:
+        row.verdict = verdict.value
     if judgement.is_open:
         row.more_launches = rule.more_launches(ratio)
         row.reason = _why_inconclusive(row)
@@ -147,6 +155,8 @@ def _why_inconclusive(row: Row) -> str:
     if math.isnan(row.ci_low):
         return f"one launch shows nothing of the noise: add about {row.more_launches} launch(es) a side"
     ruled_out = f"no slowdown over {np.ceil(row.largest_slowdown * 1000) / 10:g}%"
-    if row.more_launches is None:
+    if row.sits_on_tolerance:
         return f"{ruled_out}, but the ratio sits on the tolerance"
+    if row.more_launches is None:
+        return f"{ruled_out}, but the noise hides the answer"
     return f"{ruled_out}, but the noise hides the answer: add about {row.more_launches} launch(es) a side"

@@ -18,6 +18,8 @@ from llm_bench.store.run_record import RunRecord
 
 # With any of these changed, two experiments measure different things, and their ratio is no verdict on a change.
 _SUBJECT = ("workload.", "scenario.", "backend.name", "backend.model", "backend.no_weights", "backend.serving_mode")
+# With one of these findings, taking turns may have made a slower candidate look like the base.
+_HIDE_A_SLOWDOWN = ("queue_cut_short", "rounds_too_short", "busy_while_waiting")
 
 
 @dataclass(eq=False)
@@ -45,7 +47,8 @@ class Pair:
     candidate: Case | None
     paired: bool = False  # launches with the same `repeat` ran side by side
     differences: list[str] = field(default_factory=list)
-    obstacles: list[str] = field(default_factory=list)  # why it cannot pass
+    obstacles: list[str] = field(default_factory=list)  # why it has no verdict
+    reservations: list[str] = field(default_factory=list)  # why it cannot pass, though it can be a regression
 
 
 def cases(results: Results) -> list[Case]:
@@ -132,12 +135,24 @@ def _pair(base: Case | None, candidate: Case | None, swept: bool) -> Pair:
     if old.simulated != new.simulated:
         pair.obstacles.append("one device is simulated and the other is real")
     pair.obstacles += _other_model(old, new)
+    pair.reservations += _details_of(candidate, _HIDE_A_SLOWDOWN)
+    if bool(_details_of(base, ["cut_into_rounds"])) != bool(_details_of(candidate, ["cut_into_rounds"])):
+        pair.obstacles.append("only one side was interleaved, and short rounds give other figures than one long trial")
+    elif bool(old.interleaving) != bool(new.interleaving):
+        pair.differences.append("only one side was interleaved")
     pair.differences += map(str, circumstances.differences(old, new))
     old_details, new_details = _details(old), _details(new)
     for kind, before in old_details.items():
         after = new_details[kind]
         pair.differences += [f"{kind} {key}: {before[key]} against {after[key]}" for key in differing(before, after)]
     return pair
+
+
+def _details_of(case: Case, names: Sequence[str]) -> list[str]:
+    """Of each of these findings that the case has."""
+    checks = case.results.checks
+    found = checks[checks["check"].isin(names) & checks["run_id"].isin(case.records)]
+    return list(found.drop_duplicates("check")["detail"])
 
 
 def _other_model(old: RunRecord, new: RunRecord) -> Iterator[str]:

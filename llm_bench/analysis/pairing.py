@@ -19,6 +19,7 @@ from llm_bench.store.stored import Array, Trial
 # A round is too short to have a tail or a peak of its own, so those are compared over whole launches.
 _STATS_OF_A_ROUND = ("value", "mean", "p50")
 _DISAGREEMENT = 0.02
+_STALL = 5  # times as long as a usual round
 
 
 class FigureKey(NamedTuple):
@@ -82,12 +83,21 @@ def estimate(base: Sequence[LaunchValue], candidate: Sequence[LaunchValue], stat
         _centre(logs, stat) if len(logs) else total for logs, total in zip(round_logs, total_logs, strict=True)
     ]
     of_totals = stats.paired_ratio(total_logs)
-    # The rounds' ratios make light of a rare long stall, which the totals count in full. Where the two disagree in a
-    # way that the launches repeat, the totals are believed.
+    # The rounds' ratios make light of a rare long stall, which the totals count in full. The totals are believed
+    # where such a stall was seen, or where the two disagree in a way that the launches repeat.
     gap = stats.paired_ratio(np.subtract(total_logs, launch_logs))
     disagree = abs(gap.log) > _DISAGREEMENT and abs(gap.log) > 2 * gap.error
-    ratio = of_totals if disagree else stats.paired_ratio(launch_logs)
+    stalled = stat != "p50" and any(map(_has_stall, round_logs, total_logs))
+    ratio = of_totals if disagree or stalled else stats.paired_ratio(launch_logs)
     return Estimate(ratio, of_totals, True, [logs for logs in round_logs if len(logs)])
+
+
+def _has_stall(round_logs: Array, total_log: float) -> bool:
+    """Whether one round was so far from the others that it has moved its launch's totals."""
+    if not len(round_logs):
+        return False
+    is_far = np.abs(round_logs - np.median(round_logs)).max() > math.log(_STALL)
+    return bool(is_far and abs(total_log - round_logs.mean()) > _DISAGREEMENT)
 
 
 def _centre(logs: Array, stat: str) -> float:

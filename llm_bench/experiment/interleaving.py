@@ -90,6 +90,8 @@ class InterleavedRepeat:
             return
         measured: list[Footprint] = []
         for place, launch in enumerate(footprints):
+            if launch.is_over:
+                continue
             before = room.Free.now()
             left = list(footprints.values())[place:]
             room.require_room([room.assumed(footprint, measured) for footprint in left], before)
@@ -111,7 +113,7 @@ class InterleavedRepeat:
     def _run_round(self) -> None:
         ready = self._asking(messages.ReadyForTrial)
         for index in next(self._orders):
-            if (launch := self.launches[index]) in ready:
+            if (launch := self.launches[index]) in ready and not launch.is_over:  # it may have died meanwhile
                 launch.answer(messages.MayRun(self._round))
                 watch(self.launches)
         self._round += 1

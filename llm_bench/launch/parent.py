@@ -21,6 +21,7 @@ from llm_bench.launch.messages import Answer, Ended, FromChild, FromParent, Ques
 from llm_bench.launch.recorder import Recorder
 from llm_bench.launch.spawn import Child, Spawner, spawn_child
 from llm_bench.launch.spec import LaunchSpec
+from llm_bench.launch.waiting import Waiting
 from llm_bench.meters.sampler import Sampler
 from llm_bench.records import Finding, TrialKind, now
 from llm_bench.store.layout import LOG
@@ -100,6 +101,8 @@ class Launch:
         self._resources = contextlib.ExitStack()
         self._sampler: Sampler | None = None
         self._ending: Ended | None = None
+        self._waiting = Waiting()
+        self._has_had_a_turn = False
         self._start_limit = _Limit("start_s", spec.start_limit_s, "start")
         self._stall_limit = _Limit("stall_s", spec.stall_limit_s, "finish any request or command")
 
@@ -144,8 +147,13 @@ class Launch:
     def answer(self, answer: Answer) -> None:
         assert self.question, "the child has asked nothing"
         self.question = None
+        self._waiting.end(self._cpu_s())
+        self._has_had_a_turn |= isinstance(answer, messages.MayRun)
         self._allow(self._start_limit if isinstance(answer, messages.MayLoad) else self._stall_limit)
         self._tell(answer)
+
+    def _cpu_s(self) -> float:
+        return self._sampler.cpu_s() if self._sampler else 0.0
 
     def _start_child(self) -> None:
         folder, spec = self._recorder.folder, self.spec
@@ -203,6 +211,8 @@ class Launch:
             case messages.ReadyToLoad() | messages.ReadyForTrial() | messages.RoundOffer() | messages.Proposal():
                 self.question = message
                 self._deadline = math.inf  # a child that waits is not hung
+                if self._has_had_a_turn:
+                    self._waiting.begin(self._cpu_s())
             case messages.Ended():
                 self._sample(last=True)
                 self._ending = message
@@ -248,6 +258,8 @@ class Launch:
     def _close(self, ending: Ended) -> None:
         self._resources.close()
         self.question = None
+        if finding := self._waiting.finding(self.record.hardware.cpu_count):
+            self._recorder.files.add_finding(None, *finding)
         self._recorder.ended(ending)
         self.is_over = True
 

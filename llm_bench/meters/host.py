@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,6 +25,15 @@ def _newest_pid() -> bytes | None:
 
 def _family(root: psutil.Process) -> dict[int, psutil.Process]:
     return {process.pid: process for process in (root, *root.children(recursive=True))}
+
+
+def _cpu_seconds(processes: Mapping[int, psutil.Process]) -> dict[int, float]:
+    seconds = {}
+    for pid, process in processes.items():
+        with contextlib.suppress(psutil.Error):
+            times = process.cpu_times()
+            seconds[pid] = times.user + times.system
+    return seconds
 
 
 @dataclass(frozen=True)
@@ -83,15 +92,15 @@ class Tree:
                 self.neighbours |= _family(root)
 
     def _cpu_times(self) -> _CpuTimes:
-        engine_s = {}
-        for pid, process in (self.processes | self.neighbours).items():
-            with contextlib.suppress(psutil.Error):
-                times = process.cpu_times()
-                engine_s[pid] = times.user + times.system
+        engine_s = _cpu_seconds(self.processes | self.neighbours)
         machine = psutil.cpu_times()
         busy_s = sum(getattr(machine, kind, 0) for kind in ("user", "nice", "system", "steal"))
         own = os.times()
         return _CpuTimes(machine_s=busy_s - (own.user + own.system), engine_s=engine_s)
+
+    def cpu_s(self) -> float:
+        """What the engine's processes have used so far."""
+        return sum(_cpu_seconds(self.processes).values())
 
     def memory(self) -> Iterator[Reading]:
         """Each process's private pages, and the shared ones once: the processes map the same libraries."""

@@ -91,6 +91,9 @@ class Sampler:
         if not self.gpus:
             self.absent["gpu"] = "the engine uses no GPU"
 
+    def cpu_s(self) -> float:
+        return self._tree.cpu_s() if self._tree else 0.0
+
     def resident_bytes(self) -> int:
         if self._tree is None:
             return 0

@@ -20,6 +20,7 @@ _MOST_CASES = 12
 _MOST_CLAUSES = 3
 _SAME = 0.10  # with no difference shown, an interval wider than this says too little
 _WANTED_PRECISION = 0.05
+_ANY_SLOWDOWN = 0.999  # as a tolerance. Only the ratio is wanted, and it must be the one that the table shows.
 
 
 class _Clause(NamedTuple):
@@ -61,7 +62,7 @@ def _judged(pair: Pair) -> list[Judgement]:
     if pair.obstacles:
         return [judging.without_figure(pair, 0.0, pair.obstacles)]
     figures = gated_figures(pair, [selection.main(pair.base.record)])
-    return [judging.judge(pair, each, 0.0, 1, stats.ONE_LOOK) for each in figures if each.base and each.candidate]
+    return [judging.judge(pair, each, _ANY_SLOWDOWN, 1, stats.ONE_LOOK) for each in figures if each.base and each.candidate]
 
 
 def _has_one_launch(judgements: Sequence[Judgement]) -> bool:
@@ -89,13 +90,15 @@ def _clause(judgements: Sequence[Judgement], tests: int) -> _Clause:
     candidate, base = phrases.names(judgements[0])
     question = f"whether {candidate} is faster or slower than {base} is not known"
     for each in judgements:
-        if each.obstacles or each.estimate is None:
+        if each.estimate is None or (each.figure and each.figure.obstacle):
             return _Clause(f"{question} ({(each.obstacles or [each.row.reason])[0].rstrip('.')})")
     if any(math.isnan(each.row.ci_low) for each in judgements):
         return _Clause(f"{question} yet", more_launches=4)
     gain = statistics.fmean(_size(each) * (-1 if phrases.is_worse(each) else 1) for each in judgements)
     if different := [each for each in judgements if _differs(each, tests)]:
         return _Clause(f"{candidate} is {_differences(different, judgements, base)}", gain)
+    if (pair := judgements[0].pair) and pair.reservations:
+        return _Clause(f"{question} ({pair.reservations[0].rstrip('.')})")
     reach = phrases.furthest_from_equal(judgements)
     metric = phrases.metric_name(judgements[0])
     if reach <= _SAME:

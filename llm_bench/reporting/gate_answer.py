@@ -93,12 +93,17 @@ def _inconclusive(comparison: Comparison) -> str:
         first = blocked[0]
         about = f"{phrases.metric_name(first)}: " if first.figure and first.pair and not first.pair.obstacles else ""
         return f"{question} ({about}{(first.obstacles or [first.row.reason])[0].rstrip('.')})"
-    needed = [each.row.more_launches for each in unsettled]
-    if None in needed:
+    if any(each.row.sits_on_tolerance for each in unsettled):
         remedy = "a figure sits on the tolerance, so only another tolerance would settle it"
+    elif any(each.row.more_launches is None for each in unsettled):
+        remedy = "the noise is too large to say how many more launches would settle it"
     else:
-        remedy = _remedy(comparison, max(filter(None, needed)))
+        remedy = _remedy(comparison, max(each.row.more_launches or 0 for each in unsettled))
     if any(math.isnan(each.row.ci_low) for each in unsettled):
         return f"{question} yet, since one launch shows nothing of the noise; {remedy}"
-    slowdown = max(each.row.largest_slowdown for each in judgements if each.estimate)
-    return f"{question} yet, but there is no slowdown over {phrases.bound(slowdown)}; {remedy}"
+    slowdown = phrases.bound(max(each.row.largest_slowdown for each in judgements if each.estimate))
+    worst = max(unsettled, key=lambda each: each.row.least_slowdown)
+    if worst.row.least_slowdown > phrases.NEGLIGIBLE:
+        beyond = f"whether that is beyond the tolerance of {worst.row.tolerance * 100:g}% is not known yet"
+        return f"{_difference(worst, judgements)}; there is no slowdown over {slowdown}, but {beyond}; {remedy}"
+    return f"{question} yet, but there is no slowdown over {slowdown}; {remedy}"

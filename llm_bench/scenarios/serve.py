@@ -24,6 +24,7 @@ from llm_bench.workloads.base import Shape, Workload
 
 _DEFAULT_REQUESTS = 100
 _DEFAULT_CONCURRENCY = 8
+_ROWS_SAMPLED = 50
 
 
 def at_times(tasks: Iterable[Task], times: Iterable[float | None]) -> Iterator[Task]:
@@ -37,10 +38,29 @@ def warm_up(bench: Bench, shape: Shape, count: int, slots: int) -> Window | None
     return bench.trial(Plan(tasks, Load.CLOSED, slots=min(slots, count)), shape, TrialKind.WARMUP, total=count)
 
 
-def _task_length_s(warm: Window | None, workload: Workload) -> float:
+def _task_length_s(bench: Bench, shape: Shape, warm: Window | None) -> float:
     """About how long a request, or a whole conversation, takes."""
+    workload = bench.workload
     request_s = statistics.median(done.end - done.due for done in warm.done) if warm else 0.0
+    if warm and workload.size:  # a file's warm-up requests are cut short
+        rows = itertools.islice(bench.tasks(shape), _ROWS_SAMPLED)
+        warm_len = next(bench.tasks(shape, warm=True)).job.output_len
+        request_s *= max(1.0, statistics.fmean(task.job.output_len for task in rows) / warm_len)
     return workload.turns_each * request_s + (workload.turns_each - 1) * workload.think_s
+
+
+def _check_round_length(bench: Bench, level: _Level, windows: list[Window]) -> None:
+    """The rounds of an open loop were planned from the warm-up, and requests may take far longer under load."""
+    if len(windows) < 2 or windows[0].load != Load.OPEN:
+        return
+    arrivals_s = statistics.fmean(max(done.due for done in window.done) - window.start for window in windows)
+    latency_s = statistics.median(done.end - done.due for window in windows for done in window.done)
+    if arrivals_s < latency_s:
+        detail = (
+            f"at {level.point.name or 'this load'}, a round's arrivals ended before a request did, so the load never "
+            "built up. Raise scenario.warmup, or set interleave=false."
+        )
+        bench.finding("rounds_too_short", "warning", detail)
 
 
 class _Level(NamedTuple):
@@ -106,7 +126,7 @@ class Serve(Scenario):
         points = len(workload.points()) * len(rates) * len(caps)
         for shape in workload.points():
             warm = warm_up(bench, shape, self.warmup, max(cap or _DEFAULT_CONCURRENCY for cap in caps))
-            task_s = bench.turns.longest(_task_length_s(warm, workload))
+            task_s = bench.turns.longest(_task_length_s(bench, shape, warm)) if bench.turns.interleaved else 0.0
             for rate, cap in itertools.product(rates, caps):
                 level = _Level(shape, rate, cap, self._requests(workload, cap))
                 if bench.turns.interleaved:
@@ -132,7 +152,7 @@ class Serve(Scenario):
         for lap in itertools.count():
             source = _Source(bench.tasks(level.shape, level.rate, level.cap, lap, draw=lap))
             whole = self._plan(source, bench, level, lap)
-            sent, measured_s = 0, 0.0
+            sent, measured_s, windows = 0, 0.0, []
             for place, tasks in enumerate(_rounds_of(whole, bench.workload, level, task_s)):
                 # Arrival times end an open loop, but only the time that has been measured can end a closed one.
                 is_over = whole.load == Load.CLOSED and measured_s >= whole.duration_s
@@ -142,6 +162,8 @@ class Serve(Scenario):
                     note_reuse(bench)
                 window = bench.trial(Plan(tasks, whole.load, level.cap, keeps_cache=place > 0), level.point)
                 sent, measured_s = sent + len(window.done), measured_s + window.length_s
+                windows.append(window)
+            _check_round_length(bench, level, windows)
             if lap == 0 and source.ran_out:
                 self._report_shortfall(bench, level, sent, measured_s)
             if not sent:  # as when the first row of a trace is due after `duration_s`

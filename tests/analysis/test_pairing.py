@@ -68,3 +68,19 @@ def test_losing_requests_is_no_way_to_pass(tmp_path):
     stored_rounds(tmp_path, {"a": BASE, "b": launches(1.0)}, failing="b")
     _, row = llm_bench.compare(tmp_path, by="side", metrics=["e2e_latency"]).table.itertuples()
     assert row.verdict == "inconclusive" and "33.3% of the candidate's requests failed" in row.reason
+
+
+def test_one_long_stall_in_one_launch_keeps_the_gate_open(tmp_path):
+    """It makes the candidate 3% slower over all, which is within the tolerance. The next launch may have two."""
+    stored_rounds(tmp_path, {"a": [[1.0] * 50] * 4, "b": [[1.0] * 49 + [7.0], *[[1.0] * 50] * 3]})
+    row = row_of(tmp_path)
+    assert (row.verdict, row.ratio) == ("inconclusive", pytest.approx(1.12**0.25))
+
+
+@pytest.mark.parametrize("factor, verdict", [(1.0, "inconclusive"), (1.3, "regression")])
+@pytest.mark.parametrize("check", ["queue_cut_short", "rounds_too_short", "busy_while_waiting"])
+def test_what_may_hide_a_slowdown_allows_no_pass(tmp_path, check, factor, verdict):
+    stored_rounds(tmp_path, {"a": BASE, "b": launches(factor)})
+    with (tmp_path / "runs/b-1/findings.csv").open("a") as file:
+        file.write(f",{check},warning,the reason\n")
+    assert row_of(tmp_path).verdict == verdict

@@ -16,7 +16,7 @@ import pytest
 import llm_bench
 from llm_bench.experiment import room
 from llm_bench.experiment.interleaving import InterleavedRepeat, turn_orders
-from llm_bench.host import memory
+from llm_bench.host import machine, memory
 from llm_bench.meters.host import Tree
 from llm_bench.reporting.console import as_console_text
 from tests.helpers import DATA, QUIET, ROOT, found, measured_requests, raw, rows
@@ -253,3 +253,29 @@ def test_cases_that_would_send_one_server_the_same_texts_do_not_take_turns(tmp_p
     file = "workload=file", f"workload.path={DATA}/workloads/prompts.jsonl", "scenario=serve"
     results = interleaved(tmp_path, *paced().overrides, "backend.extra_body.side=1,2", *file, config="default")
     assert_alternated(results, "same texts")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("at_request", [2, 3])  # in one of these rounds the victim's turn is still to come
+def test_an_engine_may_die_while_it_waits_for_its_turn(tmp_path, at_request):
+    results = interleaved(tmp_path, "backend._target_=tests.stand_ins.Restless", f"backend.kills={at_request},0", *BATCH, "scenario.warmup=0")
+    assert results.runs["status"].tolist() == ["ok", "failed"]
+
+
+@pytest.mark.slow
+def test_an_engine_that_is_busy_while_it_waits_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(machine, "cores", lambda: [0, 1])
+    keys = "backend._target_=tests.stand_ins.Restless", "backend.spins=false,true", "backend.step_ms=100"
+    results = interleaved(tmp_path, *keys, *BATCH)
+    assert found(results, "busy_while_waiting")["run_id"].tolist() == [results.runs["run_id"][1]]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("warmup, rounds", [(1, 1), (0, 3)])
+def test_the_rounds_of_a_trace_outlast_its_requests_or_a_finding_says_so(tmp_path, warmup, rounds):
+    """Its 25 rows come in 2.4 s, and each takes 1.2 s."""
+    (tmp_path / "trace.csv").write_text("start_s,input_len,output_len\n" + "".join(f"{row / 10},4,240\n" for row in range(25)))
+    keys = "scenario=serve", "~scenario.batch_size", "workload=file", f"workload.path={tmp_path / 'trace.csv'}"
+    results = interleaved(tmp_path, "backend.step_ms=5,5.1", *keys, f"scenario.warmup={warmup}")
+    assert len(raw(results, "trials.csv").query("kind == 'measure'")) == rounds
+    assert found(results, "rounds_too_short").empty == (rounds == 1)

@@ -98,6 +98,11 @@ def test_a_busy_host_qualifies_the_answer_on_the_console_the_page_and_in_markdow
             "b is faster than a, with decode_latency 8.0% lower (95% interval 7.5% to 8.5%), and no figure is worse.",
         ),
         (
+            launches(1.0, [0.85, 1.3, 0.9, 1.22]),
+            "Whether b is slower than a is not known yet, but there is no slowdown over 48%; "
+            "the noise is too large to say how many more launches would settle it.",
+        ),
+        (
             launches(1.0, NOISY),
             "Whether b is slower than a is not known yet, but there is no slowdown over 14%; "
             "about 9 more launches of each case would settle it.",
@@ -107,3 +112,9 @@ def test_a_busy_host_qualifies_the_answer_on_the_console_the_page_and_in_markdow
 def test_a_comparison_says_its_verdict_and_what_it_ruled_out(tmp_path, candidate, sentence):
     stored_rounds(tmp_path, {"a": BASE, "b": candidate})
     assert gate_answer(llm_bench.compare(tmp_path, by="side", metrics=["decode_latency"])) == [sentence]
+
+
+def test_a_slowdown_that_may_be_within_the_tolerance_is_still_called_one(tmp_path):
+    stored_rounds(tmp_path, {"a": BASE, "b": launches(1.06, [1.0, 1.015, 0.985, 1.0])})
+    (sentence,) = gate_answer(llm_bench.compare(tmp_path, by="side", metrics=["decode_latency"]))
+    assert sentence.startswith("b is slower than a") and "beyond the tolerance of 5% is not known yet" in sentence

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import re
 import signal
 import sys
 import time
@@ -56,7 +57,7 @@ def _add_run_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _parse_run_arguments(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Namespace:
-    """No error repeats a stray word, which may be the value of a mistyped flag or the rest of an unquoted secret."""
+    """A stray word may be the value of a mistyped flag or a part of a secret, so errors are careful in repeating it."""
     args, unknown = parser.parse_known_intermixed_args(argv)
     if flags := [word.partition("=")[0] for word in unknown if word.startswith("-")]:
         parser.error(f"unrecognized arguments: {flags[0]}")
@@ -71,12 +72,12 @@ def _parse_run_arguments(parser: argparse.ArgumentParser, argv: Sequence[str]) -
 
 def _refuse_stray_word(word: str, earlier: str) -> NoReturn:
     from llm_bench.config.secret_names import is_secret
-    from llm_bench.config.secrets import public_url
 
     key = earlier.partition("=")[0]
     if is_secret(key, word):
         raise UsageError(f"the word after {key} is not KEY=VALUE. A value with spaces needs quotes: \"{key}='...'\"")
-    raise UsageError(f"{public_url(word)} is neither KEY=VALUE nor one of the subcommands {', '.join(SUBCOMMANDS)}")
+    start = re.sub(r"(?s)([:\s]).+", r"\1...", word)
+    raise UsageError(f"{start} is neither KEY=VALUE nor one of the subcommands {', '.join(SUBCOMMANDS)}")
 
 
 def _run(argv: Sequence[str]) -> int:

@@ -21,6 +21,7 @@ _SERVER_SETTINGS = {
     "server_version": "server's version",
 }
 _PACKAGES = ("vllm", "torch", "transformers")
+_LATER_VERSIONS = ("triton", "flashinfer-python", *(f"{name}_commit" for name in _PACKAGES))  # came with `environment`
 
 
 class Difference(NamedTuple):
@@ -58,12 +59,14 @@ class Circumstances:
         whose = "" if self.versions is not None else "client's "
         if hardware := self.hardware:
             kinds[f"{whose}cpu"] = {f"{whose}cpu": hardware.cpu, f"{whose}cpu_count": hardware.cpu_count}
+            if self.environment is not None:
+                kinds[f"{whose}quota"] = {f"{whose}cpu_quota": hardware.cpu_quota}
             if hardware.gpu_models is not None:
                 kinds["gpu"] = {"gpu": ", ".join(hardware.gpu_models) or None}
         if (versions := self.versions) is not None:
             kinds["versions"] = {name: versions.get(name) for name in _PACKAGES}
             if self.environment is not None:
-                kinds["commits"] = {f"{name}_commit": versions.get(f"{name}_commit") for name in _PACKAGES}
+                kinds["commits"] = {name: versions.get(name) for name in _LATER_VERSIONS}
         if self.environment is not None:
             kinds[f"{whose}environment"] = {
                 whose + name: value for name, value in self.environment.items() if _shapes_figures(name, value)

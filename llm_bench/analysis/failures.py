@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from llm_bench.analysis.tidy import whole_only
 from llm_bench.records import Point
 
 MARGIN = 0.01  # of all requests: two shares that are closer than this leave the other figures comparable
+_SUSPECT = 0.05  # the chance of so many failures, below which the candidate cannot pass
 
 
 class Counts(NamedTuple):
@@ -58,9 +60,11 @@ class Outcomes:
         Failures come in bursts, so many of them in one launch may be no fault of the candidate.
         """
         typical = [statistics.median(_share([each]) for each in side) for side in (self.base, self.candidate)]
-        if typical[1] > typical[0] and self._chance_of_so_many() < chance:
+        by_chance = self._chance_of_so_many() if typical[1] > typical[0] else 1.0
+        if by_chance < chance:
             return Verdict.REGRESSION
-        return Verdict.INCONCLUSIVE if self.candidate_share > self.base_share + MARGIN else Verdict.PASS
+        is_suspect = by_chance < _SUSPECT or (typical[1] > 0 and not self.base_share)
+        return Verdict.INCONCLUSIVE if is_suspect or self.candidate_share > self.base_share + MARGIN else Verdict.PASS
 
     def _chance_of_so_many(self) -> float:
         from scipy.stats import fisher_exact  # slow to import, and seldom needed
@@ -69,13 +73,19 @@ class Outcomes:
         table = [[sum(each.failed for each in side), sum(each.ok for each in side)] for side in sides]
         return float(fisher_exact(table, alternative="greater").pvalue)
 
-    def tokens_per_reply(self) -> tuple[float, float]:
-        """Of the base and the candidate."""
-        base, candidate = (
-            sum(each.output_tokens for each in side) / max(1, sum(each.ok for each in side))
-            for side in (self.base, self.candidate)
-        )
-        return base, candidate
+
+def margin_of(stat: str) -> float:
+    """A tail is a small share of the requests, so a smaller difference in failures can hide it."""
+    return {"p99": 0.001, "max": 0.0}.get(stat, MARGIN)
+
+
+def tokens_per_reply(case: Case, point: Point) -> float:
+    """At the result of a capacity search, it is that of the search's probes. NaN if there was no reply."""
+    counts = _counts(case)
+    probes = [each for other in counts if other.is_probe and other.shape == point.shape for each in counts[other]]
+    launches = counts.get(point, probes)
+    replies = sum(launch.ok for launch in launches)
+    return sum(launch.output_tokens for launch in launches) / replies if replies else math.nan
 
 
 def outcomes(pair: Pair) -> dict[Point, Outcomes]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from llm_bench.analysis import side_effects, starts
+from llm_bench.analysis import draws, side_effects, starts
 from llm_bench.analysis.bursts import BURSTS_NEEDED, too_few_bursts
 from llm_bench.analysis.metrics import prefill_end
 from llm_bench.analysis.tpot import time_per_output_token
@@ -35,7 +35,12 @@ class CheckRow(NamedTuple):
 
 
 def of_run(run: Run) -> Iterator[CheckRow]:
-    for finding in (*run.findings, *side_effects.findings(run), *starts.findings(run.record)):
+    for finding in (
+        *run.findings,
+        *side_effects.findings(run),
+        *starts.findings(run.record),
+        *draws.findings(run.record),
+    ):
         yield CheckRow(run.id, None, *finding)
     measured = [trial for trial in run.trials if trial.kind == TrialKind.MEASURE]
     for trial in measured:
@@ -80,8 +85,7 @@ def _few_requests(served: int) -> Iterator[Finding]:
 
 def _few_bursts(trial: Trial, record: RunRecord) -> Iterator[Finding]:
     ok = trial.served.requests
-    is_random = "rate" in trial.point and record.config["scenario"].get("arrival") in ("poisson", "gamma")
-    if not is_random or trial.point.is_probe or len(ok) < P99_REQUESTS:
+    if not draws.has_random_arrivals(record) or trial.point.is_probe or len(ok) < P99_REQUESTS:
         return
     if bursts := too_few_bursts(ok.first_s - ok.due_s):
         detail = (

@@ -13,12 +13,9 @@ from llm_bench.analysis.matching import Case, Pair
 from llm_bench.analysis.pairing import FigureKey, LaunchValue
 from llm_bench.analysis.tidy import whole_only
 from llm_bench.records import Better, Point, Selector
-from llm_bench.store.run_record import RunRecord
 
 _OF_SURVIVORS = {metric.name for metric in (catalog.TTFT, catalog.TPOT, catalog.ITL, catalog.E2E_LATENCY)}
-_OF_WHOLE_REPLIES = {
-    metric.name for metric in (catalog.E2E_LATENCY, catalog.DECODE_LATENCY, catalog.REQUEST_THROUGHPUT, catalog.GOODPUT)
-}
+_OF_WHOLE_REPLIES = {"e2e_latency", "decode_latency", "request_throughput", "goodput", "slo_attainment", "max_rate"}
 _SHORTER_REPLIES = 0.98
 
 
@@ -57,7 +54,7 @@ def gated_figures(pair: Pair, asked: Sequence[Selector]) -> Iterator[GatedFigure
             method=sides[-1]["method"].iloc[0],
             base=_known_values(pair.base, base.get(key)),
             candidate=_known_values(pair.candidate, candidate.get(key)),
-            obstacle=obstacle or _unlike_work(key, outcomes.get(key.point), records),
+            obstacle=obstacle or _flattered_candidate(key, outcomes.get(key.point)) or _shorter_replies(key, pair),
             doubt=_flattered_base(key, outcomes.get(key.point)),
         )
 
@@ -90,24 +87,34 @@ def _known_values(case: Case | None, launches: pd.DataFrame | None) -> list[Laun
     return case.results.launch_values(launches.dropna(subset="value").itertuples())
 
 
-def _unlike_work(key: FigureKey, outcomes: Outcomes | None, records: Sequence[RunRecord]) -> str:
-    """Losing requests, or ending them sooner, must not be a way to pass."""
+def _flattered_candidate(key: FigureKey, outcomes: Outcomes | None) -> str:
     if outcomes is None:
         return ""
     if outcomes.candidate_share == 1:
         return "every request of the candidate failed"
-    if outcomes.candidate_share > outcomes.base_share + failures.MARGIN and key.metric in _OF_SURVIVORS:
-        return f"{outcomes}, and this figure describes only the rest"
-    base, candidate = outcomes.tokens_per_reply()
-    may_stop = any(record.config["workload"].get("ignore_eos") is False for record in records)
-    if may_stop and key.metric in _OF_WHOLE_REPLIES and candidate < _SHORTER_REPLIES * base:
-        return f"the candidate's replies are shorter: {candidate:.3g} tokens against {base:.3g}"
-    return ""
+    return _of_survivors(key, outcomes, more_failed=outcomes.candidate_share - outcomes.base_share)
 
 
 def _flattered_base(key: FigureKey, outcomes: Outcomes | None) -> str:
-    if outcomes and outcomes.base_share > outcomes.candidate_share + failures.MARGIN and key.metric in _OF_SURVIVORS:
+    return _of_survivors(key, outcomes, more_failed=outcomes.base_share - outcomes.candidate_share) if outcomes else ""
+
+
+def _of_survivors(key: FigureKey, outcomes: Outcomes, more_failed: float) -> str:
+    if key.metric in _OF_SURVIVORS and more_failed > failures.margin_of(key.stat):
         return f"{outcomes}, and this figure describes only the rest"
+    return ""
+
+
+def _shorter_replies(key: FigureKey, pair: Pair) -> str:
+    """Ending requests sooner must not be a way to pass. Lengths that were forced differ only by their draws."""
+    if key.metric not in _OF_WHOLE_REPLIES or pair.base is None or pair.candidate is None:
+        return ""
+    may_stop = pair.candidate.record.config["workload"].get("ignore_eos") is False
+    if not (may_stop or pair.candidate.details_of(["wrong_length"])):
+        return ""
+    base, candidate = (failures.tokens_per_reply(case, key.point) for case in (pair.base, pair.candidate))
+    if candidate < _SHORTER_REPLIES * base:
+        return f"the candidate's replies are shorter: {candidate:.3g} tokens against {base:.3g}"
     return ""
 
 

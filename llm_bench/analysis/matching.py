@@ -6,10 +6,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from pathlib import PurePosixPath
 from typing import Any
 
-from llm_bench.analysis import circumstances
+from llm_bench.analysis import circumstances, draws
 from llm_bench.analysis.consistency import differing
 from llm_bench.analysis.tables import Results
 from llm_bench.config.overrides import in_full
@@ -38,6 +37,12 @@ class Case:
         began = min(record.started_at for record in self.records.values())
         return datetime.fromtimestamp(began, UTC).isoformat(timespec="seconds")
 
+    def details_of(self, findings: Sequence[str]) -> list[str]:
+        """The text of each of these findings that it has."""
+        checks = self.results.checks
+        found = checks[checks["check"].isin(findings) & checks["run_id"].isin(self.records)]
+        return list(found.drop_duplicates("check")["detail"])
+
 
 @dataclass
 class Pair:
@@ -45,7 +50,7 @@ class Pair:
 
     base: Case | None
     candidate: Case | None
-    paired: bool = False  # launches with the same `repeat` ran side by side
+    paired: bool = False  # launches with the same `repeat` ran side by side, or had the same random traffic
     differences: list[str] = field(default_factory=list)
     obstacles: list[str] = field(default_factory=list)  # why it has no verdict
     reservations: list[str] = field(default_factory=list)  # why it cannot pass, though it can be a regression
@@ -135,8 +140,11 @@ def _pair(base: Case | None, candidate: Case | None, swept: bool) -> Pair:
     if old.simulated != new.simulated:
         pair.obstacles.append("one device is simulated and the other is real")
     pair.obstacles += _other_model(old, new)
-    pair.reservations += _details_of(candidate, _HIDE_A_SLOWDOWN)
-    if bool(_details_of(base, ["cut_into_rounds"])) != bool(_details_of(candidate, ["cut_into_rounds"])):
+    if draws.replays_one_draw(old) != draws.replays_one_draw(new):
+        pair.obstacles.append("one side replayed the same random traffic in every launch. Measure it again.")
+    pair.paired = swept or draws.are_shared(old, new)
+    pair.reservations += candidate.details_of(_HIDE_A_SLOWDOWN)
+    if bool(base.details_of(["cut_into_rounds"])) != bool(candidate.details_of(["cut_into_rounds"])):
         pair.obstacles.append("only one side was interleaved, and short rounds give other figures than one long trial")
     elif bool(old.interleaving) != bool(new.interleaving):
         pair.differences.append("only one side was interleaved")
@@ -148,19 +156,12 @@ def _pair(base: Case | None, candidate: Case | None, swept: bool) -> Pair:
     return pair
 
 
-def _details_of(case: Case, names: Sequence[str]) -> list[str]:
-    """Of each of these findings that the case has."""
-    checks = case.results.checks
-    found = checks[checks["check"].isin(names) & checks["run_id"].isin(case.records)]
-    return list(found.drop_duplicates("check")["detail"])
-
-
 def _other_model(old: RunRecord, new: RunRecord) -> Iterator[str]:
     """Where the config names no model, each server has chosen its own. One name may be an alias of two models."""
     if old.keys.backend.model and new.keys.backend.model:
         return
-    roots = [PurePosixPath(str(record.setting("model_root") or "")).name for record in (old, new)]
-    for models in ([old.setting("model"), new.setting("model")], roots):
+    for key in ("model", "model_root"):
+        models = old.setting(key), new.setting(key)
         if all(models) and models[0] != models[1]:
             yield f"the two sides serve different models: {models[0]} against {models[1]}"
             return

@@ -23,8 +23,20 @@ def rises(time: np.ndarray, wait_s: np.ndarray, least_growth: float = _LEAST_GRO
 def keeps_rising(time: np.ndarray, wait_s: np.ndarray) -> bool:
     """Whether the wait rises, and never comes down again as it does after a burst or a pause. `time` is sorted.
 
-    A slow rise counts too, once it is large beside the wait itself.
+    A slow rise counts too, once it is large beside the wait itself. So does a rise for only some of the requests, as
+    when one of several replicas is overloaded.
     """
+    return _floor_rises(time, wait_s) or _top_rises(time, wait_s)
+
+
+def _top_rises(time: np.ndarray, wait_s: np.ndarray) -> bool:
+    if len(time) < _LEAST_REQUESTS:
+        return False
+    tops_s = [np.quantile(quarter, 0.9) for quarter in np.array_split(wait_s, 4)]
+    return bool((np.diff(tops_s) > _LEAST_GROWTH * np.ptp(time) / 4).all())
+
+
+def _floor_rises(time: np.ndarray, wait_s: np.ndarray) -> bool:
     if not rises(time, wait_s, least_growth=0.0):
         return False
     quarter = len(time) // 4

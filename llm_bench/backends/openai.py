@@ -30,6 +30,7 @@ from llm_bench.records import Finding, unused_key
 
 _ANSWER_S = 15
 _VERSION_S = 2
+_MOST_CHARACTERS = 500  # of what a server says of itself
 _OWN_FIELDS = {"model", "prompt", "messages", "stream", "max_tokens", "max_completion_tokens", "n"}
 
 
@@ -184,6 +185,6 @@ class OpenAIBackend(HttpBackend):
             self._check_servers()
         settings = {"model": printable(self.served_name), "max_model_len": self._max_len, "replicas": len(self.pools)}
         for key in self._described[0]:
-            if told := sorted({self.redactor.excerpt(str(one[key])) for one in self._described if one[key]}):
-                settings[key] = ", ".join(told)
+            if told := sorted({str(one[key]) for one in self._described if one[key]}):
+                settings[key] = printable(self.redactor.tree(", ".join(told), key))[:_MOST_CHARACTERS]
         return settings

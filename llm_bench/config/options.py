@@ -76,7 +76,8 @@ def convert(keys: Mapping[str, Any], kind: type[T], prefix: str = "") -> T:
         if not key:
             raise UsageError(f"{prefix.rstrip('.') or 'config'}: {problem}") from None
         found = flatten(keys).get(key)
-        shown = "" if found is None or is_secret(key, found) else f"={found!r}"
+        may_be_secret = is_secret(key, found) or problem.startswith("Expected `object`")  # such as JSON in quotes
+        shown = "" if found is None or may_be_secret else f"={found!r}"
         raise UsageError(f"bad value {prefix}{key}{shown}: {_expected(kind, key, problem)}") from None
 
 

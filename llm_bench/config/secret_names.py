@@ -17,7 +17,7 @@ _KIND_OF_KEY = "api|access|secret|private|subscription|session|auth|client|maste
 _KIND_OF_TOKEN = "api|access|auth|bearer|refresh|session|hf"
 _CERTAIN = re.compile(
     rf"(^|_)(({_KIND_OF_KEY})_?keys?|({_KIND_OF_TOKEN})_?tokens?|token|secrets?|passwords?|passwd|passphrase|"
-    r"credentials?|authorization|auth|cookies?|bearer|jwt|signature)$"
+    r"credentials?|authorization|auth|cookies?|bearer|jwt|signature)(_?\d+)?$"
 )
 _POSSIBLE = re.compile(r"(^|_)key$")
 _HARMLESS = re.compile(r"(^|_)(bos|eos|pad|unk)_token$")
@@ -54,6 +54,8 @@ def of_key(key: str, value: Any) -> Secrecy:
         return Secrecy.CERTAIN
     if "headers" in parents:  # a header of any name can carry a credential
         return Secrecy.CERTAIN if of_name(name) else Secrecy.POSSIBLE
+    if isinstance(value, str) and re.search(r"(^|_)(pwd|pass)$", _snake_case(name)):  # but not the variable PWD
+        return Secrecy.CERTAIN
     return of_name(name)
 
 

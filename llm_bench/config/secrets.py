@@ -24,6 +24,7 @@ _PLACEHOLDERS = {"empty", "none", "null", "dummy", "ollama", "lm-studio", "not-n
 _NAMING_KEYS = {"model", "model_root", "served_model_name", "tokenizer", "path", "name", "output_dir", "python"}
 _SHORTEST_WORTH_SEARCHING = 6
 _LOGIN = re.compile(r"(?<=://)[^\s/@:<]*:[^\s/@]+(?=@)")
+_PLAIN_VALUE = re.compile(r"[\w.,:/+|-]*")
 _EXCERPT_CHARACTERS = 500
 
 
@@ -68,6 +69,7 @@ def _secrets_of(config: Mapping[str, Any]) -> Iterator[_Secret]:
             text = str(value).strip()
             yield _Secret(text, secrecy)
             yield _Secret(text.rpartition(" ")[2], secrecy)  # the token of "Bearer TOKEN"
+            yield from (_Secret(value, Secrecy.POSSIBLE) for value in re.findall(r"\w=([^;,\s]+)", text))  # of cookies
         elif urls.is_url(key, value):
             yield from (_Secret(*found) for found in urls.secrets_in(value))
 
@@ -90,7 +92,7 @@ def public_url(url: str) -> str:
 
 
 def _marked(part: str) -> str:
-    return part if part.startswith(MASK) else f"{MASK}~{fingerprint(part)}"
+    return part if re.fullmatch(rf"{MASK}(~\w+)?", part) else f"{MASK}~{fingerprint(part)}"
 
 
 def without_credentials(value: Any, key: str = "") -> Any:
@@ -130,6 +132,11 @@ class Redactor:
     def excerpt(self, text: str) -> str:
         """The start of a text, on one line. It is masked before it is cut, since a cut secret is hard to find."""
         return " ".join(self.text(text).split())[:_EXCERPT_CHARACTERS]
+
+    def variables(self, environment: Mapping[str, str]) -> dict[str, str]:
+        """A value that is more than a word, a number or a path may be a command line with a key in it."""
+        masked = self.tree(environment)
+        return {name: value if _PLAIN_VALUE.fullmatch(value) else _marked(value) for name, value in masked.items()}
 
     def tree(self, value: Any, key: str = "") -> Any:
         """A config or settings: nested dicts and lists."""

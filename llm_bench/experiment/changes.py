@@ -42,7 +42,7 @@ class Changes:
         return Circumstances(
             hardware=Hardware(**machine.hardware(), gpu_models=None if is_remote else machine.gpu_models()),
             versions=versions,
-            environment=redactor.tree(engine_variables()),
+            environment=redactor.variables(engine_variables()),
             fingerprints=fingerprints(launch.config),
             server=redactor.tree(self._server(launch)) if is_remote else None,
         )

@@ -20,6 +20,7 @@ from llm_bench.store.manifest import GateRecord, Manifest, read_manifest
 from llm_bench.store.run_record import Damaged, RunRecord, read_record
 
 _OUR_NAMES = ("runs", "summary.csv", "metrics.csv", "runs.csv", "checks.csv", "report.html")
+_IN_NAME = ("llm_bench", "python", "vllm", "torch", "transformers")  # the versions that a default name depends on
 _DERIVED_FILES = (*_OUR_NAMES[1:], "comparison.csv", "comparison.md", "comparison.xml")
 
 
@@ -27,7 +28,7 @@ def choose(name: str, launches: Sequence[LaunchSpec], changes: Changes) -> Path:
     """By default a name that only the same cases get in the same circumstances, so that the same command resumes."""
     if chosen := launches[0].output_dir:
         return Path(chosen).expanduser()
-    cases = {launch.variant_id: versions_in(launch.python) for launch in launches}
+    cases = {launch.variant_id: {name: versions_in(launch.python)[name] for name in _IN_NAME} for launch in launches}
     plain = Path("results") / f"{name}-{digest(cases, 8)}"
     folders: Iterator[Path] = (plain.with_name(f"{plain.name}-{number}") for number in itertools.count(1))
     if all(launch.backend_options.starts_engine for launch in launches):

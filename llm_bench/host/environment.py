@@ -12,7 +12,7 @@ _PREFIXES = (
     "LD_PRELOAD", "MALLOC_", "TCMALLOC_", "GLIBC_TUNABLES", "PYTHONMALLOC", "PYTHONOPTIMIZE",
 )  # fmt: skip
 # These say where things are. A cluster's scheduler sets them anew for each job.
-_PLACE = re.compile(r"_(VISIBLE_DEVICES|DIR|ROOT|PATH|HOME|IP|PORT|IFNAME|NO_USAGE_STATS|DO_NOT_TRACK)$")
+_PLACE = re.compile(r"_(VISIBLE_DEVICES|DIR|ROOT|CACHE_PATH|HOME|IP|PORT|NO_USAGE_STATS|DO_NOT_TRACK)$")
 
 
 def engine_variables() -> dict[str, str]:

@@ -51,10 +51,14 @@ def commit(package: str) -> str | None:
     folder = _checkout(package)
     if folder is None:
         return _installed_from(package).get("vcs_info", {}).get("commit_id")
-    git = ["git", "--no-optional-locks", "-C", str(folder)]
+
+    def git(*args: str) -> bytes:
+        return subprocess.run(["git", "--no-optional-locks", *args], cwd=folder, capture_output=True, check=True).stdout
+
     try:
-        head = subprocess.run([*git, "rev-parse", "HEAD"], capture_output=True, check=True).stdout.decode().strip()
-        changes = subprocess.run([*git, "diff", "--no-ext-diff", "HEAD"], capture_output=True, check=True).stdout
+        head, changes = git("rev-parse", "HEAD").decode().strip(), git("diff", "--no-ext-diff", "HEAD")
+        new_files = git("ls-files", "-z", "--others", "--exclude-standard", "--exclude=*.pyc", package).split(b"\0")
+        changes += b"".join(name + (folder / os.fsdecode(name)).read_bytes() for name in new_files if name)
     except (OSError, subprocess.CalledProcessError):
         return None
     return f"{head}+{hashlib.sha256(changes).hexdigest()[:8]}" if changes else head
@@ -62,12 +66,14 @@ def commit(package: str) -> str | None:
 
 def versions() -> dict[str, str | None]:
     commits = {f"{name}_commit": found for name in ("vllm", "torch", "transformers") if (found := commit(name))}
+    kernels = {name: found for name in ("triton", "flashinfer-python") if (found := version(name))}
     return {
         "python": platform.python_version(),
         "vllm": vllm_version(),
         "torch": version("torch"),
         "transformers": version("transformers"),
         **commits,
+        **kernels,
     }
 
 
@@ -92,6 +98,14 @@ def cpu_name() -> str:
             if line.startswith("model name"):
                 return line.partition(":")[2].strip()
     return platform.processor() or platform.machine()
+
+
+def cpu_quota() -> float | None:
+    """The cores' worth of time that a container may use. None with no such limit."""
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return int(quota) / int(period)
+    return None
 
 
 def gpu_count() -> int:
@@ -157,6 +171,7 @@ def hardware() -> dict[str, Any]:
         "cpu": cpu_name(),
         "cpu_count": len(cores()),
         "cores": cores(),
+        "cpu_quota": cpu_quota(),
         "ram_bytes": psutil.virtual_memory().total,
     }
 

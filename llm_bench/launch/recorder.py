@@ -44,7 +44,7 @@ class Recorder:
             config=spec.public,
             versions=versions_in(spec.python),
             hardware=Hardware(**machine.hardware()),
-            environment=self.redactor.tree(engine_variables()),
+            environment=self.redactor.variables(engine_variables()),
             fingerprints=fingerprints(spec.config),
             gathered=final_folder is not None,
         )

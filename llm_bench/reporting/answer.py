@@ -62,7 +62,9 @@ def _judged(pair: Pair) -> list[Judgement]:
     if pair.obstacles:
         return [judging.without_figure(pair, 0.0, pair.obstacles)]
     figures = gated_figures(pair, [selection.main(pair.base.record)])
-    return [judging.judge(pair, each, _ANY_SLOWDOWN, 1, stats.ONE_LOOK) for each in figures if each.base and each.candidate]
+    return [
+        judging.judge(pair, each, _ANY_SLOWDOWN, 1, stats.ONE_LOOK) for each in figures if each.base and each.candidate
+    ]
 
 
 def _has_one_launch(judgements: Sequence[Judgement]) -> bool:

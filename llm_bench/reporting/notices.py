@@ -11,7 +11,12 @@ from llm_bench.analysis.tables import Results
 
 _RANKS = {"error": 0, "warning": 1, "info": 2}
 _MOST_LABELS = 4
-_WITH_A_READING = ("busy_host", "few_requests", "cold_disk", "busy_while_waiting")  # their text differs from launch to launch
+_WITH_A_READING = (
+    "busy_host",
+    "few_requests",
+    "cold_disk",
+    "busy_while_waiting",
+)  # their text differs from launch to launch
 
 
 class Notice(NamedTuple):

@@ -82,6 +82,9 @@ def warnings(comparison: Comparison) -> list[str]:
         for notice in notices(results)
         if notice.severity == "warning" or (gates_energy and notice.check == "idle_neighbours")
     ]
+    launches = [{record.started_at for record in results.records.values()} for results in comparison.experiments]
+    if len(launches) == 2 and launches[0] & launches[1]:
+        lines.insert(0, "the two sides share a launch, as if one were a copy of the other")
     lines = list(dict.fromkeys(lines))
     if len(lines) > _MOST_WARNINGS:
         lines[_MOST_WARNINGS:] = [f"{len(lines) - _MOST_WARNINGS} more are in checks.csv"]

@@ -77,7 +77,8 @@ def _next_rate(state: Search, precision: float) -> float | None:
     """None once the bracket is narrow and confirmed."""
     low, high = state.highest_pass, state.lowest_miss
     if high == math.inf:
-        return 2 * low
+        is_far_below = len(state.probes) > 1 and all(probe.passed for probe in state.probes)
+        return low * (4 if is_far_below else 2)
     if not low:
         return high / 2
     unconfirmed = [rate for rate, passed in ((low, True), (high, False)) if state.count(rate, passed) < 2]

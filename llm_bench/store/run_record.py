@@ -53,6 +53,7 @@ class Hardware(msgspec.Struct, omit_defaults=True):
     cpu_count: int
     cores: list[int]
     ram_bytes: int
+    cpu_quota: float | None = None  # in cores
     gpu_models: list[str] | None = None  # that a local engine could see
 
 

@@ -1,11 +1,14 @@
 """An interval covers what would differ if the experiment ran again, the luck of its arrivals and lengths included."""
 
+import itertools
+
 import numpy as np
 import pytest
 
+import llm_bench
 from benchmarks.coverage import latencies, simulate, true_latency
 from llm_bench.load.arrivals import arrival_seed, arrival_times
-from tests.helpers import found, in_process, measured_requests, rows
+from tests.helpers import edit_info, found, in_process, measured_requests, rows
 from tests.virtual import VirtualEngine
 
 
@@ -44,3 +47,14 @@ def test_intervals_of_p50_and_p99_cover_the_queues_true_latency_about_95_times_i
 def test_launches_that_are_too_short_for_the_queues_p99_are_warned_of():
     assert simulate(load=0.8, requests=500, launches=5, experiments=50).warned == 1
     assert simulate(load=0.6, requests=10_000, launches=5, experiments=20).warned == 0
+
+
+def test_two_experiments_are_paired_by_their_draws_unless_one_replayed_a_single_draw(tmp_path):
+    keys = "scenario=serve", "scenario.rate=16", "scenario.num_requests=30", "workload.output_len=2"
+    for side, repeat in itertools.product("ab", range(3)):
+        in_process(tmp_path / side, *keys, f"repeat={repeat}", backend=VirtualEngine(slots=1))
+    assert llm_bench.compare(tmp_path / "a", tmp_path / "b").verdict == "pass"
+    for run in tmp_path.glob("a/runs/*"):
+        edit_info(run, lambda info: info.pop("environment"))
+    assert llm_bench.compare(tmp_path / "a", tmp_path / "b").verdict == "inconclusive"
+    assert len(found(llm_bench.read(tmp_path / "a"), "same_draws")) == 2

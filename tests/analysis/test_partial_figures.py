@@ -25,6 +25,11 @@ class Failing(VirtualEngine):
         super().end(reply, "error" if next(self.fails) else status)
 
 
+class Terse(Failing):
+    def submit(self, id, job):
+        super().submit(id, type(job)(job.prompt, job.output_len // 2))
+
+
 def side(folder, every, *keys, **options):
     for repeat in range(2):
         in_process(folder, *SERVE, *keys, f"repeat={repeat}", backend=Failing(every, **options))
@@ -62,7 +67,13 @@ def test_two_sides_that_serve_nothing_do_not_pass(sides):
 
 @pytest.mark.parametrize(
     "failed, verdict",
-    [([0, 0, 1], "pass"), ([3, 2, 2], "inconclusive"), ([0, 0, 60], "inconclusive"), ([9, 6, 7], "regression")],
+    [
+        ([0, 0, 1], "pass"),
+        ([1, 1, 0], "inconclusive"),
+        ([3, 2, 2], "inconclusive"),
+        ([0, 0, 60], "inconclusive"),
+        ([9, 6, 7], "regression"),
+    ],
 )
 def test_a_few_failures_or_one_burst_are_no_regression(failed, verdict):
     """Of 100 requests in each launch. Seven failures all fall on one side once in 130 times."""
@@ -77,10 +88,6 @@ def test_latencies_of_survivors_say_so(sides):
 
 
 def test_shorter_replies_are_no_way_to_pass(tmp_path):
-    class Terse(Failing):
-        def submit(self, id, job):
-            super().submit(id, type(job)(job.prompt, job.output_len // 2))
-
     side(tmp_path / "base", 0, "workload.ignore_eos=false")
     for repeat in range(2):
         in_process(tmp_path / "new", *SERVE, "workload.ignore_eos=false", f"repeat={repeat}", backend=Terse(0))
@@ -120,3 +127,13 @@ def test_load_time_gets_no_ratio_and_no_verdict_after_a_cold_disk(tmp_path, temp
     (line,) = [line for line in as_console_text(results).splitlines() if line.startswith("  load_time")]
     assert " x" not in line and "900 MiB" in found(results, "cold_disk")["detail"].item()
     assert llm_bench.compare(tmp_path, by="backend.step_ms", metrics=["load_time"]).verdict == "inconclusive"
+
+
+def test_shorter_replies_raise_no_capacity_that_passes(tmp_path):
+    keys = "scenario=capacity", "scenario.slo.ttft=0.1", "scenario.duration_s=1", "scenario.num_requests=20"
+    keys += "workload.ignore_eos=false", "workload.output_len=4"
+    for folder, kind in (("base", Failing), ("new", Terse)):
+        for repeat in range(2):
+            in_process(tmp_path / folder, *keys, f"repeat={repeat}", backend=kind(0, slots=1))
+    (row,) = llm_bench.compare(tmp_path / "base", tmp_path / "new").table.itertuples()
+    assert row.ratio > 1.2 and row.reason == "the candidate's replies are shorter: 2 tokens against 4"

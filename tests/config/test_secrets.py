@@ -29,6 +29,8 @@ PLACES = {
     "query": lambda secret: {"base_url": f"http://127.0.0.1/?api-version=1&sig={quote(secret, safe='')}"},
     "camel case": lambda secret: {"extra_body": {"accessToken": secret}},
     "list": lambda secret: {"extra_body": {"api_keys": [secret]}},
+    "numbered": lambda secret: {"extra_body": {"api_key_2": secret}},
+    "short name": lambda secret: {"extra_body": {"db_pass": secret}},
     "nested": lambda secret: {"extra_body": {"credentials": {"id": secret}}},
 }
 
@@ -90,6 +92,8 @@ def test_what_a_server_echoes_reaches_no_file_and_no_terminal(scripted, tmp_path
         ["backend.headers='Authorization: Bearer pw9Z'"],
         ["backend.headers.Authorization=Bearer", "pw9Z"],
         ["http://bob:pw9Z@host"],
+        ["Authorization: Bearer pw9Z"],
+        ["""backend.extra_body='{"api_key": "pw9Z"}'"""],
     ],
 )
 def test_a_config_error_prints_no_secret(capsys, args):
@@ -129,3 +133,13 @@ def test_cases_that_differ_only_in_a_password_are_refused_and_not_dropped():
     urls = "backend.base_url='http://bob:one1@127.0.0.1','http://bob:two2@127.0.0.1'"
     with pytest.raises(llm_bench.UsageError, match=r"only in a secret in backend\.base_url"):
         compose("default", None, ["backend=openai", urls], multirun=True)
+
+
+def test_a_variable_that_holds_a_command_line_is_recorded_by_its_fingerprint():
+    variables = {"VLLM_ARGS": "--api-key sk-made-up", "VLLM_API_KEY": "k", "OMP_NUM_THREADS": "4"}
+    args, key, threads = Redactor({}).variables(variables).values()
+    assert (args[:-6], key, threads) == ("<redacted>~", "<redacted>", "4")
+
+
+def test_one_cookie_of_several_is_masked():
+    assert "Zq7Zq7" not in Redactor({"backend": {"headers": {"Cookie": "id=Zq7Zq7; theme=dark"}}}).text("bad Zq7Zq7")

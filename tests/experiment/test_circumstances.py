@@ -91,7 +91,7 @@ def test_two_servers_with_different_models_get_no_verdict(scripted, tmp_path, ot
         in_process(tmp_path / side, *scripted.overrides, *FEW)
         scripted.model |= other
     comparison = llm_bench.compare(tmp_path / "base", tmp_path / "new")
-    assert comparison.table["reason"].str.contains("different models: served against other").all()
+    assert comparison.table["reason"].str.contains("different models: .*served against .*other").all()
 
 
 @pytest.mark.parametrize("owner, vllm", [("vllm", "0.35.1"), ("sglang", None)])
@@ -119,4 +119,6 @@ def test_a_checkout_of_vllm_is_known_by_its_commit_and_its_changes(tmp_path):
     git("commit", "-m", "first")
     clean = commit()
     (tmp_path / "vllm/__init__.py").write_text("fast = True")
-    assert git("rev-parse", "HEAD") in clean and commit() != clean
+    edited = commit()
+    (tmp_path / "vllm/tuned.json").write_text("{}")
+    assert git("rev-parse", "HEAD") in clean and len({clean, edited, commit()}) == 3

@@ -258,7 +258,13 @@ def test_cases_that_would_send_one_server_the_same_texts_do_not_take_turns(tmp_p
 @pytest.mark.slow
 @pytest.mark.parametrize("at_request", [2, 3])  # in one of these rounds the victim's turn is still to come
 def test_an_engine_may_die_while_it_waits_for_its_turn(tmp_path, at_request):
-    results = interleaved(tmp_path, "backend._target_=tests.stand_ins.Restless", f"backend.kills={at_request},0", *BATCH, "scenario.warmup=0")
+    results = interleaved(
+        tmp_path,
+        "backend._target_=tests.stand_ins.Restless",
+        f"backend.kills={at_request},0",
+        *BATCH,
+        "scenario.warmup=0",
+    )
     assert results.runs["status"].tolist() == ["ok", "failed"]
 
 
@@ -274,7 +280,9 @@ def test_an_engine_that_is_busy_while_it_waits_is_named(tmp_path, monkeypatch):
 @pytest.mark.parametrize("warmup, rounds", [(1, 1), (0, 3)])
 def test_the_rounds_of_a_trace_outlast_its_requests_or_a_finding_says_so(tmp_path, warmup, rounds):
     """Its 25 rows come in 2.4 s, and each takes 1.2 s."""
-    (tmp_path / "trace.csv").write_text("start_s,input_len,output_len\n" + "".join(f"{row / 10},4,240\n" for row in range(25)))
+    (tmp_path / "trace.csv").write_text(
+        "start_s,input_len,output_len\n" + "".join(f"{row / 10},4,240\n" for row in range(25))
+    )
     keys = "scenario=serve", "~scenario.batch_size", "workload=file", f"workload.path={tmp_path / 'trace.csv'}"
     results = interleaved(tmp_path, "backend.step_ms=5,5.1", *keys, f"scenario.warmup={warmup}")
     assert len(raw(results, "trials.csv").query("kind == 'measure'")) == rounds

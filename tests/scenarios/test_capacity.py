@@ -28,7 +28,7 @@ def limit_of_one(false_outcomes):
 
 @pytest.mark.parametrize("false_outcome", [False, True])
 def test_one_false_probe_anywhere_does_not_move_the_answer(false_outcome):
-    for guess, wrong in itertools.product(np.geomspace(0.15, 4, 60), range(16)):
+    for guess, wrong in itertools.product(np.geomspace(0.04, 4, 60), range(16)):
         found = search(limit_of_one({wrong: false_outcome}), guess, 0.05, 16)
         assert found.bracket or false_outcome, found.probes  # a pause can only make a probe miss
         assert not found.bracket or 1 / 1.05 <= found.bracket.passed <= 1, found.probes
@@ -104,3 +104,8 @@ def test_capacity_of_a_real_server_is_within_a_tenth_of_its_limit(paced, tmp_pat
     keys = "scenario.slo.ttft=0.12", "scenario.duration_s=2.5", "workload.output_len=9"
     results = in_process(tmp_path, *server.overrides, "scenario=capacity", *keys)
     assert figure(results, "max_rate") == pytest.approx(8 / (0.04 + 8 * 0.02), rel=0.1)
+
+
+def test_a_queue_that_grows_at_one_replica_of_two_is_seen():
+    time = np.linspace(0, 8, 100)
+    assert keeps_rising(time, 0.05 + 0.1 * time * (np.arange(100) % 2))

@@ -137,28 +137,37 @@ def _pair(base: Case | None, candidate: Case | None, swept: bool) -> Pair:
             pair.obstacles.append(text)
         else:
             pair.differences.append(text)
-    if old.simulated != new.simulated:
-        pair.obstacles.append("one device is simulated and the other is real")
-    pair.obstacles += _other_model(old, new)
-    if draws.replays_one_draw(old) != draws.replays_one_draw(new):
-        pair.obstacles.append("one side replayed the same random traffic in every launch. Measure it again.")
-    pair.paired = swept or draws.are_shared(old, new)
+    pair.obstacles += [*_other_model(old, new), *_other_method(base, candidate)]
     pair.reservations += candidate.details_of(_HIDE_A_SLOWDOWN)
+    pair.differences += _other_differences(old, new)
+    pair.paired = swept or draws.are_shared(old, new)
+    return pair
+
+
+def _other_method(base: Case, candidate: Case) -> Iterator[str]:
+    old, new = base.record, candidate.record
+    if old.simulated != new.simulated:
+        yield "one device is simulated and the other is real"
+    if draws.replays_one_draw(old) != draws.replays_one_draw(new):
+        yield "one side replayed the same random traffic in every launch, and must be measured again"
     if bool(base.details_of(["cut_into_rounds"])) != bool(candidate.details_of(["cut_into_rounds"])):
-        pair.obstacles.append("only one side was interleaved, and short rounds give other figures than one long trial")
-    elif bool(old.interleaving) != bool(new.interleaving):
-        pair.differences.append("only one side was interleaved")
-    pair.differences += map(str, circumstances.differences(old, new))
+        yield "only one side was interleaved, and short rounds give other figures than one long trial"
+
+
+def _other_differences(old: RunRecord, new: RunRecord) -> Iterator[str]:
+    """What may explain a difference, though it is no part of the config."""
+    if bool(old.interleaving) != bool(new.interleaving):
+        yield "only one side was interleaved"
+    yield from map(str, circumstances.differences(old, new))
     old_details, new_details = _details(old), _details(new)
     for kind, before in old_details.items():
         after = new_details[kind]
-        pair.differences += [f"{kind} {key}: {before[key]} against {after[key]}" for key in differing(before, after)]
-    return pair
+        yield from (f"{kind} {key}: {before[key]} against {after[key]}" for key in differing(before, after))
 
 
 def _other_model(old: RunRecord, new: RunRecord) -> Iterator[str]:
     """Where the config names no model, each server has chosen its own. One name may be an alias of two models."""
-    if old.keys.backend.model and new.keys.backend.model:
+    if not (old.is_remote and new.is_remote) or (old.keys.backend.model and new.keys.backend.model):
         return
     for key in ("model", "model_root"):
         models = old.setting(key), new.setting(key)
@@ -182,7 +191,6 @@ def _changed_keys(old: RunRecord, new: RunRecord) -> list[str]:
 
 
 def _details(record: RunRecord) -> dict[str, dict[str, Any]]:
-    """What else may explain a difference."""
     return {
         "metered": {"gpu": ", ".join(gpu.name for gpu in record.gpus) or None, "gpu_driver": record.gpu_driver},
         "weights": {"fingerprint": record.weights},

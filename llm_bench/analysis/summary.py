@@ -47,7 +47,8 @@ def summarise(launches: pd.DataFrame, records: Mapping[str, RunRecord]) -> pd.Da
     has_gap = gaps.groupby(group).transform("any").astype(bool)
     values = launches["value"].mask(has_gap).groupby(group).agg(["mean", "std", "count"])
     # A row takes its labels and its note from the launch that says most: one with a gap, a remark, or a value.
-    rank = 4 * gaps + launches["value"].notna() * (1 + (launches["note"] != ""))
+    known = launches["value"].notna()
+    rank = pd.Series(np.select([gaps, known & (launches["note"] != ""), known], [3, 2, 1]), launches.index)
     examples = rank.groupby(group).idxmax() if len(launches) else []
     summary = launches.loc[examples].drop(columns=["run_id", "repeat", "point", "n", "value"]).reset_index(drop=True)
     half_width = stats.half_width(values["std"] / np.sqrt(values["count"]), values["count"] - 1.0)
@@ -62,9 +63,8 @@ def summarise(launches: pd.DataFrame, records: Mapping[str, RunRecord]) -> pd.Da
 
 
 def _note_missing_launches(summary: pd.DataFrame, launches: pd.DataFrame, group: pd.Series, lost: pd.Series) -> None:
-    counts = (
-        pd.DataFrame({"gaps": is_gap(launches), "known": launches["value"].notna(), "rows": 1}).groupby(group).sum()
-    )
+    flags = pd.DataFrame({"gaps": is_gap(launches), "known": launches["value"].notna(), "rows": 1})
+    counts = flags.groupby(group).sum()
     counts["lost"] = lost.groupby(group).max()
     for row in counts[(counts["known"] > 0) & ((counts["gaps"] > 0) | (counts["lost"] > 0))].itertuples():
         if row.gaps:

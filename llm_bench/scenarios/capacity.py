@@ -93,9 +93,8 @@ class Capacity(Scenario):
 
         point = Point({"arrival": self.arrival, **shape})
         try:
-            found = search(
-                passes, self.rate or self._estimate(bench, shape), self.precision, self.max_probes or _MOST_PROBES
-            )
+            first_rate = self.rate or self._estimate(bench, shape)
+            found = search(passes, first_rate, self.precision, self.max_probes or _MOST_PROBES)
         except RunError:
             bench.result(point, _facts(Search(why_not="the launch failed during the search")))
             raise
@@ -111,7 +110,7 @@ class Capacity(Scenario):
 
     def _check_length(self, bench: Bench, requests: list[Done]) -> None:
         """A short probe ends before a slight overload has built up a queue, or before a rare miss has happened."""
-        lasted_s = max(done.due for done in requests) - min(done.due for done in requests)
+        lasted_s = max(done.end for done in requests) - min(done.due for done in requests)
         needed_s = _LATENCIES_IN_A_PROBE * statistics.median(done.end - done.due for done in requests)
         needed_requests = math.ceil(1 / (1 - self.attainment) - 1e-9) if self.attainment < 1 else 0
         remedies = []

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import statistics
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Annotated
 
@@ -22,7 +22,7 @@ from llm_bench.load.driver import Plan
 from llm_bench.records import Done, Fact, Finding, Load, Point, TrialKind, Window, unused_key
 from llm_bench.scenarios.base import Scenario, note_reuse, single_turns
 from llm_bench.scenarios.overload import queue_grows
-from llm_bench.scenarios.rate_search import Search, search
+from llm_bench.scenarios.rate_search import Search, find_bracket
 from llm_bench.scenarios.serve import at_times, warm_up
 from llm_bench.workloads.base import Shape
 
@@ -94,7 +94,7 @@ class Capacity(Scenario):
         point = Point({"arrival": self.arrival, **shape})
         try:
             first_rate = self.rate or self._estimate(bench, shape)
-            found = search(passes, first_rate, self.precision, self.max_probes or _MOST_PROBES)
+            found = find_bracket(passes, first_rate, self.precision, self.max_probes or _MOST_PROBES)
         except RunError:
             bench.result(point, _facts(Search(why_not="the launch failed during the search")))
             raise
@@ -155,6 +155,14 @@ class Capacity(Scenario):
         if len(done) > 1 and misses.count == len(done) and _none_overlap(done):
             return None, trial.window
         return not failure, trial.window
+
+
+def search(
+    passes: Callable[[float], bool | None], rate: float, precision: float, probes: int
+) -> tuple[float | None, str]:
+    """The highest rate that passes, or None and why. It is `find_bracket` as the first release offered it."""
+    found = find_bracket(passes, rate, precision, probes)
+    return found.bracket.passed if found.bracket else None, found.why_not
 
 
 def _facts(found: Search) -> list[Fact]:

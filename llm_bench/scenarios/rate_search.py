@@ -52,7 +52,7 @@ class Search:
         return [probe.rate for probe in reversed(self.probes)].index(rate)
 
 
-def search(passes: Callable[[float], bool | None], rate: float, precision: float, most_probes: int) -> Search:
+def find_bracket(passes: Callable[[float], bool | None], rate: float, precision: float, most_probes: int) -> Search:
     """Finds a rate that passed twice, and one within `precision` above it that missed twice.
 
     `passes` gives None when requests miss even with the engine to themselves, so that no lower rate can help.

@@ -8,14 +8,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llm_bench.analysis.trend import keeps_rising, rises
-from llm_bench.scenarios.rate_search import search
+from llm_bench.scenarios.capacity import search
+from llm_bench.scenarios.rate_search import find_bracket
 from tests.helpers import figure, found, in_process, rows
 from tests.virtual import VirtualEngine
 
 
 @given(st.floats(0.1, 1000), st.floats(0.1, 8))
 def test_the_search_confirms_a_narrow_bracket_around_a_sharp_limit(limit, guess):
-    found = search(lambda rate: rate <= limit, limit * guess, 0.05, 16)
+    found = find_bracket(lambda rate: rate <= limit, limit * guess, 0.05, 16)
     passed, missed = found.bracket
     assert passed <= limit < missed <= passed * 1.05
     assert found.count(passed, True) == found.count(missed, False) == 2
@@ -29,15 +30,16 @@ def limit_of_one(false_outcomes):
 @pytest.mark.parametrize("false_outcome", [False, True])
 def test_one_false_probe_anywhere_does_not_move_the_answer(false_outcome):
     for guess, wrong in itertools.product(np.geomspace(0.04, 4, 60), range(16)):
-        found = search(limit_of_one({wrong: false_outcome}), guess, 0.05, 16)
+        found = find_bracket(limit_of_one({wrong: false_outcome}), guess, 0.05, 16)
         assert found.bracket or false_outcome, found.probes  # a pause can only make a probe miss
         assert not found.bracket or 1 / 1.05 <= found.bracket.passed <= 1, found.probes
 
 
 @pytest.mark.parametrize("passes, why", [(True, "not settled"), (False, "no rate met")])
 def test_a_search_that_finds_no_limit_gives_no_number(passes, why):
-    found = search(lambda rate: passes, 1, 0.05, 6)
+    found = find_bracket(lambda rate: passes, 1, 0.05, 6)
     assert found.bracket is None and why in found.why_not
+    assert search(lambda rate: passes, 1, 0.05, 6) == (None, found.why_not)
 
 
 @pytest.mark.parametrize("ttft_s", [0.12, 30])

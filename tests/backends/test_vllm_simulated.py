@@ -52,15 +52,15 @@ class TestModes(VllmContract):
         assert found(results, "unplanned_cache_hits").empty
 
     def test_one_workload_gives_the_same_counts_and_cache_figures_in_every_mode(self, backend, tmp_path):
-        """12 prompts of 80 tokens share their first 32, which are two blocks. Their 24 replies overflow the cache."""
-        shape = "scenario.batch_size=12", "workload.input_len=80", "workload.output_len=72"
-        sharing = "workload.n=2", "workload.temperature=1", "workload.prefix_hit_rate=0.4"
+        """12 prompts of 96 tokens share their first 64, which are whole blocks. Their 24 replies overflow the cache."""
+        shape = "scenario.batch_size=12", "workload.input_len=96", "workload.output_len=88"
+        sharing = "workload.n=2", "workload.temperature=1", "workload.prefix_hit_rate=0.667"
         results = in_process(tmp_path, *shape, *sharing, "scenario.iterations=1", "scenario.warmup=0", backend=backend)
         requests = measured_requests(results)
         assert figure(results, "preemptions") > 0
-        assert requests[["prompt_tokens", "output_tokens"]].values.tolist() == [[80, 144]] * 12
-        assert sorted(requests["cached_tokens"]) == [0] + [32] * 11
-        assert figure(results, "cache_hit_rate") == figure(results, "planned_cache_hit_rate") == 11 * 32 / (12 * 80)
+        assert requests[["prompt_tokens", "output_tokens"]].values.tolist() == [[96, 176]] * 12
+        assert sorted(requests["cached_tokens"]) == [0] + [64] * 11
+        assert figure(results, "cache_hit_rate") == figure(results, "planned_cache_hit_rate") == 11 * 64 / (12 * 96)
 
     def test_what_needs_a_model_is_unsupported(self, backend, tmp_path):
         assert in_process(tmp_path, "scenario=lora", backend=backend).runs["status"][0] == "unsupported"

@@ -39,6 +39,7 @@ def test_erlangs_formula_agrees_with_a_long_run():
     )
 
 
+@pytest.mark.slow
 def test_intervals_of_p50_and_p99_cover_the_queues_true_latency_about_95_times_in_100():
     for stat, covered in simulate(load=0.6, requests=5000, launches=5, experiments=300).coverage.items():
         assert min(covered) > 0.9, stat
@@ -49,6 +50,7 @@ def test_launches_that_are_too_short_for_the_queues_p99_are_warned_of():
     assert simulate(load=0.6, requests=10_000, launches=5, experiments=20).warned == 0
 
 
+@pytest.mark.slow
 def test_two_experiments_are_paired_by_their_draws_unless_one_replayed_a_single_draw(tmp_path):
     keys = "scenario=serve", "scenario.rate=16", "scenario.num_requests=30", "workload.output_len=2"
     for side, repeat in itertools.product("ab", range(3)):

@@ -87,6 +87,7 @@ def test_latencies_of_survivors_say_so(sides):
     assert "40 ms (successes only)" in as_console_text(results)
 
 
+@pytest.mark.slow
 def test_shorter_replies_are_no_way_to_pass(tmp_path):
     side(tmp_path / "base", 0, "workload.ignore_eos=false")
     for repeat in range(2):
@@ -129,6 +130,7 @@ def test_load_time_gets_no_ratio_and_no_verdict_after_a_cold_disk(tmp_path, temp
     assert llm_bench.compare(tmp_path, by="backend.step_ms", metrics=["load_time"]).verdict == "inconclusive"
 
 
+@pytest.mark.slow
 def test_shorter_replies_raise_no_capacity_that_passes(tmp_path):
     keys = "scenario=capacity", "scenario.slo.ttft=0.1", "scenario.duration_s=1", "scenario.num_requests=20"
     keys += "workload.ignore_eos=false", "workload.output_len=4"

@@ -3,6 +3,8 @@
 import os
 import shutil
 
+import pytest
+
 import llm_bench
 from tests.helpers import QUIET, ROOT, cli, figure
 
@@ -34,6 +36,7 @@ class Once(Scenario):
 """
 
 
+@pytest.mark.slow
 def test_a_new_module_is_a_choice_with_checked_keys_a_line_of_help_and_its_own_headline(tmp_path):
     package = shutil.copytree(ROOT / "llm_bench", tmp_path / "llm_bench")
     (package / "backends/paced.py").write_text(BACKEND)

@@ -68,6 +68,7 @@ def test_a_key_that_the_server_has_cut_short_is_masked_too():
     assert text == "bad: <redacted>... or <redacted>."
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("login", ["", "bob:pw123@", "sk-T0KEN-in-url:x@"])
 def test_what_a_server_echoes_reaches_no_file_and_no_terminal(scripted, tmp_path, monkeypatch, login):
     key = "sk-" + "Qz7" * 166

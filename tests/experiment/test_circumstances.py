@@ -12,6 +12,7 @@ from llm_bench.host import machine
 from llm_bench.reporting.console import as_console_text
 from tests.helpers import QUIET, ROOT, edit_info, found, in_process, need_program, planted, rows
 
+pytestmark = pytest.mark.slow
 FEW = "scenario=serve", "scenario.num_requests=2", "scenario.warmup=0", "workload.output_len=2"
 
 
@@ -51,7 +52,6 @@ def test_a_new_key_or_another_place_does_not_keep_a_folder_from_resuming(scripte
     assert len(scripted.peers) == 2
 
 
-@pytest.mark.slow
 def test_by_default_other_circumstances_get_another_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     folders = []
@@ -83,7 +83,6 @@ def test_unlike_launches_of_one_case_are_not_pooled_and_do_not_pass(tmp_path, te
     assert llm_bench.compare(planted(tmp_path / "base", template, {1: [1, 1, 1]}), mixed).verdict == "inconclusive"
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("other", [{"id": "other"}, {"root": "org/other"}])
 def test_two_servers_with_different_models_get_no_verdict(scripted, tmp_path, other):
     scripted.model["root"] = "/models/served"

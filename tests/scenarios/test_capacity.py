@@ -27,6 +27,7 @@ def limit_of_one(false_outcomes):
     return lambda rate: false_outcomes.get(next(numbers), rate <= 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("false_outcome", [False, True])
 def test_one_false_probe_anywhere_does_not_move_the_answer(false_outcome):
     for guess, wrong in itertools.product(np.geomspace(0.04, 4, 60), range(16)):
@@ -74,6 +75,7 @@ class Pausing(VirtualEngine):
             running.next_token_at = max(running.next_token_at, self.paused_until)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("at", [30, 100, 290, 480, 700, 900])
 def test_a_pause_anywhere_in_the_search_does_not_move_the_capacity(tmp_path, at):
     keys = "scenario=capacity", "scenario.slo.ttft=0.15", "workload.output_len=2", "workload.input_len=4"

@@ -59,6 +59,7 @@ def test_mooncake_blocks_become_a_real_shared_prefix(model):
     ) == (1100, 600, 512, 512)
 
 
+@pytest.mark.slow
 def test_sharegpt_goes_through_the_template_with_the_real_replies(model, tmp_path):
     backend = Recording(0, str(model))
     results = in_process(tmp_path, *REPLAY, f"workload.path={FILES}/sharegpt.json", backend=backend)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from llm_bench.config.masking import MASK
 from llm_bench.host.environment import names_a_place
+from llm_bench.host.machine import ENGINE_PACKAGES
 from llm_bench.store.run_record import Hardware, RunRecord
 
 _SERVER_SETTINGS = {
@@ -20,8 +21,8 @@ _SERVER_SETTINGS = {
     "server": "server",
     "server_version": "server's version",
 }
-_PACKAGES = ("vllm", "torch", "transformers")
-_LATER_VERSIONS = ("triton", "flashinfer-python", *(f"{name}_commit" for name in _PACKAGES))  # came with `environment`
+# These have been recorded for as long as `environment` has.
+_LATER_VERSIONS = ("triton", "flashinfer-python", *(f"{name}_commit" for name in ENGINE_PACKAGES))
 
 
 class Difference(NamedTuple):
@@ -64,7 +65,7 @@ class Circumstances:
             if hardware.gpu_models is not None:
                 kinds["gpu"] = {"gpu": ", ".join(hardware.gpu_models) or None}
         if (versions := self.versions) is not None:
-            kinds["versions"] = {name: versions.get(name) for name in _PACKAGES}
+            kinds["versions"] = {name: versions.get(name) for name in ENGINE_PACKAGES}
             if self.environment is not None:
                 kinds["commits"] = {name: versions.get(name) for name in _LATER_VERSIONS}
         if self.environment is not None:

@@ -31,6 +31,10 @@ def _share(launches: Sequence[Counts]) -> float:
     return failed / (failed + sum(launch.ok for launch in launches)) if failed else 0.0
 
 
+def _median_share(launches: Sequence[Counts]) -> float:
+    return statistics.median(_share([launch]) for launch in launches)
+
+
 @dataclass(frozen=True)
 class Outcomes:
     """How the requests of both sides ended, at one point."""
@@ -59,11 +63,11 @@ class Outcomes:
 
         Failures come in bursts, so many of them in one launch may be no fault of the candidate.
         """
-        typical = [statistics.median(_share([each]) for each in side) for side in (self.base, self.candidate)]
-        by_chance = self._chance_of_so_many() if typical[1] > typical[0] else 1.0
+        base_median, candidate_median = _median_share(self.base), _median_share(self.candidate)
+        by_chance = self._chance_of_so_many() if candidate_median > base_median else 1.0
         if by_chance < chance:
             return Verdict.REGRESSION
-        is_suspect = by_chance < _SUSPECT or (typical[1] > 0 and not self.base_share)
+        is_suspect = by_chance < _SUSPECT or (candidate_median > 0 and not self.base_share)
         return Verdict.INCONCLUSIVE if is_suspect or self.candidate_share > self.base_share + MARGIN else Verdict.PASS
 
     def _chance_of_so_many(self) -> float:

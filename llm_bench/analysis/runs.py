@@ -7,11 +7,11 @@ from typing import Any
 
 import pandas as pd
 
+from llm_bench.host.machine import ENGINE_PACKAGES
 from llm_bench.store.experiment import StoredExperiment
 from llm_bench.store.run_record import RunRecord
 
 CASE_COLUMNS = ("case_id", "backend", "mode", "model", "scenario", "workload", "simulated")
-_PACKAGES = ("vllm", "torch", "transformers")
 _HARDWARE = ("host", "os", "cpu", "cpu_count", "ram_bytes")
 
 
@@ -38,10 +38,10 @@ def case_cells(record: RunRecord, swept: Sequence[str]) -> dict[str, Any]:
 def _engine_cells(record: RunRecord) -> dict[str, Any]:
     """Of a running server, only what it tells is known."""
     if not record.is_remote:
-        versions = {name: record.versions.get(name) for name in _PACKAGES}
+        versions = {name: record.versions.get(name) for name in ENGINE_PACKAGES}
         return versions | {name: getattr(record.hardware, name) for name in _HARDWARE}
     version = record.setting("server_version") if record.setting("server") == "vllm" else None
-    return dict.fromkeys((*_PACKAGES, *_HARDWARE)) | {"vllm": version}
+    return dict.fromkeys((*ENGINE_PACKAGES, *_HARDWARE)) | {"vllm": version}
 
 
 def _client(record: RunRecord) -> str | None:

@@ -64,8 +64,8 @@ def claim(folder: Path, launches: Sequence[LaunchSpec], changes: Changes | None 
             fcntl.flock(stack.enter_context((folder / ".lock").open("a")), fcntl.LOCK_EX | fcntl.LOCK_NB)
             if not launches[0].resume:
                 _start_afresh(folder)
-            _adopt(folder, launches, changes or Changes(launches))
             left = _left_to_run(folder, launches)
+            _adopt(folder, launches, left, changes or Changes(launches))
         except BlockingIOError:
             raise UsageError(
                 f"another llm-bench command is writing to {folder}. Wait, or set another output_dir."
@@ -119,7 +119,7 @@ def _stored_records(folder: Path) -> dict[str, RunRecord]:
     return {id: record for id in stored_run_ids(folder) if (record := _readable_record(folder, id))}
 
 
-def _adopt(folder: Path, launches: Sequence[LaunchSpec], changes: Changes) -> None:
+def _adopt(folder: Path, launches: Sequence[LaunchSpec], left: Sequence[LaunchSpec], changes: Changes) -> None:
     """A sweep may add cases or repeats to the folder's experiment, or run a part of it, but not replace it."""
     manifest = read_manifest(folder) or Manifest(id=uuid.uuid4().hex, runs=[])
     stored = _stored_records(folder)
@@ -128,7 +128,7 @@ def _adopt(folder: Path, launches: Sequence[LaunchSpec], changes: Changes) -> No
     held = {record.variant_id: record for record in stored.values() if record.settings is not None}
     _refuse_other_cases(folder, held, planned)
     # A launch that is to be measured again will not be pooled with today's, so its circumstances do not matter.
-    again = {launch.run_id for launch in _left_to_run(folder, launches)}
+    again = {launch.run_id for launch in left}
     _refuse_other_circumstances(folder, changes.since(record for id, record in stored.items() if id not in again))
     for run_id, record in stored.items():
         if record.variant_id not in planned and record.variant_id not in held:

@@ -15,6 +15,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
+ENGINE_PACKAGES = ("vllm", "torch", "transformers")
+
 
 def version(*distributions: str) -> str | None:
     for name in distributions:
@@ -65,7 +67,7 @@ def commit(package: str) -> str | None:
 
 
 def versions() -> dict[str, str | None]:
-    commits = {f"{name}_commit": found for name in ("vllm", "torch", "transformers") if (found := commit(name))}
+    commits = {f"{name}_commit": found for name in ENGINE_PACKAGES if (found := commit(name))}
     kernels = {name: found for name in ("triton", "flashinfer-python") if (found := version(name))}
     return {
         "python": platform.python_version(),

@@ -30,7 +30,9 @@ def run(
     `overrides` are strings as on the command line, where `key=a,b` sweeps, or a mapping from keys to values.
     Bad input raises UsageError. A failed launch does not raise: it is a row in `runs`, and `ok` is false.
     """
-    return run_sweep(compose(config_name, config_dir, _lines(overrides, output_dir), multirun=True), quiet)
+    return run_sweep(
+        compose(config_name, config_dir, _lines(overrides, output_dir), multirun=True, announce=not quiet), quiet
+    )
 
 
 def gate(

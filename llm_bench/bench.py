@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 import secrets
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -12,17 +13,20 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from llm_bench.analysis import catalog
-from llm_bench.backends.base import Backend, EngineError, JobError
+from llm_bench.backends.base import Backend, EngineError, JobError, StartOver
 from llm_bench.errors import BenchError, RunError, UsageError, describe
 from llm_bench.host import process
 from llm_bench.launch.link import Link
-from llm_bench.launch.messages import Described, Progress, Stage, Started, Warn
+from llm_bench.launch.messages import Described, Measured, Progress, Stage, Started, Warn
 from llm_bench.launch.released_emit import CallbackLink, message_for
+from llm_bench.launch.trial_observer import TrialObserver
 from llm_bench.launch.turns import Turns
 from llm_bench.load.arrivals import arrival_seed
 from llm_bench.load.backlog import Task
 from llm_bench.load.collector import Collector
-from llm_bench.load.driver import Plan, drive
+from llm_bench.load.driver import Observer, Plan, drive
+from llm_bench.load.scribe import Scribe
+from llm_bench.load.tally import Counts, Standing, Tally
 from llm_bench.records import (
     SYSTEM_CLOCK,
     Cause,
@@ -41,7 +45,7 @@ from llm_bench.workloads.prompts import Prompter, salt
 
 T = TypeVar("T")
 
-_HOPELESS = (Cause.REJECTED, Cause.UNREACHABLE)  # a request that failed in this way would fail again
+_PAUSED_CHECK_S = 0.1
 _RESET_PATIENCE_S = 30.0
 _SENSOR_LAG_S = 0.2
 _DRAWS_PER_REPEAT = 1 << 20
@@ -57,12 +61,13 @@ class Context:
     idle_s: float = 0.0
 
 
-@dataclass(frozen=True)
+@dataclass
 class Outcome:
     """A trial that has run and is not stored yet. The scenario may add its own figures to `facts`."""
 
     window: Window
     facts: list[Fact] = field(default_factory=list)
+    remark: str = ""  # for the line that is printed when its point has finished
 
 
 class Bench:
@@ -92,6 +97,7 @@ class Bench:
         self._ids = itertools.count()
         self._findings: set[tuple[str, str]] = set()
         self._kept: dict[type, Any] = {}
+        self._tally, self._tallied = Tally(), ("", Point())  # the kind and the point that it is of
 
     # Setting up
 
@@ -106,6 +112,8 @@ class Bench:
         self.prompter = Prompter(self.model, backend.prompt_form)
         if self.model.max_len:
             workload.check(self.model.max_len)
+        else:
+            workload.check_without_limit()
         self._choose_seed()
         self._follow_prompt_form()
 
@@ -171,6 +179,7 @@ class Bench:
         if self.backend.start_over():
             self._seed = salt(self._seed, "again") % 2**32  # the server may have cached the prompts
             self.link.send(Described(seed=self._seed))
+        self._tally = Tally()
         self._follow_prompt_form()
 
     def record_what_was_learned(self) -> None:
@@ -195,13 +204,13 @@ class Bench:
     def arrival_seed(self, draw: int) -> int:
         return arrival_seed(self.workload.seed or 0, self.context.repeat, draw)
 
-    def run(self, plan: Plan, before: Callable[[], None] = lambda: None) -> Window:
+    def run(self, plan: Plan, before: Callable[[], None] = lambda: None, observer: Observer | None = None) -> Window:
         """Drive a plan without storing it."""
 
         def beat(done: int) -> None:
             self.link.send(Progress(done))
 
-        window = drive(self.backend, plan, self._ids, self.timeout_s, beat, before, self.clock)
+        window = drive(self.backend, plan, self._ids, self.timeout_s, beat, before, self.clock, observer)
         self.backend.confirm_accepted()
         return window
 
@@ -232,27 +241,53 @@ class Bench:
     def checked_trial(
         self, plan: Plan, point: Mapping[str, Any], kind: TrialKind | str = TrialKind.MEASURE, total: int | None = None
     ) -> Iterator[Outcome]:
-        """Run one timed window, from an empty prefix cache, and store it when the `with` block ends.
+        """Run one timed window, from an empty prefix cache. Its requests are stored as they finish.
 
-        The block proves that an operation took effect. If it raises, the trial is stored as invalid and gives no
-        figure. `total` sizes the progress bar.
+        The `with` block proves that an operation took effect. If it raises, the trial is stored as invalid and gives no
+        figure. `total` counts the requests that are still to come at this point, for the progress display.
         """
         round = self.turns.wait_for_trial()
-        self.link.send(Stage(kind, Point(point).name, int(total) if total else None))
+        while self.link.parent_is_suspended():
+            self.clock.sleep(_PAUSED_CHECK_S)
+        tally = self._begin_stage(plan, Point(point), kind, total)
         with self.turns.placed():
             if not plan.keeps_cache:
                 self.reset_cache()
-        outcome = Outcome(self.run(plan, before=self._store_gauges))
-        outcome.window.round = round
-        self._store_gauges()
+        before = tally.counts
+        # A trial with commands proves nothing until it has ended.
+        scribe = Scribe(self.files, TrialKind.INVALID if plan.side else kind, Point(point), tally, round)
+        outcome = Outcome(self._run_stored(plan, scribe))
         try:
             _require_commands(outcome.window)
             yield outcome
         except BenchError:
-            self.files.add_trial(TrialKind.INVALID, point, outcome.window)
+            scribe.close(TrialKind.INVALID)
             raise
-        self.files.add_trial(kind, point, outcome.window, outcome.facts)
-        self._count_failures(kind, outcome.window)
+        scribe.close(kind, outcome.facts)
+        self._count(kind, tally, before, outcome)
+
+    def _begin_stage(self, plan: Plan, point: Point, kind: TrialKind | str, total: int | None) -> Tally:
+        if self._tallied != (kind, point):
+            self._tally, self._tallied = Tally(), (kind, point)
+        done = self._tally.counts.requests
+        duration_s = plan.expected_s or (plan.duration_s if plan.duration_s < math.inf else None)
+        total = done + int(total) if total else None
+        self.link.send(Stage(kind, point.name, total, done, duration_s, is_timed=plan.expected_s is not None))
+        return self._tally
+
+    def _run_stored(self, plan: Plan, scribe: Scribe) -> Window:
+        try:
+            window = self.run(plan, self._store_gauges, TrialObserver(scribe, self.backend, self.link))
+            scribe.finish()
+            self._store_gauges()
+        except StartOver:
+            scribe.drop()
+            raise
+        except Exception:
+            with contextlib.suppress(OSError):  # a full disk must not hide the first cause
+                scribe.salvage()
+            raise
+        return window
 
     def trial(
         self,
@@ -296,16 +331,18 @@ class Bench:
     def _store_gauges(self) -> None:
         self.files.add_samples(self.backend.readings())
 
-    def _count_failures(self, kind: TrialKind | str, window: Window) -> None:
-        replies = [done.reply for done in window.requests]
-        failures = [reply for reply in replies if reply.status in ("error", "timeout")]
+    def _count(self, kind: TrialKind | str, tally: Tally, before: Counts, outcome: Outcome) -> None:
+        requests, failed, hopeless = (now - then for now, then in zip(tally.counts, before, strict=True))
         if kind == TrialKind.MEASURE:
-            self.measured += len(replies)
-            self.failed += len(failures)
-            if failures and not self.first_error:
-                self.first_error = failures[0].error
-        elif failures and all(reply.cause in _HOPELESS for reply in replies):
-            raise RunError(f"every warm-up request failed: {failures[0].error}")
+            self.measured += requests
+            self.failed += failed
+            self.first_error = self.first_error or tally.first_error
+            standing = tally.overall()
+            if outcome.window.stopped:  # its slowest requests are absent
+                standing = Standing(standing.requests, standing.failed)
+            self.link.send(Measured(standing, outcome.remark))
+        elif requests and hopeless == requests:
+            raise RunError(f"every warm-up request failed: {tally.first_error}")
 
     # Telling the user and the parent
 

@@ -16,6 +16,7 @@ from typing import Any, NoReturn
 
 from llm_bench import __version__
 from llm_bench.errors import BenchError, UsageError
+from llm_bench.experiment.screen import write_or_discard
 
 _EXIT_STATUS = {"pass": 0, "regression": 1, "inconclusive": 3}
 _MORE = """\
@@ -82,6 +83,11 @@ def _refuse_stray_word(word: str, earlier: str) -> NoReturn:
     raise UsageError(f"{start} is neither KEY=VALUE nor one of the subcommands {', '.join(SUBCOMMANDS)}")
 
 
+def _print(text: str) -> None:
+    """After a long run, whose exit status must not depend on its terminal still being there."""
+    write_or_discard(sys.stdout, f"{text}\n")
+
+
 def _run(argv: Sequence[str]) -> int:
     parser = _RunParser(
         "llm-bench",
@@ -95,7 +101,7 @@ def _run(argv: Sequence[str]) -> int:
     args = _parse_run_arguments(parser, argv)
     from llm_bench.experiment.sweep import compose
 
-    sweep = compose(args.config_name, args.config_dir, args.overrides, args.multirun)
+    sweep = compose(args.config_name, args.config_dir, args.overrides, args.multirun, announce=not args.cfg)
     if args.cfg:
         print(sweep.config_yaml() if args.cfg == "job" else sweep.hydra_yaml(), end="")
         return 0
@@ -104,7 +110,7 @@ def _run(argv: Sequence[str]) -> int:
     results = run_sweep(sweep)
     from llm_bench.reporting.console import as_console_text
 
-    print(as_console_text(results))
+    _print(as_console_text(results))
     # The folder may also hold launches of earlier commands, which are not this one's to judge.
     records = [results.records.get(launch.run_id) for launch in sweep.launches]
     return 0 if all(record and record.status.is_complete for record in records) else 1
@@ -158,8 +164,7 @@ def _gate(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
         print(gate.sweep.config_yaml(), end="")
         return 0
     comparison, folder = run_gate(gate, args.budget_s, began)
-    print(as_console_text(comparison))
-    print(f"Results: {folder} (comparison.md, report.html)")
+    _print(f"{as_console_text(comparison)}\nResults: {folder} (comparison.md, report.html)")
     return _EXIT_STATUS[comparison.verdict]
 
 
@@ -239,7 +244,7 @@ def execute(argv: Sequence[str]) -> int:
             return command(argparse.ArgumentParser(f"llm-bench {argv[0]}", description=command.__doc__), argv[1:])
         return _run(argv)
     except BenchError as error:
-        print(f"llm-bench: {error}", file=sys.stderr)
+        write_or_discard(sys.stderr, f"llm-bench: {error}\n")
         return 2 if isinstance(error, UsageError) else 1
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from llm_bench.analysis import catalog
 from llm_bench.analysis.figures import Breakdown, Figure, distribution
 from llm_bench.records import Load, LoadAdapter, MeasureMemory, Metric, Pooling, SyncWeights, Wake
-from llm_bench.store.stored import Trial
+from llm_bench.store.stored import Block, Trial
 
 _FIRST_TOKEN_AFTER = {
     LoadAdapter.kind: catalog.SWAP_TTFT,
@@ -41,10 +41,11 @@ def of_commands(trial: Trial) -> Iterator[Figure]:
     canaries = trial.requests[trial.requests.is_canary]
     yield distribution(_FIRST_TOKEN_AFTER[change.kind], canaries.first_s[:1] - change.sent_s)
     if trial.load == Load.BACKGROUND:
-        yield _stall(trial.without_canaries.served, start=change.sent_s, end=canaries.sent_s[0])
+        (block,) = trial.blocks(whole=True)
+        yield _stall(block.only(trial.ok & ~trial.requests.is_canary), start=change.sent_s, end=canaries.sent_s[0])
 
 
-def _stall(background: Trial, start: float, end: float) -> Figure:
+def _stall(background: Block, start: float, end: float) -> Figure:
     chunks, _, continues = background.streams
     gaps = np.diff(chunks.time)
     overlaps = (chunks.time[:-1] <= end) & (chunks.time[1:] >= start)

@@ -13,6 +13,7 @@ from llm_bench.records import JOULES_PER_KWH, Metric
 from llm_bench.store.stored import Run
 
 ESTIMATED = "estimated"  # the `method` of a figure that no sensor measured
+_LONGEST_GAP_S = 5.0  # between the two samples from which a counter is read at an edge
 
 
 def of_window(
@@ -77,6 +78,9 @@ def _joules(run: Run, metric: Metric, start: float, end: float, part: Breakdown)
     if fault := series.fault(rows):
         return unknown(fault)
     if first < 0 or last == len(series.time) or last < first:
+        return unknown("the samples do not cover the window")
+    around_the_edges_s = np.diff(series.time[rows])[[0, -1]] if last > first else np.zeros(1)
+    if around_the_edges_s.max() > _LONGEST_GAP_S:  # as when the command was suspended
         return unknown("the samples do not cover the window")
     before, after = np.interp([start, end], series.time[rows], series.value[rows])
     if after > before:

@@ -13,6 +13,8 @@ from llm_bench.records import Metric, Pooling
 from llm_bench.store.stored import Array
 
 SURVIVORS = "only of the requests that succeeded"
+PARTIAL = "partial: only of the requests that had finished when the launch was cut off"
+_MOST_SAMPLES_APART = 20_000
 _QUANTILES = {"p50": 0.5, "p90": 0.9, "p99": 0.99}
 
 
@@ -45,6 +47,9 @@ class Figure:
     note: str = ""
     part: Breakdown = WHOLE
     is_of_survivors: bool = False  # some requests failed, and it describes the rest
+    is_partial: bool = False  # its trial was cut off
+    repeats: Array | None = None  # how often each of `samples` occurs, if they are kept as distinct values
+    known_stats: dict[str, float | None] | None = None  # in place of `samples`, if it is never pooled
 
     @property
     def key(self) -> tuple[Breakdown, str, Pooling]:
@@ -54,24 +59,29 @@ class Figure:
     @property
     def remark(self) -> str:
         """Its cell in the `note` column."""
-        return self.note or (SURVIVORS if self.is_of_survivors else "")
+        note = self.note or (SURVIVORS if self.is_of_survivors else "")
+        return "; ".join(filter(None, [PARTIAL, note])) if self.is_partial else note
 
     def stats(self) -> dict[str, float | None]:
         """Its rows in the tables, by `stat`."""
+        if self.known_stats:
+            return self.known_stats
         if self.samples is None:
             value = float(self.amount) / float(self.over) if self.amount is not None and self.over > 0 else None
             return {self.metric.main_stat: value}
         if not self.n:
             return dict.fromkeys(self.metric.stats)
-        quantiles = {stat: _quantile(self.samples, share) for stat, share in _QUANTILES.items()}
-        return {"mean": float(self.samples.sum()) / self.n, **quantiles, "max": float(self.samples[-1])}
+        ranks = None if self.repeats is None else self.repeats.cumsum()
+        quantiles = {stat: _quantile(self.samples, ranks, self.n, share) for stat, share in _QUANTILES.items()}
+        total = self.samples.sum() if self.repeats is None else self.samples @ self.repeats
+        return {"mean": float(total) / self.n, **quantiles, "max": float(self.samples[-1])}
 
 
-def _quantile(ordered: Array, share: float) -> float:
+def _quantile(ordered: Array, ranks: Array | None, count: int, share: float) -> float:
     """numpy's linear method. Calling numpy itself for each figure would dominate the time to read a large sweep."""
-    index, fraction = divmod(share * (len(ordered) - 1), 1)
-    low = ordered.item(int(index))
-    high = ordered.item(min(int(index) + 1, len(ordered) - 1))
+    index, fraction = divmod(share * (count - 1), 1)
+    places = [int(index), min(int(index) + 1, count - 1)]
+    low, high = map(ordered.item, places if ranks is None else ranks.searchsorted(places, "right"))
     return float(low + fraction * (high - low))
 
 
@@ -84,16 +94,56 @@ def distribution(
     return Figure(metric, samples=known, n=len(known), method=method, note="" if len(known) else why_empty, part=part)
 
 
+def summarised(figure: Figure) -> Figure:
+    """A distribution without its samples."""
+    return dataclasses.replace(figure, samples=None, known_stats=figure.stats())
+
+
+def with_repeats_counted(gaps: Figure) -> Figure:
+    """Gaps between chunks are whole microseconds, so however many there are, few are distinct."""
+    if gaps.n <= _MOST_SAMPLES_APART:
+        return gaps
+    samples, repeats = _counted([gaps])
+    return dataclasses.replace(gaps, samples=samples, repeats=repeats)
+
+
+def _counted(figures: Sequence[Figure]) -> tuple[Array, Array]:
+    samples, repeats = [], []
+    for figure in figures:
+        assert figure.samples is not None
+        if figure.repeats is None:
+            values, counts = np.unique(figure.samples.round(6), return_counts=True)
+        else:
+            values, counts = figure.samples, figure.repeats
+        samples.append(values)
+        repeats.append(counts)
+    distinct, places = np.unique(np.concatenate(samples), return_inverse=True)
+    return distinct, np.bincount(places, np.concatenate(repeats)).astype(int)
+
+
 def pool(figures: Sequence[Figure]) -> Figure:
     """The figure of several trials together, by the rule of their metric."""
-    first = figures[0]
     if len(figures) == 1:
-        return first
+        return figures[0]
+    pooled = _pool(figures)
+    return dataclasses.replace(pooled, is_partial=True) if any(each.is_partial for each in figures) else pooled
+
+
+def _pool(figures: Sequence[Figure]) -> Figure:
+    first = figures[0]
     if first.metric.pooling == Pooling.DISTRIBUTION:
-        samples = np.sort(np.concatenate([figure.samples for figure in figures if figure.samples is not None]))
+        repeats = None
+        if any(figure.repeats is not None for figure in figures):
+            samples, repeats = _counted(figures)
+        else:
+            samples = np.concatenate([figure.samples for figure in figures if figure.samples is not None])
+            samples.sort()
         note = next((figure.note for figure in figures if figure.n and figure.note), "") if len(samples) else first.note
         of_survivors = any(figure.is_of_survivors for figure in figures)
-        return dataclasses.replace(first, samples=samples, n=len(samples), note=note, is_of_survivors=of_survivors)
+        count = sum(figure.n for figure in figures)
+        return dataclasses.replace(
+            first, samples=samples, repeats=repeats, n=count, note=note, is_of_survivors=of_survivors
+        )
     amounts = [figure.amount for figure in figures if figure.amount is not None]
     if first.metric.pooling == Pooling.PEAK and amounts:
         highest = next((figure for figure in figures if figure.amount == max(amounts)), first)

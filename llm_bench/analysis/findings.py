@@ -8,10 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from llm_bench.analysis import draws, energy_check, reply_findings, side_effects, starts, unloading
+from llm_bench.analysis import draws, drift, energy_check, reply_findings, side_effects, starts, unloading
 from llm_bench.analysis.bursts import BURSTS_NEEDED, too_few_bursts
 from llm_bench.analysis.metrics import prefill_end
-from llm_bench.analysis.tpot import time_per_output_token
+from llm_bench.analysis.pooling import LaunchFigures
+from llm_bench.analysis.streams import Streamed
+from llm_bench.analysis.tpot import CHUNK_RESOLUTION_S
 from llm_bench.records import Finding, Load, Point, Severity, TrialKind
 from llm_bench.store.run_record import RunRecord
 from llm_bench.store.stored import Run, Series, Trial
@@ -34,7 +36,7 @@ class CheckRow(NamedTuple):
     detail: str
 
 
-def of_run(run: Run) -> Iterator[CheckRow]:
+def of_run(run: Run, figures: LaunchFigures) -> Iterator[CheckRow]:
     for finding in (
         *run.findings,
         *side_effects.findings(run),
@@ -46,8 +48,11 @@ def of_run(run: Run) -> Iterator[CheckRow]:
         yield CheckRow(run.id, None, *finding)
     measured = [trial for trial in run.trials if trial.kind == TrialKind.MEASURE]
     for trial in measured:
-        if len(trial.without_canaries.requests):
-            for finding in _of_trial(trial.without_canaries, run.record):
+        if len((load := trial.without_canaries).requests):
+            for finding in (
+                *_of_trial(load, figures.streamed[trial.number], run.record),
+                *drift.findings(load, figures.over_time.get(trial.number, ())),
+            ):
                 yield CheckRow(run.id, trial.number, *finding)
     served = Counter[Point]()
     for trial in filter(side_effects.is_round_of_a_loop, measured):
@@ -62,21 +67,38 @@ def of_run(run: Run) -> Iterator[CheckRow]:
                     yield CheckRow(run.id, None, *finding)
 
 
-def _of_trial(trial: Trial, record: RunRecord) -> Iterator[Finding]:
+def _of_trial(trial: Trial, streamed: Streamed, record: RunRecord) -> Iterator[Finding]:
+    yield from _interruptions(trial)
     yield from _failures(trial)
-    yield from reply_findings.of_trial(trial)
+    yield from reply_findings.of_trial(trial, streamed)
     yield from _cache_hits(trial)
     if trial.stopped:
         detail = "the probe was stopped once it had missed, so it has no latencies, throughput or attainment"
         yield Finding("stopped_early", "info", detail)
     if trial.load == Load.BATCH:
-        yield from _batch_split(trial)
+        yield from _batch_split(trial, streamed)
     served = len(trial.served.requests)
     if trial.load in (Load.OPEN, Load.CLOSED) and served:
         if not trial.stopped and trial.round is None:  # the rounds of a point are counted together
             yield from _few_requests(served)
             yield from _few_bursts(trial, record)
         yield from _client_limits(trial, record)
+
+
+def _interruptions(trial: Trial) -> Iterator[Finding]:
+    at = f" at {trial.point.name}" if trial.point.name else ""
+    if trial.is_partial:
+        detail = (
+            f"the figures{at} are partial: they are of the {len(trial.requests):,} request(s) that had finished when "
+            f"the trial was cut off after {trial.length_s:,.1f} s. Those in flight are absent, and may be the slowest."
+        )
+        yield Finding("partial", "error", detail)
+    if trial.paused_s is not None:
+        detail = (
+            f"the command was suspended{at}, and sent nothing meanwhile. The {trial.paused_s:,.1f} s with no request "
+            "in flight are left out of the throughput, but any queue drained."
+        )
+        yield Finding("suspended", "warning", detail)
 
 
 def _few_requests(served: int) -> Iterator[Finding]:
@@ -88,7 +110,7 @@ def _few_bursts(trial: Trial, record: RunRecord) -> Iterator[Finding]:
     ok = trial.served.requests
     if not draws.has_random_arrivals(record) or trial.point.is_probe or len(ok) < P99_REQUESTS:
         return
-    if bursts := too_few_bursts(ok.first_s - ok.due_s):
+    if bursts := too_few_bursts((ok.first_s - ok.due_s)[np.argsort(ok.due_s, kind="stable")]):
         detail = (
             f"p99 rests on {bursts} burst(s) of slow requests, and needs {BURSTS_NEEDED} or more. Under lasting load "
             "it is likely to be higher. Send more requests."
@@ -115,17 +137,16 @@ def _cache_hits(trial: Trial) -> Iterator[Finding]:
         yield Finding("unplanned_cache_hits", "error", detail)
 
 
-def _batch_split(batch: Trial) -> Iterator[Finding]:
+def _batch_split(batch: Trial, streamed: Streamed) -> Iterator[Finding]:
     """The first tokens are taken to come from several steps if they are more than half a step apart."""
     boundary = prefill_end(batch)
     if boundary is None:
         return
-    requests, steps_s = batch.requests, time_per_output_token(batch)
+    requests, steps_s = batch.requests, streamed.tpot_s
     steps_s = steps_s[~np.isnan(steps_s)]
     if not len(steps_s) or np.ptp(requests.first_s) <= np.median(steps_s) / 2:
         return
-    early = batch.chunks.time < boundary - 1e-6
-    early_share = np.nan_to_num(batch.chunks.tokens[early], nan=1).sum() / requests.output_tokens.sum()
+    early_share = streamed.between(until=boundary - CHUNK_RESOLUTION_S).tokens / requests.output_tokens.sum()
     first_token_share = requests.samples.sum() / requests.output_tokens.sum()
     detail = f"first tokens came in several steps: {early_share:.0%} of all tokens arrived inside prefill_latency"
     yield Finding("batch_split", "warning" if early_share - first_token_share > 0.1 else "info", detail)
@@ -146,6 +167,8 @@ def _client_limits(trial: Trial, record: RunRecord) -> Iterator[Finding]:
             f"{who} was the limit: it used {busy:.0%} of a core, and a tenth of requests left "
             f"{late_s * 1000:.1f} ms late or more"
         )
+        if record.client_apart:
+            detail += ". If this machine has cores to spare, raise scenario.clients."
         yield Finding("client_limited", "warning", detail)
 
 

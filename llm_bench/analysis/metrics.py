@@ -9,7 +9,8 @@ import numpy as np
 from llm_bench.analysis import catalog
 from llm_bench.analysis.figures import WHOLE, Breakdown, Figure, distribution
 from llm_bench.analysis.slo import Slo
-from llm_bench.analysis.tpot import came_in_one_piece, time_per_output_token
+from llm_bench.analysis.streams import Streamed, parts
+from llm_bench.analysis.tpot import CHUNK_RESOLUTION_S, came_in_one_piece
 from llm_bench.records import Load, Metric
 from llm_bench.store.run_record import RunRecord
 from llm_bench.store.stored import Array, Trial
@@ -17,72 +18,71 @@ from llm_bench.store.stored import Array, Trial
 _BATCH_FAILED = "a request of the batch failed"
 _STOPPED = "the trial was stopped early, so its slowest requests are absent"
 _COUNTED_SO_FAR = (catalog.REQUESTS_OK, catalog.REQUESTS_FAILED, catalog.OUTPUT_TOKENS, catalog.SEND_LAG)
+PAUSED = "the command was suspended during the trial"
+_OF_A_WHOLE_BATCH = {metric.name for metric in (catalog.OUTPUT_THROUGHPUT, catalog.REQUEST_THROUGHPUT, catalog.GOODPUT)}
 _ONE_PIECE = "the replies came in one piece, so the time between their tokens is unknown"
 _UNSEEN = "the server does not send its reasoning tokens"
 _NO_CHUNK_SIZES = "the server does not say how many tokens each chunk holds"
 
 
-def of_requests(trial: Trial, record: RunRecord) -> Iterator[Figure]:
+def moments(trial: Trial) -> list[float]:
+    """Those between which `of_requests` counts the chunks of a trial."""
+    if trial.load in (Load.CLOSED, Load.OPEN):
+        return list(steady_span(trial) or ())
+    boundary = prefill_end(trial) if trial.load == Load.BATCH else None
+    return [] if boundary is None else [boundary - CHUNK_RESOLUTION_S, boundary + CHUNK_RESOLUTION_S]
+
+
+def of_requests(trial: Trial, streamed: Streamed, record: RunRecord) -> Iterator[Figure]:
     """`trial` is a measured one that has requests, without its canaries."""
-    for figure in _of_requests(trial, record):
+    for figure in _of_requests(trial, streamed, record):
         if trial.stopped and figure.metric not in _COUNTED_SO_FAR:
             samples = None if figure.samples is None else np.empty(0)
             yield Figure(figure.metric, samples=samples, n=0, note=_STOPPED, part=figure.part)
-        else:
+        elif not (trial.is_partial and trial.load == Load.BATCH and figure.metric.name in _OF_A_WHOLE_BATCH):
             yield figure
 
 
-def _of_requests(trial: Trial, record: RunRecord) -> Iterator[Figure]:
+def _of_requests(trial: Trial, streamed: Streamed, record: RunRecord) -> Iterator[Figure]:
     slo = Slo(**record.slo_limits)
-    if trial.load == Load.BATCH:
-        yield from _batch_phases(trial)
+    if trial.load == Load.BATCH and not trial.is_partial:
+        yield from _batch_phases(trial, streamed)
         if record.simulated:
             yield from _engine_overhead(trial)
-    yield from _latencies(trial)
-    yield from _totals(trial, slo)
+    yield from _latencies(trial, streamed.tpot_s, streamed.gaps.get(WHOLE))
+    yield from _totals(trial, streamed.tpot_s, slo)
     if record.client_apart and not np.isnan(trial.requests.resent).any():
         yield Figure(catalog.REQUESTS_RESENT, trial.requests.resent.sum())
     if trial.load in (Load.CLOSED, Load.OPEN):
-        yield _steady_throughput(trial)
+        yield _steady_throughput(trial, streamed)
     yield from _cache_hit_rates(trial)
-    for part, mask in _parts(trial):
-        share = trial.only(mask)
-        for figure in (*_latencies(share), *_totals(share, slo)):
+    for part, mask in parts(trial.requests, trial.point):
+        share, tpot_s = trial.only(mask), streamed.tpot_s[mask[trial.ok]]
+        for figure in (*_latencies(share, tpot_s, streamed.gaps.get(part)), *_totals(share, tpot_s, slo)):
             figure.part = part
             yield figure
 
 
-def _parts(trial: Trial) -> Iterator[tuple[Breakdown, Array]]:
-    """Each replica and each adapter, with the mask of its requests."""
-    replicas, adapters = trial.requests.replica, trial.requests.adapter
-    for replica in np.unique(replicas[~np.isnan(replicas)]):
-        yield Breakdown(replica=str(int(replica))), replicas == replica
-    if "adapters" in trial.point:
-        for name in sorted(set(adapters) - {""}):
-            yield Breakdown(adapter=name), adapters == name
-
-
-def _latencies(trial: Trial) -> Iterator[Figure]:
+def _latencies(trial: Trial, tpot_s: Array, gaps: Figure | None) -> Iterator[Figure]:
     served = trial.served
-    ok, streams = served.requests, served.streams
-    one_piece = came_in_one_piece(served)
-    why_no_gaps = _ONE_PIECE if one_piece.any() else "no reply had a second chunk"
-    is_gap = streams.continues & ~one_piece[streams.request[1:]] if one_piece.any() else streams.continues
-    any_failed = bool((~trial.ok & (trial.requests.status != "cancelled")).any())
-    tpot = distribution(catalog.TPOT, time_per_output_token(served), why_no_gaps, served.token_method)
-    if tpot.n and one_piece.any():
+    ok = served.requests
+    any_in_one_piece = came_in_one_piece(served).any()
+    why_no_gaps = _ONE_PIECE if any_in_one_piece else "no reply had a second chunk"
+    any_failed = not trial.ok.all() and bool((~trial.ok & (trial.requests.status != "cancelled")).any())
+    tpot = distribution(catalog.TPOT, tpot_s.copy(), why_no_gaps, served.token_method)
+    if tpot.n and any_in_one_piece:
         tpot.note = "without the replies that came in one piece"
     for figure in (
         _ttft(served),
         tpot,
-        distribution(catalog.ITL, np.diff(streams.chunks.time)[is_gap], why_no_gaps),
+        gaps if gaps and gaps.n else distribution(catalog.ITL, np.empty(0), why_no_gaps),
         distribution(catalog.E2E_LATENCY, ok.end_s - ok.due_s),
         *_answer_ttft(served),
     ):
         figure.is_of_survivors = any_failed
         yield figure
     yield distribution(catalog.SEND_LAG, trial.requests.sent_s - trial.requests.due_s, "no request was sent")
-    tokens = None if served.token_method else (ok.output_tokens - ok.unseen_tokens).sum()
+    tokens = None if served.token_method else ok.output_tokens.sum() - ok.unseen_tokens.sum()
     yield Figure(catalog.TOKENS_PER_CHUNK, tokens, over=ok.chunks.sum())
 
 
@@ -103,7 +103,13 @@ def _answer_ttft(served: Trial) -> Iterator[Figure]:
         yield figure
 
 
-def _totals(trial: Trial, slo: Slo) -> Iterator[Figure]:
+def meets_slo(served: Trial, tpot_s: Array, slo: Slo) -> Array:
+    ok = served.requests
+    one_piece = came_in_one_piece(served)
+    return slo.met(True, ok.first_s - ok.due_s, tpot_s, ok.end_s - ok.due_s, one_piece)
+
+
+def _totals(trial: Trial, tpot_s: Array, slo: Slo) -> Iterator[Figure]:
     ok, method = trial.served.requests, trial.served.token_method
     tokens = ok.output_tokens.sum()
     not_cancelled = (trial.requests.status != "cancelled").sum()
@@ -113,8 +119,7 @@ def _totals(trial: Trial, slo: Slo) -> Iterator[Figure]:
     yield Figure(catalog.OUTPUT_THROUGHPUT, tokens, over=trial.length_s, method=method)
     yield Figure(catalog.REQUEST_THROUGHPUT, len(ok), over=trial.length_s)
     if slo:
-        tpot, one_piece = time_per_output_token(trial.served), came_in_one_piece(trial.served)
-        met = slo.met(True, ok.first_s - ok.due_s, tpot, ok.end_s - ok.due_s, one_piece).sum()
+        met = meets_slo(trial.served, tpot_s, slo).sum()
         yield Figure(catalog.GOODPUT, met, over=trial.length_s)
         yield Figure(catalog.SLO_ATTAINMENT, met, over=not_cancelled)
 
@@ -133,32 +138,39 @@ def _share(metric: Metric, parts: Array, wholes: Array, why_unknown: str) -> Fig
     return Figure(metric, part, over=whole)
 
 
-def _steady_throughput(trial: Trial) -> Figure:
+def steady_span(trial: Trial) -> tuple[float, float] | None:
     """From the first completion, when the load has built up, to the last request sent, when it starts to drain."""
-    served = trial.served
-    ok = served.requests
-    figure = Figure(catalog.STEADY_OUTPUT_THROUGHPUT, method=served.token_method)
-    figure.note = "the load was not held for the length of one request. Send more requests."
+    ok = trial.served.requests
+    if not len(ok) or np.isnan(ok.sent_s).any():
+        return None
+    start, end = ok.end_s.min(), np.nanmax(trial.requests.sent_s)
+    return None if end - start < np.median(ok.end_s - ok.sent_s) else (start, end)
+
+
+def _steady_throughput(trial: Trial, streamed: Streamed) -> Figure:
+    ok = trial.served.requests
+    figure = Figure(catalog.STEADY_OUTPUT_THROUGHPUT, method=trial.served.token_method)
     if trial.round is not None and trial.load == Load.OPEN:
         figure.note = "the rounds of an open loop are too short to have a steady part"
-        return figure
-    if not len(ok) or np.isnan(ok.sent_s).any():
-        return figure
-    start, end = ok.end_s.min(), np.nanmax(trial.requests.sent_s)
-    if end - start < np.median(ok.end_s - ok.sent_s):
-        return figure
-    inside = (served.chunks.time > start) & (served.chunks.time <= end)
-    ends_inside = (ok.end_s > start) & (ok.end_s <= end)
-    tokens = served.chunks.tokens[inside].sum(dtype=float) + ok.unseen_tokens[ends_inside].sum()
-    if np.isnan(tokens) or ok.hides_reasoning.any():
-        figure.note = _NO_CHUNK_SIZES if np.isnan(tokens) else _UNSEEN
+    elif trial.paused_s is not None:
+        figure.note = PAUSED
+    elif (span := steady_span(trial)) is None:
+        figure.note = "the load was not held for the length of one request. Send more requests."
+    elif not (arrived := streamed.between(*span)).sizes_are_known:
+        figure.note = _NO_CHUNK_SIZES
+    elif ok.hides_reasoning.any():
+        figure.note = _UNSEEN
     else:
-        figure.amount, figure.over, figure.note = tokens, end - start, ""
+        start, end = span
+        figure.amount = arrived.tokens + ok.unseen_tokens[(ok.end_s > start) & (ok.end_s <= end)].sum()
+        figure.over = end - start
     return figure
 
 
 def prefill_end(batch: Trial) -> float | None:
     """When every request of a batch had its first token. None unless all were served, and that could be seen."""
+    if batch.is_partial:
+        return None
     first_s = batch.requests.first_s
     if len(first_s) and batch.ok.all() and not np.isnan(first_s).any() and not _why_no_phases(batch):
         return float(first_s.max())
@@ -172,23 +184,23 @@ def _why_no_phases(batch: Trial) -> str:
     return _ONE_PIECE if came_in_one_piece(batch).all() else ""
 
 
-def decode_tokens(batch: Trial, after: float) -> float | None:
-    later = batch.chunks.time > after + 1e-6  # chunk times are rounded to microseconds
-    tokens = float(batch.chunks.tokens[later].sum(dtype=float) + batch.requests.unseen_tokens.sum())
-    only_first_chunks_before = (~later).sum() == len(batch.requests)
-    if np.isnan(tokens) and only_first_chunks_before:  # each is taken to hold one token
-        tokens = batch.requests.output_tokens.sum() - len(batch.requests)
-    return None if np.isnan(tokens) else tokens
+def decode_tokens(batch: Trial, streamed: Streamed, boundary: float) -> float | None:
+    after = boundary + CHUNK_RESOLUTION_S
+    if (later := streamed.between(after)).sizes_are_known:
+        return later.tokens + float(batch.requests.unseen_tokens.sum())
+    if streamed.between(until=after).chunks == len(batch.requests):  # each first chunk is taken to hold one token
+        return float(batch.requests.output_tokens.sum() - len(batch.requests))
+    return None
 
 
 def _without_phases(batch: Trial, metric: Metric, part: Breakdown = WHOLE) -> Figure:
     return Figure(metric, note=(batch.ok.all() and _why_no_phases(batch)) or _BATCH_FAILED, part=part)
 
 
-def _batch_phases(batch: Trial) -> Iterator[Figure]:
+def _batch_phases(batch: Trial, streamed: Streamed) -> Iterator[Figure]:
     boundary = prefill_end(batch)
     prefill_latency, prefill_throughput = _prefill(batch, boundary)
-    decode_latency, decode_throughput = _decode(batch, boundary)
+    decode_latency, decode_throughput = _decode(batch, streamed, boundary)
     decode_throughput.method = batch.token_method
     yield from (prefill_latency, decode_latency, prefill_throughput, decode_throughput)
 
@@ -203,7 +215,7 @@ def _prefill(batch: Trial, boundary: float | None) -> tuple[Figure, Figure]:
     return Figure(latency, seconds), Figure(throughput, tokens, over=seconds)
 
 
-def _decode(batch: Trial, boundary: float | None) -> tuple[Figure, Figure]:
+def _decode(batch: Trial, streamed: Streamed, boundary: float | None) -> tuple[Figure, Figure]:
     latency, throughput = catalog.DECODE_LATENCY, catalog.DECODE_THROUGHPUT
     if boundary is None:
         return _without_phases(batch, latency), _without_phases(batch, throughput)
@@ -211,7 +223,7 @@ def _decode(batch: Trial, boundary: float | None) -> tuple[Figure, Figure]:
     if seconds <= 0:
         note = "the batch generated nothing after its first tokens"
         return Figure(latency, note=note), Figure(throughput, note=note)
-    tokens = decode_tokens(batch, boundary)
+    tokens = decode_tokens(batch, streamed, boundary)
     if tokens is None:
         return Figure(latency, seconds), Figure(throughput, note=_NO_CHUNK_SIZES)
     return Figure(latency, seconds), Figure(throughput, tokens, over=seconds)

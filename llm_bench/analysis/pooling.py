@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
-from llm_bench.analysis import catalog, commands, energy, gauges, memory, metrics, side_effects
+from llm_bench.analysis import catalog, commands, energy, gauges, memory, metrics, over_time, side_effects
 from llm_bench.analysis.figures import Breakdown, Figure, pool
+from llm_bench.analysis.over_time import Stretch
+from llm_bench.analysis.streams import Streamed
 from llm_bench.records import Load, Point, Pooling, TrialKind
 from llm_bench.store.stored import Run, Trial
 
@@ -17,10 +19,20 @@ from llm_bench.store.stored import Run, Trial
 class LaunchFigures(NamedTuple):
     by_trial: list[tuple[Trial, list[Figure]]]
     by_point: dict[Point, list[Figure]]
+    streamed: dict[int, Streamed]  # by the number of each measured trial
+    over_time: dict[int, list[Stretch]]  # the same, for the long loops
 
 
 def figures_of(run: Run) -> LaunchFigures:
-    by_trial = [(trial, figures) for trial in run.trials if (figures := _of_trial(run, trial))]
+    by_trial, streamed, stretches = [], {}, {}
+    for trial in run.trials:
+        if trial.kind == TrialKind.MEASURE:
+            load = trial.without_canaries
+            streamed[trial.number] = Streamed(trial, [*metrics.moments(load), *over_time.edges(load)])
+            if found := over_time.stretches(load, streamed[trial.number], run.record):
+                stretches[trial.number] = found
+        if figures := _of_trial(run, trial, streamed):
+            by_trial.append((trial, figures))
     groups: dict[Point, dict[Hashable, list[Figure]]] = defaultdict(lambda: defaultdict(list))
     for trial, figures in by_trial:
         of_point = groups[trial.point]
@@ -30,13 +42,15 @@ def figures_of(run: Run) -> LaunchFigures:
                 of_point[figure.key].clear()
             of_point[figure.key].append(figure)
     by_point = {point: [pool(group) for group in of_point.values()] for point, of_point in groups.items()}
-    return LaunchFigures(by_trial, by_point)
+    return LaunchFigures(by_trial, by_point, streamed, stretches)
 
 
-def _of_trial(run: Run, trial: Trial) -> list[Figure]:
+def _of_trial(run: Run, trial: Trial, streamed: Mapping[int, Streamed]) -> list[Figure]:
+    if trial.is_partial and trial.kind != TrialKind.MEASURE:
+        return []
     match trial.kind:
         case TrialKind.MEASURE:
-            figures = _of_measured_trial(run, trial)
+            figures = _of_measured_trial(run, trial, streamed[trial.number])
         case TrialKind.LOAD:
             figures = _of_engine_start(run, trial)
         case TrialKind.COLD:
@@ -50,6 +64,8 @@ def _of_trial(run: Run, trial: Trial) -> list[Figure]:
         case _:  # such as a warm-up, or an invalid trial
             return []
     found = [*_of_facts(trial), *figures]
+    for figure in found:
+        figure.is_partial = trial.is_partial
     if run.record.interleaving:
         side_effects.add_notes(trial, found)
     return found
@@ -77,22 +93,31 @@ def _of_facts(trial: Trial) -> Iterator[Figure]:
         yield Figure(metric, fact.value, note=fact.note, part=Breakdown(phase=fact.phase))
 
 
-def _of_measured_trial(run: Run, trial: Trial) -> Iterator[Figure]:
+def _of_measured_trial(run: Run, trial: Trial, streamed: Streamed) -> Iterator[Figure]:
     start, end, load = trial.start, trial.end, trial.without_canaries
     has_requests = len(load.requests) > 0
     yield from commands.of_commands(trial)
     if has_requests:
-        yield from metrics.of_requests(load, run.record)
-    tokens = load.served.requests.output_tokens.sum() if has_requests and not trial.stopped else None
-    yield from energy.of_window(run, start, end, tokens=tokens)
+        yield from metrics.of_requests(load, streamed, run.record)
+    yield from _energy(run, load)
     yield from memory.of_window(run, start, end)
     if has_requests:
         yield from gauges.of_window(run, start, end)
     if trial.load == Load.BATCH and (boundary := metrics.prefill_end(load)) is not None:
         yield from energy.of_window(run, start, boundary, "prefill")
-        yield from energy.of_window(run, boundary, end, "decode", metrics.decode_tokens(load, boundary))
+        yield from energy.of_window(run, boundary, end, "decode", metrics.decode_tokens(load, streamed, boundary))
         yield from memory.of_window(run, start, boundary, "prefill")
         yield from memory.of_window(run, boundary, end, "decode")
+
+
+def _energy(run: Run, load: Trial) -> Iterator[Figure]:
+    if load.is_partial and load.load == Load.BATCH:  # most of it went into requests that never finished
+        return
+    tokens = load.served.requests.output_tokens.sum() if len(load.requests) and not load.stopped else None
+    for figure in energy.of_window(run, load.start, load.end, tokens=tokens):
+        if load.paused_s is not None and figure.amount is not None:
+            figure.amount, figure.note = None, metrics.PAUSED
+        yield figure
 
 
 def _of_engine_start(run: Run, trial: Trial) -> Iterator[Figure]:

@@ -7,14 +7,15 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from llm_bench.analysis.streams import Streamed
 from llm_bench.analysis.tpot import came_in_one_piece
 from llm_bench.records import Finding, Severity
 from llm_bench.store.stored import Array, Trial
 
 
-def of_trial(trial: Trial) -> Iterator[Finding]:
+def of_trial(trial: Trial, streamed: Streamed) -> Iterator[Finding]:
     yield from _arrival(trial)
-    yield from _token_counts(trial.served)
+    yield from _token_counts(trial.served, streamed)
     yield from _lengths(trial)
 
 
@@ -37,13 +38,13 @@ def _arrival(trial: Trial) -> Iterator[Finding]:
         yield Finding("hidden_reasoning", "warning", detail)
 
 
-def _token_counts(served: Trial) -> Iterator[Finding]:
+def _token_counts(served: Trial, streamed: Streamed) -> Iterator[Finding]:
     for clash, count in Counter(filter(None, served.requests.clash)).items():
         yield Finding("counts_clash", "warning", f"in {count} of {len(served.requests)} replies, {clash}")
     if served.token_method:
         detail = "the server gives neither token ids nor a usable usage, so chunks were counted as tokens"
         yield Finding("chunks_counted", "warning", detail)
-    elif np.isnan(served.chunks.tokens).any():
+    elif not streamed.between().sizes_are_known:
         detail = "chunks hold several tokens, counted from usage. TPOT takes the first to hold one."
         yield Finding("chunk_sizes_unknown", "info", detail)
 

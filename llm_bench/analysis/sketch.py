@@ -84,8 +84,9 @@ def _quantiles(figures: Sequence[Figure]) -> dict[str, Array]:
 
 def _timeline(trial: Trial) -> Timeline:
     rows = np.unique(np.linspace(0, len(trial.requests) - 1, _MOST_REQUESTS).astype(int))
-    some, start = trial.requests[rows], trial.start
-    return Timeline(rows, some.due_s - start, some.first_s - start, some.end_s - start, trial.ok[rows])
+    chosen = np.argsort(trial.requests.due_s, kind="stable")[rows]
+    some, start = trial.requests[chosen], trial.start
+    return Timeline(rows, some.due_s - start, some.first_s - start, some.end_s - start, trial.ok[chosen])
 
 
 def _power(counter: Series) -> Curve:

@@ -10,6 +10,7 @@ import pandas as pd
 
 from llm_bench.analysis import stats
 from llm_bench.analysis.energy import ESTIMATED
+from llm_bench.analysis.figures import PARTIAL
 from llm_bench.analysis.memory import NOT_SAMPLED
 from llm_bench.analysis.tidy import FIGURE_COLUMNS
 from llm_bench.store.run_record import RunRecord, RunStatus
@@ -20,6 +21,19 @@ _LAST_COLUMNS = ["value", "ci_low", "ci_high", "runs", "method", "note", "varian
 def figure_of_each_row(launches: pd.DataFrame) -> pd.Series:
     """A number that the rows of `Results.launches` share if they hold one figure of one case."""
     return launches.groupby(["variant_id", "point", *FIGURE_COLUMNS], sort=False).ngroup()
+
+
+def is_partial(launches: pd.DataFrame) -> pd.Series:
+    return launches["note"].astype(str).str.startswith(PARTIAL).astype(bool)
+
+
+def without_needless_partial_rows(launches: pd.DataFrame) -> pd.DataFrame:
+    """Where other launches have measured a figure in full, a partial one would only bias their mean."""
+    partial = is_partial(launches)
+    if not partial.any():
+        return launches
+    all_are_partial = partial.groupby(figure_of_each_row(launches)).transform("all").astype(bool)
+    return launches[~partial | all_are_partial].reset_index(drop=True)
 
 
 def is_gap(launches: pd.DataFrame) -> pd.Series:

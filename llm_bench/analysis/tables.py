@@ -18,14 +18,14 @@ from llm_bench.analysis.pooling import figures_of
 from llm_bench.analysis.runs import CASE_COLUMNS, case_cells, runs_table, swept_columns
 from llm_bench.analysis.sketch import MOST_SKETCHES, Sketch, sketch
 from llm_bench.analysis.stats import ONE_LOOK, Level
-from llm_bench.analysis.summary import summarise
-from llm_bench.analysis.tidy import TidyTable, blank_as_missing
+from llm_bench.analysis.summary import summarise, without_needless_partial_rows
+from llm_bench.analysis.tidy import BREAKDOWNS, TidyTable, blank_as_missing
 from llm_bench.records import Point, Severity
 from llm_bench.store.csv_file import write_csv
 from llm_bench.store.experiment import StoredExperiment
 from llm_bench.store.manifest import GateRecord
 from llm_bench.store.run_record import RunRecord, RunStatus
-from llm_bench.store.stored import Trial
+from llm_bench.store.stored import Run, Trial
 
 
 @dataclass
@@ -46,6 +46,7 @@ class Results:
     records: dict[str, RunRecord] = field(default_factory=dict, repr=False)
     rounds: dict[str, Rounds] = field(default_factory=dict, repr=False)  # of each launch that took turns
     gate: GateRecord | None = field(default=None, repr=False)  # if `gate` ran the experiment
+    over_time: pd.DataFrame = field(default_factory=pd.DataFrame, repr=False)  # empty unless a point was a long loop
 
     @property
     def ok(self) -> bool:
@@ -72,6 +73,10 @@ class Results:
     def write(self) -> None:
         for name in ("summary", "metrics", "runs", "checks"):
             write_csv(getattr(self, name), self.output_dir / f"{name}.csv")
+        if len(self.over_time):
+            write_csv(self.over_time, self.output_dir / "over_time.csv")
+        else:
+            (self.output_dir / "over_time.csv").unlink(missing_ok=True)
 
 
 def read(output_dir: str | Path) -> Results:
@@ -83,21 +88,28 @@ def read(output_dir: str | Path) -> Results:
     checks = consistency.set_unlike_launches_apart(experiment.records)
     sketches: dict[str, Sketch] = {}  # of the first launch of each case
     rounds: dict[str, Rounds] = {}
-    for run in experiment.read_runs():
-        record, figures = run.record, figures_of(run)
+    per_stretch = TidyTable(["run_id", "case_id", "repeat", "trial", "start_s", "end_s", *CASE_COLUMNS, *swept])
+
+    def add(run: Run) -> None:
+        record, figures = run.record, figures_of(run)  # only this can find damage, so no row has been added by then
         labels = {"run_id": run.id, "repeat": record.keys.repeat, **case_cells(record, swept)}
         for trial, of_trial in figures.by_trial:
             per_trial.add(labels | _trial_labels(trial), of_trial, record.simulated)
+            for stretch in figures.over_time.get(trial.number, ()):
+                when = {"trial": trial.number, "start_s": round(stretch.start_s, 3), "end_s": round(stretch.end_s, 3)}
+                per_stretch.add(labels | when | dict(trial.point), stretch.figures, record.simulated)
         for point_labels, of_point in _labelled(figures.by_point, record):
             per_launch.add(labels | point_labels, of_point, record.simulated)
         if record.interleaving:
             rounds[run.id] = rounds_of(figures.by_trial)
-        checks += findings.of_run(run)
+        checks.extend(findings.of_run(run, figures))
         wanted = record.variant_id not in sketches and len(sketches) < MOST_SKETCHES
         if wanted and (drawn := sketch(run, figures.by_point)):
             sketches[record.variant_id] = drawn
+
+    experiment.for_each_run(add)
     checks += _checks_of_experiment(experiment)
-    launches = per_launch.frame()
+    launches = without_needless_partial_rows(per_launch.frame())
     return Results(
         output_dir=experiment.folder,
         summary=blank_as_missing(summarise(launches, experiment.records)),
@@ -110,6 +122,7 @@ def read(output_dir: str | Path) -> Results:
         records=experiment.records,
         rounds=rounds,
         gate=experiment.gate,
+        over_time=blank_as_missing(per_stretch.frame()).drop(columns=BREAKDOWNS),
     )
 
 
@@ -139,6 +152,8 @@ def _checks_of_experiment(experiment: StoredExperiment) -> Iterator[CheckRow]:
         if status != RunStatus.OK:
             severity: Severity = "warning" if status.is_complete else "error"
             detail = f"{run_id} is left out: {error}" if status == RunStatus.DAMAGED else error or ""
+            if status == RunStatus.INTERRUPTED:
+                detail += ", so its results are partial"
             yield CheckRow(run_id, None, f"run_{status}", severity, detail)
     intact = {run_id: record for run_id, record in experiment.records.items() if record.status != RunStatus.DAMAGED}
     yield from consistency.of_experiment(intact)

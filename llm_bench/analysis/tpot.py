@@ -5,12 +5,12 @@ from __future__ import annotations
 import numpy as np
 
 from llm_bench.records.pieces import FIRST_PIECE_CHUNKS, PROXY_GAP_S, first_piece, is_one_piece
-from llm_bench.store.stored import Array, Chunks, Trial
+from llm_bench.store.stored import Array, Block, Chunks, Trial
 
-_CHUNK_RESOLUTION_S = 1e-6
+CHUNK_RESOLUTION_S = 1e-6
 
 
-def came_in_one_piece(trial: Trial) -> Array:
+def came_in_one_piece(trial: Trial | Block) -> Array:
     """For each request, whether its tokens arrived all at once, so that the time between them is unknown."""
     requests = trial.requests
     later_tokens = requests.output_tokens - requests.unseen_tokens - requests.samples
@@ -18,13 +18,13 @@ def came_in_one_piece(trial: Trial) -> Array:
     return is_one_piece(wait_s, span_s, later_tokens, trial.may_be_proxied)
 
 
-def time_per_output_token(trial: Trial) -> Array:
+def time_per_output_token(block: Block) -> Array:
     """One value for each request: NaN if no token came after its first chunk, or all came in one piece.
 
     A request for several samples has several streams. Their spans are added up, and so are their tokens.
     """
-    requests = trial.requests
-    chunks, request_of, continues = trial.streams
+    requests = block.requests
+    chunks, request_of, continues = block.streams
     if not len(request_of):
         return np.full(len(requests), np.nan)
     breaks = np.flatnonzero(~continues)
@@ -35,12 +35,12 @@ def time_per_output_token(trial: Trial) -> Array:
         return np.bincount(request_of[first], weights=per_stream, minlength=len(requests))
 
     span_s = total_per_request(chunks.time[last] - chunks.time[first])
-    first_tokens = total_per_request(_first_tokens(chunks, first, last, trial.may_be_proxied))
+    first_tokens = total_per_request(_first_tokens(chunks, first, last, block.may_be_proxied))
     tokens = requests.output_tokens - requests.unseen_tokens - first_tokens
-    tokens[(tokens <= 0) | (span_s == 0) | (requests.chunks <= requests.samples) | came_in_one_piece(trial)] = np.nan
+    tokens[(tokens <= 0) | (span_s == 0) | (requests.chunks <= requests.samples) | came_in_one_piece(block)] = np.nan
     computed = span_s / tokens
     # Chunk times are stored in whole microseconds. requests.csv has the digits beyond them, which are kept if they fit.
-    fits = np.abs(requests.tpot_s - computed) * tokens <= 1.01 * _CHUNK_RESOLUTION_S * requests.samples
+    fits = np.abs(requests.tpot_s - computed) * tokens <= 1.01 * CHUNK_RESOLUTION_S * requests.samples
     return np.where(fits, requests.tpot_s, computed)
 
 

@@ -48,6 +48,7 @@ class Needs:
     interleaved: bool = False  # other engines are loaded beside this one
     spare_gpu_share: float = 0.0  # of each GPU's memory, to be left free, as for a trainer
     reloads_weights: bool = False
+    clients: int = 1  # processes that send the requests
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,7 @@ class Backend(ABC):
     simulated = False
     blocking = False  # `poll` computes, so a request that falls due meanwhile waits through no fault of the client
     client_apart = False  # this process holds only a client, and no part of the engine
+    takes_clients = False  # it can spread its requests over `needs.clients` processes
     speculative = False  # it decodes speculatively, so random weights distort its speed
     needs = Needs()
 
@@ -116,7 +118,7 @@ class Backend(ABC):
         return None
 
     def prepare(self, request: Request) -> Request:
-        """Do before the timed window what can be done then, such as encoding a body."""
+        """Do ahead of time what can be done then, such as encoding a body. In a long trial, a thread calls this."""
         return request
 
     def expect(self, streams: int) -> None:  # noqa: B027 - optional
@@ -148,6 +150,14 @@ class Backend(ABC):
     def readings(self) -> list[Reading]:
         """The engine's gauges since the last call. Called on both sides of each timed window."""
         return []
+
+    def gathered_readings(self) -> list[Reading]:
+        """Those of `readings` that are at hand without waiting. Called now and then inside a long window."""
+        return []
+
+    def clients_cpu_s(self) -> Sequence[float]:
+        """The CPU time that each of its client processes has used, if it has any."""
+        return ()
 
     def start_phases(self) -> Mapping[str, float]:
         """Seconds that each part of `start` took."""

@@ -54,6 +54,7 @@ scenario:
     arrival: poisson
     burstiness: 1.0
     warmup: 4
+    clients: 1
   capacity:
     timeout_s: 300.0
     max_failure_rate: 0.0
@@ -66,6 +67,7 @@ scenario:
     precision: 0.05
     max_probes: 12
     warmup: 4
+    clients: 1
   lora:
     timeout_s: 300.0
     max_failure_rate: 0.0

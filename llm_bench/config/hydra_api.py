@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
+import math
 import os
 import re
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,8 +29,9 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from llm_bench.config.choices import GROUPS
+from llm_bench.config.limits import check_launches
 from llm_bench.config.options import defaults, flatten, refuse_unknown
-from llm_bench.config.overrides import key_of, lenient, value_of
+from llm_bench.config.overrides import is_for_hydra, key_of, lenient, value_of
 from llm_bench.config.schema import Root
 from llm_bench.config.secrets import Redactor
 from llm_bench.errors import UsageError
@@ -73,6 +76,11 @@ def _check_grammar(override: str) -> None:
         key = key_of(override)
         hint = "A value with commas, brackets or other signs needs quotes that the shell passes on"
         raise UsageError(f"Hydra cannot parse the override of {key}. {hint}: \"{key}='...'\"") from None
+
+
+@functools.lru_cache(maxsize=1024)
+def _parsed(override: str) -> Any:
+    return OverridesParser.create().parse_override(override)
 
 
 def resolved_keys(config: DictConfig) -> dict[str, Any]:
@@ -133,6 +141,9 @@ class Composer:
             elif not may_sweep:
                 raise UsageError(f"{key} has several values. Add -m to sweep them, or write a list as [a,b].")
             else:
+                sweep: Any = override.value()
+                if override.is_range_sweep() and sweep.step:
+                    check_launches(math.ceil((sweep.stop - sweep.start) / sweep.step), f"the range of {key}")
                 axes[key] = [f"{override.get_key_element()}={value}" for value in override.sweep_string_iterator()]
             if not axes[key]:
                 raise UsageError(f"{key} sweeps over no values")
@@ -147,7 +158,7 @@ class Composer:
     @staticmethod
     def set_value(config: DictConfig, override: str) -> None:
         """Apply an override of a plain key, at a fraction of the cost of composing again."""
-        parsed = OverridesParser.create().parse_override(override)
+        parsed = _parsed(override)
         OmegaConf.update(config, parsed.key_or_group, parsed.value(), force_add=True)
 
     def launch(
@@ -177,3 +188,33 @@ class Composer:
             except Exception as error:
                 outcomes.append(error)
         return outcomes
+
+
+class Configs:
+    """The configs of a sweep's cases. Composing is slow, so cases that differ in plain values share one."""
+
+    def __init__(self, composer: Composer, axes: Mapping[str, list[str]]) -> None:
+        self._composer = composer
+        self._is_plain = [len(lines) > 1 and _sets_plain_values(key, axes) for key, lines in axes.items()]
+        self._composed: dict[tuple[str, ...], DictConfig] = {}
+
+    def of(self, overrides: list[str]) -> DictConfig:
+        """For one value of each axis. It holds until the next call."""
+        others = tuple(line for line, is_plain in zip(overrides, self._is_plain, strict=True) if not is_plain)
+        if others not in self._composed:
+            self._composed[others] = self._composer.compose(overrides)
+        config = self._composed[others]
+        for line in itertools.compress(overrides, self._is_plain):
+            self._composer.set_value(config, line)
+        return config
+
+
+def _sets_plain_values(key: str, axes: Mapping[str, list[str]]) -> bool:
+    """Whether an axis sets one value that no other override touches. A dict or a list would be merged instead."""
+    overlaps = (other for other in axes if "." in other and other != key)
+    if any(f"{key}.".startswith(f"{other}.") or other.startswith(f"{key}.") for other in overlaps):
+        return False
+    lines = axes[key]
+    if not lines[0].startswith("++") or is_for_hydra(lines[0]):
+        return False
+    return all(isinstance(_parsed(line).value(), bool | int | float | str | None) for line in lines)

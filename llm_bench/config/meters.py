@@ -7,6 +7,7 @@ from typing import Annotated
 
 import msgspec
 
+from llm_bench.config.limits import Wait
 from llm_bench.config.options import NonNegative, Positive, Text, Whole
 from llm_bench.errors import UsageError
 
@@ -18,7 +19,7 @@ class Meters:
     gpus: Whole | Text | list[Whole | Text] | None = None
     interval_s: Annotated[float, msgspec.Meta(ge=0.01, le=1)] = 0.1
     min_window_s: Positive = 1.0
-    idle_s: NonNegative = 1.1
+    idle_s: Wait = 1.1
     rapl_dir: Text = "/sys/class/powercap/intel-rapl/subsystem"
     country: Text | None = None
     grid_intensity: NonNegative | None = None  # grams of CO2e per kWh

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from llm_bench.config.choices import GROUPS, Group
+from llm_bench.config.limits import check_tokens_at_once
 from llm_bench.config.meters import Meters
 from llm_bench.config.options import LABELS, Positive, Text, Whole, convert, instantiate
 from llm_bench.errors import UsageError
@@ -67,6 +68,7 @@ def validate(keys: Mapping[str, Any]) -> dict[str, Any]:
     config = dataclasses.asdict(convert(keys, Root))
     for group in GROUPS:
         config[group.name] = _complete(group, config[group.name])
+    check_tokens_at_once(config["scenario"], config["workload"])
     if (python := config["backend"].get("python")) and not shutil.which(Path(str(python)).expanduser()):
         raise UsageError(f"backend.python={python} is not a program. Give the bin/python of a virtual environment.")
     if (path := config["workload"].get("path")) and not Path(path).expanduser().is_file():

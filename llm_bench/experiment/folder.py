@@ -21,7 +21,7 @@ from llm_bench.store.run_record import Damaged, RunRecord, read_record
 
 _OUR_NAMES = ("runs", "summary.csv", "metrics.csv", "runs.csv", "checks.csv", "report.html")
 _IN_NAME = ("llm_bench", "python", "vllm", "torch", "transformers")  # the versions that a default name depends on
-_DERIVED_FILES = (*_OUR_NAMES[1:], "comparison.csv", "comparison.md", "comparison.xml")
+_DERIVED_FILES = (*_OUR_NAMES[1:], "over_time.csv", "comparison.csv", "comparison.md", "comparison.xml")
 
 
 def choose(name: str, launches: Sequence[LaunchSpec], changes: Changes) -> Path:

@@ -20,7 +20,7 @@ from llm_bench.experiment import folder as folders
 from llm_bench.experiment.extra_rounds import Allowance, RoundTimer
 from llm_bench.experiment.gate_loop import Budget, settle
 from llm_bench.experiment.progress import ProgressDisplay
-from llm_bench.experiment.runner import raise_if_all_refused
+from llm_bench.experiment.runner import raise_if_all_refused, report_interrupted
 from llm_bench.experiment.scheduler import Scheduler
 from llm_bench.experiment.sweep import Sweep, compose
 from llm_bench.launch.spec import LaunchSpec
@@ -119,7 +119,7 @@ def run_gate(gate: Gate, budget_s: float, began: float, quiet: bool = False) -> 
         try:
             level = settle(measured, budget, now, began)
         except KeyboardInterrupt:
-            progress.say(f"Interrupted. `llm-bench report {folder}` reads what is done.")
+            report_interrupted(folder, progress)
             raise
         measured.record(level)
         comparison = compare_within(report(folder), gate.key, gate.criteria, level)

@@ -46,7 +46,7 @@ class InterleavedRepeat:
         self._progress, self._allowance = progress, allowance
         interleaving = Interleaving(id=uuid.uuid4().hex, launches=len(specs))
         self.launches = [
-            Launch(spec, home, progress.on_warning, interleaving=interleaving)
+            Launch(spec, home, progress.follow(spec.label), interleaving=interleaving)
             for spec, home in zip(specs, self._folders, strict=True)
         ]
         self._orders = turn_orders(len(specs), seed=specs[0].repeat)
@@ -132,7 +132,6 @@ class InterleavedRepeat:
             wanted = any(offer.wanted for offer in offers.values())
             points = max(offer.points for offer in offers.values())
             go_on = self.timer.allows_round(point, points, wanted, now())
-            self._progress.at_point(point, go_on)
             for launch in offers:
                 launch.answer(messages.RoundDecision(go_on))
 

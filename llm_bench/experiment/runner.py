@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from llm_bench.errors import UsageError
+from llm_bench.errors import BenchError, UsageError
 from llm_bench.experiment import folder as folders
 from llm_bench.experiment.changes import Changes
 from llm_bench.experiment.cluster import run_on_cluster
@@ -42,7 +43,8 @@ def run_sweep(sweep: Sweep, quiet: bool = False) -> Results:
                 run_on_cluster(sweep, left, folder.absolute(), progress)
         except KeyboardInterrupt:
             again = "The same command resumes" if left[0].resume else "Without resume=false, the command resumes"
-            progress.say(f"Interrupted. {again}, and `llm-bench report {folder}` reads what is done.")
+            report_interrupted(folder, progress)
+            progress.say(f"{again}. It measures an interrupted launch again from its start.")
             raise
         # Imported late: pandas and matplotlib would delay the first request.
         from llm_bench.reporting.files import report
@@ -50,6 +52,17 @@ def run_sweep(sweep: Sweep, quiet: bool = False) -> Results:
         results = report(folder)
     raise_if_all_refused(results, sweep.launches)
     return results
+
+
+def report_interrupted(folder: Path, progress: ProgressDisplay) -> None:
+    progress.say(f"Interrupted. Writing the tables, which `llm-bench report {folder}` can also do later.")
+    from llm_bench.reporting.console import as_console_text
+    from llm_bench.reporting.files import report
+
+    try:
+        progress.say(as_console_text(report(folder)))
+    except BenchError as error:
+        progress.say(str(error))
 
 
 def raise_if_all_refused(results: Results, launches: Sequence[LaunchSpec]) -> None:

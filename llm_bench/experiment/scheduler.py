@@ -46,16 +46,16 @@ class Scheduler:
         try:
             repeat.run()
         finally:
-            self._progress.close_bar()
+            self._progress.clear_status()
         self._progress.end([launch.record for launch in repeat.launches])
         return repeat.timer
 
     def _run_alone(self, spec: LaunchSpec) -> None:
         self._progress.begin([spec])
         findings = [self._obstacle] if self._obstacle else []
-        launch = Launch(spec, run_folder(self._folder, spec.run_id), self._progress.on_message, findings=findings)
+        launch = Launch(spec, run_folder(self._folder, spec.run_id), self._progress.follow(), findings=findings)
         try:
             launch.run()
         finally:
-            self._progress.close_bar()
+            self._progress.clear_status()
         self._progress.end([launch.record])

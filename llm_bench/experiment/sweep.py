@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from omegaconf import OmegaConf
 
-from llm_bench.config.hydra_api import Composer, plain_errors, resolved_keys
+from llm_bench.config.hydra_api import Composer, Configs, plain_errors, resolved_keys
+from llm_bench.config.limits import check_launches
 from llm_bench.config.lookup import check_config_name
 from llm_bench.config.options import flatten
 from llm_bench.config.overrides import is_for_hydra
@@ -17,6 +19,7 @@ from llm_bench.config.secret_names import is_secret
 from llm_bench.config.secrets import Redactor
 from llm_bench.errors import UsageError
 from llm_bench.experiment import by_device
+from llm_bench.experiment.progress import announce_size
 from llm_bench.launch.spawn import versions_in
 from llm_bench.launch.spec import LaunchSpec
 
@@ -38,12 +41,19 @@ class Sweep:
         return Redactor(self.launches[0].config).text(self.composer.hydra_yaml())
 
 
-def compose(config_name: str, config_dir: str | Path | None, overrides: Sequence[str], multirun: bool) -> Sweep:
+def compose(
+    config_name: str,
+    config_dir: str | Path | None,
+    overrides: Sequence[str],
+    multirun: bool,
+    announce: bool = False,
+) -> Sweep:
+    """With `announce`, a large sweep says its size before it is composed."""
     check_config_name(config_name, config_dir)
     by_device.register()
     versions_in.cache_clear()  # a notebook may have changed its packages since its last experiment
     with plain_errors(overrides):
-        return _expand(Path(config_name).stem, Composer(config_name, config_dir, overrides), multirun)
+        return _expand(Path(config_name).stem, Composer(config_name, config_dir, overrides), multirun, announce)
 
 
 def _refuse_lookalike(earlier: LaunchSpec, launch: LaunchSpec) -> None:
@@ -54,19 +64,24 @@ def _refuse_lookalike(earlier: LaunchSpec, launch: LaunchSpec) -> None:
         raise UsageError(f"two cases differ only in a secret in {key}: {_LOOK_ALIKE}")
 
 
-def _expand(name: str, composer: Composer, multirun: bool) -> Sweep:
+def _expand(name: str, composer: Composer, multirun: bool, announce: bool) -> Sweep:
     axes = composer.axes(multirun)
     repeats = axes.pop("repeat", [""])  # with no override, the config's own value stands
     swept = [key for key, values in axes.items() if len(values) > 1]
     for key in swept:
         if is_secret(key, "any value"):
             raise UsageError(f"{key} cannot be swept: {_LOOK_ALIKE}")
+    case_count = math.prod(map(len, axes.values()))
+    check_launches(case_count * len(repeats), "the sweep")
+    if announce:
+        announce_size(case_count * len(repeats), case_count)
     cases = [list(chosen) for chosen in itertools.product(*axes.values())]
-    configs = [composer.compose(chosen) for chosen in cases]
+    configs = Configs(composer, axes)
     launches: dict[str, LaunchSpec] = {}  # by run id, so that two spellings of one case run once
     lines: dict[str, list[str]] = {}
     for repeat in repeats:  # the outer loop, so that drift hits every case alike
-        for chosen, config in zip(cases, configs, strict=True):
+        for chosen in cases:
+            config = configs.of(chosen)
             own = [line for line in chosen if not is_for_hydra(line)]  # a launcher adds Hydra's itself
             if repeat:
                 composer.set_value(config, repeat)

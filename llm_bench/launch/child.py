@@ -22,6 +22,7 @@ from llm_bench.config.secrets import Redactor
 from llm_bench.errors import Unsupported, UsageError, describe
 from llm_bench.host import machine
 from llm_bench.launch.declarations import declared_metrics
+from llm_bench.launch.full_disk import DISK_FULL
 from llm_bench.launch.link import PipeLink
 from llm_bench.launch.messages import BackendMade, Ended, MayLoad, MetersOpen, ReadyToLoad
 from llm_bench.records import SYSTEM_CLOCK, Clock, Footprint
@@ -89,7 +90,7 @@ def _measure(link: PipeLink, backend: Backend, clock: Clock) -> int:
 def _failure(error: Exception) -> Ended:
     cause = describe(error)
     if isinstance(error, OSError) and error.errno in _DISK_FULL:
-        cause = f"the disk is full ({error.strerror}). Make room, and run the same command to resume."
+        cause = f"{DISK_FULL} ({error.strerror}). Make room, and run the same command to resume."
     return Ended(
         RunStatus.FAILED, cause, bad_input=isinstance(error, UsageError), engine_failed=isinstance(error, EngineError)
     )

@@ -8,7 +8,7 @@ from pathlib import Path
 
 _TAIL_BYTES = 1 << 18
 _MOST_CHARACTERS = 600
-_RAISED = re.compile(r"\b(\w*(?:Error|Exception): .+)")
+_RAISED = re.compile(r"(?<![`\w])(\w*(?:Error|Exception): .+)")  # one in backticks is only quoted, as advice
 # Lines that only pass on another process's failure, or report none.
 _NO_CAUSE = re.compile(
     r"EngineError|EngineDead|root cause|initialization failed|Cancelled|ConnectionError|BrokenPipe|WARNING"
@@ -16,10 +16,10 @@ _NO_CAUSE = re.compile(
 _OUT_OF_MEMORY = re.compile(r"out of memory|OutOfMemory|MemoryError|allocate memory")
 
 
-def cause_in_log(log: Path) -> str:
+def cause_in_log(log: Path, since_byte: int = 0) -> str:
     """The last exception that says something. vLLM's front end says only that its core failed."""
     with log.open("rb") as file:
-        file.seek(max(0, log.stat().st_size - _TAIL_BYTES))
+        file.seek(max(since_byte, log.stat().st_size - _TAIL_BYTES))
         lines = file.read().decode(errors="replace").splitlines()
     for place in reversed(range(len(lines))):
         raised = _RAISED.search(lines[place])
@@ -30,12 +30,14 @@ def cause_in_log(log: Path) -> str:
     return ""
 
 
-def explained(error: str, logged_cause: str, log_name: Path) -> str:
+def explained(error: str, logged_cause: str, log_name: Path, advice: str = "") -> str:
     sentences = [error.rstrip(".")]
     if logged_cause and logged_cause not in error:
         sentences.append(f"Its log says: {logged_cause.rstrip('.')}")
     if any(_OUT_OF_MEMORY.search(sentence) for sentence in sentences):
         sentences.append("Lower the load, or the engine's gpu_memory_utilization, max_num_seqs or max_model_len")
+    if advice:
+        sentences.append(advice)
     return ". ".join([*sentences, f"Log: {log_name}"])
 
 

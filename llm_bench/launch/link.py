@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import IO, TypeVar
 
+import psutil
+
 from llm_bench.errors import RunError
 from llm_bench.launch import messages
 from llm_bench.launch.messages import FromChild, FromParent, Question
@@ -18,6 +20,9 @@ class Link:
 
     def send(self, message: FromChild) -> None: ...
 
+    def parent_is_suspended(self) -> bool:
+        return False
+
     def ask(self, question: Question, answer: type[M]) -> M:
         raise NotImplementedError("only a launch that takes turns has questions")
 
@@ -27,6 +32,14 @@ class PipeLink(Link):
         self._from_parent, self._to_parent = from_parent, to_parent
         self.order = self.receive(messages.Order)
         self.takes_turns = self.order.take_turns
+        self._parent = psutil.Process(self.order.parent_pid)
+
+    def parent_is_suspended(self) -> bool:
+        """Ctrl-Z does not reach this process, which has a session of its own."""
+        try:
+            return self._parent.status() == psutil.STATUS_STOPPED
+        except psutil.Error:
+            return False
 
     def send(self, message: FromChild) -> None:
         self._to_parent.write(messages.encode(message))

@@ -6,7 +6,7 @@ Every launch goes like this:
     Order        ->
                  <-         BackendMade
     MetersOpen   ->
-                 <-         Described, Stage, Started, Progress, Warn      at any time
+                 <-         Described, Stage, Started, Progress, Lately, Measured, Warn      at any time
                  <-         Ended
 
 A child that takes turns with others also asks questions, and leaves its engine idle until it has the answer:
@@ -24,6 +24,7 @@ from typing import Any
 
 import msgspec
 
+from llm_bench.load.tally import Standing
 from llm_bench.records import Footprint
 from llm_bench.store.run_record import RunStatus, ScenarioMetrics
 
@@ -38,6 +39,7 @@ class Order(_Message):
     origin: float
     import_paths: tuple[str, ...]
     take_turns: bool  # with the other launches of its repeat
+    parent_pid: int
 
 
 class MetersOpen(_Message):
@@ -67,11 +69,17 @@ class Described(_Message):
 
 
 class Stage(_Message):
-    """A trial begins, or something starts to load. `stage` is the trial's kind, and `total` counts its requests."""
+    """A trial begins, or something starts to load. `stage` is the trial's kind.
+
+    `done` and `total` count the requests of its point, which may have had trials before it.
+    """
 
     stage: str
     label: str = ""
     total: int | None = None
+    done: int = 0
+    duration_s: float | None = None  # for how long it sends at most
+    is_timed: bool = False  # its requests have their times, so it takes all of `duration_s`
 
 
 class Started(_Message):
@@ -85,6 +93,19 @@ class Progress(_Message):
     """A sign of life. `done` counts the trial's finished jobs."""
 
     done: int | None = None
+
+
+class Lately(_Message):
+    """The figures of the last seconds. They are no sign of life."""
+
+    standing: Standing
+
+
+class Measured(_Message):
+    """A measured trial has ended. These are the figures of its point so far."""
+
+    standing: Standing
+    remark: str = ""
 
 
 class Warn(_Message):
@@ -137,7 +158,7 @@ class Ended(_Message):
 Question = ReadyToLoad | ReadyForTrial | RoundOffer | Proposal
 Answer = MayLoad | MayRun | RoundDecision | Agreed
 FromParent = Order | MetersOpen | Answer
-FromChild = BackendMade | Described | Stage | Started | Progress | Warn | Question | Ended
+FromChild = BackendMade | Described | Stage | Started | Progress | Lately | Measured | Warn | Question | Ended
 
 
 def _plain(value: Any) -> Any:

@@ -17,6 +17,7 @@ import msgspec
 
 from llm_bench.errors import RunError, UsageError
 from llm_bench.launch import diagnosis, messages
+from llm_bench.launch.full_disk import temporary_folder_advice
 from llm_bench.launch.messages import Answer, Ended, FromChild, FromParent, Question
 from llm_bench.launch.recorder import Recorder
 from llm_bench.launch.spawn import Child, Spawner, spawn_child
@@ -27,10 +28,21 @@ from llm_bench.records import Finding, TrialKind, now
 from llm_bench.store.layout import LOG
 from llm_bench.store.run_record import Interleaving, RunRecord, RunStatus
 
-Listener = Callable[[FromChild], None]
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")  # and the movements of progress bars
 _STOP_S = 8.0  # for the child to stop its engine
 _LAST_WORDS_S = 1.0  # a worker that outlives the child may never stop writing to the log
+_SUSPENDED_S = 1.0  # a tick that is this late was not merely kept waiting
+
+
+class Listener:
+    """Whoever shows a launch's progress."""
+
+    def on_message(self, message: FromChild) -> None: ...
+
+    def on_tick(self) -> None:
+        """At least once a second."""
+
+    def on_resume(self, suspended_s: float) -> None: ...
 
 
 class _Limit(NamedTuple):
@@ -83,7 +95,7 @@ class Launch:
         self,
         spec: LaunchSpec,
         folder: Path,
-        listener: Listener = lambda message: None,
+        listener: Listener | None = None,
         *,
         interleaving: Interleaving | None = None,
         findings: Sequence[Finding] = (),
@@ -94,7 +106,7 @@ class Launch:
         self.question: Question | None = None  # the child waits for its answer
         self.neighbour_pids: Sequence[int] = ()  # the children that it takes turns with
         self.is_over = False  # its processes are gone, and its record is final
-        self._listener, self._findings, self._spawn = listener, findings, spawn
+        self._listener, self._findings, self._spawn = listener or Listener(), findings, spawn
         self._recorder = Recorder(spec, folder, final_folder)
         self.record.interleaving = interleaving
         self._meters = spec.meters
@@ -141,7 +153,7 @@ class Launch:
                 self._recorder.failed_outside(f"cannot write the results: {error.strerror}")
             raise RunError(
                 f"cannot write to {error.filename or self._recorder.folder}: {error.strerror}. "
-                "Finished trials are kept. Make room, and run the same command to resume."
+                "What has been measured is kept. Make room, and run the same command to resume."
             ) from None
 
     def answer(self, answer: Answer) -> None:
@@ -160,11 +172,11 @@ class Launch:
         self._log = self._resources.enter_context((folder / LOG).open("wb", buffering=0))
         self._child: Child = self._resources.enter_context(self._spawn(spec.python))
         self._pipes = _Pipe(self._child.messages, self._on_message_lines), _Pipe(self._child.output, self._on_output)
-        self._next_sample = now()
+        self._next_sample = self._ticked = now()
         self._allow(self._start_limit)
         origin = self._recorder.files.origin
         take_turns = self.record.interleaving is not None
-        self._tell(messages.Order(spec.config, str(folder), origin, spec.import_paths, take_turns))
+        self._tell(messages.Order(spec.config, str(folder), origin, spec.import_paths, take_turns, os.getpid()))
 
     def _tell(self, message: FromParent) -> None:
         with contextlib.suppress(BrokenPipeError):  # `_tick` notices that the child is gone
@@ -172,6 +184,7 @@ class Launch:
 
     def _allow(self, limit: _Limit) -> None:
         self._limit = limit
+        self._skip_suspension()
         self._deadline = now() + limit.seconds
 
     def _on_output(self, lines: bytes) -> None:
@@ -190,7 +203,7 @@ class Launch:
                 message.text = self._recorder.redactor.text(message.text)
             if self._ending is None:
                 self._on_message(message)
-                self._listener(message)
+                self._listener.on_message(message)
 
     def _on_message(self, message: FromChild) -> None:
         match message:
@@ -237,6 +250,8 @@ class Launch:
 
     def _tick(self) -> None:
         """Do what the time calls for: sample the meters, and close the launch if its child is gone or hangs."""
+        self._skip_suspension()
+        self._listener.on_tick()
         if (status := self._child.exit_status()) is not None:
             self._read_last_words()
             self._close(self._ending or Ended(RunStatus.FAILED, diagnosis.sudden_exit(status), engine_failed=True))
@@ -248,6 +263,14 @@ class Launch:
             self._next_sample = max(self._next_sample + self._meters.interval_s, now())
             self._sample()
 
+    def _skip_suspension(self) -> None:
+        """The child holds still while this process is suspended, as by Ctrl-Z, so that time is no sign of a hang."""
+        late_s = now() - self._ticked - self._meters.interval_s
+        self._ticked = now()
+        if late_s > _SUSPENDED_S:
+            self._deadline += late_s
+            self._listener.on_resume(late_s)
+
     def _read_last_words(self) -> None:
         message_pipe, output_pipe = self._pipes
         while _read_ready([message_pipe], timeout_s=0):
@@ -257,11 +280,13 @@ class Launch:
             pass
 
     def _close(self, ending: Ended) -> None:
+        has_failed = ending.status == RunStatus.FAILED and not ending.bad_input
+        advice = temporary_folder_advice(ending.error or "", self._recorder.folder) if has_failed else ""
         self._resources.close()
         self.question = None
         if finding := self._waiting.finding(self.record.hardware.cpu_count):
             self._recorder.files.add_finding(None, *finding)
-        self._recorder.ended(ending)
+        self._recorder.ended(ending, advice)
         self.is_over = True
 
 

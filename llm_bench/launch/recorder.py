@@ -53,6 +53,7 @@ class Recorder:
         else:
             self._log_name = (folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder) / LOG
         self._readings: list[Reading] = []
+        self._log_start = 0  # what an engine logged during a start that succeeded is not why it fails later
 
     def create(self, findings: Iterable[Finding] = ()) -> None:
         self.folder.mkdir(parents=True)
@@ -88,6 +89,7 @@ class Recorder:
     def started(self, started: Started, sampler: Sampler) -> None:
         record = self.record
         record.settings = self.redactor.tree(started.settings, ".settings")
+        self._log_start = (self.folder / LOG).stat().st_size
         record.load_read_bytes = started.read_bytes
         record.engine_gpus = started.gpus
         record.gpus = [MeteredGpu(card.index, card.uuid, card.name, *card.limits()) for card in sampler.gpus]
@@ -106,13 +108,13 @@ class Recorder:
         readings, self._readings = self._readings, []
         self.files.add_samples(readings)
 
-    def ended(self, ending: Ended) -> None:
+    def ended(self, ending: Ended, advice: str = "") -> None:
         """Called once the child is gone, so the log and the raw files are whole."""
         self._flush()
         error = ending.error
         if ending.status == RunStatus.FAILED:
-            logged = diagnosis.cause_in_log(self.folder / LOG) if ending.engine_failed else ""
-            error = diagnosis.explained(error or "", logged, self._log_name)
+            logged = diagnosis.cause_in_log(self.folder / LOG, self._log_start) if ending.engine_failed else ""
+            error = diagnosis.explained(error or "", logged, self._log_name, advice)
         record = self.record
         record.status = ending.status
         record.error = error and self.redactor.text(error)

@@ -1,12 +1,15 @@
-"""Arrival times of an open loop, computed ahead."""
+"""Arrival times of an open loop, computed a block ahead."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Literal
 
 import numpy as np
 
 Arrival = Literal["constant", "poisson", "gamma"]
+
+_BLOCK = 32768
 
 
 def arrival_seed(workload_seed: int, repeat: int, draw: int) -> int:
@@ -20,13 +23,20 @@ def _gamma_gaps(rng: np.random.Generator, shape: float, count: int) -> np.ndarra
     return np.exp(logs - logs.max(initial=-np.inf))
 
 
+def arrivals(count: int, rate: float, arrival: Arrival, burstiness: float, seed: int) -> Iterator[float]:
+    """Seconds from the first arrival. Each block's gaps are scaled so that the rate offered is the rate asked for."""
+    rng = np.random.default_rng(seed)
+    yield 0.0
+    for before in range(0, count - 1, _BLOCK):
+        size = min(_BLOCK, count - 1 - before)
+        if arrival == "constant":
+            gaps = np.ones(size)
+        else:
+            # The gaps of a Poisson process have a gamma distribution with the parameter 1.
+            gaps = _gamma_gaps(rng, burstiness if arrival == "gamma" else 1.0, size)
+        gaps *= size / rate / gaps.sum()
+        yield from map(float, before / rate + np.cumsum(gaps))
+
+
 def arrival_times(count: int, rate: float, arrival: Arrival, burstiness: float, seed: int) -> list[float]:
-    """Seconds from the first arrival. The gaps are scaled so that the rate offered is the rate asked for."""
-    if arrival == "constant":
-        gaps = np.ones(count - 1)
-    else:
-        # The gaps of a Poisson process have a gamma distribution with the parameter 1.
-        gaps = _gamma_gaps(np.random.default_rng(seed), burstiness if arrival == "gamma" else 1.0, count - 1)
-    if count > 1:
-        gaps *= (count - 1) / rate / gaps.sum()
-    return [0.0, *np.cumsum(gaps).tolist()]
+    return list(arrivals(count, rate, arrival, burstiness, seed))

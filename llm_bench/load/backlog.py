@@ -1,19 +1,23 @@
-"""Prepares requests before the timed window, and parks on disk what would not fit in memory."""
+"""Keeps a plan's next requests prepared, so that a run of any length starts at once and takes the same memory."""
 
 from __future__ import annotations
 
 import dataclasses
-import itertools
-import pickle
-import tempfile
+import math
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import Any
 
-from llm_bench.records import Reply, Request
+from llm_bench.load import chores
+from llm_bench.records import Reply, Request, now
 
-MEMORY_TOKENS = 1_000_000
+# The backlog is full when it holds this many prompt tokens, or this many tasks.
+MEMORY_TOKENS = 250_000
+_MOST_TASKS = 1024
+_FEWEST_TASKS = 32  # however long their prompts are
+_HEAD_START_S = 0.3
 _CHARACTERS_PER_TOKEN = 4  # roughly, for a prompt that no tokenizer has counted
 
 
@@ -32,45 +36,103 @@ class Task:
     probe: bool = False
 
 
+def _prompt_tokens(job: Any) -> int:
+    if not isinstance(job, Request):
+        return 0
+    return job.input_len or len(str(job.prompt)) // _CHARACTERS_PER_TOKEN
+
+
 class Backlog:
-    """A plan's tasks in order. The first `ahead` are prepared now, and any others when they are taken."""
+    """A plan's tasks in order. The first `ahead` are prepared now, or all if that is None.
+
+    It then fills up for a moment more. Whenever it is half empty, a thread fills it again.
+    """
 
     def __init__(
         self, tasks: Iterable[Task], prepare: Callable[[Request], Request], ahead: int | None, beat: Callable[[], None]
     ) -> None:
         self._source, self._prepare = iter(tasks), prepare
         self._ready: deque[Task] = deque()
-        self._spool: IO[bytes] | None = None
-        tokens = 0
-        for index, task in enumerate(itertools.islice(self._source, ahead)):
-            job = task.job
-            if isinstance(job, Request):
-                tokens += job.input_len or len(str(job.prompt)) // _CHARACTERS_PER_TOKEN
-                job = prepare(job)
-            if tokens > MEMORY_TOKENS:
-                self._spool = self._spool or tempfile.TemporaryFile()  # noqa: SIM115 - lives until close()
-                pickle.dump(job, self._spool, pickle.HIGHEST_PROTOCOL)
-                job = None
-            self._ready.append(dataclasses.replace(task, job=job))
-            if index % 256 == 255:
+        self._fewest = max(_FEWEST_TASKS, 2 * (ahead or 0))
+        self._tokens = self._tasks = 0  # of all that have been prepared
+        self.has_all = False  # the source has no more
+        self._error: Exception | None = None
+        self._is_closed = False
+        self._wanted, self._added = threading.Event(), threading.Event()
+        self._thread: threading.Thread | None = None
+        while not self.has_all and len(self) < (math.inf if ahead is None else ahead):
+            self._add()
+            if len(self) % 256 == 0:
                 beat()
-        if self._spool:
-            self._spool.seek(0)
+        until = now() + _HEAD_START_S
+        while not self.has_all and len(self) < self._size() and now() < until:
+            self._add()
+        self._low_mark = self._size() // 2
+        if not self.has_all:
+            self._thread = threading.Thread(target=self._keep_filled, name="backlog", daemon=True)
+            self._thread.start()
 
     def __len__(self) -> int:
         return len(self._ready)
 
+    def _size(self) -> int:
+        """How many tasks it holds when it is full."""
+        by_tokens = MEMORY_TOKENS * self._tasks // max(1, self._tokens)
+        return max(self._fewest, min(_MOST_TASKS, by_tokens))
+
+    def _add(self) -> None:
+        task = next(self._source, None)
+        if task is None:
+            self.has_all = True
+            return
+        self._tasks += 1
+        self._tokens += _prompt_tokens(task.job)
+        is_request = isinstance(task.job, Request)
+        self._ready.append(dataclasses.replace(task, job=self._prepare(task.job)) if is_request else task)
+
+    def _keep_filled(self) -> None:
+        try:
+            while not (self.has_all or self._is_closed):
+                self._wanted.wait()
+                self._wanted.clear()
+                with chores.interruptible():
+                    self._fill()
+        except Exception as error:
+            self._error, self.has_all = error, True
+        finally:
+            self._added.set()
+
+    def _fill(self) -> None:
+        slices = chores.Slices()
+        while not (self.has_all or self._is_closed) and len(self) < self._size():
+            self._add()
+            self._added.set()
+            if len(self) > self._low_mark // 2:  # any fewer, and it is about to run dry
+                slices.rest_if_due()
+        self._low_mark = self._size() // 2
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether `pop` would have to wait."""
+        return not self._ready and not self.has_all
+
     def pop(self) -> Task | None:
+        while self.is_behind:
+            self._added.clear()
+            self._wanted.set()
+            if self.is_behind:
+                self._added.wait()
         if not self._ready:
-            task = next(self._source, None)
-            if task is None:
-                return None
-            return dataclasses.replace(task, job=self._prepare(task.job))
+            if self._error:
+                raise self._error
+            return None
         task = self._ready.popleft()
-        if task.job is None and self._spool:
-            task.job = pickle.load(self._spool)
+        if len(self._ready) <= self._low_mark and not self.has_all:
+            self._wanted.set()
         return task
 
     def close(self) -> None:
-        if self._spool:
-            self._spool.close()
+        self._is_closed = True
+        self._wanted.set()
+        if self._thread:
+            self._thread.join()

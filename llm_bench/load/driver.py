@@ -7,7 +7,7 @@ import itertools
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,11 +15,13 @@ from llm_bench.backends.base import Backend
 from llm_bench.load.backlog import Backlog, Task
 from llm_bench.load.collector import Collector
 from llm_bench.load.follow_ups import CHECK_S, FollowUps
-from llm_bench.records import SYSTEM_CLOCK, Cause, Clock, Command, Done, Load, Reply, Window
+from llm_bench.load.slots import Outage, Slots
+from llm_bench.records import SYSTEM_CLOCK, Cause, Clock, Command, Done, Load, Pause, Reply, Window
 
 _BEAT_S = 0.25
 _OPEN_LOOP_STREAMS = 16  # how many an open loop will need is not known beforehand
 _MOST_STREAMS = 4096
+_PAUSED_BEAT_S = 0.05
 
 
 @dataclass(frozen=True)
@@ -33,9 +35,30 @@ class Plan:
     side: Sequence[Task] = ()  # commands and canaries, which need no slot
     duration_s: float = math.inf  # nothing falls due later than this
     max_requests: int | None = None  # follow-ups included
-    ahead: int | None = None  # how many tasks to prepare beforehand; all by default
+    ahead: int | None = None  # how many tasks to prepare beforehand at least; by default all of a list or a batch
     give_up: Callable[[Done], bool] | None = None  # sees each finished job, and stops the window by returning True
     keeps_cache: bool = False  # it continues the trial before it, so the prefix cache is not emptied first
+    keeps_done: bool = True  # otherwise the window's `done` stays empty, and memory does not grow with the trial
+    expected_s: float | None = None  # when its last task falls due, if that is known. It gives the time left.
+
+    @property
+    def is_steady(self) -> bool:
+        """Whether it is a loop and nothing else, so that its sending can be held up."""
+        return self.load in (Load.OPEN, Load.CLOSED) and not self.side
+
+
+class Observer:
+    """What the driver tells as it goes. Every call is on the driver's thread, and must be quick."""
+
+    def began(self, window: Window) -> None: ...
+
+    def finished(self, done: Done) -> None: ...
+
+    def tick(self) -> None:
+        """A few times a second."""
+
+    def wants_pause(self) -> bool:
+        return False
 
 
 def drive(
@@ -46,23 +69,36 @@ def drive(
     beat: Callable[[int], None] = lambda finished: None,
     before: Callable[[], None] = lambda: None,
     clock: Clock = SYSTEM_CLOCK,
+    observer: Observer | None = None,
 ) -> Window:
     """Run a plan.
 
-    `before` is called once the requests are prepared, just ahead of the window. `beat` gets the count of finished jobs
-    now and then, for as long as the engine shows life.
+    `before` is called once the first requests are prepared, just ahead of the window. `beat` gets the count of finished
+    jobs now and then, for as long as the engine shows life.
     """
-    backlog = Backlog(plan.tasks, backend.prepare, plan.ahead, lambda: beat(0))
+    backlog = Backlog(plan.tasks, backend.prepare, _prepared_beforehand(plan), lambda: beat(0))
     follow_ups = FollowUps(clock)
     try:
         before()
-        most_streams = _OPEN_LOOP_STREAMS if plan.load == Load.OPEN else _MOST_STREAMS
-        backend.expect(plan.slots or min(len(backlog), most_streams))
-        return _Driver(backend, plan, backlog, follow_ups, ids, timeout_s, clock).run(beat)
+        backend.expect(_streams(plan, backlog))
+        return _Driver(backend, plan, backlog, follow_ups, ids, timeout_s, clock, observer or Observer()).run(beat)
     finally:
         Collector(backend).after_window()
         follow_ups.close()
         backlog.close()
+
+
+def _prepared_beforehand(plan: Plan) -> int | None:
+    if plan.ahead is None and (isinstance(plan.tasks, Collection) or plan.load not in (Load.OPEN, Load.CLOSED)):
+        return None
+    first_wave = plan.slots if plan.load == Load.CLOSED else 1
+    return max(plan.ahead or 1, first_wave or 1)
+
+
+def _streams(plan: Plan, backlog: Backlog) -> int:
+    """How many requests will soon be in flight."""
+    most = _OPEN_LOOP_STREAMS if plan.load == Load.OPEN else plan.slots or _MOST_STREAMS
+    return min(most, plan.slots or most, len(backlog))
 
 
 class _InFlight(NamedTuple):
@@ -96,48 +132,91 @@ class _Driver:
         ids: Iterator[int],
         timeout_s: float,
         clock: Clock,
+        observer: Observer,
     ) -> None:
         self.backend, self.plan, self.backlog = backend, plan, backlog
-        self.follow_ups, self.collector = follow_ups, Collector(backend)
+        self.follow_ups, self.collector, self.observer = follow_ups, Collector(backend), observer
         self.ids, self.timeout_s, self.now = ids, timeout_s, clock.now
-        self.next_task = backlog.pop()
+        self.has_real_time = clock is SYSTEM_CLOCK  # no time passes on another clock while the backlog is filled
+        self.next_task: Task | None = None
+        self.has_more = True  # the backlog may have a task that is still to be sent
         self.requests_left = plan.max_requests or math.inf
         self.in_flight: dict[int, _InFlight] = {}
         self.deadlines: deque[_Deadline] = deque()
         self.expired: set[int] = set()
         self.deferred: list[_Deferred] = []
         self.order = itertools.count()
+        self.outage = Outage(plan.load, plan.duration_s)
+        self.paused_at: float | None = None
+        self.resumed_at = -math.inf
         self.collector.during_window()
-        self.cpu_before_s = time.process_time()
+        self.cpu_before_s = self.cpu_s()
         self.window = Window(self.now(), load=plan.load, slots=plan.slots)
-        self.last_due = self.window.start + plan.duration_s
-        # For each free slot, the time since when it has been free. A plan with no slots leaves this empty.
-        self.free_since = deque([self.window.start] * (plan.slots or 0))
+        self.origin = self.window.start  # of the tasks' due times. A pause moves it.
+        self.slots = Slots(plan.slots, self.origin) if plan.slots else None
+        observer.began(self.window)
         for task in plan.side:
-            self.defer(task, self.window.start + (task.due_s or 0.0), on_side=True)
+            self.defer(task, self.origin + (task.due_s or 0.0), on_side=True)
+
+    @property
+    def last_due(self) -> float:
+        return self.origin + self.plan.duration_s
+
+    def cpu_s(self) -> list[float]:
+        return [time.process_time(), *self.backend.clients_cpu_s()]
 
     def run(self, beat: Callable[[int], None]) -> Window:
         window, now = self.window, self.now
         next_beat = window.start + _BEAT_S
         showed_life = False
         while True:
-            until = min(self.take_follow_ups(), self.send_deferred(), self.send_backlog(), self.cancel_overdue())
-            until = min(until, next_beat)
-            if not (self.in_flight or self.next_task or self.deferred or self.follow_ups):
+            until = self.send_what_is_due() if self.paused_at is None else math.inf
+            until = min(until, self.cancel_overdue(), next_beat)
+            if not (self.in_flight or self.has_more or self.deferred or self.follow_ups):
                 break
             for reply in self.backend.poll(until):
                 self.finish(reply)
                 if reply.status != "timeout":
                     showed_life = True
             if now() >= next_beat:
+                if self.follow_pause():
+                    next_beat = now() + _PAUSED_BEAT_S
+                    continue
                 if showed_life or not self.in_flight:
-                    beat(len(window.done))
-                self.collector.during_window()
+                    beat(window.finished)
+                self.observer.tick()
+                if self.plan.keeps_done:  # otherwise the heap does not grow, and frozen garbage would make it
+                    self.collector.during_window()
                 next_beat = now() + _BEAT_S
                 showed_life = False
-        window.end = max((done.reply.done for done in window.done), default=now())
-        window.client_cpu_s = time.process_time() - self.cpu_before_s
+        window.end = window.end if window.finished else now()
+        window.client_cpu_s = max(after - before for before, after in zip(self.cpu_before_s, self.cpu_s(), strict=True))
         return window
+
+    def follow_pause(self) -> bool:
+        """Say whether the command is suspended. Nothing is sent meanwhile, and what is in flight finishes."""
+        is_wanted = self.observer.wants_pause()
+        if is_wanted and self.paused_at is None and self.plan.is_steady:
+            self.paused_at = self.now()
+        elif not is_wanted and self.paused_at is not None:
+            self.resume(self.paused_at)
+        return is_wanted
+
+    def resume(self, paused_at: float) -> None:
+        """The schedule goes on from where it stopped."""
+        time, window = self.now(), self.window
+        self.paused_at = None
+        self.origin += time - paused_at
+        self.deferred = [each._replace(due=each.due + time - paused_at) for each in self.deferred]
+        self.resumed_at = time
+        if self.slots:
+            self.slots.hold_until(time)
+        idle_s = 0.0 if self.in_flight else time - max(paused_at, window.end)
+        window.pauses.append(Pause(time, idle_s))
+
+    def send_what_is_due(self) -> float:
+        """Returns when something more will be."""
+        return min(self.take_follow_ups(), self.send_deferred(), self.send_backlog())
 
     def defer(self, task: Task, due: float, on_side: bool) -> None:
         heapq.heappush(self.deferred, _Deferred(due, next(self.order), task, on_side))
@@ -146,7 +225,8 @@ class _Driver:
         """Schedule the turns that have been built, and return when to look for more."""
         if not self.follow_ups:
             return math.inf
-        for reply, task, ready in self.follow_ups.take():
+        for reply, task, built in self.follow_ups.take():
+            ready = max(built, self.resumed_at)
             due = max(reply.done + (task.due_s or 0.0), ready) if task else math.inf
             if task and self.requests_left > 0 and due <= self.last_due:
                 self.requests_left -= 1
@@ -166,22 +246,29 @@ class _Driver:
 
     def send_backlog(self) -> float:
         """Send the plan's tasks that are due and have a slot, and return when the next one will be due."""
-        start, has_slots = self.window.start, bool(self.plan.slots)
-        while (task := self.next_task) is not None:
-            if has_slots and not self.free_since:
+        while self.has_more:
+            freed = self.slots.first_free if self.slots else self.origin
+            if self.next_task is None:
+                if self.backlog.is_behind and self.has_real_time and self.requests_left > 0:
+                    return self.now() + CHECK_S
+                self.next_task = self.backlog.pop() if self.requests_left > 0 else None
+            if (task := self.next_task) is None:
+                self.has_more = False
                 break
-            freed = self.free_since[0] if has_slots else start
-            due = freed if task.due_s is None else start + task.due_s
+            if freed is None:
+                break
+            due = freed if task.due_s is None else self.origin + task.due_s
             if due > self.last_due or self.requests_left <= 0:
-                self.next_task = None
+                self.has_more = False
                 break
-            if due > self.now():
-                return due
-            if has_slots:
-                self.free_since.popleft()
+            if max(due, freed) > self.now():
+                return max(due, freed)
+            if self.slots:
+                self.slots.take()
             self.requests_left -= 1
-            self.send(_InFlight(task, on_side=False, due=due, held_s=max(0.0, freed - due)))
-            self.next_task = self.backlog.pop()
+            self.next_task = None
+            held_s = max(0.0, freed - due) if self.slots and freed != self.resumed_at else 0.0
+            self.send(_InFlight(task, on_side=False, due=due, held_s=held_s))
         return math.inf
 
     def send(self, sent: _InFlight) -> None:
@@ -212,13 +299,23 @@ class _Driver:
             reply.error = f"not finished within scenario.timeout_s={self.timeout_s:g}"
         elif reply.status == "error" and reply.cause is None:
             reply.cause = Cause.of_text(reply.error, is_command=bool(done.command))
-        self.window.done.append(done)
+        self.expired.discard(reply.id)
+        self.record(done)
         if self.window.stopped:
             return
         if self.plan.give_up and self.plan.give_up(done):
             self.stop()
         else:
-            self.follow_up(sent, reply)
+            self.follow_up(sent, done)
+
+    def record(self, done: Done) -> None:
+        window = self.window
+        window.end = max(window.end, done.reply.done)
+        window.last_due = max(window.last_due, done.due)
+        window.finished += 1
+        if self.plan.keeps_done:
+            window.done.append(done)
+        self.observer.finished(done)
 
     def timed_out(self, done: Done) -> bool:
         reply = done.reply
@@ -227,28 +324,31 @@ class _Driver:
         # A backend that computes inside `poll` cannot be interrupted, so lateness is also judged afterwards.
         return reply.status == "ok" and not done.command and reply.done - (reply.sent or done.due) > self.timeout_s
 
-    def follow_up(self, sent: _InFlight, reply: Reply) -> None:
+    def follow_up(self, sent: _InFlight, done: Done) -> None:
         """Schedule what follows a finished task, or free its slot."""
+        reply = done.reply
         then = sent.task.then if reply.status == "ok" else None
         if sent.on_side:
             if then and (following := then(reply)):
                 self.defer(following, reply.done + (following.due_s or 0.0), on_side=True)
-        elif then:
+            return
+        free_at = self.outage.slot_free_at(done)
+        if then:
             self.follow_ups.add(then, reply)
         else:
-            self.free_slot(reply.done)
+            self.free_slot(free_at)
 
     def free_slot(self, since: float) -> None:
-        if not self.plan.slots:
+        if not self.slots:
             return
         if not self.plan.lockstep:
-            self.free_since.append(since)
+            self.slots.free(since)
         elif not self.in_flight:
-            self.free_since.extend([since] * self.plan.slots)
+            self.slots.free_all(since)
 
     def stop(self) -> None:
         self.window.stopped = True
-        self.next_task = None
+        self.has_more = False
         self.deferred.clear()
         self.follow_ups.close()
         for id in list(self.in_flight):

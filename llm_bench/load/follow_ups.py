@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import sys
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import NamedTuple
 
+from llm_bench.load import chores
 from llm_bench.load.backlog import Task
 from llm_bench.records import SYSTEM_CLOCK, Clock, Reply
 
@@ -15,7 +15,6 @@ Then = Callable[[Reply], Task | None]
 
 CHECK_S = 0.001  # how often the driver looks for a turn that is being built
 _PATIENCE_S = 0.0005  # most turns are built sooner, and then need not wait for the driver's next look
-_SWITCH_S = 0.0002  # Python would otherwise let the building thread keep the driver waiting for 5 ms
 
 
 class Built(NamedTuple):
@@ -42,12 +41,8 @@ class FollowUps:
             wait(self._pending, _PATIENCE_S)
 
     def _build(self, then: Then, reply: Reply) -> Built:
-        usual_s = sys.getswitchinterval()
-        sys.setswitchinterval(_SWITCH_S)
-        try:
+        with chores.interruptible():
             task = then(reply)
-        finally:
-            sys.setswitchinterval(usual_s)
         reply.text = reply.token_ids = None  # the next turn has taken what it needs
         return Built(reply, task, self._clock.now())
 

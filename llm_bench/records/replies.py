@@ -77,6 +77,7 @@ class Reply:
     may_stop_early: bool = False  # the server could not be made to reach the requested length
     resent: bool = False  # a reused connection dropped it unanswered
     clash: str = ""  # how the server's counts disagree
+    client: int | None = None  # which process sent it, if there are several
 
     @property
     def output_tokens(self) -> int:

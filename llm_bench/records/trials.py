@@ -7,7 +7,7 @@ import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 from llm_bench.records.replies import Done
 
@@ -89,6 +89,13 @@ class Point(Mapping[str, Any]):
         return f"Point({self.json})"
 
 
+class Pause(NamedTuple):
+    """A time for which the command was suspended, as by Ctrl-Z, so that no request was sent."""
+
+    ended: float
+    idle_s: float  # for how long of it none was in flight either
+
+
 @dataclass
 class Window:
     """One timed span, and the jobs that finished in it."""
@@ -99,12 +106,21 @@ class Window:
     slots: int | None = None
     done: list[Done] = field(default_factory=list)
     stopped: bool = False  # given up before its plan was through
-    client_cpu_s: float | None = None
+    client_cpu_s: float | None = None  # of the busiest process that sent its load
     round: int | None = None  # if the launch takes turns with others
+    finished: int = 0  # counts its jobs, even if `done` does not keep them
+    last_due: float = 0.0  # of those jobs
+    pauses: list[Pause] = field(default_factory=list)
+
+    @property
+    def paused_s(self) -> float | None:
+        """None unless its command was suspended inside it."""
+        inside = [pause.idle_s for pause in self.pauses if pause.ended <= self.end]
+        return sum(inside) if inside else None
 
     @property
     def length_s(self) -> float:
-        return self.end - self.start
+        return self.end - self.start - (self.paused_s or 0.0)
 
     @property
     def requests(self) -> list[Done]:

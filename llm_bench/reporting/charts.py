@@ -57,6 +57,7 @@ def charts(results: Results) -> list[Chart]:
         return [
             Chart("Latency distributions", which, _distributions(sketches)),
             Chart("Latency against throughput", "One mark for each point.", _curves(results)),
+            *_over_time_chart(results),
             Chart("Request timeline", sampled, _timelines(sketches)),
             Chart("Energy and memory over time", "The first launch of each case.", _resources(sketches)),
         ]
@@ -125,6 +126,38 @@ def _curves(results: Results) -> str | None:
     panels[0].set_ylabel("ms")
     panels[0].legend()
     return _as_address(figure)
+
+
+def _over_time_chart(results: Results) -> list[Chart]:
+    table = results.over_time
+    if table.empty:
+        return []
+    table = table[table["stat"].isin(["value", "p50", "p99"]) & table["metric"].isin([_THROUGHPUT, *_TITLES])]
+    trials = [rows for _, rows in table.groupby(["run_id", "trial"], sort=False)]
+    figure, panels = _panels(1 + len(_TITLES))
+    unit, per_unit = ("min", 60) if table["end_s"].max() > 600 else ("s", 1)
+    for panel, metric in zip(panels, [_THROUGHPUT, *_TITLES], strict=True):
+        for index, rows in enumerate(trials[:MOST_SKETCHES]):
+            for stat, of_stat in rows[rows["metric"] == metric].groupby("stat"):
+                middles = (of_stat["start_s"] + of_stat["end_s"]).astype(float) / 2 / per_unit
+                values = of_stat["value"] * (1 if metric == _THROUGHPUT else 1000)
+                name = _short(_name_of_trial(results, rows))
+                panel.plot(middles, values, f"C{index}", linestyle=":" if stat == "p99" else "-", label=name)
+        is_throughput = metric == _THROUGHPUT
+        panel.set(title=_TITLES.get(metric, "output throughput"), xlabel=unit, ylim=(0, None))
+        panel.set_ylabel("tokens/s" if is_throughput else "ms")
+    panels[0].legend(fontsize=7)
+    caption = "Each long point, with its medians as lines and its p99 dotted. over_time.csv has the values."
+    if len(trials) > MOST_SKETCHES:
+        caption += f" Of {len(trials)} such points, the first {MOST_SKETCHES} are drawn."
+    return [Chart("Figures over time", caption, _as_address(figure))]
+
+
+def _name_of_trial(results: Results, rows: pd.DataFrame) -> str:
+    first = rows.iloc[0]
+    labels = [name for name in ("rate", "concurrency", "input_len", "output_len", "repeat") if name in rows]
+    telling = [name for name in labels if results.over_time[name].nunique() > 1 and pd.notna(first[name])]
+    return " ".join([results.records[first["run_id"]].label, *(f"{name}={first[name]:g}" for name in telling)])
 
 
 def _timelines(sketches: Sequence[Sketch]) -> str | None:

@@ -9,7 +9,7 @@ from enum import StrEnum
 from typing import Any, NamedTuple
 
 from llm_bench.analysis import pairing, selection, side_effects, starts, summary, unloading
-from llm_bench.analysis.figures import SURVIVORS
+from llm_bench.analysis.figures import PARTIAL, SURVIVORS
 from llm_bench.analysis.pairing import LaunchValue
 from llm_bench.analysis.tables import Results
 from llm_bench.analysis.tidy import whole_only
@@ -114,7 +114,9 @@ def _cell(results: Results, rows: list[Any], unit: str) -> Cell:
     launches = results.launch_values(rows)
     text = show(statistics.fmean(launch.value for launch in launches), unit)
     partial = []
-    if any(row.note == SURVIVORS for row in rows):
+    if any(row.note.startswith(PARTIAL) for row in rows):
+        partial.append("partial")
+    if any(row.note.endswith(SURVIVORS) for row in rows):
         partial.append("successes only")
     if lost := rows[0].lost:
         partial.append(f"{len(rows)} of {len(rows) + lost} launches")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 from llm_bench.backends.base import Needs, StartOver
 from llm_bench.bench import Bench
 from llm_bench.config.options import Positive, Share
-from llm_bench.errors import RunError, Unsupported
+from llm_bench.errors import RunError, Unsupported, UsageError
 from llm_bench.load.backlog import Task
 from llm_bench.load.driver import Plan
 from llm_bench.records import Command, Finding, Metric, Profile, ResetCache, TrialKind
@@ -149,9 +149,22 @@ class Scenario(ABC):
             raise RunError(f"the profiler ran, but wrote no trace to {trace}")
 
 
-def single_turns(tasks: Iterable[Task], count: int) -> list[Task]:
+def needs_clients(bench: Bench, clients: int) -> Needs:
+    if clients > 1 and not bench.backend.takes_clients:
+        raise UsageError(
+            f"scenario.clients={clients} is unsupported by this backend or mode. It needs one that is reached over "
+            "HTTP: backend=openai, backend=command or backend.serving_mode=server."
+        )
+    return Needs(clients=clients)
+
+
+def first_turns(tasks: Iterable[Task], count: int) -> Iterator[Task]:
     """The first `count` tasks, without their due times and without the later turns of their conversations."""
-    return [Task(dataclasses.replace(task.job, keep_output=False)) for task in itertools.islice(tasks, count)]
+    return (Task(dataclasses.replace(task.job, keep_output=False)) for task in itertools.islice(tasks, count))
+
+
+def single_turns(tasks: Iterable[Task], count: int) -> list[Task]:
+    return list(first_turns(tasks, count))
 
 
 def batch_of(bench: Bench, shape: Shape, size: int, *key: object, warm: bool = False) -> Plan:

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 
 from llm_bench.backends.base import Needs
 from llm_bench.bench import Bench
-from llm_bench.config.options import Count, Counts, NonNegative, Whole, each
+from llm_bench.config.limits import AtOnceEach, DurationOrZero, Total, Warmups
+from llm_bench.config.options import each
 from llm_bench.errors import UsageError
 from llm_bench.load.backlog import Task
 from llm_bench.load.driver import Plan
@@ -28,6 +29,7 @@ from llm_bench.scenarios.cache_room import Demand, demands
 from llm_bench.workloads.base import Shape
 
 _MOST_ENERGY_ROUNDS = 2000
+_MOST_KEPT = 100  # of a point's batches, to plan its energy rounds from
 
 
 @dataclass
@@ -38,10 +40,10 @@ class Batch(Scenario):
     point_keys = ("batch_size",)
     measures_in_rounds = True
 
-    batch_size: Counts = 1
-    iterations: Count = 5
-    duration_s: NonNegative = 0.0
-    warmup: Whole = 2
+    batch_size: AtOnceEach = 1
+    iterations: Total = 5
+    duration_s: DurationOrZero = 0.0
+    warmup: Warmups = 2
 
     @property
     def profile_size(self) -> int:
@@ -73,14 +75,18 @@ class Batch(Scenario):
         size = point["batch_size"]
         batches = _batches(bench, shape, size)
         windows: list[Window] = []
-        measured_s, wanted = 0.0, True
+        trials, measured_s, wanted = 0, 0.0, True
         while bench.turns.another_round(point, points, wanted):
-            window = bench.trial(Plan(next(batches)), point, total=size)
-            windows.append(window)
+            left_s = self.duration_s - measured_s
+            by_time = math.ceil(left_s * trials / measured_s) if measured_s else 0
+            window = bench.trial(Plan(next(batches)), point, total=size * max(1, self.iterations - trials, by_time))
+            trials += 1
+            if len(windows) < _MOST_KEPT:
+                windows.append(window)
             measured_s += window.length_s
             # Batches that fail take no time, and would never fill `duration_s`.
             any_served = any(done.reply.status == "ok" for done in window.done)
-            wanted = len(windows) < self.iterations or (measured_s < self.duration_s and any_served)
+            wanted = trials < self.iterations or (measured_s < self.duration_s and any_served)
         return windows
 
 

@@ -7,21 +7,24 @@ import math
 import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import msgspec
 
 from llm_bench.analysis import catalog
 from llm_bench.analysis.slo import Slo
+from llm_bench.backends.base import Needs
 from llm_bench.bench import Bench
-from llm_bench.config.options import Count, Positive, Whole
+from llm_bench.config.limits import Duration, Processes, Rate, Total, Warmups
+from llm_bench.config.options import Count, Positive
 from llm_bench.errors import RunError, UsageError
-from llm_bench.load.arrivals import Arrival, arrival_times
+from llm_bench.load.arrivals import Arrival, arrivals
 from llm_bench.load.backlog import Task
 from llm_bench.load.driver import Plan
-from llm_bench.records import Done, Fact, Finding, Load, Point, TrialKind, Window, unused_key
-from llm_bench.scenarios.base import Scenario, note_reuse, single_turns
-from llm_bench.scenarios.overload import queue_grows
+from llm_bench.load.tally import Sample
+from llm_bench.records import Done, Fact, Finding, Load, Point, TrialKind, unused_key
+from llm_bench.scenarios.base import Scenario, needs_clients, note_reuse, single_turns
+from llm_bench.scenarios.overload import Timing, queue_grows
 from llm_bench.scenarios.rate_search import Search, find_bracket
 from llm_bench.scenarios.serve import at_times, warm_up
 from llm_bench.workloads.base import Shape
@@ -29,20 +32,28 @@ from llm_bench.workloads.base import Shape
 _ESTIMATE_SLOTS = 32
 _MOST_PROBES = 16
 _LATENCIES_IN_A_PROBE = 20  # in that time, an overload of 5% doubles a request's latency
+_SAMPLED_REQUESTS = 10_000
 
 
-@dataclass
-class _Misses:
-    """Counts the requests of a probe that miss an SLO, so that it can stop as soon as it has failed."""
+class _Watch:
+    """Sees the requests of a probe as they finish, so that it can stop as soon as too many have missed an SLO."""
 
-    slo: Slo
-    allowed: int
-    count: int = 0
+    def __init__(self, slo: Slo, allowed: int) -> None:
+        self._slo, self._allowed = slo, allowed
+        self.misses = 0
+        self.timings = Sample[Timing](_SAMPLED_REQUESTS)
 
-    def too_many_with(self, done: Done) -> bool:
-        if not self.slo.met_by(done):
-            self.count += 1
-        return self.count > self.allowed
+    def has_failed_with(self, done: Done) -> bool:
+        self.timings.add(Timing(done.due, done.first, done.end))
+        self.misses += not self._slo.met_by(done)
+        return self.misses > self._allowed
+
+
+class _Probe(NamedTuple):
+    requests: int
+    lasted_s: float
+    latency_s: float  # the median
+    was_stopped: bool
 
 
 @dataclass
@@ -54,12 +65,13 @@ class Capacity(Scenario):
     attainment: Annotated[float, msgspec.Meta(gt=0, le=1)] = 0.99
     arrival: Arrival = "constant"
     burstiness: Positive = 1.0
-    rate: Positive | None = None  # of the first probe
-    duration_s: Positive = 10.0
-    num_requests: Count = 100
+    rate: Rate | None = None  # of the first probe
+    duration_s: Duration = 10.0
+    num_requests: Total = 100
     precision: Positive = 0.05
     max_probes: Count | None = None
-    warmup: Whole = 4
+    warmup: Warmups = 4
+    clients: Processes = 1
 
     def __post_init__(self) -> None:
         if not self.slo:
@@ -70,6 +82,10 @@ class Capacity(Scenario):
             yield unused_key("scenario.burstiness", "scenario.arrival is not gamma")
         if self.max_failure_rate:
             yield unused_key("scenario.max_failure_rate", "the search counts a failed request as a miss")
+
+    def prepare(self, bench: Bench) -> Needs:
+        bench.workload.check_waits(last_due_s=None)
+        return needs_clients(bench, self.clients)
 
     def measure(self, bench: Bench) -> None:
         if bench.workload.size:
@@ -82,13 +98,13 @@ class Capacity(Scenario):
 
     def _find_max_rate(self, bench: Bench, shape: Shape) -> None:
         warm_up(bench, shape, self.warmup, self.warmup)
-        windows: list[Window] = []
+        probes: list[_Probe] = []
 
         def passes(rate: float) -> bool | None:
-            if windows and windows[-1].stopped:  # a server may still be working on the requests that were cancelled
+            if probes and probes[-1].was_stopped:  # a server may still be working on the requests that were cancelled
                 warm_up(bench, shape, count=1, slots=1)
-            outcome, window = self._probe(bench, shape, rate, number=len(windows) + 1)
-            windows.append(window)
+            outcome, probe = self._probe(bench, shape, rate, number=len(probes) + 1)
+            probes.append(probe)
             return outcome
 
         point = Point({"arrival": self.arrival, **shape})
@@ -106,21 +122,20 @@ class Capacity(Scenario):
             detail = f"at {rate:.3g} requests/s one probe passed and another missed, as if the engine had paused"
             bench.finding("probes_disagree", "info", detail)
         last_at_answer = max(place for place, probe in enumerate(found.probes) if probe == (found.bracket.passed, True))
-        self._check_length(bench, windows[last_at_answer].requests)
+        self._check_length(bench, probes[last_at_answer])
 
-    def _check_length(self, bench: Bench, requests: list[Done]) -> None:
+    def _check_length(self, bench: Bench, probe: _Probe) -> None:
         """A short probe ends before a slight overload has built up a queue, or before a rare miss has happened."""
-        lasted_s = max(done.end for done in requests) - min(done.due for done in requests)
-        needed_s = _LATENCIES_IN_A_PROBE * statistics.median(done.end - done.due for done in requests)
+        lasted_s, needed_s = probe.lasted_s, _LATENCIES_IN_A_PROBE * probe.latency_s
         needed_requests = math.ceil(1 / (1 - self.attainment) - 1e-9) if self.attainment < 1 else 0
         remedies = []
         if lasted_s < needed_s:
             remedies.append(f"scenario.duration_s={math.ceil(needed_s)}")
-        if len(requests) < needed_requests:
+        if probe.requests < needed_requests:
             remedies.append(f"scenario.num_requests={needed_requests}")
         if remedies:
             detail = (
-                f"probes of {len(requests)} requests in {lasted_s:.3g} s are too short to show a slight overload, so "
+                f"probes of {probe.requests} requests in {lasted_s:.3g} s are too short to show a slight overload, so "
                 f"max_rate may be too high. Set {' and '.join(remedies)} or more."
             )
             bench.finding("short_probes", "warning", detail)
@@ -135,26 +150,36 @@ class Capacity(Scenario):
             raise RunError(f"every request failed: {window.done[0].reply.error}")
         return 0.8 * served / window.length_s
 
-    def _probe(self, bench: Bench, shape: Shape, rate: float, number: int) -> tuple[bool | None, Window]:
+    def _probe(self, bench: Bench, shape: Shape, rate: float, number: int) -> tuple[bool | None, _Probe]:
         """Whether the rate passes. None if every request missed though none had to share the engine."""
         count = max(self.num_requests, math.ceil(rate * self.duration_s))
-        misses = _Misses(self.slo, allowed=math.floor((1 - self.attainment) * count + 1e-9))
+        watch = _Watch(self.slo, allowed=math.floor((1 - self.attainment) * count + 1e-9))
         turns, seed = bench.workload.turns_each, bench.arrival_seed(number)
-        times = arrival_times(math.ceil(count / turns), rate / turns, self.arrival, self.burstiness, seed)
-        plan = Plan(at_times(_endless_tasks(bench, shape, number), times), Load.OPEN, give_up=misses.too_many_with)
+        times = arrivals(math.ceil(count / turns), rate / turns, self.arrival, self.burstiness, seed)
+        plan = Plan(
+            at_times(_endless_tasks(bench, shape, number), times),
+            Load.OPEN,
+            give_up=watch.has_failed_with,
+            keeps_done=False,
+            expected_s=count / rate,
+        )
         point = Point({"probe": number, "rate": float(f"{rate:.4g}"), "arrival": self.arrival, **shape})
         with bench.checked_trial(plan, point, total=count) as trial:
             if trial.window.stopped:
                 failure = "too many requests missed an SLO"
-            elif queue_grows(trial.window.requests):
+            elif queue_grows(watch.timings.items):
                 failure = "the queue grew"
             else:
                 failure = ""
             trial.facts.append(catalog.PROBE_PASSED.fact(0 if failure else 1, note=failure))
-        done = trial.window.done
-        if len(done) > 1 and misses.count == len(done) and _none_overlap(done):
-            return None, trial.window
-        return not failure, trial.window
+            trial.remark = f"missed, since {failure}" if failure else "passed"
+        window, timings = trial.window, watch.timings
+        latency_s = statistics.median(timing.end - timing.due for timing in timings.items)
+        probe = _Probe(window.finished, window.length_s, latency_s, window.stopped)
+        all_missed = watch.misses == window.finished > 1
+        if all_missed and timings.is_whole and _none_overlap(timings.items):
+            return None, probe
+        return not failure, probe
 
 
 def search(
@@ -181,6 +206,6 @@ def _endless_tasks(bench: Bench, shape: Shape, probe: int) -> Iterator[Task]:
         yield from bench.tasks(shape, probe, lap, draw=probe)
 
 
-def _none_overlap(requests: list[Done]) -> bool:
+def _none_overlap(requests: list[Timing]) -> bool:
     in_order = sorted(requests, key=lambda done: done.due)
     return all(earlier.end <= later.due for earlier, later in itertools.pairwise(in_order))

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from llm_bench.backends.base import Needs
 from llm_bench.bench import Bench
-from llm_bench.config.options import Count, Counts, Positive, Text, Whole
+from llm_bench.config.limits import AtOnce, Few, FewEach
+from llm_bench.config.options import Count, Positive, Text, Whole
 from llm_bench.errors import RunError, UsageError
 from llm_bench.host import machine
 from llm_bench.records import Command, Finding, ListAdapters, LoadAdapter, UnloadAdapter, unused_key
@@ -47,15 +48,15 @@ class Lora(Scenario):
     gated_metrics = ("load_adapter_latency", "swap_ttft", "cycle_time", "output_throughput")
 
     adapters: list[Text] = field(default_factory=list)
-    num_adapters: Count = 2
-    rank: Counts = 8
+    num_adapters: Few = 2
+    rank: FewEach = 8
     weights: list[Positive] = field(default_factory=list)
-    num_requests: Count = 16
-    concurrency: Count = 4
+    num_requests: AtOnce = 16
+    concurrency: AtOnce = 4
     swaps: Whole = 5
     trainer: bool = False
     train_steps: Count = 3
-    train_batch_size: Count = 2
+    train_batch_size: AtOnce = 2
 
     def __post_init__(self) -> None:
         count = len(self.adapters) or self.num_adapters

@@ -2,13 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import numpy as np
 
 from llm_bench.analysis.trend import keeps_rising
 from llm_bench.records import Done
 
 
-def queue_grows(requests: list[Done]) -> bool:
+class Timing(NamedTuple):
+    """These times of a `Done`."""
+
+    due: float
+    first: float | None
+    end: float
+
+
+def queue_grows(requests: Sequence[Done | Timing]) -> bool:
     """Whether waiting rose steadily once the load had built up."""
     served = sorted((done for done in requests if done.first is not None), key=lambda done: done.due)
     steady = served[len(served) // 4 :]

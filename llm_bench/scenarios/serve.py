@@ -11,15 +11,17 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from llm_bench.analysis.slo import Slo
+from llm_bench.backends.base import Needs
 from llm_bench.bench import Bench
-from llm_bench.config.options import Count, Counts, Positive, Rates, Whole, each
+from llm_bench.config.limits import AtOnceEach, Duration, Processes, RateEach, Total, Warmups
+from llm_bench.config.options import Positive, each
 from llm_bench.errors import UsageError
 from llm_bench.load import rounds
-from llm_bench.load.arrivals import Arrival, arrival_times
+from llm_bench.load.arrivals import Arrival, arrivals
 from llm_bench.load.backlog import Task
 from llm_bench.load.driver import Plan
 from llm_bench.records import Finding, Load, Point, TrialKind, Window, unused_key
-from llm_bench.scenarios.base import ENGINE_HEADLINE, REQUEST_HEADLINE, Scenario, note_reuse, single_turns
+from llm_bench.scenarios.base import ENGINE_HEADLINE, REQUEST_HEADLINE, Scenario, first_turns, needs_clients, note_reuse
 from llm_bench.scenarios.cache_room import Demand, demands
 from llm_bench.workloads.base import Shape, Workload
 
@@ -35,7 +37,7 @@ def at_times(tasks: Iterable[Task], times: Iterable[float | None]) -> Iterator[T
 def warm_up(bench: Bench, shape: Shape, count: int, slots: int) -> Window | None:
     if not count:
         return None
-    tasks = single_turns(bench.tasks(shape, count, warm=True), count)
+    tasks = first_turns(bench.tasks(shape, count, warm=True), count)
     return bench.trial(Plan(tasks, Load.CLOSED, slots=min(slots, count)), shape, TrialKind.WARMUP, total=count)
 
 
@@ -50,12 +52,21 @@ def _task_length_s(bench: Bench, shape: Shape, warm: Window | None) -> float:
     return workload.turns_each * request_s + (workload.turns_each - 1) * workload.think_s
 
 
-def _check_round_length(bench: Bench, level: _Level, windows: list[Window]) -> None:
+class _RoundLength(NamedTuple):
+    arrivals_s: float
+    latency_s: float  # the median
+
+    @classmethod
+    def of(cls, window: Window) -> _RoundLength:
+        return cls(window.last_due - window.start, statistics.median(done.end - done.due for done in window.done))
+
+
+def _check_round_length(bench: Bench, level: _Level, lengths: list[_RoundLength]) -> None:
     """The rounds of an open loop were planned from the warm-up, and requests may take far longer under load."""
-    if len(windows) < 2 or windows[0].load != Load.OPEN:
+    if len(lengths) < 2:
         return
-    arrivals_s = statistics.fmean(max(done.due for done in window.done) - window.start for window in windows)
-    latency_s = statistics.median(done.end - done.due for window in windows for done in window.done)
+    arrivals_s = statistics.fmean(length.arrivals_s for length in lengths)
+    latency_s = statistics.median(length.latency_s for length in lengths)
     if arrivals_s < latency_s:
         detail = (
             f"at {level.point.name or 'this load'}, a round's arrivals ended before a request did, so the load never "
@@ -98,14 +109,15 @@ class Serve(Scenario):
     point_keys = ("concurrency", "rate")
     measures_in_rounds = True
 
-    concurrency: Counts | None = None
-    rate: Rates | None = None
+    concurrency: AtOnceEach | None = None
+    rate: RateEach | None = None
     arrival: Arrival = "poisson"
     burstiness: Positive = 1.0
-    num_requests: Count | None = None
-    duration_s: Positive | None = None
-    warmup: Whole = 4
+    num_requests: Total | None = None
+    duration_s: Duration | None = None
+    warmup: Warmups = 4
     slo: Slo = field(default_factory=Slo)
+    clients: Processes = 1
 
     def __post_init__(self) -> None:
         if self.burstiness != 1 and self.arrival != "gamma":
@@ -120,6 +132,14 @@ class Serve(Scenario):
         if self.concurrency and not self.rate:
             caps = [cap for cap in each(self.concurrency) if cap <= (self.num_requests or cap)]
             yield from demands(bench, "concurrency", caps)
+
+    def prepare(self, bench: Bench) -> Needs:
+        bench.workload.check_waits(self._last_due_s(bench.workload))
+        return needs_clients(bench, self.clients)
+
+    def _last_due_s(self, workload: Workload) -> float | None:
+        """When the last row of a trace will be sent. None if no trace's times are used."""
+        return None if self.rate else workload.last_due_s(self.num_requests, self.duration_s or math.inf)
 
     def measure(self, bench: Bench) -> None:
         workload = bench.workload
@@ -149,17 +169,24 @@ class Serve(Scenario):
     def _measure_whole(self, bench: Bench, level: _Level) -> None:
         source = _Source(bench.tasks(level.shape, level.rate, level.cap))
         plan = self._plan(source, bench, level)
-        window = bench.trial(plan, level.point, total=level.requests or bench.workload.size)
+        window = bench.trial(plan, level.point, total=self._expected_requests(bench.workload, level))
         if source.ran_out:
-            last_due_s = max((done.due for done in window.done), default=0) - window.start
-            self._report_shortfall(bench, level, len(window.done), last_due_s)
+            self._report_shortfall(bench, level, window.finished, window.last_due - window.start)
+
+    def _expected_requests(self, workload: Workload, level: _Level) -> int | None:
+        """None if only the engine's speed, or a trace's times, decide how many fit into the duration."""
+        of_file = round(workload.size * workload.turns_each) if workload.size else None
+        by_rate = math.ceil(level.rate * self.duration_s) if level.rate and self.duration_s else None
+        if self.duration_s and not (by_rate or level.requests):
+            return None
+        return min((count for count in (level.requests, of_file, by_rate) if count), default=None)
 
     def _measure_in_rounds(self, bench: Bench, level: _Level, points: int, task_s: float) -> None:
         """The first lap is the load that the config asks for. More follow if other launches or the gate go on."""
         for lap in itertools.count():
             source = _Source(bench.tasks(level.shape, level.rate, level.cap, lap, draw=lap))
             whole = self._plan(source, bench, level, lap)
-            sent, measured_s, windows = 0, 0.0, []
+            sent, measured_s, lengths = 0, 0.0, []
             for place, tasks in enumerate(_rounds_of(whole, bench.workload, level, task_s)):
                 # Arrival times end an open loop, but only the time that has been measured can end a closed one.
                 is_over = whole.load == Load.CLOSED and measured_s >= whole.duration_s
@@ -169,8 +196,9 @@ class Serve(Scenario):
                     note_reuse(bench)
                 window = bench.trial(Plan(tasks, whole.load, level.cap, keeps_cache=place > 0), level.point)
                 sent, measured_s = sent + len(window.done), measured_s + window.length_s
-                windows.append(window)
-            _check_round_length(bench, level, windows)
+                lengths.append(_RoundLength.of(window))
+            if whole.load == Load.OPEN:
+                _check_round_length(bench, level, lengths)
             if lap == 0 and source.ran_out:
                 self._report_shortfall(bench, level, sent, measured_s)
             if not sent:  # as when the first row of a trace is due after `duration_s`
@@ -180,22 +208,28 @@ class Serve(Scenario):
         workload = bench.workload
         tasks: Iterator[Task] = itertools.islice(source, level.requests)
         duration_s = self.duration_s or math.inf
-        load, ahead = Load.OPEN, None
+        load, expected_s = Load.OPEN, self._last_due_s(workload)
         if level.rate:
             starts_per_s = level.rate / workload.turns_each  # the rate counts every turn of a conversation
-            arrivals = min(level.requests or math.inf, starts_per_s * duration_s, workload.size or math.inf)
-            if arrivals == workload.size:
-                arrivals += 1  # asking for one more shows that the file ran out
+            starts = min(level.requests or math.inf, starts_per_s * duration_s, workload.size or math.inf)
+            expected_s = min(starts / starts_per_s, (level.requests or math.inf) / level.rate)
+            if starts == workload.size:
+                starts += 1  # asking for one more shows that the file ran out
             seed = bench.arrival_seed(lap)
-            times = arrival_times(math.ceil(arrivals), starts_per_s, self.arrival, self.burstiness, seed)
-            tasks = at_times(tasks, times)
+            tasks = at_times(tasks, arrivals(math.ceil(starts), starts_per_s, self.arrival, self.burstiness, seed))
         elif workload.timed:
             tasks = itertools.takewhile(lambda task: (task.due_s or 0) <= duration_s, tasks)
         else:
             load = Load.CLOSED
-            if level.requests is None and self.duration_s:  # how many tasks the loop will take is not known
-                ahead = max(2048, 8 * (level.cap or 0))
-        return Plan(tasks, load, slots=level.cap, duration_s=duration_s, max_requests=level.requests, ahead=ahead)
+        return Plan(
+            tasks,
+            load,
+            slots=level.cap,
+            duration_s=duration_s,
+            max_requests=level.requests,
+            keeps_done=False,
+            expected_s=expected_s,
+        )
 
     def _report_shortfall(self, bench: Bench, level: _Level, sent: int, lasted_s: float) -> None:
         if level.requests and sent < level.requests:

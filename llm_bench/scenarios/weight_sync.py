@@ -8,6 +8,7 @@ from typing import Literal
 
 from llm_bench.backends.base import Needs
 from llm_bench.bench import Bench
+from llm_bench.config.limits import AtOnce
 from llm_bench.config.options import Count, Text, each
 from llm_bench.errors import RunError, UsageError
 from llm_bench.records import Checksum, Command, JoinGroup, Point, ResetCache, SyncWeights
@@ -29,7 +30,7 @@ class WeightSync(Scenario):
     transport: Transport | list[Transport] = field(default_factory=lambda: ["checkpoint", "broadcast"])
     checkpoint: Text | None = None
     iterations: Count = 3
-    concurrency: Count = 4
+    concurrency: AtOnce = 4
 
     def __post_init__(self) -> None:
         if not self.transport:

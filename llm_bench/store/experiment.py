@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -47,15 +47,16 @@ class StoredExperiment:
             record.status = RunStatus.INTERRUPTED
             record.error = "the run did not finish: it was killed, or is still going"
 
-    def read_runs(self) -> Iterator[Run]:
-        """One at a time, to bound the memory. A launch with damaged tables is skipped, and its record then says so."""
+    def for_each_run(self, analyse: Callable[[Run], None]) -> None:
+        """One at a time, to bound the memory. A launch with damaged tables is skipped, and its record then says so.
+
+        A long file of chunks is read only during the analysis, so damage may come to light there.
+        """
         for run_id, record in self.records.items():
             try:
-                run = read_run(run_folder(self.folder, run_id), record)
+                analyse(read_run(run_folder(self.folder, run_id), record))
             except Damaged as damage:
                 record.status, record.error = RunStatus.DAMAGED, str(damage)
-            else:
-                yield run
 
     def outcome(self, run_id: str) -> Outcome:
         record = self.records.get(run_id)

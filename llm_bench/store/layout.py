@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-SCHEMA_VERSION = 1
+SCHEMA_VERSION = 2
 
 MANIFEST = "experiment.json"
 RECORD = "run.json"
@@ -16,18 +16,19 @@ COMMANDS = "commands.csv"
 FACTS = "facts.csv"
 FINDINGS = "findings.csv"
 SAMPLES = "samples.csv"
+UNFINISHED = "unfinished_trial.csv"  # the row that trials.csv would get if the trial in progress ended now
 
 COLUMNS = {
     TRIALS: (
         "trial", "kind", "point", "load", "slots", "start_s", "end_s", "stopped", "client_cpu_s",
-        "requests", "chunks", "commands", "round",
+        "requests", "chunks", "commands", "round", "partial", "paused_s",
     ),
     REQUESTS: (
         "trial", "request", "due_s", "sent_s", "first_s", "end_s", "status", "error",
         "prompt_tokens", "output_tokens", "cached_tokens", "tpot_s", "held_s", "chunks", "counted_by", "finish_reason",
         "planned_prompt_tokens", "planned_output_tokens", "planned_cached_tokens", "samples",
         "probe", "replica", "adapter", "conversation", "weight_version",
-        "max_output_tokens", "reasoned", "answer_s", "unseen_tokens", "resent", "clash",
+        "max_output_tokens", "reasoned", "answer_s", "unseen_tokens", "resent", "clash", "client",
     ),
     CHUNKS: ("request", "choice", "time_us", "tokens"),
     COMMANDS: ("trial", "command", "due_s", "sent_s", "end_s", "status", "error", "adapter", "phase", "bytes"),
@@ -35,8 +36,11 @@ COLUMNS = {
     FINDINGS: ("trial", "check", "severity", "detail"),
     SAMPLES: ("time_s", "meter", "value", "method", "device", "note"),
 }  # fmt: skip
-# The files of the first release lack these.
-ADDED_COLUMNS = {"round", "max_output_tokens", "reasoned", "answer_s", "unseen_tokens", "resent", "clash"}
+# The files of schema version 1 may lack these.
+ADDED_COLUMNS = {
+    "round", "partial", "paused_s",
+    "max_output_tokens", "reasoned", "answer_s", "unseen_tokens", "resent", "clash", "client",
+}  # fmt: skip
 
 
 def run_folder(experiment: Path, run_id: str) -> Path:

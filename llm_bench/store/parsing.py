@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import csv
-import gzip
 import io
 import itertools
-from collections.abc import Mapping
+import zlib
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from llm_bench.store.layout import ADDED_COLUMNS, COLUMNS
-from llm_bench.store.stored import Array
+from llm_bench.store.layout import ADDED_COLUMNS, COLUMNS, TRIALS, UNFINISHED
+from llm_bench.store.run_record import Damaged
+from llm_bench.store.table import Array, Part, Table, packed
 
 _TEXT_COLUMNS = {
     "status",
@@ -29,24 +31,34 @@ _TEXT_COLUMNS = {
     "clash",
 }
 _SMALL_BYTES = 1 << 16
-_LARGE_BYTES = 16 << 20
-_ROWS_AT_ONCE = 1 << 19
+_LONGEST_LINE = 1 << 20
+ROWS_IN_A_PART = 1 << 17
+RESAVED = "saved again with fewer decimals"
 
 
-def _require_columns(path: Path, found: list[str]) -> None:
-    if missing := set(COLUMNS[path.name]) - ADDED_COLUMNS - set(found):
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[Path]:
+    try:
+        yield path
+    except (OSError, ValueError, OverflowError, csv.Error, zlib.error) as error:
+        raise Damaged(f"{path.name}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def require_columns(path: Path, found: list[str]) -> None:
+    if missing := set(COLUMNS[TRIALS if path.name == UNFINISHED else path.name]) - ADDED_COLUMNS - set(found):
         raise ValueError(f"the column {min(missing)} is missing")
 
 
-def _require_rows(found: int, count: int) -> None:
+def require_rows(found: int, count: int) -> None:
     if found < count:
         raise ValueError(f"it has {found} rows, but the finished trials have {count}")
 
 
-def _whole_lines(path: Path) -> bytes:
-    data = path.read_bytes()
+def _whole_lines(path: Path, most_bytes: int = -1) -> bytes:
+    with path.open("rb") as file:
+        data = file.read(most_bytes)
     data = data[: data.rfind(b"\n") + 1]
-    _require_columns(path, data[: data.find(b"\n")].decode().strip().split(","))
+    require_columns(path, data[: data.find(b"\n")].decode().strip().split(","))
     return data
 
 
@@ -58,18 +70,20 @@ def read_rows(path: Path) -> list[dict[str, str]]:
     return rows
 
 
-def read_columns(path: Path, count: int | None = None) -> dict[str, Array]:
-    """The first `count` rows of a file that may be long, or all of them."""
-    names, data = COLUMNS[path.name], _whole_lines(path)
+def read_table(path: Path, count: int | None = None, names: Sequence[str] = ()) -> Table:
+    """The first `count` rows of a file that may be long, or all of them. By default it has every column."""
+    names = names or COLUMNS[path.name]
     # pandas takes milliseconds for any file, and a sweep has thousands of small ones.
-    parse = _parse_small if len(data) < _SMALL_BYTES else _parse_large
-    columns = parse(data, names, count)
+    if path.stat().st_size < _SMALL_BYTES or count == 0:
+        table = Table([_parse_small(_whole_lines(path, _SMALL_BYTES), names, count)])
+    else:
+        table = Table(list(_parse_large(path, names, count)))
     if count is not None:
-        _require_rows(len(columns[names[0]]), count)
-    return columns
+        require_rows(len(table), count)
+    return table
 
 
-def _parse_small(data: bytes, names: tuple[str, ...], count: int | None) -> dict[str, Array]:
+def _parse_small(data: bytes, names: Sequence[str], count: int | None) -> dict[str, Array]:
     reader = csv.reader(io.StringIO(data.decode()))
     header = next(reader)
     rows = list(itertools.islice(reader, count))
@@ -86,54 +100,40 @@ def _parse_small(data: bytes, names: tuple[str, ...], count: int | None) -> dict
     return columns
 
 
-def _parse_large(data: bytes, names: tuple[str, ...], count: int | None) -> dict[str, Array]:
-    texts = [name for name in names if name in _TEXT_COLUMNS]
-    table = pd.read_csv(
-        io.BytesIO(data),
-        nrows=count,
-        dtype=dict.fromkeys(texts, object),
-        keep_default_na=False,  # an empty text stays a text
-        na_values={name: [""] for name in names if name not in texts},
-        low_memory=len(data) > _LARGE_BYTES,
-    )
-    for name in set(names) - set(table):
-        table[name] = "" if name in texts else np.nan
-    return {name: table[name].to_numpy(object if name in texts else float) for name in names}
+class _WholeLines(io.RawIOBase):
+    """A file up to the end of its last line."""
 
-
-class _UpToTheCut(io.RawIOBase):
-    """A gzip file whose last member may have been cut off by a crash."""
-
-    def __init__(self, file: gzip.GzipFile) -> None:
+    def __init__(self, file: io.BufferedReader) -> None:
         self._file = file
+        tail_start = file.seek(max(0, file.seek(0, io.SEEK_END) - _LONGEST_LINE))
+        self._left = tail_start + file.read().rfind(b"\n") + 1
+        file.seek(0)
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        try:
-            data = self._file.read1(len(buffer))
-        except EOFError:
-            return 0
-        buffer[: len(data)] = data
-        return len(data)
+        size = self._file.readinto(memoryview(buffer)[: self._left])
+        self._left -= size
+        return size
 
 
-def read_zipped_numbers(path: Path, count: int, types: Mapping[str, type]) -> dict[str, Array]:
-    """The first `count` rows, read in parts into arrays of these types, so that memory holds them only once."""
-    if count > path.stat().st_size * 1032:  # more rows than deflate can pack bytes into such a file
-        raise ValueError(f"it is too short for the {count} rows that the finished trials have")
-    columns: dict[str, Array] = {name: np.empty(count, kind) for name, kind in types.items()}
-    if not count:
-        return columns
-    filled = 0
-    with gzip.GzipFile(path) as file:
-        source = io.BufferedReader(_UpToTheCut(file), 1 << 18)
-        for part in pd.read_csv(source, nrows=count, dtype=float, chunksize=_ROWS_AT_ONCE):
-            _require_columns(path, list(part.columns))
-            for name, values in zip(part.columns, part.to_numpy().T, strict=True):
-                if name in columns:
-                    columns[name][filled : filled + len(part)] = values
-            filled += len(part)
-    _require_rows(filled, count)
-    return columns
+def _parse_large(path: Path, names: Sequence[str], count: int | None) -> Iterator[Part]:
+    _whole_lines(path, _SMALL_BYTES)  # checks the header
+    texts = [name for name in names if name in _TEXT_COLUMNS]
+    with path.open("rb") as file:
+        frames = pd.read_csv(
+            io.BufferedReader(_WholeLines(file), 1 << 18),
+            nrows=count,
+            usecols=lambda name: name in names,
+            dtype={name: object if name in texts else float for name in names},
+            keep_default_na=False,  # an empty text stays a text
+            na_values={name: [""] for name in names if name not in texts},
+            chunksize=ROWS_IN_A_PART,
+        )
+        for place, frame in enumerate(frames):
+            for name in set(names) - set(frame):
+                frame[name] = "" if name in texts else np.nan
+            columns = {name: frame[name].to_numpy(object if name in texts else float) for name in names}
+            is_all = place == 0 and len(frame) < ROWS_IN_A_PART
+            yield columns if is_all else {name: packed(column) for name, column in columns.items()}

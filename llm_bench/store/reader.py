@@ -1,17 +1,13 @@
-"""Reads a launch's raw files up to its last finished trial, and checks that they agree with each other.
+"""Reads a launch's raw files as far as its trials count them, and checks that they agree with each other.
 
-All damage is found here. The analysis trusts what it is given, so an exception there is a bug and is not caught.
+All damage is found here and in chunk_file.py. The analysis trusts what it is given, so any exception of its own is a
+bug, and is not caught.
 """
 
 from __future__ import annotations
 
-import contextlib
-import csv
-import dataclasses
 import math
-import zlib
 from collections import defaultdict
-from collections.abc import Iterator
 from enum import StrEnum
 from pathlib import Path
 from typing import NamedTuple, TypeVar, cast
@@ -20,16 +16,14 @@ import numpy as np
 
 from llm_bench.records import Fact, Finding, Load, Point, Severity, TrialKind
 from llm_bench.store import layout
-from llm_bench.store.parsing import read_columns, read_rows, read_zipped_numbers
-from llm_bench.store.run_record import Damaged, RunRecord, RunStatus
-from llm_bench.store.stored import Array, Chunks, Requests, Run, Series, StoredCommand, Trial
+from llm_bench.store.chunk_file import ChunkFile
+from llm_bench.store.parsing import RESAVED, ROWS_IN_A_PART, read_rows, read_table, reading
+from llm_bench.store.run_record import RunRecord, RunStatus
+from llm_bench.store.stored import Array, ChunkRows, Requests, Run, Series, StoredCommand, Trial
 
 E = TypeVar("E", bound=StrEnum)
 
-_CHUNK_TYPES = {"request": np.int32, "choice": np.int16, "time_us": np.float64, "tokens": np.float32}
-_TIME_TOLERANCE_S = 2e-5
 _ROUND_S = 1e-4  # a clock gives a multiple of this once in a thousand readings
-_RESAVED = "saved again with fewer decimals"
 _NEVER_EMPTY = ("request", "due_s", "end_s", "output_tokens", "chunks", "samples", "probe")
 
 
@@ -40,14 +34,6 @@ class _Head(NamedTuple):
     requests: slice
     chunks: slice
     commands: slice
-
-
-@contextlib.contextmanager
-def _reading(path: Path) -> Iterator[Path]:
-    try:
-        yield path
-    except (OSError, ValueError, OverflowError, csv.Error, zlib.error) as error:
-        raise Damaged(f"{path.name}: {getattr(error, 'strerror', None) or error}") from None
 
 
 def _optional(cell: str) -> float | None:
@@ -78,6 +64,8 @@ def _heads(path: Path, record: RunRecord) -> list[_Head]:
     rows = read_rows(path)
     if record.status == RunStatus.OK and len(rows) != record.trials:
         raise ValueError(f"it has {len(rows)} trials, but {layout.RECORD} says {record.trials}")
+    if record.status != RunStatus.OK:
+        rows += _unfinished(path.parent, len(rows))
     heads = []
     requests = chunks = commands = slice(0, 0)
     for row in rows:
@@ -88,33 +76,23 @@ def _heads(path: Path, record: RunRecord) -> list[_Head]:
     return heads
 
 
+def _unfinished(folder: Path, finished: int) -> list[dict[str, str]]:
+    """The row of the trial that was in progress, if it had stored any requests."""
+    with reading(folder / layout.UNFINISHED) as path:
+        try:
+            return [row for row in read_rows(path) if int(row["trial"]) == finished]
+        except FileNotFoundError:
+            return []
+
+
 def _requests(path: Path, count: int) -> Requests:
-    columns = read_columns(path, count)
-    if not all(np.isfinite(columns[name]).all() for name in _NEVER_EMPTY):
+    table = read_table(path, count, Requests.COLUMNS)
+    if not all(np.isfinite(table.column(name)).all() for name in _NEVER_EMPTY):
         raise ValueError("a row is incomplete")
-    if np.isinf(columns["replica"]).any() or (columns["chunks"] < 0).any() or (columns["samples"] < 1).any():
+    column = table.column
+    if np.isinf(column("replica")).any() or (column("chunks") < 0).any() or (column("samples") < 1).any():
         raise ValueError("a row has an impossible count")
-    columns["chunks"] = columns["chunks"].astype(int)
-    columns["unseen_tokens"] = np.nan_to_num(columns["unseen_tokens"])
-    columns["reasoned"] = columns["reasoned"] == 1
-    columns["is_canary"] = columns["probe"] == 1
-    return Requests(**{field.name: columns[field.name] for field in dataclasses.fields(Requests)})
-
-
-def _chunks(path: Path, requests: Requests) -> Chunks:
-    columns = read_zipped_numbers(path, int(requests.chunks.sum()), _CHUNK_TYPES)
-    has_chunks = requests.chunks > 0
-    last_of_each = np.cumsum(requests.chunks)[has_chunks] - 1
-    time = columns["time_us"]
-    if (columns["request"][last_of_each] != requests.request[has_chunks]).any() or not np.isfinite(time).all():
-        raise ValueError(f"its rows do not match {layout.REQUESTS}")
-    time /= 1e6
-    ok = requests.status[has_chunks] == "ok"
-    first_of_each = last_of_each - requests.chunks[has_chunks] + 1
-    gaps_s = [time[first_of_each] - requests.first_s[has_chunks], (time[last_of_each] - requests.end_s[has_chunks])[ok]]
-    if not all((np.abs(gap_s) < _TIME_TOLERANCE_S).all() for gap_s in gaps_s):
-        raise ValueError(f"its times do not match {layout.REQUESTS}, as if one of the two had been {_RESAVED}")
-    return Chunks(columns["choice"], time, columns["tokens"])
+    return Requests.of_table(table)
 
 
 def _are_round(times: Array) -> bool:
@@ -122,11 +100,11 @@ def _are_round(times: Array) -> bool:
     return bool((np.abs(steps - steps.round()) < 1e-4).all())
 
 
-def _refuse_rounded(path: Path, record: RunRecord, times: list[float], chunks: Chunks) -> None:
-    """A spreadsheet saves what it shows. The chunks tell whether the launch's own clock gave such round times."""
+def _refuse_rounded(path: Path, record: RunRecord, times: list[float], requests: Requests) -> None:
+    """A spreadsheet saves what it shows. The requests tell whether the launch's own clock gave such round times."""
     has_changed = path.stat().st_size != record.sizes.get(path.name)
-    if times and has_changed and _are_round(np.array(times)) and not _are_round(chunks.time[:100]):
-        raise ValueError(f"it has been {_RESAVED}")
+    if times and has_changed and _are_round(np.array(times)) and not _are_round(requests[:100].end_s):
+        raise ValueError(f"it has been {RESAVED}")
 
 
 def _commands(path: Path, count: int) -> list[StoredCommand]:
@@ -158,22 +136,30 @@ def _findings(path: Path) -> list[Finding]:
 
 
 def _series(path: Path) -> dict[tuple[str, str], Series]:
-    table = read_columns(path)
-    if not np.isfinite(table["time_s"]).all():
-        raise ValueError("a row is incomplete")
-    groups = defaultdict(list)
-    for row, key in enumerate(zip(table["meter"].tolist(), table["device"].tolist(), strict=True)):
-        groups[key].append(row)
+    table = read_table(path)
+    pieces: dict[tuple[str, str], list[tuple[Array, Array, Array]]] = defaultdict(list)
+    methods: dict[tuple[str, str], str] = {}
+    for start in range(0, len(table), ROWS_IN_A_PART):
+        part = slice(start, min(start + ROWS_IN_A_PART, len(table)))
+        time, meter, value, method, device, note = (table.column(name, part) for name in layout.COLUMNS[path.name])
+        if not np.isfinite(time).all():
+            raise ValueError("a row is incomplete")
+        groups = defaultdict(list)
+        for row, key in enumerate(zip(meter.tolist(), device.tolist(), strict=True)):
+            groups[key].append(row)
+        for key, rows in groups.items():
+            pieces[key].append((time[rows], value[rows], note[rows]))
+            methods.setdefault(key, method[rows[0]])
     series = {}
-    for key, rows in groups.items():
-        order = np.array(rows)[np.argsort(table["time_s"][rows], kind="stable")]
-        method = table["method"][rows[0]]
-        series[key] = Series(table["time_s"][order], table["value"][order], table["note"][order], method)
+    for key in methods:
+        time, value, note = map(np.concatenate, zip(*pieces.pop(key), strict=True))
+        order = np.argsort(time, kind="stable")
+        series[key] = Series(time[order], value[order], note[order], methods[key])
     return series
 
 
 def _trial(
-    head: _Head, requests: Requests, chunks: Chunks, commands: list[StoredCommand], facts: dict[int, list[Fact]]
+    head: _Head, requests: Requests, chunks: ChunkFile, commands: list[StoredCommand], facts: dict[int, list[Fact]]
 ) -> Trial:
     cells, own_requests = head.cells, requests[head.requests]
     number = int(cells["trial"])
@@ -190,33 +176,34 @@ def _trial(
         stopped=cells["stopped"] == "1",
         client_cpu_s=_optional(cells["client_cpu_s"]),
         requests=own_requests,
-        chunks=chunks[head.chunks],
+        chunks=ChunkRows(chunks.read, head.chunks.start),
         commands=commands[head.commands],
         facts=facts.get(number, []),
         round=int(cells["round"]) if cells.get("round") else None,
+        is_partial=cells.get("partial") == "1",
+        paused_s=_finite(cells["paused_s"]) if cells.get("paused_s") else None,
     )
 
 
 def read_run(folder: Path, record: RunRecord) -> Run:
     """Raises Damaged, with the name of the file and what is wrong with it."""
-    with _reading(folder / layout.TRIALS) as path:
+    with reading(folder / layout.TRIALS) as path:
         heads = _heads(path, record)
-    with _reading(folder / layout.REQUESTS) as path:
+    with reading(folder / layout.REQUESTS) as path:
         requests = _requests(path, heads[-1].requests.stop if heads else 0)
-    with _reading(folder / layout.CHUNKS) as path:
-        chunks = _chunks(path, requests)
-    with _reading(folder / layout.COMMANDS) as path:
+    chunks = ChunkFile(folder / layout.CHUNKS, requests)
+    with reading(folder / layout.COMMANDS) as path:
         commands = _commands(path, heads[-1].commands.stop if heads else 0)
-        _refuse_rounded(path, record, [time for each in commands for time in (each.sent_s, each.end_s)], chunks)
-    with _reading(folder / layout.FACTS) as path:
+        _refuse_rounded(path, record, [time for each in commands for time in (each.sent_s, each.end_s)], requests)
+    with reading(folder / layout.FACTS) as path:
         facts = _facts_by_trial(path)
-    with _reading(folder / layout.FINDINGS) as path:
+    with reading(folder / layout.FINDINGS) as path:
         findings = _findings(path)
-    with _reading(folder / layout.SAMPLES) as path:
+    with reading(folder / layout.SAMPLES) as path:
         series = _series(path)
-    with _reading(folder / layout.TRIALS) as path:
+    with reading(folder / layout.TRIALS) as path:
         trials = [_trial(head, requests, chunks, commands, facts) for head in heads]
         for trial in trials:
             trial.may_be_proxied = record.client_apart and not record.local
-        _refuse_rounded(path, record, [time for trial in trials for time in (trial.start, trial.end)], chunks)
+        _refuse_rounded(path, record, [time for trial in trials for time in (trial.start, trial.end)], requests)
     return Run(folder.name, record, trials, series, findings)

@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from llm_bench.records import Fact, Finding, Load, Point, TrialKind
 from llm_bench.store.run_record import RunRecord
+from llm_bench.store.table import Array, Table
 
-Array = NDArray[Any]
+BLOCK_CHUNKS = 1_000_000
+_BLOCK_REQUESTS = 200_000
 
 
-@dataclass(frozen=True)
 class Requests:
-    """The columns of requests.csv that the analysis reads, with one entry for each request."""
+    """The columns of requests.csv that the analysis reads, with one entry for each request.
+
+    A column is made when it is asked for. Those of a long file are not kept, since all of them would not fit.
+    """
 
     request: Array
     due_s: Array
@@ -48,16 +52,58 @@ class Requests:
     resent: Array  # 1 or 0, and NaN in the files of the first release
     clash: Array
 
+    COLUMNS: ClassVar[tuple[str, ...]]
+
+    def __init__(self, count: int, column: Callable[[str, slice], Array], keeps: bool) -> None:
+        self._count, self._column, self._keeps = count, column, keeps
+
+    @classmethod
+    def of_table(cls, table: Table) -> Requests:
+        def column(name: str, rows: slice) -> Array:
+            values = table.column("probe" if name == "is_canary" else name, rows)
+            if name in ("is_canary", "reasoned"):
+                return values == 1
+            if name == "unseen_tokens":
+                return np.where(np.isnan(values), 0.0, values)
+            return values.astype(int) if name == "chunks" else values
+
+        return cls(len(table), column, keeps=not table.is_packed)
+
+    def __getattr__(self, name: str) -> Array:
+        if name not in Requests.__annotations__:
+            raise AttributeError(name)
+        values = self._column(name, slice(0, self._count))
+        if self._keeps:
+            setattr(self, name, values)
+        return values
+
     @property
     def hides_reasoning(self) -> Array:
         """One unseen token for each sample is only the end of its sequence."""
         return self.unseen_tokens > self.samples
 
     def __len__(self) -> int:
-        return len(self.request)
+        return self._count
 
     def __getitem__(self, rows: slice | Array) -> Requests:
-        return Requests(*(column[rows] for column in vars(self).values()))
+        if not isinstance(rows, slice):
+            count = np.count_nonzero(rows) if rows.dtype == bool else len(rows)
+            return Requests(int(count), lambda name, part: getattr(self, name)[rows][part], self._keeps)
+        start, stop, _ = rows.indices(self._count)
+
+        def column(name: str, part: slice) -> Array:
+            return self._column(name, slice(start + part.start, start + part.stop))
+
+        return Requests(stop - start, column, self._keeps)
+
+    def kept(self) -> Requests:
+        """The same, keeping each column that it makes."""
+        return Requests(self._count, self._column, keeps=True)
+
+
+Requests.COLUMNS = tuple(
+    "probe" if name == "is_canary" else name for name in Requests.__annotations__ if name.islower()
+)
 
 
 @dataclass(frozen=True)
@@ -81,7 +127,7 @@ class StoredCommand(NamedTuple):
 
 
 class Streams(NamedTuple):
-    """A trial's chunks, sorted so that those of one sample of one request are neighbours."""
+    """A block's chunks, sorted so that those of one sample of one request are neighbours."""
 
     chunks: Chunks
     request: Array  # for each chunk, the index of its request
@@ -106,6 +152,41 @@ class Series:
 
 
 @dataclass
+class Block:
+    """Some requests of a trial, and their chunks."""
+
+    requests: Requests
+    chunks: Chunks
+    may_be_proxied: bool
+
+    def per_chunk(self, values: Array) -> Array:
+        """A value for each request, repeated for each of its chunks."""
+        return np.repeat(values, self.requests.chunks)
+
+    def only(self, mask: Array) -> Block:
+        if mask.all():
+            return self
+        return Block(self.requests[mask], self.chunks[self.per_chunk(mask)], self.may_be_proxied)
+
+    @cached_property
+    def streams(self) -> Streams:
+        chunks = self.chunks
+        request = self.per_chunk(np.arange(len(self.requests), dtype=np.int32))
+        continues = request[1:] == request[:-1]
+        if chunks.choice.any():  # the samples of a request arrive mixed
+            chunks = chunks[np.lexsort((chunks.choice, request))]
+            continues &= chunks.choice[1:] == chunks.choice[:-1]
+        return Streams(chunks, request, continues)
+
+
+class ChunkRows(NamedTuple):
+    """Where a trial's chunks are."""
+
+    read: Callable[[slice, Requests], Chunks]
+    first: int
+
+
+@dataclass
 class Trial:
     number: int
     kind: TrialKind | None  # None for a kind of a user's own
@@ -117,25 +198,36 @@ class Trial:
     stopped: bool
     client_cpu_s: float | None
     requests: Requests
-    chunks: Chunks
+    chunks: ChunkRows | None  # None for a selection of a trial's requests
     commands: list[StoredCommand]
     facts: list[Fact]
     round: int | None  # if its launch took turns with others
     may_be_proxied: bool = False  # it measured a server that its launch did not start
+    is_partial: bool = False  # it was cut off, and has only the requests that had finished by then
+    paused_s: float | None = None  # if its command was suspended: for how long nothing was in flight
 
     @property
     def length_s(self) -> float:
-        return self.end - self.start
-
-    def per_chunk(self, values: Array) -> Array:
-        """A value for each request, repeated for each of its chunks."""
-        return np.repeat(values, self.requests.chunks)
+        return self.end - self.start - (self.paused_s or 0.0)
 
     def only(self, mask: Array) -> Trial:
         """The same trial with only these requests."""
         if mask.all():
             return self
-        return dataclasses.replace(self, requests=self.requests[mask], chunks=self.chunks[self.per_chunk(mask)])
+        return dataclasses.replace(self, requests=self.requests[mask], chunks=None)
+
+    def blocks(self, whole: bool = False) -> Iterator[Block]:
+        """Its requests with their chunks, as many at a time as fit in memory with ease. With `whole`, all at once."""
+        assert self.chunks
+        chunks_before = np.concatenate([[0], np.cumsum(self.requests.chunks)])
+        start, count = 0, len(self.requests)
+        while start < count:
+            fitting = int(chunks_before.searchsorted(chunks_before[start] + BLOCK_CHUNKS, "right")) - 1
+            stop = count if whole else max(start + 1, min(fitting, start + _BLOCK_REQUESTS))
+            requests = self.requests[start:stop].kept()
+            rows = slice(*(self.chunks.first + int(chunks_before[place]) for place in (start, stop)))
+            yield Block(requests, self.chunks.read(rows, requests), self.may_be_proxied)
+            start = stop
 
     @cached_property
     def without_canaries(self) -> Trial:
@@ -153,16 +245,6 @@ class Trial:
     def token_method(self) -> str:
         """The `method` of a figure that rests on its token counts."""
         return "chunks" if (self.requests.counted_by == "chunks").any() else ""
-
-    @cached_property
-    def streams(self) -> Streams:
-        chunks = self.chunks
-        request = self.per_chunk(np.arange(len(self.requests), dtype=np.int32))
-        continues = request[1:] == request[:-1]
-        if chunks.choice.any():  # the samples of a request arrive mixed
-            chunks = chunks[np.lexsort((chunks.choice, request))]
-            continues &= chunks.choice[1:] == chunks.choice[:-1]
-        return Streams(chunks, request, continues)
 
 
 @dataclass(frozen=True)

@@ -1,176 +1,146 @@
-"""Writes a launch's raw tables, so that a crash loses only the trial in progress."""
+"""Writes a launch's raw tables as it goes, so that a crash loses only what has not been handed over yet."""
 
 from __future__ import annotations
 
-import csv
-import functools
 import gzip
-import io
-import itertools
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from llm_bench.records import Done, Fact, Point, Reading, Reply, SyncWeights, TrialKind, Window
+from llm_bench.records import Done, Fact, Point, Reading, TrialKind, Window
 from llm_bench.store import layout
-from llm_bench.store.text_files import as_text
+from llm_bench.store.rows import Rows, as_lines
+from llm_bench.store.text_files import write_atomically
 
-_ROWS_PER_WRITE = 4096
-
-
-class _WeightVersion(NamedTuple):
-    live_since: float
-    number: int
+_REQUESTS_PER_WRITE = 4096
+_WRITTEN_EARLY = (layout.REQUESTS, layout.CHUNKS, layout.COMMANDS)
 
 
-def _cell(value: Any) -> Any:
-    return as_text(value) if type(value) is str and value else value
+def _header(name: str) -> bytes:
+    return (",".join(layout.COLUMNS[name]) + "\n").encode()
+
+
+def _append(path: Path, data: bytes) -> None:
+    """In one write, since the parent and the child both add to samples.csv."""
+    if data:
+        with path.open("ab") as file:
+            file.write(data)
 
 
 class RunFiles:
     """Appends to the raw tables of one launch. Times are stored in seconds since `origin`.
 
-    A trial's row in trials.csv is written last, and counts its rows in the other files. Rows beyond those counts
-    belong to a trial that never finished, and readers ignore them. `scrub` takes the secrets out of a text.
-    Each row lists its cells in the order of `layout.COLUMNS`.
+    A trial's row is written last, and counts its rows in the other files. Readers ignore rows beyond those counts.
+    `scrub` takes the secrets out of a text.
     """
 
     def __init__(self, folder: Path, origin: float, scrub: Callable[[str], str] = str) -> None:
         self.folder, self.origin = folder, origin
-        self._scrub = functools.lru_cache(maxsize=256)(scrub)  # most requests have the same few texts
+        self.rows = Rows(origin, scrub)
         self.trials = 0
-        self._versions = [_WeightVersion(live_since=0.0, number=0)]
+        self._open: OpenTrial | None = None
 
     def create(self) -> None:
-        for name, columns in layout.COLUMNS.items():
-            header = (",".join(columns) + "\n").encode()
+        for name in layout.COLUMNS:
+            header = _header(name)
             (self.folder / name).write_bytes(gzip.compress(header, mtime=0) if name.endswith(".gz") else header)
 
     def sizes(self) -> dict[str, int]:
         return {name: (self.folder / name).stat().st_size for name in layout.COLUMNS}
 
-    def _append(self, name: str, rows: Iterable[Sequence[Any]]) -> None:
-        source = iter(rows)
-        while some := list(itertools.islice(source, _ROWS_PER_WRITE)):
-            text = io.StringIO()
-            csv.writer(text, lineterminator="\n").writerows([_cell(value) for value in row] for row in some)
-            # Whole lines in one write, since the parent and the child both add to samples.csv.
-            with (self.folder / name).open("ab") as file:
-                file.write(text.getvalue().encode(errors="replace"))
-
-    def _time(self, time: float | None) -> float | None:
-        return None if time is None else round(time - self.origin, 7)
-
     def add_samples(self, readings: Iterable[Reading]) -> None:
-        self._append(layout.SAMPLES, ((self._time(time), *rest) for time, *rest in readings))
+        _append(self.folder / layout.SAMPLES, as_lines((self.rows.time(time), *rest) for time, *rest in readings))
 
     def add_finding(self, trial: int | None, check: str, severity: str, detail: str) -> None:
-        self._append(layout.FINDINGS, [(trial, check, severity, self._scrub(detail))])
+        _append(self.folder / layout.FINDINGS, as_lines([(trial, check, severity, self.rows.scrub(detail))]))
 
     def add_trial(
         self, kind: TrialKind | str, point: Mapping[str, Any], window: Window, facts: Iterable[Fact] = ()
     ) -> int:
-        trial = self.trials
-        requests = sorted(window.requests, key=lambda done: done.reply.id)
-        commands = window.commands
-        for done in commands:
-            if isinstance(done.command, SyncWeights) and done.reply.status == "ok":
-                self._versions.append(_WeightVersion(done.reply.done, done.command.version))
-        self._append(layout.REQUESTS, (self._request_row(trial, done) for done in requests))
-        self._append(layout.COMMANDS, (self._command_row(trial, done) for done in commands))
-        self._append(layout.FACTS, ((trial, *self._scrubbed(Fact(*fact))) for fact in facts))
-        self._add_chunks(requests)
+        """A whole trial at once."""
+        trial = self.open_trial(point)
+        trial.add(window.done)
+        trial.close(kind, window, facts)
+        return trial.number
+
+    def open_trial(self, point: Mapping[str, Any]) -> OpenTrial:
+        """A trial's rows are neighbours, so only one can be open. An earlier one that still is gets dropped."""
+        if self._open and self._open.is_open:
+            self._open.drop()
+        self._open = OpenTrial(self, Point(point))
+        return self._open
+
+
+class OpenTrial:
+    """A trial whose jobs are stored as they finish."""
+
+    def __init__(self, files: RunFiles, point: Point) -> None:
+        self._files, self._rows, self._folder = files, files.rows, files.folder
+        self.number, self.point = files.trials, point
+        self.is_open = True
+        self.requests = self._chunks = self._commands = 0
+        self._sizes = {name: (self._folder / name).stat().st_size for name in _WRITTEN_EARLY}
+
+    def add(self, jobs: Sequence[Done], after_each: Callable[[Done], None] = lambda done: None) -> None:
+        """`after_each` gets each request once its lines are made."""
+        commands = [self._rows.of_command(self.number, done) for done in jobs if done.command]
+        _append(self._folder / layout.COMMANDS, as_lines(commands))
+        self._commands += len(commands)
+        requests = sorted((done for done in jobs if not done.command), key=lambda done: done.reply.id)
+        for start in range(0, len(requests), _REQUESTS_PER_WRITE):
+            self._add_requests(requests[start : start + _REQUESTS_PER_WRITE], after_each)
+
+    def _add_requests(self, requests: Sequence[Done], after_each: Callable[[Done], None]) -> None:
+        lines, chunk_lines = [], []
+        for done in requests:
+            lines.append(as_lines([self._rows.of_request(self.number, done)]))
+            chunk_lines.append(self._rows.chunk_lines(done.reply))
+            after_each(done)
+        _append(self._folder / layout.CHUNKS, gzip.compress(b"".join(chunk_lines), compresslevel=1, mtime=0))
+        _append(self._folder / layout.REQUESTS, b"".join(lines))
+        self.requests += len(requests)
+        self._chunks += sum(len(done.reply.times) for done in requests)
+
+    def save(self, kind: TrialKind | str, window: Window) -> None:
+        """Make what has been added readable as a partial trial, should this process go no further."""
+        text = _header(layout.TRIALS) + self._line(kind, window, is_partial=True)
+        write_atomically(self._folder / layout.UNFINISHED, text.decode())
+
+    def close(
+        self, kind: TrialKind | str, window: Window, facts: Iterable[Fact] = (), is_partial: bool = False
+    ) -> None:
+        scrubbed = (fact._replace(note=self._rows.scrub(fact.note or "")) for fact in (Fact(*each) for each in facts))
+        _append(self._folder / layout.FACTS, as_lines((self.number, *fact) for fact in scrubbed))
+        _append(self._folder / layout.TRIALS, self._line(kind, window, is_partial))
+        self._files.trials += 1
+        self._end()
+
+    def drop(self) -> None:
+        self._end()
+        for name, size in self._sizes.items():
+            os.truncate(self._folder / name, size)
+
+    def _end(self) -> None:
+        self.is_open = False
+        (self._folder / layout.UNFINISHED).unlink(missing_ok=True)
+
+    def _line(self, kind: TrialKind | str, window: Window, is_partial: bool) -> bytes:
         row = (
-            trial,
+            self.number,
             kind,
-            Point(point).json,
+            self.point.json,
             window.load,
             window.slots,
-            self._time(window.start),
-            self._time(window.end),
+            self._rows.time(window.start),
+            self._rows.time(window.end),
             int(window.stopped),
             window.client_cpu_s,
-            len(requests),
-            sum(len(done.reply.times) for done in requests),
-            len(commands),
+            self.requests,
+            self._chunks,
+            self._commands,
             window.round,
+            int(is_partial),
+            window.paused_s,
         )
-        self._append(layout.TRIALS, [row])
-        self.trials += 1
-        return trial
-
-    def _scrubbed(self, fact: Fact) -> Fact:
-        return fact._replace(note=self._scrub(fact.note or ""))
-
-    def _request_row(self, trial: int, done: Done) -> Sequence[Any]:
-        reply = done.reply
-        return (
-            trial,
-            reply.id,
-            self._time(done.due),
-            self._time(reply.sent),
-            self._time(done.first),
-            self._time(done.end),
-            reply.status,
-            self._scrub(reply.error) if reply.error else "",
-            reply.prompt_tokens,
-            reply.output_tokens,
-            reply.cached_tokens,
-            done.tpot,  # analysis/tpot.py takes only its digits beyond the microsecond
-            round(done.held_s, 7),
-            len(reply.times),
-            reply.counted_by,
-            self._scrub(reply.finish_reason) if reply.finish_reason else None,
-            done.input_len,
-            done.output_len,
-            done.planned_cached,
-            done.samples,
-            int(done.probe),
-            reply.replica,
-            done.adapter,
-            done.conversation,
-            self._weight_version_at(reply.sent or done.due),
-            done.max_output_len,
-            int(reply.reasoned),
-            self._time(reply.answer_time) if reply.reasoned else None,
-            reply.unseen_tokens,
-            int(reply.resent),
-            reply.clash,
-        )
-
-    def _weight_version_at(self, time: float) -> int:
-        return next(version.number for version in reversed(self._versions) if version.live_since <= time)
-
-    def _command_row(self, trial: int, done: Done) -> Sequence[Any]:
-        command, reply = done.command, done.reply
-        assert command
-        return (
-            trial,
-            command.kind,
-            self._time(done.due),
-            self._time(reply.sent),
-            self._time(reply.done),
-            reply.status,
-            self._scrub(reply.error),
-            getattr(command, "adapter", None),
-            getattr(command, "part", None),
-            getattr(command, "size_bytes", None),
-        )
-
-    def _add_chunks(self, requests: list[Done]) -> None:
-        if requests:
-            with gzip.GzipFile(self.folder / layout.CHUNKS, "ab", compresslevel=1, mtime=0) as file:
-                for done in requests:
-                    file.write(self._chunk_lines(done.reply))
-
-    def _chunk_lines(self, reply: Reply) -> bytes:
-        """This is the largest file by far, so all of a reply's lines are formatted in one call, without `csv`."""
-        count, origin = len(reply.times), self.origin
-        choices = reply.choices or [0] * count
-        times_us = [int((time - origin) * 1e6 + 0.5) for time in reply.times]
-        if reply.output_tokens - reply.unseen_tokens == sum(reply.counts):
-            line, columns = f"{reply.id},%d,%d,%d\n", [choices, times_us, reply.counts]
-        else:  # the server gave only a total, so the size of each chunk is unknown
-            line, columns = f"{reply.id},%d,%d,\n", [choices, times_us]
-        cells = tuple(itertools.chain.from_iterable(zip(*columns, strict=True)))
-        return (line.encode() * count) % cells
+        return as_lines([row])

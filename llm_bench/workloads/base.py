@@ -9,7 +9,8 @@ from typing import Annotated, ClassVar
 
 import msgspec
 
-from llm_bench.config.options import Count, NonNegative, Whole
+from llm_bench.config.limits import Few, Wait
+from llm_bench.config.options import NonNegative, Whole
 from llm_bench.errors import UsageError
 from llm_bench.load.backlog import Task
 from llm_bench.moved import OldName
@@ -28,11 +29,11 @@ class Workload(ABC):
     seed: Whole | None = None
     temperature: NonNegative = 0.0
     top_p: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1.0
-    n: Count = 1
+    n: Few = 1
     logprobs: Whole | None = None
     prompt_logprobs: Whole | None = None
     ignore_eos: bool = True
-    think_s: NonNegative = 0.0
+    think_s: Wait = 0.0
 
     def __post_init__(self) -> None:
         if self.n > 1 and self.temperature == 0:
@@ -86,6 +87,16 @@ class Workload(ABC):
 
     def check(self, max_len: int) -> None:  # noqa: B027 - optional
         """Refuse lengths that the model cannot take, since an engine cuts them silently."""
+
+    def check_without_limit(self) -> None:  # noqa: B027 - optional
+        """In place of `check`, where the model's limit is unknown: refuse lengths that no model takes."""
+
+    def last_due_s(self, most_tasks: int | None, until_s: float) -> float | None:
+        """When the last task within these limits is due. None if that is unknown, or its tasks carry no times."""
+        return None
+
+    def check_waits(self, last_due_s: float | None) -> None:  # noqa: B027 - optional
+        """Refuse a wait that is beyond the limit. With `last_due_s`, its tasks' times are used up to then."""
 
     def points(self) -> list[Shape]:
         """The shapes that it is measured at."""

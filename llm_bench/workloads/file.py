@@ -9,11 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from llm_bench.config.options import Count, NonNegative, Positive, Text
+from llm_bench.config.limits import Length
+from llm_bench.config.options import NonNegative, Positive, Text
 from llm_bench.errors import UsageError
 from llm_bench.host.model import RefusedConversation
 from llm_bench.load.backlog import Task
 from llm_bench.records import Finding, Request, unused_key
+from llm_bench.workloads import file_limits
 from llm_bench.workloads.base import Shape, Workload
 from llm_bench.workloads.conversation import Conversation, Sized, size_turns
 from llm_bench.workloads.formats import ColumnMap, ColumnsOption, Rows, TimeUnit, read_workload
@@ -30,12 +32,12 @@ _MAX_WARM_OUTPUT_LEN = 16
 @dataclass
 class File(Workload):
     path: Text | None = None
-    output_len: Count = 128  # for rows that give none
+    output_len: Length = 128  # for rows that give none
     speed: Positive = 1.0
     start_s: NonNegative = 0.0
     end_s: Positive | None = None
     time_unit: TimeUnit | None = None
-    block_size: Count | None = None  # by default, what the file shows
+    block_size: Length | None = None  # by default, what the file shows
     columns: ColumnsOption = field(default_factory=dict)
 
     _most_drawn = 0  # the most rows that one trial has taken
@@ -86,6 +88,22 @@ class File(Workload):
     def read(self) -> None:
         self.chosen  # noqa: B018 - reads the file and checks the window
 
+    def _due_s(self) -> np.ndarray:
+        assert self.rows.start_s is not None
+        return (self.rows.start_s[self.chosen.start : self.chosen.stop] - self.start_s) / self.speed
+
+    def last_due_s(self, most_tasks: int | None, until_s: float) -> float | None:
+        if not self.timed:
+            return None
+        due_s = self._due_s()[:most_tasks]
+        return float(due_s[due_s <= until_s].max(initial=0.0))
+
+    def check_waits(self, last_due_s: float | None) -> None:
+        if last_due_s is not None:
+            due_s = self._due_s()
+            file_limits.check_arrivals(str(self.path), self.rows.line[self.chosen.start :], due_s[due_s <= last_due_s])
+        file_limits.check_turn_waits(str(self.path), self.rows, self.chosen, self.speed)
+
     @property
     def timed(self) -> bool:
         return self.rows.start_s is not None
@@ -94,9 +112,12 @@ class File(Workload):
     def size(self) -> int:
         return len(self.chosen)
 
-    @property
+    @cached_property
     def turns_each(self) -> float:
         return sum(_count_requests(self.rows.content[index]) for index in self.chosen) / self.size
+
+    def check_without_limit(self) -> None:
+        file_limits.check_lengths(str(self.path), self.rows, self.chosen)
 
     @property
     def has_text(self) -> bool:

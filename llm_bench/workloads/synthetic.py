@@ -11,7 +11,8 @@ from typing import Annotated, Literal
 import msgspec
 import numpy as np
 
-from llm_bench.config.options import Count, Counts, NonNegative, each
+from llm_bench.config.limits import MOST_TOKENS, AtOnce, Few, Lengths
+from llm_bench.config.options import NonNegative, each
 from llm_bench.errors import RunError, UsageError
 from llm_bench.load.backlog import Task
 from llm_bench.records import Finding, Reply, Request, unused_key
@@ -32,14 +33,14 @@ class _TurnLengths:
 class Synthetic(Workload):
     point_keys = ("input_len", "output_len")
 
-    input_len: Counts = 128
-    output_len: Counts = 32
+    input_len: Lengths = 128
+    output_len: Lengths = 32
     distribution: Literal["uniform", "normal", "lognormal"] = "lognormal"
     input_spread: NonNegative = 0.0
     output_spread: NonNegative = 0.0
     prefix_hit_rate: Annotated[float, msgspec.Meta(ge=0, lt=1)] = 0.0
-    num_prefixes: Count = 1
-    turns: Count = 1
+    num_prefixes: AtOnce = 1
+    turns: Few = 1
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -47,6 +48,10 @@ class Synthetic(Workload):
             raise UsageError(f"a {self.distribution} spread above 0.57 gives lengths below 1. Use lognormal.")
         if self.prompt_logprobs is not None:
             self.output_len = 1  # Scoring a sequence generates nothing of interest.
+        for side in ("input", "output"):
+            spread = getattr(self, f"{side}_spread")
+            if spread > MOST_TOKENS or self._longest(max(each(getattr(self, f"{side}_len"))), spread) > MOST_TOKENS:
+                raise UsageError(f"workload.{side}_spread={spread:g} gives lengths beyond the limit of {MOST_TOKENS:,}")
 
     @property
     def turns_each(self) -> float:

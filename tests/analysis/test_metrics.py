@@ -123,7 +123,7 @@ def test_the_analysis_and_a_running_scenario_agree_on_tpot(tmp_path_factory, rep
     (trial,) = read_run(folder, read_record(folder)).trials
     trial.requests.tpot_s[:] = np.nan
     expected = [np.nan if each.tpot is None else each.tpot for each in done]
-    assert time_per_output_token(trial) == pytest.approx(expected, nan_ok=True)
+    assert time_per_output_token(next(trial.blocks())) == pytest.approx(expected, nan_ok=True)
 
 
 def test_goodput_needs_every_slo(tmp_path):

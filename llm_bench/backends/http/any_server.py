@@ -180,8 +180,7 @@ class AnyServer(HttpBackend):
 
     def start_over(self) -> bool:
         was_served = bool(self._accepting or self.streams)
-        for id in list(self.streams):
-            self.cancel(id)
+        self.cancel_all()
         self.forget_jobs()
         if self._refusals and not self._negotiate_with_refusers():
             self._may_negotiate = False  # the form was not the fault, or nothing helps

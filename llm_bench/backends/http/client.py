@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import asyncio
 import dataclasses
-import math
 import os
+from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import msgspec
 
 from llm_bench.backends.base import SAMPLING_OPTIONS
-from llm_bench.backends.http.connection import Pool, raise_file_limit
+from llm_bench.backends.http.channel import Connect
+from llm_bench.backends.http.clients import Clients, RemoteStream
+from llm_bench.backends.http.connection import Pool, fill_evenly, raise_file_limit
 from llm_bench.backends.http.dialects import UNKNOWN, VLLM_FIELDS, Dialect, body_of
 from llm_bench.backends.http.exchange import CANCELLED
 from llm_bench.backends.http.stream import Stream
@@ -23,9 +24,11 @@ from llm_bench.records import Cause, Command, Reply, Request
 Endpoint = Literal["completions", "chat"]
 Routing = Literal["round_robin", "least_in_flight", "sticky"]
 
+_MOST_HOMES = 50_000
+
 
 class _Routed(NamedTuple):
-    stream: Stream
+    stream: Stream | RemoteStream
     server: int
 
 
@@ -34,6 +37,7 @@ class HttpBackend(LoopBackend):
 
     sampling_supported = SAMPLING_OPTIONS
     client_apart = True
+    takes_clients = True
 
     def __init__(self, endpoint: Endpoint, routing: Routing, vllm_fields: bool, extra_body: Mapping[str, Any]) -> None:
         super().__init__()
@@ -45,7 +49,8 @@ class HttpBackend(LoopBackend):
         self.dialect = self.as_configured(UNKNOWN)
         self.streams: dict[int, _Routed] = {}
         self._turn = 0
-        self._homes: dict[int, int] = {}  # the server of each conversation, under sticky routing
+        self._clients: Clients | None = None
+        self._homes = OrderedDict[int, int]()  # the server of each conversation, under sticky routing
         if self.is_chat:
             self.prompt_form = "messages"
         if self.is_chat or not vllm_fields:
@@ -60,6 +65,7 @@ class HttpBackend(LoopBackend):
     def connect(self, urls: Sequence[str], headers: Mapping[str, str]) -> None:
         raise_file_limit()
         self.pools = [Pool(url, headers, self.loop) for url in urls]
+        self._urls, self._headers = list(urls), dict(headers)
         self._in_flight = [0] * len(urls)
         for pool in self.pools:
             pool.on_limit = self.die
@@ -78,14 +84,17 @@ class HttpBackend(LoopBackend):
         return dataclasses.replace(request, prompt=None, payload=self.encode(request, self.dialect))
 
     def expect(self, streams: int) -> None:
-        async def fill() -> None:
-            await asyncio.gather(*(pool.fill(math.ceil(streams / len(self.pools))) for pool in self.pools))
-
         self._homes.clear()
-        self.wait(fill())
+        if self.needs.clients > 1 and not self._clients:
+            self._clients = Clients(self.needs.clients, self, Connect(self._urls, self._headers, self.redactor))
+        if self._clients:
+            self._clients.expect(streams)
+        else:
+            self.wait(fill_evenly(self.pools, streams))
 
     def _route(self, request: Request) -> int:
-        if request.conversation in self._homes:
+        if request.conversation is not None and request.conversation in self._homes:
+            self._homes.move_to_end(request.conversation)
             return self._homes[request.conversation]
         count = len(self.pools)
         index = self._turn % count
@@ -95,6 +104,8 @@ class HttpBackend(LoopBackend):
             index = min(in_turn, key=lambda server: self._in_flight[server])
         elif self._routing == "sticky" and request.conversation is not None:
             self._homes[request.conversation] = index
+            if len(self._homes) > _MOST_HOMES:  # nothing says when a conversation has ended
+                self._homes.popitem(last=False)
         return index
 
     def submit(self, id: int, job: Request | Command) -> None:
@@ -108,13 +119,24 @@ class HttpBackend(LoopBackend):
         reply.may_stop_early = not self._extra_body.get("ignore_eos", "ignore_eos" not in self.dialect.left_out)
         reply.may_be_proxied = not self.local
         self._in_flight[index] += 1
-        self.streams[id] = _Routed(self.send(self.pools[index], reply, job, body, self._ended), index)
+        pool = self.pools[index]
+        if self._clients:
+            path, message = self._message(pool, id, body)
+            self.streams[id] = _Routed(self._clients.send(index, message, path, reply, job, self._ended), index)
+        else:
+            self.streams[id] = _Routed(self.send(pool, reply, job, body, self._ended), index)
+
+    def _message(self, pool: Pool, id: int, body: bytes) -> tuple[str, bytes]:
+        """The path that a request goes to, and all of its bytes."""
+        route = pool.api_prefixes[0] + ("/chat/completions" if self.is_chat else "/completions")
+        last_lines = b"x-request-id: llm-bench-%d-%d\r\ncontent-length: %d\r\n\r\n" % (os.getpid(), id, len(body))
+        return pool.root + route, pool.head("POST", route) + last_lines + body
 
     def send(self, pool: Pool, reply: Reply, request: Request, body: bytes, ended: Callable[[Reply], None]) -> Stream:
-        route = pool.api_prefixes[0] + ("/chat/completions" if self.is_chat else "/completions")
-        stream = Stream(reply, request, ended, self.redactor, pool.root + route)
-        last_lines = b"x-request-id: llm-bench-%d-%d\r\ncontent-length: %d\r\n\r\n" % (os.getpid(), reply.id, len(body))
-        pool.send(pool.head("POST", route) + last_lines + body, stream)
+        """From this process."""
+        path, message = self._message(pool, reply.id, body)
+        stream = Stream(reply, request, ended, self.redactor, path)
+        pool.send(message, stream)
         return stream
 
     def _ended(self, reply: Reply) -> None:
@@ -130,7 +152,20 @@ class HttpBackend(LoopBackend):
             self.streams[id].stream.abort(CANCELLED)
         super().cancel(id)
 
+    def cancel_all(self) -> None:
+        """It returns once every stream has ended."""
+        for id in list(self.streams):
+            self.cancel(id)
+        if self._clients:
+            self._clients.expect(0)  # each obeys its orders in turn
+
+    def clients_cpu_s(self) -> Sequence[float]:
+        return self._clients.cpu_s() if self._clients else ()
+
     def stop(self) -> None:
+        if self._clients:
+            self._clients.stop()
+            self._clients = None
         for pool in self.pools:
             pool.close()
         super().stop()

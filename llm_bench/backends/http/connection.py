@@ -6,12 +6,13 @@ import asyncio
 import contextlib
 import errno
 import itertools
+import math
 import os
 import re
 import resource
 import ssl
 from base64 import b64encode
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
@@ -161,6 +162,7 @@ class Connection(asyncio.Protocol):
                 Failure(Cause.CONNECTION_LOST, f"the connection closed before the answer ended{detail}")
             )
         self.exchange = None
+        del self.parser  # it points back here, and the collector rests during a trial
 
 
 def _api_prefixes(path: str) -> list[str]:
@@ -288,6 +290,10 @@ class Pool:
         self.is_closed = True
         for link in list(self.open):
             link.transport.abort()
+
+
+async def fill_evenly(pools: Sequence[Pool], streams: int) -> None:
+    await asyncio.gather(*(pool.fill(math.ceil(streams / len(pools))) for pool in pools))
 
 
 def raise_file_limit() -> None:

@@ -31,6 +31,7 @@ class VllmBackend(Backend):
         self.mode = _MODES[options.serving_mode](self.spec)
         self.blocking = self.mode.blocking
         self.client_apart = self.mode.client_apart
+        self.takes_clients = self.mode.takes_clients
         self.prompt_form = self.mode.prompt_form
         self.simulated = self.spec.simulated
         self.speculative = bool(options.engine_args.get("speculative_config"))
@@ -117,6 +118,12 @@ class VllmBackend(Backend):
 
     def readings(self) -> list[Reading]:
         return self.mode.readings()
+
+    def gathered_readings(self) -> list[Reading]:
+        return self.mode.gathered_readings()
+
+    def clients_cpu_s(self) -> Sequence[float]:
+        return self.mode.clients_cpu_s()
 
     def stop(self) -> None:
         self.mode.stop()

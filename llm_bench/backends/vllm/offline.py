@@ -59,6 +59,9 @@ class OfflineMode(Backend):
     def readings(self) -> list[Reading]:
         return self.engine.readings()
 
+    def gathered_readings(self) -> list[Reading]:
+        return self.engine.readings()
+
     def submit(self, id: int, job: Request | Command) -> None:
         engine = self.engine
         reply = open_reply(id, job) if isinstance(job, Request) else Reply(id, sent=now())

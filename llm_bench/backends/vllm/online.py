@@ -36,6 +36,9 @@ class OnlineMode(LoopBackend):
     def readings(self) -> list[Reading]:
         return self.engine.readings()
 
+    def gathered_readings(self) -> list[Reading]:
+        return self.engine.readings()
+
     def submit(self, id: int, job: Request | Command) -> None:
         if isinstance(job, Request):
             reply = open_reply(id, job)

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from llm_bench.backends.base import DEFAULT_MODEL
 from llm_bench.backends.http.client import Endpoint, Routing
+from llm_bench.config.limits import Processes
 from llm_bench.config.options import Count, NonNegative, Text
 from llm_bench.errors import UsageError
 
@@ -20,7 +21,7 @@ class Options:
     engine_args: dict[str, Any] = field(default_factory=dict)
     threads: Count | None = None
     core: Literal["process", "inline"] = "process"
-    replicas: Count = 1
+    replicas: Processes = 1
     routing: Routing = "round_robin"
     endpoint: Endpoint = "completions"
     step_ms: NonNegative = 0.0

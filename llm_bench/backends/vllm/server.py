@@ -55,6 +55,9 @@ class ServerMode(HttpBackend):
     def readings(self) -> list[Reading]:
         self._supervisor.confirm_alive()
         self.wait(self._scrape())
+        return self.gathered_readings()
+
+    def gathered_readings(self) -> list[Reading]:
         readings, self._readings = self._readings, []
         return readings
 

@@ -1,0 +1,106 @@
+"""Stores a trial's jobs while it runs, on a thread, so that neither formatting nor a slow disk delays the driver."""
+
+from __future__ import annotations
+
+import dataclasses
+import threading
+from collections import deque
+from collections.abc import Iterable
+
+from llm_bench.load import chores
+from llm_bench.load.tally import Standing, Tally
+from llm_bench.records import Done, Fact, Point, Reading, TrialKind, Window, now
+from llm_bench.store.writer import RunFiles
+
+# A job is stored after one to two of these. A batch's requests end together, and so are stored after its window.
+_STEP_S = 0.4
+
+
+class Scribe:
+    """If the trial never ends, it counts as a partial one of the kind `kind`."""
+
+    def __init__(self, files: RunFiles, kind: TrialKind | str, point: Point, tally: Tally, round: int | None) -> None:
+        self._round = round
+        self._files, self._kind, self._tally = files, kind, tally
+        self._trial = files.open_trial(point)
+        self.window: Window | None = None
+        self.jobs: deque[Done] = deque()  # that have finished, and are not stored yet
+        self.readings: deque[Reading] = deque()
+        self.standing: Standing | None = None
+        self._stored_until = 0.0
+        self._error: Exception | None = None
+        self._stop = threading.Event()
+        self._thread = threading.Thread(target=self._work, name="scribe", daemon=True)
+        self._thread.start()
+
+    def began(self, window: Window) -> None:
+        window.round = self._round
+        self.window = window
+
+    def _work(self) -> None:
+        waiting, counted_at = 0, 0.0
+        try:
+            while not self._stop.wait(_STEP_S):
+                with chores.interruptible():
+                    self._store(waiting, is_beside_driver=True)
+                    if self.window and counted_at > self.window.start:
+                        self.standing = self._tally.lately(counted_at - self.window.start - (self.window.paused_s or 0))
+                    waiting, counted_at = len(self.jobs), now()
+        except Exception as error:
+            self._error = error
+
+    def _store(self, count: int, is_beside_driver: bool) -> None:
+        slices, hurry_at = chores.Slices(), now() + _STEP_S / 2
+
+        def after_each(done: Done) -> None:
+            self._tally.add(done)
+            if is_beside_driver and now() < hurry_at and not self._stop.is_set():
+                slices.rest_if_due()
+
+        self._files.add_samples(self.readings.popleft() for _ in range(len(self.readings)))
+        if jobs := [self.jobs.popleft() for _ in range(count)]:
+            self._trial.add(jobs, after_each)
+            self._stored_until = max(self._stored_until, *(done.reply.done for done in jobs))
+            if is_beside_driver:
+                self._trial.save(self._kind, self._so_far())
+
+    def _so_far(self) -> Window:
+        assert self.window
+        return dataclasses.replace(self.window, end=self._stored_until)
+
+    def raise_if_failed(self) -> None:
+        if self._error:
+            raise self._error
+
+    def _join(self) -> None:
+        self._stop.set()
+        self._thread.join()
+
+    def finish(self) -> None:
+        """Once the window has ended: store the rest of its jobs."""
+        self._join()
+        self.raise_if_failed()
+        self._store(len(self.jobs), is_beside_driver=False)
+
+    def close(self, kind: TrialKind | str, facts: Iterable[Fact] = ()) -> None:
+        assert self.window
+        self._tally.closed_s += self.window.length_s
+        if self._trial.is_open:
+            self._trial.close(kind, self.window, facts)
+        else:  # the scenario has stored another trial meanwhile
+            self._files.add_trial(kind, self._trial.point, self.window, facts)
+
+    def salvage(self) -> None:
+        """The trial cannot go on. Keep what has finished."""
+        self._join()
+        if self._error or not self._trial.is_open:  # what was saved last still holds
+            return
+        self._store(len(self.jobs), is_beside_driver=False)
+        if self._trial.requests:
+            self._trial.close(self._kind, self._so_far(), is_partial=True)
+        else:
+            self._trial.drop()
+
+    def drop(self) -> None:
+        self._join()
+        self._trial.drop()

@@ -1,0 +1,117 @@
+"""Figures for the progress display, in a fixed amount of memory. The results do not come from here."""
+
+from __future__ import annotations
+
+import random
+import statistics
+from collections import deque
+from collections.abc import Iterable
+from typing import Generic, NamedTuple, TypeVar
+
+from llm_bench.records import Cause, Done
+
+T = TypeVar("T")
+
+_HOPELESS = (Cause.REJECTED, Cause.UNREACHABLE)
+_RECENT_S = 10.0
+_RECENT_REQUESTS = 200
+_SAMPLED_REQUESTS = 4096
+
+
+class Sample(Generic[T]):
+    """All the items so far, or a random choice of `size` of them."""
+
+    def __init__(self, size: int) -> None:
+        self._size, self._random = size, random.Random(0)
+        self.items: list[T] = []
+        self.seen = 0
+
+    def add(self, item: T) -> None:
+        self.seen += 1
+        if self.seen <= self._size:
+            self.items.append(item)
+        elif (place := self._random.randrange(self.seen)) < self._size:
+            self.items[place] = item
+
+    @property
+    def is_whole(self) -> bool:
+        return self.seen <= self._size
+
+
+class _Latencies(NamedTuple):
+    ttft_s: float | None
+    tpot_s: float | None
+
+
+class Counts(NamedTuple):
+    requests: int
+    failed: int
+    hopeless: int  # those of the failed that would fail again
+
+
+class Standing(NamedTuple):
+    """How a point stands. The latencies are medians."""
+
+    requests: int = 0
+    failed: int = 0
+    tokens_per_s: float | None = None
+    ttft_s: float | None = None
+    tpot_s: float | None = None
+    is_exact: bool = True  # its medians are of all its requests, and not of a sample
+
+
+def _median(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return statistics.median(known) if known else None
+
+
+class Tally:
+    """Of the trials that follow each other at one point."""
+
+    def __init__(self) -> None:
+        self._requests = self._failed = self._hopeless = 0
+        self.first_error = ""
+        self.closed_s = 0.0  # the length of the trials that have ended
+        self._tokens = 0
+        self._sample = Sample[_Latencies](_SAMPLED_REQUESTS)
+        self._recent: deque[_Latencies] = deque(maxlen=_RECENT_REQUESTS)
+        self._marks = deque([(0.0, 0)])  # the seconds measured and the tokens so far, at recent moments
+
+    @property
+    def counts(self) -> Counts:
+        return Counts(self._requests, self._failed, self._hopeless)
+
+    def add(self, done: Done) -> None:
+        reply = done.reply
+        self._requests += 1
+        if reply.status in ("error", "timeout"):
+            self._failed += 1
+            self._hopeless += reply.cause in _HOPELESS
+            self.first_error = self.first_error or reply.error
+        elif reply.status == "ok" and not done.probe:
+            self._tokens += reply.output_tokens
+            latencies = _Latencies(None if done.first is None else done.first - done.due, done.tpot)
+            self._sample.add(latencies)
+            self._recent.append(latencies)
+
+    def lately(self, open_s: float) -> Standing:
+        """The throughput and latencies of the last seconds. The trial in progress has lasted for `open_s`."""
+        time_s, marks = self.closed_s + open_s, self._marks
+        marks.append((time_s, self._tokens))
+        while len(marks) > 2 and time_s - marks[1][0] >= _RECENT_S:
+            marks.popleft()
+        since_s, tokens_before = marks[0]
+        return self._standing(self._tokens - tokens_before, time_s - since_s, list(self._recent), is_exact=False)
+
+    def overall(self) -> Standing:
+        return self._standing(self._tokens, self.closed_s, self._sample.items, self._sample.is_whole)
+
+    def _standing(self, tokens: int, seconds: float, latencies: list[_Latencies], is_exact: bool) -> Standing:
+        return Standing(
+            requests=self._requests,
+            failed=self._failed,
+            tokens_per_s=tokens / seconds if latencies and seconds > 0 else None,
+            ttft_s=_median(each.ttft_s for each in latencies),
+            tpot_s=_median(each.tpot_s for each in latencies),
+            is_exact=is_exact,
+        )

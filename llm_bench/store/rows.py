@@ -1,0 +1,119 @@
+"""A finished job as lines of the raw files. Each row lists its cells in the order of `layout.COLUMNS`."""
+
+from __future__ import annotations
+
+import csv
+import functools
+import io
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+
+from llm_bench.records import Done, Reply, SyncWeights
+from llm_bench.store.text_files import as_text
+
+
+class _WeightVersion(NamedTuple):
+    live_since: float
+    number: int
+
+
+def _cell(value: Any) -> Any:
+    return as_text(value) if type(value) is str and value else value
+
+
+def as_lines(rows: Iterable[Sequence[Any]]) -> bytes:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows([_cell(value) for value in row] for row in rows)
+    return text.getvalue().encode(errors="replace")
+
+
+class Rows:
+    """Times are stored in seconds since `origin`. `scrub` takes the secrets out of a text."""
+
+    def __init__(self, origin: float, scrub: Callable[[str], str]) -> None:
+        self._origin = origin
+        self.scrub = functools.lru_cache(maxsize=256)(scrub)  # most requests have the same few texts
+        self._versions = [_WeightVersion(live_since=0.0, number=0)]
+
+    def time(self, time: float | None) -> float | None:
+        return None if time is None else round(time - self._origin, 7)
+
+    def of_request(self, trial: int, done: Done) -> Sequence[Any]:
+        reply = done.reply
+        return (
+            trial,
+            reply.id,
+            self.time(done.due),
+            self.time(reply.sent),
+            self.time(done.first),
+            self.time(done.end),
+            reply.status,
+            self.scrub(reply.error) if reply.error else "",
+            reply.prompt_tokens,
+            reply.output_tokens,
+            reply.cached_tokens,
+            done.tpot,  # analysis/tpot.py takes only its digits beyond the microsecond
+            round(done.held_s, 7),
+            len(reply.times),
+            reply.counted_by,
+            self.scrub(reply.finish_reason) if reply.finish_reason else None,
+            done.input_len,
+            done.output_len,
+            done.planned_cached,
+            done.samples,
+            int(done.probe),
+            reply.replica,
+            done.adapter,
+            done.conversation,
+            self._weight_version_at(reply.sent or done.due),
+            done.max_output_len,
+            int(reply.reasoned),
+            self.time(reply.answer_time) if reply.reasoned else None,
+            reply.unseen_tokens,
+            int(reply.resent),
+            reply.clash,
+            reply.client,
+        )
+
+    def _weight_version_at(self, time: float) -> int:
+        return next(version.number for version in reversed(self._versions) if version.live_since <= time)
+
+    def of_command(self, trial: int, done: Done) -> Sequence[Any]:
+        """It must be asked for before the rows of the requests that were sent after the command."""
+        command, reply = done.command, done.reply
+        assert command
+        if isinstance(command, SyncWeights) and reply.status == "ok":
+            self._versions.append(_WeightVersion(reply.done, command.version))
+        return (
+            trial,
+            command.kind,
+            self.time(done.due),
+            self.time(reply.sent),
+            self.time(reply.done),
+            reply.status,
+            self.scrub(reply.error),
+            getattr(command, "adapter", None),
+            getattr(command, "part", None),
+            getattr(command, "size_bytes", None),
+        )
+
+    def chunk_lines(self, reply: Reply) -> bytes:
+        """This is the largest file by far, so all of a reply's lines are formatted in one call, without `csv`."""
+        count = len(reply.times)
+        if not count:
+            return b""
+        times_us = ((np.asarray(reply.times) - self._origin) * 1e6 + 0.5).astype(np.int64).tolist()
+        # If the server gave only a total, the size of each chunk is unknown.
+        has_sizes = reply.output_tokens - reply.unseen_tokens == sum(reply.counts)
+        if not reply.choices and (not has_sizes or reply.counts.count(1) == count):  # only the times differ
+            start, end = b"%d,0," % reply.id, b",1\n" if has_sizes else b",\n"
+            return start + msgspec.json.encode(times_us)[1:-1].replace(b",", end + start) + end
+        line = f"{reply.id},%d,%d,%d\n" if has_sizes else f"{reply.id},%d,%d,\n"
+        columns = [reply.choices or [0] * count, times_us]
+        if has_sizes:
+            columns.append(reply.counts)
+        return (line.encode() * count) % tuple(itertools.chain.from_iterable(zip(*columns, strict=True)))

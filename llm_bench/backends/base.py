@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -120,6 +120,13 @@ class Backend(ABC):
     def prepare(self, request: Request) -> Request:
         """Do ahead of time what can be done then, such as encoding a body. In a long trial, a thread calls this."""
         return request
+
+    def hand_over_to(self, take: Callable[[Reply], bool] | None) -> None:  # noqa: B027 - optional
+        """Inside `poll`, it may give a served reply to `take` at once instead of returning it. None ends the offer.
+
+        `take` submits what follows, which then need not wait for other streams to be read. If it returns True, `poll`
+        must return soon.
+        """
 
     def expect(self, streams: int) -> None:  # noqa: B027 - optional
         """Get ready for this many requests at once, just before a timed window."""

@@ -121,7 +121,7 @@ class CommandBackend(AnyServer):
             sentences.append(f"It said: {self.redactor.excerpt(ended.complaint)}")
         return EngineError(". ".join(sentences))
 
-    def die(self, error: EngineError) -> None:
+    def die(self, error: Exception) -> None:
         super().die(self._explained(error, "during the launch") if isinstance(error, ServerEnded) else error)
 
     def poll(self, until: float) -> list[Reply]:

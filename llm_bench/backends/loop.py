@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -19,7 +19,7 @@ class LoopBackend(Backend):
     def __init__(self) -> None:
         self._replies: list[Reply] = []
         self._tasks: dict[int, asyncio.Task[None]] = {}
-        self._fatal: EngineError | None = None
+        self._fatal: Exception | None = None
         self._polling = False
 
     @cached_property
@@ -36,7 +36,17 @@ class LoopBackend(Backend):
         self._replies.append(reply)
         self._wake()
 
-    def die(self, error: EngineError) -> None:
+    def hand_over(self, reply: Reply, take: Callable[[Reply], bool]) -> None:
+        """`deliver`, without the wait for `poll` to return if that is possible."""
+        if not self._polling or reply.status != "ok":
+            return self.deliver(reply)
+        try:
+            if take(reply):
+                self._wake()
+        except Exception as error:  # the loop would only log it
+            self.die(error)
+
+    def die(self, error: Exception) -> None:
         """Make `poll` raise `error`."""
         self._fatal = self._fatal or error
         self._wake()

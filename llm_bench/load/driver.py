@@ -83,6 +83,7 @@ def drive(
         backend.expect(_streams(plan, backlog))
         return _Driver(backend, plan, backlog, follow_ups, ids, timeout_s, clock, observer or Observer()).run(beat)
     finally:
+        backend.hand_over_to(None)
         Collector(backend).after_window()
         follow_ups.close()
         backlog.close()
@@ -149,6 +150,8 @@ class _Driver:
         self.outage = Outage(plan.load, plan.duration_s)
         self.paused_at: float | None = None
         self.resumed_at = -math.inf
+        self.showed_life = False  # since the last beat
+        self.until = math.inf  # when the backend's `poll` is to return
         self.collector.during_window()
         self.cpu_before_s = self.cpu_s()
         self.window = Window(self.now(), load=plan.load, slots=plan.slots)
@@ -168,30 +171,38 @@ class _Driver:
     def run(self, beat: Callable[[int], None]) -> Window:
         window, now = self.window, self.now
         next_beat = window.start + _BEAT_S
-        showed_life = False
+        self.backend.hand_over_to(self.take)
         while True:
             until = self.send_what_is_due() if self.paused_at is None else math.inf
-            until = min(until, self.cancel_overdue(), next_beat)
-            if not (self.in_flight or self.has_more or self.deferred or self.follow_ups):
+            self.until = min(until, self.cancel_overdue(), next_beat)
+            if self.is_over:
                 break
-            for reply in self.backend.poll(until):
+            for reply in self.backend.poll(self.until):
                 self.finish(reply)
-                if reply.status != "timeout":
-                    showed_life = True
             if now() >= next_beat:
                 if self.follow_pause():
                     next_beat = now() + _PAUSED_BEAT_S
                     continue
-                if showed_life or not self.in_flight:
+                if self.showed_life or not self.in_flight:
                     beat(window.finished)
                 self.observer.tick()
                 if self.plan.keeps_done:  # otherwise the heap does not grow, and frozen garbage would make it
                     self.collector.during_window()
                 next_beat = now() + _BEAT_S
-                showed_life = False
+                self.showed_life = False
         window.end = window.end if window.finished else now()
         window.client_cpu_s = max(after - before for before, after in zip(self.cpu_before_s, self.cpu_s(), strict=True))
         return window
+
+    @property
+    def is_over(self) -> bool:
+        return not (self.in_flight or self.has_more or self.deferred or self.follow_ups)
+
+    def take(self, reply: Reply) -> bool:
+        """Called from inside the backend's `poll`. Returns whether that must return sooner than it was told to."""
+        self.finish(reply)
+        next_due = self.send_what_is_due() if self.paused_at is None else math.inf
+        return min(next_due, self.now() + self.timeout_s) < self.until or self.is_over
 
     def follow_pause(self) -> bool:
         """Say whether the command is suspended. Nothing is sent meanwhile, and what is in flight finishes."""
@@ -300,6 +311,7 @@ class _Driver:
         elif reply.status == "error" and reply.cause is None:
             reply.cause = Cause.of_text(reply.error, is_command=bool(done.command))
         self.expired.discard(reply.id)
+        self.showed_life |= reply.status != "timeout"
         self.record(done)
         if self.window.stopped:
             return

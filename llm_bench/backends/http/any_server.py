@@ -170,7 +170,7 @@ class AnyServer(HttpBackend):
             is_answering = any(each.stream.status == 200 for each in self.streams.values())
             if self._refusals[pool] >= _REFUSALS_THAT_END_A_WINDOW and pool not in self._accepting and not is_answering:
                 self.die(StartOver(f"{pool.name} refuses every request: {reply.error}"))
-        self.deliver(reply)
+        super().on_reply(reply, pool)
 
     def confirm_accepted(self) -> None:
         if self._may_negotiate and self._has_sent:

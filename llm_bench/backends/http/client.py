@@ -49,6 +49,7 @@ class HttpBackend(LoopBackend):
         self.dialect = self.as_configured(UNKNOWN)
         self.streams: dict[int, _Routed] = {}
         self._turn = 0
+        self._take: Callable[[Reply], bool] | None = None
         self._clients: Clients | None = None
         self._homes = OrderedDict[int, int]()  # the server of each conversation, under sticky routing
         if self.is_chat:
@@ -145,7 +146,14 @@ class HttpBackend(LoopBackend):
         self.on_reply(reply, self.pools[server])
 
     def on_reply(self, reply: Reply, pool: Pool) -> None:
-        self.deliver(reply)
+        if self._take:
+            self.hand_over(reply, self._take)
+        else:
+            self.deliver(reply)
+
+    def hand_over_to(self, take: Callable[[Reply], bool] | None) -> None:
+        if type(self).poll.__module__.startswith("llm_bench."):  # a user's own `poll` expects to see every reply
+            self._take = take
 
     def cancel(self, id: int) -> None:
         if id in self.streams:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import msgspec
 
@@ -103,6 +103,9 @@ class VllmBackend(Backend):
 
     def prepare(self, request: Request) -> Request:
         return self.mode.prepare(request)
+
+    def hand_over_to(self, take: Callable[[Reply], bool] | None) -> None:
+        self.mode.hand_over_to(take)
 
     def expect(self, streams: int) -> None:
         self.mode.expect(streams)

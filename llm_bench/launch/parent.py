@@ -31,6 +31,7 @@ from llm_bench.store.run_record import Interleaving, RunRecord, RunStatus
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")  # and the movements of progress bars
 _STOP_S = 8.0  # for the child to stop its engine
 _LAST_WORDS_S = 1.0  # a worker that outlives the child may never stop writing to the log
+_UNMETERED_TICK_S = 0.5
 _SUSPENDED_S = 1.0  # a tick that is this late was not merely kept waiting
 
 
@@ -164,6 +165,11 @@ class Launch:
         self._allow(self._start_limit if isinstance(answer, messages.MayLoad) else self._stall_limit)
         self._tell(answer)
 
+    @property
+    def _interval_s(self) -> float:
+        has_nothing_to_sample = self._sampler and self._sampler.is_empty and self._ending is None
+        return _UNMETERED_TICK_S if has_nothing_to_sample else self._meters.interval_s
+
     def _cpu_s(self) -> float:
         return self._sampler.cpu_s() if self._sampler else 0.0
 
@@ -230,7 +236,7 @@ class Launch:
             case messages.Ended():
                 self._sample(last=True)
                 self._ending = message
-                self._deadline = now() + _STOP_S
+                self._deadline, self._next_sample = now() + _STOP_S, now()
 
     def _open_meters(self, made: messages.BackendMade) -> None:
         meters = self._meters
@@ -260,12 +266,12 @@ class Launch:
             hangs = f"the engine hangs: it did not {limit.task} within limits.{limit.key}={limit.seconds:g} s"
             self._close(self._ending or Ended(RunStatus.FAILED, hangs))
         elif now() >= self._next_sample:
-            self._next_sample = max(self._next_sample + self._meters.interval_s, now())
+            self._next_sample = max(self._next_sample + self._interval_s, now())
             self._sample()
 
     def _skip_suspension(self) -> None:
         """The child holds still while this process is suspended, as by Ctrl-Z, so that time is no sign of a hang."""
-        late_s = now() - self._ticked - self._meters.interval_s
+        late_s = now() - self._ticked - self._interval_s
         self._ticked = now()
         if late_s > _SUSPENDED_S:
             self._deadline += late_s

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from llm_bench.records import now
 
 _SWITCH_S = 0.0002  # Python would otherwise let a busy thread keep the driver waiting for 5 ms
-_SLICE_S = 0.00015
+_SLICE_S = 0.0002
 _REST_S = 0.0003
 
 

@@ -13,7 +13,7 @@ from llm_bench.records import Done, Fact, Point, Reading, TrialKind, Window, now
 from llm_bench.store.writer import RunFiles
 
 # A job is stored after one to two of these. A batch's requests end together, and so are stored after its window.
-_STEP_S = 0.4
+_STEP_S = 0.7
 
 
 class Scribe:
@@ -50,7 +50,7 @@ class Scribe:
             self._error = error
 
     def _store(self, count: int, is_beside_driver: bool) -> None:
-        slices, hurry_at = chores.Slices(), now() + _STEP_S / 2
+        slices, hurry_at = chores.Slices(), now() + _STEP_S / 4
 
         def after_each(done: Done) -> None:
             self._tally.add(done)

@@ -67,6 +67,10 @@ class Sampler:
                 self.absent[name] = describe(error)
 
     @property
+    def is_empty(self) -> bool:
+        return not (self._meters or self.gpus)
+
+    @property
     def reads_energy(self) -> bool:
         return self.options.energy and bool(self.gpus or "cpu_energy" in self._meters)
 

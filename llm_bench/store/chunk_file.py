@@ -17,7 +17,7 @@ from llm_bench.store.stored import Chunks, Requests
 
 HELD_WHOLE = 2_000_000  # rows. A longer file is read anew, a block at a time, whenever its chunks are needed.
 _TYPES = {"request": np.int32, "choice": np.int16, "time_us": np.float64, "tokens": np.float32}
-_ROWS_AT_ONCE = 1 << 19
+_ROWS_AT_ONCE = 1 << 16
 _TIME_TOLERANCE_S = 2e-5
 
 

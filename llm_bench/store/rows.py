@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import csv
 import functools
 import io
@@ -14,6 +15,9 @@ import numpy as np
 
 from llm_bench.records import Done, Reply, SyncWeights
 from llm_bench.store.text_files import as_text
+
+_PLAIN_REASONS = (None, "length", "stop")
+_PLAIN_COUNTING = ("ids", "usage", "chunks")
 
 
 class _WeightVersion(NamedTuple):
@@ -40,9 +44,18 @@ class Rows:
         self._versions = [_WeightVersion(live_since=0.0, number=0)]
 
     def time(self, time: float | None) -> float | None:
-        return None if time is None else round(time - self._origin, 7)
+        return None if time is None else round((time - self._origin) * 1e7) / 1e7
 
-    def of_request(self, trial: int, done: Done) -> Sequence[Any]:
+    def request_line(self, trial: int, done: Done) -> bytes:
+        """Most rows have no text but a few plain words, and JSON spells those cells far more quickly than `csv`."""
+        row, reply = self._of_request(trial, done), done.reply
+        is_plain = not (reply.error or reply.clash or done.adapter) and reply.finish_reason in _PLAIN_REASONS
+        if is_plain and reply.status == "ok" and reply.counted_by in _PLAIN_COUNTING:
+            with contextlib.suppress(TypeError):  # a user's backend may give numpy's numbers
+                return msgspec.json.encode(row)[1:-1].replace(b"null", b"").replace(b'"', b"") + b"\n"
+        return as_lines([row])
+
+    def _of_request(self, trial: int, done: Done) -> Sequence[Any]:
         reply = done.reply
         return (
             trial,

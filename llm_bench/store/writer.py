@@ -94,7 +94,7 @@ class OpenTrial:
     def _add_requests(self, requests: Sequence[Done], after_each: Callable[[Done], None]) -> None:
         lines, chunk_lines = [], []
         for done in requests:
-            lines.append(as_lines([self._rows.of_request(self.number, done)]))
+            lines.append(self._rows.request_line(self.number, done))
             chunk_lines.append(self._rows.chunk_lines(done.reply))
             after_each(done)
         _append(self._folder / layout.CHUNKS, gzip.compress(b"".join(chunk_lines), compresslevel=1, mtime=0))

@@ -231,4 +231,4 @@ def test_the_fast_path_gives_the_same_reply_as_the_general_one(usual, place, odd
 def test_the_middle_of_an_ordinary_stream_takes_the_fast_path():
     with mock.patch.object(Stream, "_read", autospec=True, side_effect=Stream._read) as general_path:
         reply = over_http([A] * 63 + [FINISH], cut=None, may_be_plain=True)
-    assert list(reply.times) == list(range(1, 64)) and general_path.call_count == 8
+    assert list(reply.times) == list(range(1, 64)) and general_path.call_count == 4

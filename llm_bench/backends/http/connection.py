@@ -20,6 +20,7 @@ import httptools
 import msgspec
 
 from llm_bench.backends.base import EngineError
+from llm_bench.backends.http.acks import PIECES_TO_JUDGE, DelayedAcks
 from llm_bench.backends.http.exchange import CANCELLED, Exchange, Failure
 from llm_bench.backends.http.plain_events import is_one_chunk
 from llm_bench.records import Cause, now
@@ -31,8 +32,8 @@ _WAITED_S = 0.1  # a connection that was opened this long ago may have been clos
 _RACE_S = 0.5  # a later close is no race with the request, but the server's failure
 _MOST_DROPS = 3  # of reused connections in a row, before none is reused any more
 _MOST_HEADERS = 200
-_BATCH = 32  # pieces of a stream that are parsed together
-_LAST_PIECES = 3  # of a batch, which may hold the finish reason and the usage
+_BATCH = 48  # pieces of a stream that are parsed together
+_LAST_PIECES = 3  # of a stream, which may hold the finish reason and the usage
 _CONNECTS_AT_ONCE = 64  # more could overflow the server's accept queue
 _LOCAL_LIMITS = {errno.EMFILE: "open files", errno.ENFILE: "open files", errno.EADDRNOTAVAIL: "local ports"}
 
@@ -48,8 +49,11 @@ class Connection(asyncio.Protocol):
         self.exchange: Exchange | None = None
         self.sent = self.received = 0.0
         self.last_body = b""
-        self.inbox: list[tuple[float, bytes]] = []
+        self.pieces: list[bytes] = []  # that are not parsed yet
+        self.times: list[float] = []  # when each arrived
         self.batch = _BATCH
+        self.is_first_batch = False
+        self.is_at_chunk_end = False  # of an answer whose chunks are whole events
         self.patience: asyncio.TimerHandle | None = None
         self.is_used = False
         self.unanswered: bytes | None = None  # a request that may be sent again, if no byte of its answer comes
@@ -58,8 +62,7 @@ class Connection(asyncio.Protocol):
         self.exchange, exchange.link = exchange, self
         self.unanswered = message if may_resend else None
         self.sent = now()
-        # The first batch varies in size, so that streams that run in step do not all parse at the same moment.
-        self.batch = 1 + next(self.pool.turns) % _BATCH
+        self.batch, self.is_first_batch, self.is_at_chunk_end = PIECES_TO_JUDGE, True, False
         exchange.on_sent(self.sent)
         self.transport.write(message)
 
@@ -71,27 +74,38 @@ class Connection(asyncio.Protocol):
             transport.set_write_buffer_limits(high=0)
 
     def data_received(self, data: bytes) -> None:
-        inbox = self.inbox
-        inbox.append((now(), data))
+        self.times.append(now())
+        self.pieces.append(data)
         # Parsing many events together costs less, since the processor's caches stay warm.
         # Only a chunk that ends no answer may wait.
-        if len(inbox) >= self.batch or data[-4:] != b"\n\n\r\n" or b"[DONE]" in data:
+        if not data.endswith(b"}\n\n\r\n"):
             self.parse()
+        elif len(self.pieces) >= self.batch:
+            self.parse_batch()
 
-    def parse(self) -> None:
-        pieces, self.inbox = self.inbox, []
+    def parse_batch(self) -> None:
+        exchange, times, pool = self.exchange, self.times, self.pool
+        self.parse(last_pieces=0)
+        if exchange is None or exchange is not self.exchange:
+            return
         self.batch = _BATCH
+        if self.is_first_batch:
+            self.is_first_batch = False
+            streams = len(pool.open) - len(pool.idle)
+            is_on_trial = exchange.is_long and pool.acks.offer(self.transport, times, streams)
+            # The second batch varies in size, so that streams that run in step do not all parse at the same moment.
+            self.batch = PIECES_TO_JUDGE if is_on_trial else _BATCH // 2 + next(pool.turns) % _BATCH
+
+    def parse(self, last_pieces: int = _LAST_PIECES) -> None:
+        times, pieces = self.times, self.pieces
+        self.times, self.pieces = [], []
+        self.pool.acks.judge(self.transport, times)
         if pieces and self.unanswered:
             self.unanswered = None
             if self.is_used:
                 self.pool.drops = 0
         try:
-            middle = pieces[1:-_LAST_PIECES]
-            self.feed(pieces[:1])
-            # Whole chunks leave the HTTP parser as it was, so it need not see them.
-            at_chunk_end = middle and is_one_chunk(pieces[0][1], self.last_body)
-            is_taken = at_chunk_end and self.exchange and self.exchange.on_whole_chunks(*zip(*middle, strict=True))
-            self.feed(pieces[1 + len(middle) :] if is_taken else pieces[1:])
+            self.feed(times, pieces, len(pieces) - last_pieces)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
             if self.exchange:
                 self.exchange.close(Failure(Cause.OTHER, f"not a valid HTTP answer: {error.__context__ or error}"))
@@ -99,10 +113,20 @@ class Connection(asyncio.Protocol):
         if self.exchange and self.exchange.is_whole and not self.patience:
             self.await_end_of_body(self.exchange)
 
-    def feed(self, pieces: list[tuple[float, bytes]]) -> None:
-        for time, data in pieces:
-            self.received, self.last_body = time, b""
-            self.parser.feed_data(data)
+    def feed(self, times: list[float], pieces: list[bytes], middle_ends: int) -> None:
+        """Whole chunks leave the HTTP parser as it was, so it need not see those of a stream's middle."""
+        place = 0
+        while place < len(pieces):
+            exchange = self.exchange
+            if self.is_at_chunk_end and place < middle_ends and exchange and exchange.takes_whole_chunks:
+                if exchange.on_whole_chunks(times[place:middle_ends], pieces[place:middle_ends]):
+                    place = middle_ends
+                middle_ends = 0
+                continue
+            self.received, self.last_body = times[place], b""
+            self.parser.feed_data(pieces[place])
+            self.is_at_chunk_end = self.exchange is exchange and is_one_chunk(pieces[place], self.last_body)
+            place += 1
 
     def await_end_of_body(self, exchange: Exchange) -> None:
         """A closed loop sends its next request at once, and that would need a new connection while this one is busy."""
@@ -193,6 +217,7 @@ class Pool:
             fields["authorization"] = f"Basic {b64encode(login.encode()).decode()}"
         fields |= {name.lower(): value for name, value in headers.items()}
         self._fields = "".join(f"{name}: {value}\r\n" for name, value in fields.items())
+        self.acks = DelayedAcks()
         self.turns = itertools.count()
         self.ends_late = False  # the server's last body ended so long after its last event that waiting does not pay
         self.drops = 0  # how many requests in a row a reused connection has dropped unanswered

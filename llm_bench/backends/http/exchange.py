@@ -33,6 +33,7 @@ class Exchange:
         self.link: Connection | None = None
         self.is_whole = False  # the answer has arrived, though its HTTP body may not have ended
         self.may_repeat = True  # it does no harm to send it twice
+        self.is_long = False  # its answer is to be a stream of many pieces
         self.closed = False
         self.status = 0
         self.headers: list[tuple[bytes, bytes]] = []
@@ -55,6 +56,10 @@ class Exchange:
         self.body += piece
         if len(self.body) > _MOST_BODY_BYTES:
             self.abort(Failure(Cause.OTHER, f"the answer is longer than the limit of {_MOST_BODY_BYTES >> 20} MiB"))
+
+    @property
+    def takes_whole_chunks(self) -> bool:
+        return False
 
     def on_whole_chunks(self, times: Sequence[float], pieces: Sequence[bytes]) -> bool:
         """An offer of pieces that may each be one HTTP chunk. If it is declined, they come through `on_body`."""

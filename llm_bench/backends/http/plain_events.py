@@ -5,7 +5,7 @@ Many such events are checked and counted in one call of the decoder. Anything el
 
 from __future__ import annotations
 
-import functools
+import re
 from collections.abc import Sequence
 from typing import Annotated, Literal
 
@@ -13,6 +13,10 @@ import msgspec
 
 _Text = Annotated[str, msgspec.Meta(min_length=1)]
 _END = b"\n\n\r\n"  # of the event, and of the chunk
+_LONGEST_REMEMBERED = 4096
+_STRING = rb'(?:[^"\\\r\n]|\\[^\r\n])++'  # what stands between the quotes in JSON
+_TEXT = re.compile(rb'"(?:content|text)": ?"(%b)"' % _STRING)
+_SIZES_AND_TEXTS = re.compile(rb"(?:[0-9a-f]++\r%b\n)++" % _STRING)
 
 
 class _Delta(msgspec.Struct, gc=False):
@@ -38,30 +42,52 @@ class _Event(msgspec.Struct, gc=False):
 _decode = msgspec.json.Decoder(list[_Event]).decode
 
 
-@functools.lru_cache(maxsize=1024)
-def _start(piece_bytes: int) -> bytes:
-    """How a piece of this size begins if it is exactly one chunk."""
-    for digits in range(1, 8):
-        size = b"%x" % max(0, piece_bytes - digits - 4)
-        if len(size) == digits:
-            return size + b"\r\ndata: "
-    return b"no chunk has this size"
+class _Starts(dict[int, bytes]):
+    """How a piece of each size begins if it is exactly one chunk."""
+
+    def __missing__(self, piece_bytes: int) -> bytes:
+        sizes = (b"%x" % max(0, piece_bytes - digits - 4) for digits in range(1, 8))
+        size = next((size for digits, size in enumerate(sizes, 1) if len(size) == digits), b"no chunk has this size")
+        start = size + b"\r\ndata: "
+        if piece_bytes < _LONGEST_REMEMBERED:
+            self[piece_bytes] = start
+        return start
+
+
+_STARTS = _Starts()
 
 
 def is_one_chunk(piece: bytes, body: bytes) -> bool:
     """Whether a piece is one event in one chunk, of which the HTTP parser has made `body`."""
-    return piece.startswith(_start(len(piece))) and piece.endswith(_END) and piece.partition(b"\r\n")[2][:-2] == body
+    return piece.startswith(_STARTS[len(piece)]) and piece.endswith(_END) and piece.partition(b"\r\n")[2][:-2] == body
 
 
 def id_counts(pieces: Sequence[bytes]) -> list[int] | None:
     """For each piece the number of its token ids, which is 0 if it has only text. None unless all pieces are plain."""
-    events = [piece[len(start) : -4] for piece in pieces if piece.startswith(start := _start(len(piece)))]
+    if _differ_only_in_text(pieces) and _decoded_id_counts(pieces[:1]) == [0]:
+        return [0] * len(pieces)
+    return _decoded_id_counts(pieces)
+
+
+def _differ_only_in_text(pieces: Sequence[bytes]) -> bool:
+    """Whether all are the first with another text that is not empty. Then only the first needs decoding."""
+    found = _TEXT.search(first := pieces[0])
+    if not found or b'"token_ids":[' in first:
+        return False
+    before, after = first[first.find(b"\r\n") : found.start(1)], first[found.end(1) :]
+    # What is left of each piece is its size, a line end, its text, and another line end.
+    rest = b"".join(pieces).replace(after, b"\n").replace(before, b"\r")
+    return rest.count(b"\n") == len(pieces) and _SIZES_AND_TEXTS.fullmatch(rest) is not None
+
+
+def _decoded_id_counts(pieces: Sequence[bytes]) -> list[int] | None:
+    events = [piece[len(start) : -4] for piece in pieces if piece.startswith(start := _STARTS[len(piece)])]
     array = b"[%b]" % b",".join(events)
     if len(events) < len(pieces) or b"\n" in array or b"\r" in array:
         return None
     try:
-        choices = [event.choices[0] for event in _decode(array)]
+        decoded = _decode(array)
     except ValueError:
         return None
-    counts = [len(choice.token_ids or ()) for choice in choices if choice.delta or choice.text]
-    return counts if len(counts) == len(choices) == len(pieces) else None
+    counts = [len(choice.token_ids or ()) for event in decoded if (choice := event.choices[0]).delta or choice.text]
+    return counts if len(counts) == len(decoded) == len(pieces) else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -61,6 +62,8 @@ class _Event(msgspec.Struct, gc=False):
 
 _decode = msgspec.json.Decoder(_Event).decode
 _ERROR_BYTES = 1 << 14
+_LONG_TOKENS = 32
+_ONE = array("I", [1])
 
 
 def _text_and_reasoning(delta: _Delta) -> tuple[str, bool]:
@@ -87,6 +90,7 @@ class Stream(Exchange):
         self._ids: list[int] = []
         self._seen = Evidence()
         self._has_events = False
+        self.is_long = request.output_len >= _LONG_TOKENS
         self._may_be_plain = self._samples == 1 and not request.keep_output
 
     def on_sent(self, time: float) -> None:
@@ -112,17 +116,19 @@ class Stream(Exchange):
         except (ValueError, OverflowError) as error:
             self.abort(Failure(Cause.OTHER, f"unreadable event: {error}"))
 
+    @property
+    def takes_whole_chunks(self) -> bool:
+        return self._may_be_plain and self.reply.answer_time is not None and not (self.closed or self.is_whole)
+
     def on_whole_chunks(self, times: Sequence[float], pieces: Sequence[bytes]) -> bool:
-        reply = self.reply
-        if not self._may_be_plain or reply.answer_time is None or self.closed or self.is_whole:
-            return False
         counts = id_counts(pieces)
         if counts is None:
             self._may_be_plain = False  # so that a server with other habits is not decoded twice
             return False
-        reply.times.extend(times)
-        reply.counts.extend([count or 1 for count in counts])
-        self._seen.chunks_without_ids += counts.count(0)
+        without_ids = counts.count(0)
+        self.reply.times.extend(times)
+        self.reply.counts.extend(_ONE * without_ids if without_ids == len(counts) else [count or 1 for count in counts])
+        self._seen.chunks_without_ids += without_ids
         return True
 
     def _read(self, data: bytes, time: float) -> None:

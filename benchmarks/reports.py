@@ -1,4 +1,4 @@
-"""Summarising 1,000 runs (target: 30 s and 1 GiB), and the report's size for a million requests (target: 10 MB)."""
+"""Summarising 1,000 runs (target: 30 s and 1 GiB), and ten million requests (target: 2 GiB, and a page of 10 MB)."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from benchmarks.common import LLM_BENCH, ROOT, cost_of, scratch
 from llm_bench.records import Done, Reply, Window
 from llm_bench.store.writer import RunFiles
 
+_REQUESTS, _AT_ONCE = 10_000_000, 10_000
+
 
 def many_runs(source: Path, folder: Path) -> None:
     info = json.loads((source / "run.json").read_text())
@@ -25,16 +27,26 @@ def many_runs(source: Path, folder: Path) -> None:
 
 
 def many_requests(source: Path, folder: Path) -> None:
+    """Ten million, of uneven lengths, on two replicas, with one in a thousand failed."""
     run = shutil.copytree(source, folder / "runs" / "0")
     (run / "run.json").write_text(json.dumps(json.loads((run / "run.json").read_text()) | {"trials": 1}))
-    files, window = RunFiles(run, 0.0), Window(0.0, 10_010.0, "open")
+    files, rng = RunFiles(run, 0.0), np.random.default_rng(0)
     files.create()
-    for id, wait_s in enumerate(np.random.default_rng(0).lognormal(-3, 0.5, 1_000_000).tolist()):
-        due = id / 100
-        window.done.append(
-            Done(Reply(id, due, times=array("d", [due + wait_s, due + 2 * wait_s]), counts=array("I", [1, 1])), due)
-        )
-    files.add_trial("measure", {"rate": 100}, window)
+    trial = files.open_trial({"rate": 100})
+    for first in range(0, _REQUESTS, _AT_ONCE):
+        draws = zip(rng.lognormal(-3, 0.5, _AT_ONCE).tolist(), rng.integers(2, 2000, _AT_ONCE).tolist(), strict=True)
+        trial.add([_request(id, wait_s, input_len) for id, (wait_s, input_len) in enumerate(draws, first)])
+    trial.close("measure", Window(0.0, _REQUESTS / 100 + 10, "open"))
+
+
+def _request(id: int, wait_s: float, input_len: int) -> Done:
+    due, tokens = id / 100 + wait_s / 1000, 2 + input_len % 13
+    times = array("d", [due + wait_s * (1 + place / 5) for place in range(tokens)])
+    reply = Reply(id, due + wait_s / 100, times[-1], times=times, counts=array("I", [1]) * tokens, replica=id % 2)
+    reply.prompt_tokens = input_len
+    if id % 1000 == 0:
+        reply.status, reply.error = "error", "HTTP 500"
+    return Done(reply, due, input_len=input_len, output_len=tokens, max_output_len=tokens)
 
 
 def main() -> None:

@@ -90,7 +90,9 @@ def test_quickstart_runs_from_a_wheel_with_only_loopback_and_tries_no_other_addr
     assert addresses <= {"127.0.0.1", "::1"}
     answer, _, heading = done.stdout.splitlines()[:3]
     assert answer.startswith("Whether online is faster or slower than offline is not known yet")
-    assert heading.split() == ["offline", "online"] and len(done.stderr.splitlines()) == 3
+    assert heading.split() == ["offline", "online"]
+    progress = [line for line in done.stderr.splitlines() if not re.search(r"so far|\d s left", line)]
+    assert len(progress) == 5 and sum("batch_size=4" in line and "12 request(s)" in line for line in progress) == 2
     results = llm_bench.read(tmp_path / "out")
     assert rows(results.summary, "output_tokens", batch_size=4)[["mode", "value"]].values.tolist() == [
         ["offline", 3 * 4 * 3],

@@ -12,8 +12,9 @@ from llm_bench.load.tally import Standing, Tally
 from llm_bench.records import Done, Fact, Point, Reading, TrialKind, Window, now
 from llm_bench.store.writer import RunFiles
 
-# A job is stored after one to two of these. A batch's requests end together, and so are stored after its window.
-_STEP_S = 0.7
+_STEP_S = 0.8
+_SETTLE_S = 0.1  # a batch's requests end together, and this keeps their storing out of its window
+_HURRY_AFTER_S = 0.2
 
 
 class Scribe:
@@ -38,19 +39,20 @@ class Scribe:
         self.window = window
 
     def _work(self) -> None:
-        waiting, counted_at = 0, 0.0
         try:
             while not self._stop.wait(_STEP_S):
+                count, counted_at = len(self.jobs), now()
+                if self._stop.wait(_SETTLE_S):
+                    return
                 with chores.interruptible():
-                    self._store(waiting, is_beside_driver=True)
+                    self._store(count, is_beside_driver=True)
                     if self.window and counted_at > self.window.start:
                         self.standing = self._tally.lately(counted_at - self.window.start - (self.window.paused_s or 0))
-                    waiting, counted_at = len(self.jobs), now()
         except Exception as error:
             self._error = error
 
     def _store(self, count: int, is_beside_driver: bool) -> None:
-        slices, hurry_at = chores.Slices(), now() + _STEP_S / 4
+        slices, hurry_at = chores.Slices(), now() + _HURRY_AFTER_S
 
         def after_each(done: Done) -> None:
             self._tally.add(done)

@@ -39,12 +39,12 @@ class Rows:
     """Times are stored in seconds since `origin`. `scrub` takes the secrets out of a text."""
 
     def __init__(self, origin: float, scrub: Callable[[str], str]) -> None:
-        self._origin = origin
+        self.origin = origin
         self.scrub = functools.lru_cache(maxsize=256)(scrub)  # most requests have the same few texts
         self._versions = [_WeightVersion(live_since=0.0, number=0)]
 
     def time(self, time: float | None) -> float | None:
-        return None if time is None else round((time - self._origin) * 1e7) / 1e7
+        return None if time is None else round((time - self.origin) * 1e7) / 1e7
 
     def request_line(self, trial: int, done: Done) -> bytes:
         """Most rows have no text but a few plain words, and JSON spells those cells far more quickly than `csv`."""
@@ -119,7 +119,7 @@ class Rows:
         count = len(reply.times)
         if not count:
             return b""
-        times_us = ((np.asarray(reply.times) - self._origin) * 1e6 + 0.5).astype(np.int64).tolist()
+        times_us = ((np.asarray(reply.times) - self.origin) * 1e6 + 0.5).astype(np.int64).tolist()
         # If the server gave only a total, the size of each chunk is unknown.
         has_sizes = reply.output_tokens - reply.unseen_tokens == sum(reply.counts)
         if not reply.choices and (not has_sizes or reply.counts.count(1) == count):  # only the times differ

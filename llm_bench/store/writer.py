@@ -36,10 +36,18 @@ class RunFiles:
     """
 
     def __init__(self, folder: Path, origin: float, scrub: Callable[[str], str] = str) -> None:
-        self.folder, self.origin = folder, origin
+        self.folder = folder
         self.rows = Rows(origin, scrub)
         self.trials = 0
         self._open: OpenTrial | None = None
+
+    @property
+    def origin(self) -> float:
+        return self.rows.origin
+
+    @origin.setter
+    def origin(self, time: float) -> None:
+        self.rows.origin = time
 
     def create(self) -> None:
         for name in layout.COLUMNS:

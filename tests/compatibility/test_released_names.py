@@ -21,6 +21,7 @@ from llm_bench.workloads import listing
 from tests.helpers import DATA
 
 VERSION_1 = DATA / "experiment_v1"
+VERSION_2 = DATA / "experiment_v2"
 PINNED = json.loads((DATA / "public_names.json").read_text())
 
 
@@ -62,7 +63,18 @@ def test_no_public_name_has_gone(capsys):
 @pytest.mark.parametrize("table", ["summary", "metrics", "runs", "checks"])
 def test_an_experiment_of_version_1_gives_the_tables_that_it_stored(table, tmp_path):
     llm_bench.report(shutil.copytree(VERSION_1, tmp_path / "copy"))
-    stored, rebuilt = (pd.read_csv(folder / f"{table}.csv") for folder in (VERSION_1, tmp_path / "copy"))
+    assert_same_table(table, VERSION_1, tmp_path / "copy")
+
+
+def test_an_experiment_of_version_2_gives_the_tables_that_it_stored(tmp_path):
+    """It has two clients. One launch is whole, and the other was killed after a pause."""
+    llm_bench.report(shutil.copytree(VERSION_2, tmp_path / "copy"))
+    for table in ("summary", "metrics", "runs", "checks", "over_time"):
+        assert_same_table(table, VERSION_2, tmp_path / "copy")
+
+
+def assert_same_table(table, *folders):
+    stored, rebuilt = (pd.read_csv(folder / f"{table}.csv") for folder in folders)
     if "metric" in stored:  # a later release may add metrics
         rebuilt = rebuilt[rebuilt["metric"].isin(stored["metric"])].reset_index(drop=True)
     pd.testing.assert_frame_equal(rebuilt[stored.columns], stored, rtol=1e-9, atol=0)

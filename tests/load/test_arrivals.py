@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from llm_bench.load.arrivals import arrival_times
+from llm_bench.load.arrivals import arrival_times, arrivals
 
 
 @pytest.mark.parametrize(
@@ -19,3 +19,10 @@ def test_arrivals_have_the_rate_and_the_spread_of_their_law(arrival, burstiness,
 def test_any_burstiness_gives_finite_times_at_the_rate_asked_for(burstiness, count):
     times = arrival_times(count, 10, "gamma", burstiness, seed=0)
     assert times == sorted(times) and times[-1] == pytest.approx((count - 1) / 10)
+
+
+def test_a_long_schedule_is_made_in_blocks_that_join_up():
+    times = np.array(arrival_times(100_000, 50.0, "poisson", 1.0, seed=3))
+    assert len(times) == 100_000 and times[-1] == pytest.approx(99_999 / 50) and np.diff(times).min() > 0
+    assert np.diff(times).std() == pytest.approx(1 / 50, rel=0.02)
+    assert next(arrivals(10**9, 50.0, "poisson", 1.0, seed=3)) == 0

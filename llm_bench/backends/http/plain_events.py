@@ -1,10 +1,13 @@
 """The fast path for the middle of a stream, where each read is one HTTP chunk with one event that only adds tokens.
 
-Many such events are checked and counted in one call of the decoder. Anything else is left to the general path.
+Many such events are checked and counted in one call of the decoder, or by comparing them with the first.
+Anything else is left to the general path.
 """
 
 from __future__ import annotations
 
+import itertools
+import operator
 import re
 from collections.abc import Sequence
 from typing import Annotated, Literal
@@ -14,9 +17,9 @@ import msgspec
 _Text = Annotated[str, msgspec.Meta(min_length=1)]
 _END = b"\n\n\r\n"  # of the event, and of the chunk
 _LONGEST_REMEMBERED = 4096
-_STRING = rb'(?:[^"\\\r\n]|\\[^\r\n])++'  # what stands between the quotes in JSON
+_STRING = rb'(?:[^"\\\r\n]++|\\[^\r\n])++'  # what stands between the quotes in JSON
 _TEXT = re.compile(rb'"(?:content|text)": ?"(%b)"' % _STRING)
-_SIZES_AND_TEXTS = re.compile(rb"(?:[0-9a-f]++\r%b\n)++" % _STRING)
+_TEXTS = re.compile(rb"%b(?:\n%b)*+" % (_STRING, _STRING))
 
 
 class _Delta(msgspec.Struct, gc=False):
@@ -74,10 +77,13 @@ def _differ_only_in_text(pieces: Sequence[bytes]) -> bool:
     found = _TEXT.search(first := pieces[0])
     if not found or b'"token_ids":[' in first:
         return False
-    before, after = first[first.find(b"\r\n") : found.start(1)], first[found.end(1) :]
-    # What is left of each piece is its size, a line end, its text, and another line end.
-    rest = b"".join(pieces).replace(after, b"\n").replace(before, b"\r")
-    return rest.count(b"\n") == len(pieces) and _SIZES_AND_TEXTS.fullmatch(rest) is not None
+    size_ends = first.find(b"\r")
+    before, after = first[size_ends : found.start(1)], first[found.end(1) :]
+    has_before = all(map(bytes.startswith, pieces, itertools.repeat(before), itertools.repeat(size_ends)))
+    if not (has_before and all(map(bytes.endswith, pieces, itertools.repeat(after)))):
+        return False
+    texts = b"\n".join(map(operator.itemgetter(slice(found.start(1), -len(after))), pieces))
+    return texts.count(b"\n") == len(pieces) - 1 and _TEXTS.fullmatch(texts) is not None
 
 
 def _decoded_id_counts(pieces: Sequence[bytes]) -> list[int] | None:

@@ -32,8 +32,9 @@ _WAITED_S = 0.1  # a connection that was opened this long ago may have been clos
 _RACE_S = 0.5  # a later close is no race with the request, but the server's failure
 _MOST_DROPS = 3  # of reused connections in a row, before none is reused any more
 _MOST_HEADERS = 200
-_BATCH = 48  # pieces of a stream that are parsed together
+_BATCH = 128  # pieces of a stream that are parsed together
 _LAST_PIECES = 3  # of a stream, which may hold the finish reason and the usage
+_FEWEST_IN_A_MIDDLE = 4
 _CONNECTS_AT_ONCE = 64  # more could overflow the server's accept queue
 _LOCAL_LIMITS = {errno.EMFILE: "open files", errno.ENFILE: "open files", errno.EADDRNOTAVAIL: "local ports"}
 
@@ -94,7 +95,7 @@ class Connection(asyncio.Protocol):
             streams = len(pool.open) - len(pool.idle)
             is_on_trial = exchange.is_long and pool.acks.offer(self.transport, times, streams)
             # The second batch varies in size, so that streams that run in step do not all parse at the same moment.
-            self.batch = PIECES_TO_JUDGE if is_on_trial else _BATCH // 2 + next(pool.turns) % _BATCH
+            self.batch = PIECES_TO_JUDGE if is_on_trial else _BATCH + next(pool.turns) % _BATCH
 
     def parse(self, last_pieces: int = _LAST_PIECES) -> None:
         times, pieces = self.times, self.pieces
@@ -118,7 +119,7 @@ class Connection(asyncio.Protocol):
         place = 0
         while place < len(pieces):
             exchange = self.exchange
-            if self.is_at_chunk_end and place < middle_ends and exchange and exchange.takes_whole_chunks:
+            if self.is_at_chunk_end and middle_ends - place >= _FEWEST_IN_A_MIDDLE and exchange and exchange.takes_whole_chunks:
                 if exchange.on_whole_chunks(times[place:middle_ends], pieces[place:middle_ends]):
                     place = middle_ends
                 middle_ends = 0

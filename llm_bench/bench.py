@@ -24,7 +24,8 @@ from llm_bench.launch.turns import Turns
 from llm_bench.load.arrivals import arrival_seed
 from llm_bench.load.backlog import Task
 from llm_bench.load.collector import Collector
-from llm_bench.load.driver import Observer, Plan, drive
+from llm_bench.load.driver import Observer, drive
+from llm_bench.load.plan import Plan
 from llm_bench.load.scribe import Scribe
 from llm_bench.load.tally import Counts, Standing, Tally
 from llm_bench.records import (

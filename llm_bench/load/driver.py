@@ -7,14 +7,14 @@ import itertools
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
 from llm_bench.backends.base import Backend
 from llm_bench.load.backlog import Backlog, Task
 from llm_bench.load.collector import Collector
 from llm_bench.load.follow_ups import CHECK_S, FollowUps
+from llm_bench.load.plan import Plan
 from llm_bench.load.slots import Outage, Slots
 from llm_bench.records import SYSTEM_CLOCK, Cause, Clock, Command, Done, Load, Pause, Reply, Window
 
@@ -22,29 +22,6 @@ _BEAT_S = 0.25
 _OPEN_LOOP_STREAMS = 16  # how many an open loop will need is not known beforehand
 _MOST_STREAMS = 4096
 _PAUSED_BEAT_S = 0.05
-
-
-@dataclass(frozen=True)
-class Plan:
-    """One timed window. `tasks` come in the order in which they fall due."""
-
-    tasks: Iterable[Task]
-    load: Load | str = Load.BATCH  # tells the analysis which figures apply
-    slots: int | None = None  # the most tasks in flight; a task and its follow-ups hold one slot
-    lockstep: bool = False  # slots are given out again only when all are free
-    side: Sequence[Task] = ()  # commands and canaries, which need no slot
-    duration_s: float = math.inf  # nothing falls due later than this
-    max_requests: int | None = None  # follow-ups included
-    ahead: int | None = None  # how many tasks to prepare beforehand at least; by default all of a list or a batch
-    give_up: Callable[[Done], bool] | None = None  # sees each finished job, and stops the window by returning True
-    keeps_cache: bool = False  # it continues the trial before it, so the prefix cache is not emptied first
-    keeps_done: bool = True  # otherwise the window's `done` stays empty, and memory does not grow with the trial
-    expected_s: float | None = None  # when its last task falls due, if that is known. It gives the time left.
-
-    @property
-    def is_steady(self) -> bool:
-        """Whether it is a loop and nothing else, so that its sending can be held up."""
-        return self.load in (Load.OPEN, Load.CLOSED) and not self.side
 
 
 class Observer:

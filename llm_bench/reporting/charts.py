@@ -144,7 +144,8 @@ def _over_time_chart(results: Results) -> list[Chart]:
                 name = _short(_name_of_trial(results, rows))
                 panel.plot(middles, values, f"C{index}", linestyle=":" if stat == "p99" else "-", label=name)
         is_throughput = metric == _THROUGHPUT
-        panel.set(title=_TITLES.get(metric, "output throughput"), xlabel=unit, ylim=(0, None))
+        panel.set(title=_TITLES.get(metric, "output throughput"), xlabel=unit)
+        panel.set_ylim(0, 1.15 * panel.get_ylim()[1])
         panel.set_ylabel("tokens/s" if is_throughput else "ms")
     panels[0].legend(fontsize=7)
     caption = "Each long point, with its medians as lines and its p99 dotted. over_time.csv has the values."

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from llm_bench.bench import Bench
 from llm_bench.errors import RunError
 from llm_bench.load.backlog import Task
-from llm_bench.load.driver import Plan
+from llm_bench.load.plan import Plan
 from llm_bench.records import (
     Command,
     ListAdapters,

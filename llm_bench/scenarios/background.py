@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 
 from llm_bench.bench import Bench
-from llm_bench.load.driver import Plan
+from llm_bench.load.plan import Plan
 from llm_bench.records import Command, Load, Request, TrialKind
 from llm_bench.scenarios.base import batch_of
 from llm_bench.scenarios.canary import chain

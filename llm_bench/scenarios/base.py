@@ -15,7 +15,7 @@ from llm_bench.bench import Bench
 from llm_bench.config.options import Positive, Share
 from llm_bench.errors import RunError, Unsupported, UsageError
 from llm_bench.load.backlog import Task
-from llm_bench.load.driver import Plan
+from llm_bench.load.plan import Plan
 from llm_bench.records import Command, Finding, Metric, Profile, ResetCache, TrialKind
 from llm_bench.scenarios.cache_room import Demand, checked_around_start
 from llm_bench.workloads.base import Shape

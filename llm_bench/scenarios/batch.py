@@ -14,7 +14,7 @@ from llm_bench.config.limits import AtOnceEach, DurationOrZero, Total, Warmups
 from llm_bench.config.options import each
 from llm_bench.errors import UsageError
 from llm_bench.load.backlog import Task
-from llm_bench.load.driver import Plan
+from llm_bench.load.plan import Plan
 from llm_bench.records import Load, Point, TrialKind, Window
 from llm_bench.scenarios.base import (
     BATCH_HEADLINE,

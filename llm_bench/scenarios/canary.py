@@ -5,7 +5,7 @@ from __future__ import annotations
 from llm_bench.bench import Bench
 from llm_bench.errors import RunError
 from llm_bench.load.backlog import Task
-from llm_bench.load.driver import Plan
+from llm_bench.load.plan import Plan
 from llm_bench.records import Command, Request, Window
 
 Output = list[list[int] | str | None]  # for each canary: its token ids, or else its text

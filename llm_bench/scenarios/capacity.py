@@ -20,7 +20,7 @@ from llm_bench.config.options import Count, Positive
 from llm_bench.errors import RunError, UsageError
 from llm_bench.load.arrivals import Arrival, arrivals
 from llm_bench.load.backlog import Task
-from llm_bench.load.driver import Plan
+from llm_bench.load.plan import Plan
 from llm_bench.load.tally import Sample
 from llm_bench.records import Done, Fact, Finding, Load, Point, TrialKind, unused_key
 from llm_bench.scenarios.base import Scenario, needs_clients, note_reuse, single_turns

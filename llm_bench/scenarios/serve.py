@@ -19,7 +19,7 @@ from llm_bench.errors import UsageError
 from llm_bench.load import rounds
 from llm_bench.load.arrivals import Arrival, arrivals
 from llm_bench.load.backlog import Task
-from llm_bench.load.driver import Plan
+from llm_bench.load.plan import Plan
 from llm_bench.records import Finding, Load, Point, TrialKind, Window, unused_key
 from llm_bench.scenarios.base import ENGINE_HEADLINE, REQUEST_HEADLINE, Scenario, first_turns, needs_clients, note_reuse
 from llm_bench.scenarios.cache_room import Demand, demands

@@ -7,7 +7,7 @@ import shutil
 from llm_bench.analysis import catalog
 from llm_bench.errors import RunError
 from llm_bench.host.remote_object import RemoteObject
-from llm_bench.load.driver import Plan
+from llm_bench.load.plan import Plan
 from llm_bench.records import Command, LoadAdapter, Point, TrialKind, UnloadAdapter
 from llm_bench.scenarios.adapter_trials import AdapterTrials, with_adapters
 from llm_bench.scenarios.base import batch_of

@@ -119,7 +119,12 @@ class Connection(asyncio.Protocol):
         place = 0
         while place < len(pieces):
             exchange = self.exchange
-            if self.is_at_chunk_end and middle_ends - place >= _FEWEST_IN_A_MIDDLE and exchange and exchange.takes_whole_chunks:
+            if (
+                self.is_at_chunk_end
+                and middle_ends - place >= _FEWEST_IN_A_MIDDLE
+                and exchange
+                and exchange.takes_whole_chunks
+            ):
                 if exchange.on_whole_chunks(times[place:middle_ends], pieces[place:middle_ends]):
                     place = middle_ends
                 middle_ends = 0

@@ -1,0 +1,33 @@
+"""What the driver is to send in one timed window."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from llm_bench.load.backlog import Task
+from llm_bench.records import Done, Load
+
+
+@dataclass(frozen=True)
+class Plan:
+    """One timed window. `tasks` come in the order in which they fall due."""
+
+    tasks: Iterable[Task]
+    load: Load | str = Load.BATCH  # tells the analysis which figures apply
+    slots: int | None = None  # the most tasks in flight; a task and its follow-ups hold one slot
+    lockstep: bool = False  # slots are given out again only when all are free
+    side: Sequence[Task] = ()  # commands and canaries, which need no slot
+    duration_s: float = math.inf  # nothing falls due later than this
+    max_requests: int | None = None  # follow-ups included
+    ahead: int | None = None  # how many tasks to prepare beforehand at least; by default all of a list or a batch
+    give_up: Callable[[Done], bool] | None = None  # sees each finished job, and stops the window by returning True
+    keeps_cache: bool = False  # it continues the trial before it, so the prefix cache is not emptied first
+    keeps_done: bool = True  # otherwise the window's `done` stays empty, and memory does not grow with the trial
+    expected_s: float | None = None  # when its last task falls due, if that is known. It gives the time left.
+
+    @property
+    def is_steady(self) -> bool:
+        """Whether it is a loop and nothing else, so that its sending can be held up."""
+        return self.load in (Load.OPEN, Load.CLOSED) and not self.side

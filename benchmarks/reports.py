@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import json
+import math
 import shutil
 from array import array
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 from benchmarks.common import LLM_BENCH, ROOT, cost_of, scratch
 from llm_bench.records import Done, Reply, Window
@@ -36,7 +38,7 @@ def many_requests(source: Path, folder: Path) -> None:
     for first in range(0, _REQUESTS, _AT_ONCE):
         draws = zip(rng.lognormal(-3, 0.5, _AT_ONCE).tolist(), rng.integers(2, 2000, _AT_ONCE).tolist(), strict=True)
         trial.add([_request(id, wait_s, input_len) for id, (wait_s, input_len) in enumerate(draws, first)])
-    trial.close("measure", Window(0.0, _REQUESTS / 100 + 10, "open"))
+    trial.close("measure", Window(0.0, _REQUESTS / 100 + math.pi, "open"))  # round times would count as damage
 
 
 def _request(id: int, wait_s: float, input_len: int) -> Done:
@@ -58,6 +60,7 @@ def main() -> None:
         for make in (many_runs, many_requests):
             make(source, folder / make.__name__)
             cost = cost_of(*LLM_BENCH, "report", folder / make.__name__)
+            assert set(pd.read_csv(folder / make.__name__ / "runs.csv")["status"]) == {"ok"}
             size = (folder / make.__name__ / "report.html").stat().st_size
             print(f"{make.__name__}: {cost.wall_s:.1f} s, {cost.peak_mib:.0f} MiB, report.html {size / 1e6:.2f} MB")
 

@@ -12,23 +12,26 @@ from llm_bench.moved import keep_released_modules_importable
 
 if TYPE_CHECKING:
     from llm_bench.analysis.comparison import Comparison, compare
+    from llm_bench.analysis.history import History
     from llm_bench.analysis.tables import Results, read
     from llm_bench.api import gate, run
     from llm_bench.backends.base import Backend, EngineError
     from llm_bench.errors import RunError, UsageError
     from llm_bench.records import Command, Reply, Request
     from llm_bench.reporting.files import report
+    from llm_bench.reporting.history import history
 
 __version__ = "0.1.0"
 __all__ = [
-    "Backend", "Command", "Comparison", "EngineError", "Reply", "Request", "Results", "RunError", "UsageError",
-    "compare", "gate", "read", "report", "run",
+    "Backend", "Command", "Comparison", "EngineError", "History", "Reply", "Request", "Results", "RunError",
+    "UsageError", "compare", "gate", "history", "read", "report", "run",
 ]  # fmt: skip
 _HOMES = {
     "Backend": "backends.base",
     "Command": "records",
     "Comparison": "analysis.comparison",
     "EngineError": "backends.base",
+    "History": "analysis.history",
     "Reply": "records",
     "Request": "records",
     "Results": "analysis.tables",
@@ -36,6 +39,7 @@ _HOMES = {
     "UsageError": "errors",
     "compare": "analysis.comparison",
     "gate": "api",
+    "history": "reporting.history",
     "read": "analysis.tables",
     "report": "reporting.files",
     "run": "api",

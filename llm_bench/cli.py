@@ -32,7 +32,8 @@ groups (see their keys with --cfg job):
 
 subcommands (each has --help):
   gate KEY=BASE,CANDIDATE   measure both until it is settled whether the candidate is slower
-  report DIR                rebuild the tables and report.html from the raw files
+  report DIR...             rebuild the tables and report.html; with --output, several experiments on one page
+  history DIR...            each gated figure over many experiments, and its lasting steps
   compare BASE CANDIDATE    the same verdict on stored results; or: compare DIR --by KEY
   workload FILE [KEY=VALUE] print a dataset's or trace's requests as CSV
   doctor                    what this machine can run and measure
@@ -117,13 +118,26 @@ def _run(argv: Sequence[str]) -> int:
 
 
 def _report(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
-    """Rebuild an experiment's tables and report.html from its raw files."""
-    parser.add_argument("folder", metavar="DIR")
-    args = parser.parse_args(argv)
+    """Rebuild an experiment's tables and report.html from its raw files, or show several side by side."""
+    parser.add_argument("folders", metavar="DIR", nargs="+")
+    parser.add_argument("--output", metavar="DIR", help="write one page and one set of tables for all of them here")
+    args = parser.parse_intermixed_args(argv)
     from llm_bench.reporting.console import as_console_text
     from llm_bench.reporting.files import report
 
-    print(as_console_text(report(args.folder)))
+    print(as_console_text(report(*args.folders, output=args.output)))
+    return 0
+
+
+def _history(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
+    """Follow each gated figure over many experiments, and find the lasting steps."""
+    parser.add_argument("paths", metavar="DIR", nargs="+", help="an experiment, a baseline file, or a folder of them")
+    parser.add_argument("--metric", action="append", default=[], metavar="NAME[:STAT]", help="follow these instead")
+    parser.add_argument("--output", metavar="DIR", help="default: the folder of experiments, or else this one")
+    args = parser.parse_intermixed_args(argv)
+    from llm_bench.reporting.history import as_console_text, history
+
+    print(as_console_text(history(*args.paths, output=args.output, metrics=args.metric)))
     return 0
 
 
@@ -170,7 +184,7 @@ def _gate(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
 
 def _compare(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
     """Say whether the candidate is slower than the base: exit 0 for a pass, 1 for a regression, 3 if inconclusive."""
-    parser.add_argument("base", metavar="BASE")
+    parser.add_argument("base", metavar="BASE", help="an experiment's folder, or its baseline.json")
     parser.add_argument("candidate", metavar="CANDIDATE", nargs="?")
     parser.add_argument("--by", metavar="KEY", help="compare the values of this swept key, inside one experiment")
     parser.add_argument("--baseline", metavar="VALUE", help="with --by, the base's value (default: the first)")
@@ -192,7 +206,8 @@ def _compare(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
         metrics=args.metric,
     )
     print(as_console_text(comparison))
-    write_comparison(comparison, Path(args.output or args.candidate or args.base))
+    last = Path(args.candidate or args.base)
+    write_comparison(comparison, Path(args.output or (last.parent if last.is_file() else last)))
     return _EXIT_STATUS[comparison.verdict]
 
 
@@ -235,7 +250,14 @@ def _doctor(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
     return 0
 
 
-SUBCOMMANDS = {"gate": _gate, "report": _report, "compare": _compare, "workload": _workload, "doctor": _doctor}
+SUBCOMMANDS = {
+    "gate": _gate,
+    "report": _report,
+    "history": _history,
+    "compare": _compare,
+    "workload": _workload,
+    "doctor": _doctor,
+}
 
 
 def execute(argv: Sequence[str]) -> int:

@@ -69,6 +69,10 @@ REQUESTS_FAILED = _totals.add("requests_failed", "count", LOWER,
 REQUESTS_RESENT = _totals.add("requests_resent", "count", LOWER,
     "The number of requests that were sent again, because a reused connection dropped them unanswered.", SUM)
 OUTPUT_TOKENS = _totals.add("output_tokens", "count", HIGHER, "The output tokens of all successful requests.", SUM)
+MEASURED_TIME = _totals.add("measured_time", "s", LOWER,
+    "The length of an open or closed loop, from its start until its last request ended.", SUM)
+OFFERED_RATE = _totals.add("offered_rate", "requests/s", HIGHER,
+    "The rate at which the requests of an open loop or a trace fell due, from the first to the last.")
 CACHE_HIT_RATE = _totals.add("cache_hit_rate", "share", HIGHER,
     "The share of prompt tokens that the engine says it found in its prefix cache.", hide_zero=True)
 PLANNED_CACHE_HIT_RATE = _totals.add("planned_cache_hit_rate", "share", LOWER,

@@ -13,8 +13,9 @@ from llm_bench.analysis import failures, judging, matching
 from llm_bench.analysis.gated_figures import GatedFigure, gated_figures
 from llm_bench.analysis.judging import Judgement, Row
 from llm_bench.analysis.matching import Pair
+from llm_bench.analysis.other_sources import read_folder_or_baseline
 from llm_bench.analysis.stats import ONE_LOOK, Level, Verdict
-from llm_bench.analysis.tables import Results, read
+from llm_bench.analysis.tables import Results
 from llm_bench.errors import UsageError
 from llm_bench.records import Selector
 from llm_bench.store.manifest import Criteria
@@ -47,19 +48,21 @@ def compare(
     tolerances: Mapping[str, float] | None = None,
     metrics: Sequence[str] = (),
 ) -> Comparison:
-    """Compare two experiments, or with `by` the values of one swept key.
+    """Compare two experiments, each a folder or a baseline file, or with `by` the values of one swept key.
 
     `metrics` replaces the gated ones, each as `name` or `name:stat`. `tolerances` overrides `tolerance` by name.
     """
     if (candidate is None) == (by is None) or (baseline and not by):
         raise UsageError("compare takes BASE CANDIDATE, or DIR --by KEY [--baseline VALUE]")
     criteria = Criteria(tolerance, dict(tolerances or {}), tuple(metrics))
-    sides = [read(folder) for folder in (base, candidate) if folder is not None]
+    sides = [read_folder_or_baseline(folder) for folder in (base, candidate) if folder is not None]
     if candidate is not None and Path(base).samefile(candidate):
         raise UsageError(
             f"both sides are the folder {candidate}, which cannot differ from itself. Measure the candidate into "
             "another output_dir, or use --by KEY."
         )
+    if by and Path(base).is_file():
+        raise UsageError("--by needs the experiment's folder, since a baseline lacks its rounds and its gate's level")
     if by:
         return compare_within(sides[0], by, criteria, sides[0].level, baseline)
     return _comparison(sides, matching.across(*sides), criteria, ONE_LOOK)

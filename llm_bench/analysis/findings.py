@@ -14,7 +14,7 @@ from llm_bench.analysis.metrics import prefill_end
 from llm_bench.analysis.pooling import LaunchFigures
 from llm_bench.analysis.streams import Streamed
 from llm_bench.analysis.tpot import CHUNK_RESOLUTION_S
-from llm_bench.records import Finding, Load, Point, Severity, TrialKind
+from llm_bench.records import Finding, Load, Point, Severity, Sized, TrialKind
 from llm_bench.store.run_record import RunRecord
 from llm_bench.store.stored import Run, Series, Trial
 
@@ -27,47 +27,55 @@ _LAGGING_METERS = ("other_cpu", "preemptions")
 
 
 class CheckRow(NamedTuple):
-    """A row of checks.csv."""
+    """A row of checks.csv, which leaves out the last two fields."""
 
     run_id: str
     trial: int | None
     check: str
     severity: Severity
     detail: str
+    point: str = ""  # the name of its trial's
+    extent: float | None = None  # see `Sized`
+
+    @classmethod
+    def of(cls, run_id: str, finding: Finding | Sized, trial: Trial | None = None) -> CheckRow:
+        number, point = (trial.number, trial.point.name) if trial else (None, "")
+        if isinstance(finding, Sized):
+            return cls(run_id, number, *finding.finding, point, finding.extent)
+        return cls(run_id, number, *finding, point)
 
 
 def of_run(run: Run, figures: LaunchFigures) -> Iterator[CheckRow]:
-    for finding in (
+    of_launch: list[Finding | Sized] = [
         *run.findings,
         *side_effects.findings(run),
         *starts.findings(run.record),
         *draws.findings(run.record),
         *energy_check.findings(run),
         *unloading.findings(run),
-    ):
-        yield CheckRow(run.id, None, *finding)
+    ]
+    yield from (CheckRow.of(run.id, each) for each in of_launch)
     measured = [trial for trial in run.trials if trial.kind == TrialKind.MEASURE]
     for trial in measured:
         if len((load := trial.without_canaries).requests):
-            for finding in (
+            of_trial: list[Finding | Sized] = [
                 *_of_trial(load, figures.streamed[trial.number], run.record),
                 *drift.findings(load, figures.over_time.get(trial.number, ())),
-            ):
-                yield CheckRow(run.id, trial.number, *finding)
+            ]
+            yield from (CheckRow.of(run.id, each, trial) for each in of_trial)
     served = Counter[Point]()
     for trial in filter(side_effects.is_round_of_a_loop, measured):
         served[trial.point] += len(trial.served.requests)
-    for count in served.values():
-        for finding in _few_requests(count):
-            yield CheckRow(run.id, None, *finding)
+    for point, count in served.items():
+        yield from (CheckRow.of(run.id, each)._replace(point=point.name) for each in _few_requests(count))
     if measured:
         for (meter, device), series in run.series.items():
             if run.uses(meter, device):
-                for finding in _of_meter(meter, device, series, measured[0].start, measured[-1].end, run.record):
-                    yield CheckRow(run.id, None, *finding)
+                of_meter = _of_meter(meter, device, series, measured[0].start, measured[-1].end, run.record)
+                yield from (CheckRow.of(run.id, each) for each in of_meter)
 
 
-def _of_trial(trial: Trial, streamed: Streamed, record: RunRecord) -> Iterator[Finding]:
+def _of_trial(trial: Trial, streamed: Streamed, record: RunRecord) -> Iterator[Finding | Sized]:
     yield from _interruptions(trial)
     yield from _failures(trial)
     yield from reply_findings.of_trial(trial, streamed)
@@ -85,7 +93,7 @@ def _of_trial(trial: Trial, streamed: Streamed, record: RunRecord) -> Iterator[F
         yield from _client_limits(trial, record)
 
 
-def _interruptions(trial: Trial) -> Iterator[Finding]:
+def _interruptions(trial: Trial) -> Iterator[Finding | Sized]:
     at = f" at {trial.point.name}" if trial.point.name else ""
     if trial.is_partial:
         detail = (
@@ -101,12 +109,13 @@ def _interruptions(trial: Trial) -> Iterator[Finding]:
         yield Finding("suspended", "warning", detail)
 
 
-def _few_requests(served: int) -> Iterator[Finding]:
+def _few_requests(served: int) -> Iterator[Finding | Sized]:
     if 0 < served < P99_REQUESTS:
-        yield Finding("few_requests", "warning", f"p99 rests on {served} requests, and needs {P99_REQUESTS} or more")
+        detail = f"p99 rests on {served} requests, and needs {P99_REQUESTS} or more"
+        yield Finding("few_requests", "warning", detail).sized(-served)
 
 
-def _few_bursts(trial: Trial, record: RunRecord) -> Iterator[Finding]:
+def _few_bursts(trial: Trial, record: RunRecord) -> Iterator[Finding | Sized]:
     ok = trial.served.requests
     if not draws.has_random_arrivals(record) or trial.point.is_probe or len(ok) < P99_REQUESTS:
         return
@@ -115,18 +124,19 @@ def _few_bursts(trial: Trial, record: RunRecord) -> Iterator[Finding]:
             f"p99 rests on {bursts} burst(s) of slow requests, and needs {BURSTS_NEEDED} or more. Under lasting load "
             "it is likely to be higher. Send more requests."
         )
-        yield Finding("few_bursts", "warning", detail)
+        yield Finding("few_bursts", "warning", detail).sized(-bursts)
 
 
-def _failures(trial: Trial) -> Iterator[Finding]:
+def _failures(trial: Trial) -> Iterator[Finding | Sized]:
     requests = trial.requests
     causes = Counter(requests.error[~trial.ok & (requests.status != "cancelled")])
     if causes:
         listed = "; ".join(f"{number} x {cause}" for cause, number in causes.most_common(3))
-        yield Finding("requests_failed", "warning", f"{causes.total()} of {len(requests)} requests failed: {listed}")
+        detail = f"{causes.total()} of {len(requests)} requests failed: {listed}"
+        yield Finding("requests_failed", "warning", detail).sized(causes.total() / len(requests))
 
 
-def _cache_hits(trial: Trial) -> Iterator[Finding]:
+def _cache_hits(trial: Trial) -> Iterator[Finding | Sized]:
     ok = trial.served.requests
     added_by_server = np.nan_to_num(ok.prompt_tokens - ok.planned_prompt_tokens).clip(min=0)
     unplanned = (ok.cached_tokens - ok.planned_cached_tokens - added_by_server)[ok.samples == 1]
@@ -134,10 +144,10 @@ def _cache_hits(trial: Trial) -> Iterator[Finding]:
     if len(hits):
         count = f"{len(hits)} of {len(trial.requests)} requests"
         detail = f"{count} found {hits.sum():.0f} unplanned tokens in the prefix cache, so prefill looks too fast"
-        yield Finding("unplanned_cache_hits", "error", detail)
+        yield Finding("unplanned_cache_hits", "error", detail).sized(hits.sum())
 
 
-def _batch_split(batch: Trial, streamed: Streamed) -> Iterator[Finding]:
+def _batch_split(batch: Trial, streamed: Streamed) -> Iterator[Finding | Sized]:
     """The first tokens are taken to come from several steps if they are more than half a step apart."""
     boundary = prefill_end(batch)
     if boundary is None:
@@ -149,14 +159,16 @@ def _batch_split(batch: Trial, streamed: Streamed) -> Iterator[Finding]:
     early_share = streamed.between(until=boundary - CHUNK_RESOLUTION_S).tokens / requests.output_tokens.sum()
     first_token_share = requests.samples.sum() / requests.output_tokens.sum()
     detail = f"first tokens came in several steps: {early_share:.0%} of all tokens arrived inside prefill_latency"
-    yield Finding("batch_split", "warning" if early_share - first_token_share > 0.1 else "info", detail)
+    yield Finding("batch_split", "warning" if early_share - first_token_share > 0.1 else "info", detail).sized(
+        early_share
+    )
 
 
-def _client_limits(trial: Trial, record: RunRecord) -> Iterator[Finding]:
+def _client_limits(trial: Trial, record: RunRecord) -> Iterator[Finding | Sized]:
     requests, ok = trial.requests, trial.served.requests
     if held := (requests.held_s > 0).sum():
         detail = f"{held} requests waited behind scenario.concurrency={trial.slots}: the client's cap limited the load"
-        yield Finding("client_limited", "warning", detail)
+        yield Finding("client_limited", "warning", detail).sized(requests.held_s.max())
     if record.blocking or np.isnan(ok.first_s).all() or trial.length_s <= 0:
         return
     late_s = np.nanquantile(requests.sent_s - requests.due_s - requests.held_s, 0.9)
@@ -169,12 +181,12 @@ def _client_limits(trial: Trial, record: RunRecord) -> Iterator[Finding]:
         )
         if record.client_apart:
             detail += ". If this machine has cores to spare, raise scenario.clients."
-        yield Finding("client_limited", "warning", detail)
+        yield Finding("client_limited", "warning", detail).sized(late_s)
 
 
 def _of_meter(
     meter: str, device: str, series: Series, start: float, end: float, record: RunRecord
-) -> Iterator[Finding]:
+) -> Iterator[Finding | Sized]:
     rows = series.between(start, end + 1 if meter in _LAGGING_METERS else end)
     values = series.value[rows]
     if meter == "gpu_throttled" and len(values):
@@ -185,11 +197,12 @@ def _of_meter(
         yield Finding("gpu_shared", "warning", detail)
     elif meter == "other_cpu" and len(values):
         if (cores := values.mean()) > max(0.5, 0.1 * record.hardware.cpu_count):
-            yield Finding("busy_host", "warning", f"other processes kept {cores:.1f} cores busy")
+            yield Finding("busy_host", "warning", f"other processes kept {cores:.1f} cores busy").sized(cores)
     elif meter == "preemptions":
         before = series.value[max(rows.start - 1, 0)]
         if len(values) and values[-1] > before:
-            yield Finding("preempted", "info", f"the engine preempted requests {values[-1] - before:.0f} time(s)")
+            count = values[-1] - before
+            yield Finding("preempted", "info", f"the engine preempted requests {count:.0f} time(s)").sized(count)
     else:
         # A meter that died before the window counts too. But an engine is not on its GPU until it has loaded.
         rows = rows if meter == "gpu_process_memory" else slice(0, rows.stop)

@@ -55,7 +55,7 @@ def gated_figures(pair: Pair, asked: Sequence[Selector]) -> Iterator[GatedFigure
             method=sides[-1]["method"].iloc[0],
             base=_known_values(pair.base, base.get(key)),
             candidate=_known_values(pair.candidate, candidate.get(key)),
-            obstacle=obstacle or _flattered_candidate(key, outcomes.get(key.point)) or _shorter_replies(key, pair),
+            obstacle=obstacle or _flattered_candidate(key, outcomes.get(key.point)) or shorter_replies(key, pair),
             doubt=_flattered_base(key, outcomes.get(key.point)),
         )
 
@@ -106,7 +106,7 @@ def _of_survivors(key: FigureKey, outcomes: Outcomes, more_failed: float) -> str
     return ""
 
 
-def _shorter_replies(key: FigureKey, pair: Pair) -> str:
+def shorter_replies(key: FigureKey, pair: Pair, side: str = "candidate") -> str:
     """Ending requests sooner must not be a way to pass. Lengths that were forced differ only by their draws."""
     if key.metric not in _OF_WHOLE_REPLIES or pair.base is None or pair.candidate is None:
         return ""
@@ -115,7 +115,7 @@ def _shorter_replies(key: FigureKey, pair: Pair) -> str:
         return ""
     base, candidate = (failures.tokens_per_reply(case, key.point) for case in (pair.base, pair.candidate))
     if candidate < _SHORTER_REPLIES * base:
-        return f"the candidate's replies are shorter: {candidate:.3g} tokens against {base:.3g}"
+        return f"the {side}'s replies are shorter: {candidate:.3g} tokens against {base:.3g}"
     return ""
 
 

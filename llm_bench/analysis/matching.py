@@ -16,7 +16,7 @@ from llm_bench.errors import UsageError
 from llm_bench.store.run_record import RunRecord
 
 # With any of these changed, two experiments measure different things, and their ratio is no verdict on a change.
-_SUBJECT = ("workload.", "scenario.", "backend.name", "backend.model", "backend.no_weights", "backend.serving_mode")
+SUBJECT = ("workload.", "scenario.", "backend.name", "backend.model", "backend.no_weights", "backend.serving_mode")
 # With one of these findings, taking turns may have made a slower candidate look like the base.
 _HIDE_A_SLOWDOWN = ("queue_cut_short", "rounds_too_short", "busy_while_waiting")
 
@@ -71,16 +71,16 @@ def across(base: Results, candidate: Results) -> Iterator[Pair]:
         if same_id:
             match = next((other for other in same_id if other.record.label == case.record.label), same_id[0])
             unmatched.remove(match)
-            yield _pair(case, match, swept=False)
+            yield pair_of(case, match, swept=False)
         else:
             left_over.append(case)
     for case in left_over:
-        nearest = min(unmatched, key=lambda other: len(_changed_keys(case.record, other.record)), default=None)
+        nearest = min(unmatched, key=lambda other: len(changed_keys(case.record, other.record)), default=None)
         if nearest:
             unmatched.remove(nearest)
-        yield _pair(case, nearest, swept=False)
+        yield pair_of(case, nearest, swept=False)
     for case in unmatched:
-        yield _pair(None, case, swept=False)
+        yield pair_of(None, case, swept=False)
 
 
 def within(results: Results, key: str, baseline: str | None) -> Iterator[Pair]:
@@ -101,16 +101,10 @@ def within(results: Results, key: str, baseline: str | None) -> Iterator[Pair]:
     candidate_values = [value for value in values if value != base_value]
     for group in groups.values():
         if not candidate_values:
-            yield _pair(group[base_value], None, swept=True)
+            yield pair_of(group[base_value], None, swept=True)
         for value in candidate_values:
             if base_value in group or value in group:
-                yield _pair(group.get(base_value), group.get(value), swept=True)
-
-
-def against_first(results: Results, most_cases: int) -> list[Pair]:
-    """Each later case of an experiment against its first."""
-    first_cases = cases(results)[:most_cases]
-    return [_pair(first_cases[0], case, swept=True) for case in first_cases[1:]]
+                yield pair_of(group.get(base_value), group.get(value), swept=True)
 
 
 def _base_value(key: str, values: Sequence[str], baseline: str | None) -> str:
@@ -123,17 +117,17 @@ def _base_value(key: str, values: Sequence[str], baseline: str | None) -> str:
     raise UsageError(f"--baseline {baseline}: {key} takes the values {', '.join(values)}")
 
 
-def _pair(base: Case | None, candidate: Case | None, swept: bool) -> Pair:
+def pair_of(base: Case | None, candidate: Case | None, swept: bool) -> Pair:
     """`swept`: the two come from one experiment, and the user named the key that they differ in."""
     pair = Pair(base, candidate, paired=swept)
     pair.obstacles += [*_faults(base, "base"), *_faults(candidate, "candidate")]
     if base is None or candidate is None:
         return pair
     old, new = base.record, candidate.record
-    for key in _changed_keys(old, new):
+    for key in changed_keys(old, new):
         old_value, new_value = old.swept_value(key), new.swept_value(key)
         text = f"{key}: {old_value} against {new_value}" if old_value != new_value else f"{key}: other contents"
-        if key.startswith(_SUBJECT) and not swept:
+        if key.startswith(SUBJECT) and not swept:
             pair.obstacles.append(text)
         else:
             pair.differences.append(text)
@@ -186,7 +180,7 @@ def _faults(case: Case | None, side: str) -> Iterator[str]:
         yield f"{side} {row.check}: {row.detail}"
 
 
-def _changed_keys(old: RunRecord, new: RunRecord) -> list[str]:
+def changed_keys(old: RunRecord, new: RunRecord) -> list[str]:
     return [key for key in old.case | new.case if old.case.get(key) != new.case.get(key)]
 
 

@@ -55,6 +55,9 @@ def _of_requests(trial: Trial, streamed: Streamed, record: RunRecord) -> Iterato
         yield Figure(catalog.REQUESTS_RESENT, trial.requests.resent.sum())
     if trial.load in (Load.CLOSED, Load.OPEN):
         yield _steady_throughput(trial, streamed)
+        yield Figure(catalog.MEASURED_TIME, trial.length_s)
+    if trial.load == Load.OPEN:
+        yield _offered_rate(trial)
     yield from _cache_hit_rates(trial)
     for part, mask in parts(trial.requests, trial.point):
         share, tpot_s = trial.only(mask), streamed.tpot_s[mask[trial.ok]]
@@ -122,6 +125,15 @@ def _totals(trial: Trial, tpot_s: Array, slo: Slo) -> Iterator[Figure]:
         met = meets_slo(trial.served, tpot_s, slo).sum()
         yield Figure(catalog.GOODPUT, met, over=trial.length_s)
         yield Figure(catalog.SLO_ATTAINMENT, met, over=not_cancelled)
+
+
+def _offered_rate(trial: Trial) -> Figure:
+    if trial.paused_s is not None:
+        return Figure(catalog.OFFERED_RATE, note=PAUSED)
+    span_s = float(np.ptp(trial.requests.due_s))
+    if not span_s:
+        return Figure(catalog.OFFERED_RATE, note="all requests were due at the same time")
+    return Figure(catalog.OFFERED_RATE, len(trial.requests) - 1, over=span_s)
 
 
 def _cache_hit_rates(trial: Trial) -> Iterator[Figure]:

@@ -9,38 +9,38 @@ import numpy as np
 
 from llm_bench.analysis.streams import Streamed
 from llm_bench.analysis.tpot import came_in_one_piece
-from llm_bench.records import Finding, Severity
+from llm_bench.records import Finding, Severity, Sized
 from llm_bench.store.stored import Array, Trial
 
 
-def of_trial(trial: Trial, streamed: Streamed) -> Iterator[Finding]:
+def of_trial(trial: Trial, streamed: Streamed) -> Iterator[Finding | Sized]:
     yield from _arrival(trial)
     yield from _token_counts(trial.served, streamed)
     yield from _lengths(trial)
 
 
-def _arrival(trial: Trial) -> Iterator[Finding]:
+def _arrival(trial: Trial) -> Iterator[Finding | Sized]:
     ok = trial.served.requests
     if resent := (trial.requests.resent == 1).sum():
         detail = f"{resent} request(s) were sent again, because a reused connection dropped them unanswered"
-        yield Finding("requests_resent", "info", detail)
+        yield Finding("requests_resent", "info", detail).sized(resent)
     if one_piece := came_in_one_piece(trial.served).sum():
         detail = (
             f"{one_piece} of {len(ok)} replies came in one piece, as when a proxy buffers them or the reader is "
             "slow. Their TPOT is unknown and meets no SLO, and their TTFT is the time to the whole reply."
         )
-        yield Finding("one_piece", "warning", detail)
+        yield Finding("one_piece", "warning", detail).sized(one_piece / len(ok))
     if unseen := ok.unseen_tokens[ok.hides_reasoning].sum():
         detail = (
             f"{unseen / ok.output_tokens.sum():.0%} of the output tokens were reasoning that the server never sent. "
             "They count in the throughput and not in TPOT, and TTFT includes their time."
         )
-        yield Finding("hidden_reasoning", "warning", detail)
+        yield Finding("hidden_reasoning", "warning", detail).sized(unseen / ok.output_tokens.sum())
 
 
-def _token_counts(served: Trial, streamed: Streamed) -> Iterator[Finding]:
+def _token_counts(served: Trial, streamed: Streamed) -> Iterator[Finding | Sized]:
     for clash, count in Counter(filter(None, served.requests.clash)).items():
-        yield Finding("counts_clash", "warning", f"in {count} of {len(served.requests)} replies, {clash}")
+        yield Finding("counts_clash", "warning", f"in {count} of {len(served.requests)} replies, {clash}").sized(count)
     if served.token_method:
         detail = "the server gives neither token ids nor a usable usage, so chunks were counted as tokens"
         yield Finding("chunks_counted", "warning", detail)
@@ -49,14 +49,17 @@ def _token_counts(served: Trial, streamed: Streamed) -> Iterator[Finding]:
         yield Finding("chunk_sizes_unknown", "info", detail)
 
 
-def _lengths(trial: Trial) -> Iterator[Finding]:
+def _lengths(trial: Trial) -> Iterator[Finding | Sized]:
     ok = trial.served.requests
 
-    def wrong_length(side: str, got: Array, planned: Array, wrong: Array, severity: Severity) -> Iterator[Finding]:
+    def wrong_length(
+        side: str, got: Array, planned: Array, wrong: Array, severity: Severity
+    ) -> Iterator[Finding | Sized]:
         if wrong.any():
             count = f"{wrong.sum()} of {len(trial.requests)} requests"
             example = f"{got[wrong][0]:.0f} tokens, not {planned[wrong][0]:.0f}"
-            yield Finding("wrong_length", severity, f"{count} had the wrong {side} length, such as {example}")
+            detail = f"{count} had the wrong {side} length, such as {example}"
+            yield Finding("wrong_length", severity, detail).sized(wrong.sum() / len(trial.requests))
 
     # Where no length was planned, the comparisons are with NaN, and so are false.
     differs = np.abs(ok.output_tokens - ok.planned_output_tokens) > 0

@@ -16,8 +16,10 @@ _HARDWARE = ("host", "os", "cpu", "cpu_count", "ram_bytes")
 
 
 def swept_columns(records: Iterable[RunRecord]) -> list[str]:
-    """The swept keys that need a column of their own."""
-    keys = dict.fromkeys(key for record in records for key in record.swept)
+    """The swept keys and the tags, which need a column of their own."""
+    keys = dict.fromkeys(
+        key for record in records for key in (*record.swept, *(f"tags.{name}" for name in record.keys.tags))
+    )
     return [key for key in keys if key not in CASE_COLUMNS]
 
 

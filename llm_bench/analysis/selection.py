@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 from llm_bench.analysis import catalog
@@ -37,11 +38,23 @@ def measures_in_rounds(record: RunRecord) -> bool:
     return bool(_packaged(record).measures_in_rounds)
 
 
-def headline(record: RunRecord) -> set[Selector]:
-    """Each with its `stat` filled in."""
-    texts = _declared(record).headline or _packaged(record).headline_metrics or _of_any_scenario()
-    selectors = map(Selector.parse, texts)
-    return {Selector(name, stat or metric_named(record, name).main_stat) for name, stat in selectors}
+def headline(record: RunRecord) -> list[Selector]:
+    """Those that the page shows. Each has its `stat` filled in."""
+    return _in_full(record, _declared(record).headline or _packaged(record).headline_metrics or _of_any_scenario())
+
+
+def brief(record: RunRecord) -> list[Selector]:
+    """Those that the console shows as far as it has room, with the most telling first."""
+    texts = () if _declared(record).headline else _packaged(record).brief_metrics
+    return _in_full(record, texts) or list(dict.fromkeys([*with_stats(record, gated(record)), *headline(record)]))
+
+
+def with_stats(record: RunRecord, selectors: Iterable[Selector]) -> list[Selector]:
+    return [Selector(name, stat or metric_named(record, name).main_stat) for name, stat in selectors]
+
+
+def _in_full(record: RunRecord, texts: Iterable[str]) -> list[Selector]:
+    return list(dict.fromkeys(with_stats(record, map(Selector.parse, texts))))
 
 
 def _of_any_scenario() -> list[str]:

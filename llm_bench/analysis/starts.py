@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from llm_bench.analysis import catalog
-from llm_bench.records import Finding
+from llm_bench.records import Finding, Sized
 from llm_bench.store.run_record import RunRecord
 
 METRICS = {metric.name for metric in (catalog.LOAD_TIME, catalog.COLD_LATENCY, catalog.COLD_PREFILL_LATENCY)}
@@ -21,10 +21,11 @@ def found_disk_cold(record: RunRecord) -> bool:
     return (record.load_read_bytes or 0) > _COLD_BYTES and not sets_the_caches(record)
 
 
-def findings(record: RunRecord) -> Iterator[Finding]:
+def findings(record: RunRecord) -> Iterator[Finding | Sized]:
     if found_disk_cold(record):
-        size = f"{(record.load_read_bytes or 0) >> 20:,} MiB"
-        yield Finding("cold_disk", "info", f"the start read {size} from the disk, which lengthens its load_time")
+        mib = (record.load_read_bytes or 0) >> 20
+        detail = f"the start read {mib:,} MiB from the disk, which lengthens its load_time"
+        yield Finding("cold_disk", "info", detail).sized(mib)
 
 
 def why_not_compared(metric: str, records: Iterable[RunRecord]) -> str:

@@ -3,29 +3,38 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from llm_bench.analysis import consistency, findings
+from llm_bench.analysis.baselines import BaselineMaker, checks_of_experiment
 from llm_bench.analysis.figures import Figure
 from llm_bench.analysis.findings import CheckRow
+from llm_bench.analysis.naming import CaseName, names_of
 from llm_bench.analysis.pairing import FigureKey, LaunchValue, Rounds, rounds_of
 from llm_bench.analysis.pooling import figures_of
+from llm_bench.analysis.probes import Probe, probes_of
+from llm_bench.analysis.request_table import request_table
 from llm_bench.analysis.runs import CASE_COLUMNS, case_cells, runs_table, swept_columns
 from llm_bench.analysis.sketch import MOST_SKETCHES, Sketch, sketch
 from llm_bench.analysis.stats import ONE_LOOK, Level
 from llm_bench.analysis.summary import summarise, without_needless_partial_rows
 from llm_bench.analysis.tidy import BREAKDOWNS, TidyTable, blank_as_missing
-from llm_bench.records import Point, Severity
+from llm_bench.records import Point
+from llm_bench.store.baseline import Baseline
 from llm_bench.store.csv_file import write_csv
 from llm_bench.store.experiment import StoredExperiment
+from llm_bench.store.layout import BASELINE
 from llm_bench.store.manifest import GateRecord
 from llm_bench.store.run_record import RunRecord, RunStatus
 from llm_bench.store.stored import Run, Trial
+
+_CHECK_COLUMNS = ["run_id", "trial", "check", "severity", "detail"]
 
 
 @dataclass
@@ -47,6 +56,17 @@ class Results:
     rounds: dict[str, Rounds] = field(default_factory=dict, repr=False)  # of each launch that took turns
     gate: GateRecord | None = field(default=None, repr=False)  # if `gate` ran the experiment
     over_time: pd.DataFrame = field(default_factory=pd.DataFrame, repr=False)  # empty unless a point was a long loop
+    check_rows: list[CheckRow] = field(default_factory=list, repr=False)  # `checks`, with each finding's point
+    names: dict[str, CaseName] = field(default_factory=dict, repr=False)  # by `variant_id`
+    probes: list[Probe] = field(default_factory=list, repr=False)
+    baseline: Baseline | None = field(default=None, repr=False)
+    parts: dict[str, Results] = field(default_factory=dict, repr=False)  # by name, if it is several experiments
+    load_requests: Callable[[], pd.DataFrame] = field(default=pd.DataFrame, repr=False)
+
+    @cached_property
+    def requests(self) -> pd.DataFrame:
+        """Every measured request, with its labels and latencies. It is read from the raw files on first use."""
+        return self.load_requests()
 
     @property
     def ok(self) -> bool:
@@ -77,6 +97,8 @@ class Results:
             write_csv(self.over_time, self.output_dir / "over_time.csv")
         else:
             (self.output_dir / "over_time.csv").unlink(missing_ok=True)
+        if self.baseline:
+            self.baseline.write(self.output_dir / BASELINE)
 
 
 def read(output_dir: str | Path) -> Results:
@@ -88,11 +110,16 @@ def read(output_dir: str | Path) -> Results:
     checks = consistency.set_unlike_launches_apart(experiment.records)
     sketches: dict[str, Sketch] = {}  # of the first launch of each case
     rounds: dict[str, Rounds] = {}
+    probes: list[Probe] = []
+    maker = BaselineMaker(experiment)
+    names = names_of(experiment.records.values())
+    launch_labels: dict[str, dict[str, Any]] = {}
     per_stretch = TidyTable(["run_id", "case_id", "repeat", "trial", "start_s", "end_s", *CASE_COLUMNS, *swept])
 
     def add(run: Run) -> None:
         record, figures = run.record, figures_of(run)  # only this can find damage, so no row has been added by then
         labels = {"run_id": run.id, "repeat": record.keys.repeat, **case_cells(record, swept)}
+        launch_labels[run.id] = labels | {"variant_id": record.variant_id, "label": names[record.variant_id].label}
         for trial, of_trial in figures.by_trial:
             per_trial.add(labels | _trial_labels(trial), of_trial, record.simulated)
             for stretch in figures.over_time.get(trial.number, ()):
@@ -103,19 +130,21 @@ def read(output_dir: str | Path) -> Results:
         if record.interleaving:
             rounds[run.id] = rounds_of(figures.by_trial)
         checks.extend(findings.of_run(run, figures))
+        probes.extend(probes_of(run, figures))
+        maker.add(run, figures.by_point)
         wanted = record.variant_id not in sketches and len(sketches) < MOST_SKETCHES
         if wanted and (drawn := sketch(run, figures.by_point)):
             sketches[record.variant_id] = drawn
 
     experiment.for_each_run(add)
-    checks += _checks_of_experiment(experiment)
+    checks += checks_of_experiment(experiment)
     launches = without_needless_partial_rows(per_launch.frame())
     return Results(
         output_dir=experiment.folder,
-        summary=blank_as_missing(summarise(launches, experiment.records)),
+        summary=_with_labels(blank_as_missing(summarise(launches, experiment.records)), names),
         metrics=blank_as_missing(per_trial.frame()),
-        runs=runs_table(experiment, swept),
-        checks=pd.DataFrame(checks, columns=list(CheckRow._fields)).astype({"trial": "Int64"}),
+        runs=_with_labels(runs_table(experiment, swept), names),
+        checks=checks_table(checks),
         launches=launches,
         infos={run_id: record.as_dict() for run_id, record in experiment.records.items()},
         sketches=list(sketches.values()),
@@ -123,6 +152,11 @@ def read(output_dir: str | Path) -> Results:
         rounds=rounds,
         gate=experiment.gate,
         over_time=blank_as_missing(per_stretch.frame()).drop(columns=BREAKDOWNS),
+        check_rows=checks,
+        names=names,
+        probes=probes,
+        baseline=maker.baseline(checks),
+        load_requests=partial(request_table, experiment.folder.absolute(), experiment.records, launch_labels),
     )
 
 
@@ -146,14 +180,11 @@ def _labelled(
             yield (labels | {"rank": rank} if rank else labels), of_rank
 
 
-def _checks_of_experiment(experiment: StoredExperiment) -> Iterator[CheckRow]:
-    for run_id in experiment.run_ids:
-        status, error = experiment.outcome(run_id)
-        if status != RunStatus.OK:
-            severity: Severity = "warning" if status.is_complete else "error"
-            detail = f"{run_id} is left out: {error}" if status == RunStatus.DAMAGED else error or ""
-            if status == RunStatus.INTERRUPTED:
-                detail += ", so its results are partial"
-            yield CheckRow(run_id, None, f"run_{status}", severity, detail)
-    intact = {run_id: record for run_id, record in experiment.records.items() if record.status != RunStatus.DAMAGED}
-    yield from consistency.of_experiment(intact)
+def checks_table(rows: Iterable[CheckRow]) -> pd.DataFrame:
+    return pd.DataFrame(rows, columns=list(CheckRow._fields))[_CHECK_COLUMNS].astype({"trial": "Int64"})
+
+
+def _with_labels(table: pd.DataFrame, names: Mapping[str, CaseName]) -> pd.DataFrame:
+    if "variant_id" in table and "label" not in table:  # a user's scenario may have a point of that name
+        table["label"] = table["variant_id"].map({variant: name.label for variant, name in names.items()})
+    return table

@@ -16,6 +16,10 @@ _COLUMNS = [*FIGURE_COLUMNS, "value", "n", "method", "note"]
 _FROM_THE_ENGINE = ("", "engine", "scraped")
 
 
+def method_of(figure: Figure, simulated: bool) -> str:
+    return "simulated" if simulated and figure.method in _FROM_THE_ENGINE else figure.method
+
+
 class TidyTable:
     """Collects rows. Labels are kept once for each group of figures, since a large sweep has millions of rows."""
 
@@ -29,7 +33,7 @@ class TidyTable:
         self._labels.append(labels)
         for figure in figures:
             name, unit = figure.metric.name, figure.metric.unit
-            method = "simulated" if simulated and figure.method in _FROM_THE_ENGINE else figure.method
+            method = method_of(figure, simulated)
             for stat, value in figure.stats().items():
                 count = 0 if value is None else figure.n
                 self._rows.append((group, *figure.part, name, stat, unit, value, count, method, figure.remark))

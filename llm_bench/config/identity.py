@@ -121,7 +121,9 @@ def _files_of_a_command(command: Any) -> list[Path]:
 
 def _watching(flat: Mapping[str, Any], swept: Sequence[str]) -> dict[str, Any]:
     """Keys that are no part of the case, but must tell two launches of one experiment apart."""
-    keys = {key: flat[key] for key in swept if key in flat and (key in _WATCHING or key.startswith("limits."))}
+    keys = {
+        key: flat[key] for key in swept if key in flat and (key in _WATCHING or key.startswith(("limits.", "tags.")))
+    }
     if left_out := sorted(key for key in flat if key.startswith("backend.extra_body.") and flat[key] is None):
         keys["left_out"] = left_out
     if flat.get("scenario.profile"):

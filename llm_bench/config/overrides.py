@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -41,7 +42,16 @@ def lenient(override: str) -> str:
     chooses_group = "/" in key or "@" in key or ("." not in key and key not in _PLAIN_TOP_KEYS)
     if deletes or chooses_group or is_for_hydra(override):
         return override
+    if key.startswith("tags."):
+        return f"++{key}={_as_text(value_of(override))}"
     return "++" + override.lstrip("+")
+
+
+def _as_text(value: str) -> str:
+    """Hydra would read the commit 0123456 as 123456, and 12e3456 as infinity."""
+    if value == "null" or re.search(r"['\"\\(\[{$]", value):
+        return value
+    return ",".join(map(spelled, value.split(",")))
 
 
 def spelled(value: Any) -> str:

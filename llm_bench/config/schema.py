@@ -12,7 +12,7 @@ from typing import Any
 from llm_bench.config.choices import GROUPS, Group
 from llm_bench.config.limits import check_tokens_at_once
 from llm_bench.config.meters import Meters
-from llm_bench.config.options import LABELS, Positive, Text, Whole, convert, instantiate
+from llm_bench.config.options import LABELS, Positive, Text, Whole, convert, flatten, instantiate
 from llm_bench.errors import UsageError
 from llm_bench.moved import current_target
 
@@ -36,6 +36,7 @@ class Root:
     interleave: bool = False
     resume: bool = True
     output_dir: Text | None = None
+    tags: dict[str, Any] = field(default_factory=dict)
 
 
 def _with_target(group: Group, node: dict[str, Any]) -> dict[str, Any]:
@@ -63,11 +64,20 @@ def _complete(group: Group, node: dict[str, Any]) -> dict[str, Any]:
     return {"name": choice.name, **labels, **dataclasses.asdict(instantiate(node, group.name))}
 
 
+def _tags(tree: Mapping[str, Any]) -> dict[str, str]:
+    tags = {name: value for name, value in flatten(tree).items() if value is not None}
+    for name, value in tags.items():
+        if isinstance(value, list):
+            raise UsageError(f"tags.{name} is a list, but a tag has one value. Quote it: \"tags.{name}='...'\"")
+    return {name: str(value).lower() if isinstance(value, bool) else str(value) for name, value in tags.items()}
+
+
 def validate(keys: Mapping[str, Any]) -> dict[str, Any]:
     """The whole config, with every default filled in. Imports no engine."""
     config = dataclasses.asdict(convert(keys, Root))
     for group in GROUPS:
         config[group.name] = _complete(group, config[group.name])
+    config["tags"] = _tags(config["tags"])
     check_tokens_at_once(config["scenario"], config["workload"])
     if (python := config["backend"].get("python")) and not shutil.which(Path(str(python)).expanduser()):
         raise UsageError(f"backend.python={python} is not a program. Give the bin/python of a virtual environment.")

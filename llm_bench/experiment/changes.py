@@ -30,7 +30,8 @@ class Changes:
             if record.variant_id in self._planned and record.settings is not None:
                 if record.variant_id not in self._now:
                     self._now[record.variant_id] = self._of(self._planned[record.variant_id], record.is_remote)
-                if found := Circumstances.of(record).differences(self._now[record.variant_id]):
+                found = Circumstances.of(record).differences(self._now[record.variant_id])
+                if found := found + _other_tags(record, self._planned[record.variant_id]):
                     return found
         return []
 
@@ -52,3 +53,11 @@ class Changes:
         if (name := digest(keys)) not in self._servers:
             self._servers[name] = launch.backend_options.ask_server(keys)
         return self._servers[name]
+
+
+def _other_tags(record: RunRecord, launch: LaunchSpec) -> list[Difference]:
+    """A tag such as a commit says that something has changed which llm-bench cannot see."""
+    old, new = record.keys.tags, launch.public["tags"]
+    return [
+        Difference(f"tags.{name}", old.get(name), new.get(name)) for name in old | new if old.get(name) != new.get(name)
+    ]

@@ -9,7 +9,7 @@ import shutil
 import tempfile
 import zipfile
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from omegaconf import DictConfig
@@ -40,12 +40,13 @@ class _WorkerTask:
     experiment_id: str
     swept: tuple[str, ...]
     import_paths: tuple[str, ...]  # the first is the command's working folder
+    command: str | None
 
     def __call__(self, config: DictConfig) -> bytes:
         """Where the worker cannot see the experiment's folder, the launch comes back as a zip."""
         if os.path.isdir(self.import_paths[0]):
             os.chdir(self.import_paths[0])
-        spec = LaunchSpec.of(resolved_keys(config), self.swept, self.import_paths)
+        spec = replace(LaunchSpec.of(resolved_keys(config), self.swept, self.import_paths), command=self.command)
         home = run_folder(self.folder, spec.run_id)
         findings = [_ON_CLUSTER] if spec.interleave else []
         manifest = read_manifest(self.folder)
@@ -75,7 +76,7 @@ def _launch_all(sweep: Sweep, launches: Sequence[LaunchSpec], folder: Path) -> d
     """Returns, by run id, why the launcher has no result for a launch."""
     manifest = read_manifest(folder)
     assert manifest, "the folder has been claimed"
-    task = _WorkerTask(folder, manifest.id, launches[0].swept, launches[0].import_paths)
+    task = _WorkerTask(folder, manifest.id, launches[0].swept, launches[0].import_paths, launches[0].command)
     overrides = [sweep.overrides[launch.run_id] for launch in launches]
     causes = {}
     try:

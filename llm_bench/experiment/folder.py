@@ -15,13 +15,13 @@ from llm_bench.errors import UsageError
 from llm_bench.experiment.changes import Changes
 from llm_bench.launch.spawn import versions_in
 from llm_bench.launch.spec import LaunchSpec
-from llm_bench.store.layout import MANIFEST, run_folder, stored_run_ids
+from llm_bench.store.layout import BASELINE, MANIFEST, run_folder, stored_run_ids
 from llm_bench.store.manifest import GateRecord, Manifest, read_manifest
 from llm_bench.store.run_record import Damaged, RunRecord, read_record
 
 _OUR_NAMES = ("runs", "summary.csv", "metrics.csv", "runs.csv", "checks.csv", "report.html")
 _IN_NAME = ("llm_bench", "python", "vllm", "torch", "transformers")  # the versions that a default name depends on
-_DERIVED_FILES = (*_OUR_NAMES[1:], "over_time.csv", "comparison.csv", "comparison.md", "comparison.xml")
+_DERIVED_FILES = (*_OUR_NAMES[1:], "over_time.csv", BASELINE, "comparison.csv", "comparison.md", "comparison.xml")
 
 
 def choose(name: str, launches: Sequence[LaunchSpec], changes: Changes) -> Path:

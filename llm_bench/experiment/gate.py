@@ -17,6 +17,7 @@ from llm_bench.config.choices import SCENARIO
 from llm_bench.config.overrides import in_full, key_of, value_of
 from llm_bench.errors import UsageError
 from llm_bench.experiment import folder as folders
+from llm_bench.experiment.command_line import config_flags
 from llm_bench.experiment.extra_rounds import Allowance, RoundTimer
 from llm_bench.experiment.gate_loop import Budget, settle
 from llm_bench.experiment.progress import ProgressDisplay
@@ -57,8 +58,19 @@ def compose_gate(
     lines = [*overrides, f"{key}={values}", *(f"{name}={value}" for name, value in ours.items() if name not in given)]
     sweep = compose(config_name, config_dir, lines, multirun=True)
     _check(key, sweep, criteria)
+    flags = [*config_flags(config_name, config_dir), *_criteria_flags(criteria)]
+    sweep = sweep.run_by(["gate", f"{key}={values}", *flags, *overrides])
     repeats = {launch.repeat for launch in sweep.launches}
     return Gate(key, sweep, criteria, len(repeats) if "repeat" in given else None)
+
+
+def _criteria_flags(criteria: Criteria) -> list[str]:
+    flags = ["--tolerance", f"{criteria.tolerance * 100:g}%"]
+    for name, share in criteria.tolerances.items():
+        flags += ["--tolerance", f"{name}={share * 100:g}%"]
+    for name in criteria.metrics:
+        flags += ["--metric", name]
+    return flags
 
 
 def _check(key: str, sweep: Sweep, criteria: Criteria) -> None:

@@ -46,7 +46,7 @@ def run_sweep(sweep: Sweep, quiet: bool = False) -> Results:
             report_interrupted(folder, progress)
             progress.say(f"{again}. It measures an interrupted launch again from its start.")
             raise
-        # Imported late: pandas and matplotlib would delay the first request.
+        # Imported late: pandas would delay the first request.
         from llm_bench.reporting.files import report
 
         results = report(folder)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from omegaconf import OmegaConf
@@ -19,6 +19,7 @@ from llm_bench.config.secret_names import is_secret
 from llm_bench.config.secrets import Redactor
 from llm_bench.errors import UsageError
 from llm_bench.experiment import by_device
+from llm_bench.experiment.command_line import config_flags, with_command
 from llm_bench.experiment.progress import announce_size
 from llm_bench.launch.spawn import versions_in
 from llm_bench.launch.spec import LaunchSpec
@@ -32,6 +33,10 @@ class Sweep:
     launches: list[LaunchSpec]
     overrides: dict[str, list[str]]  # for each run id, what a cluster's worker composes its config from
     composer: Composer
+
+    def run_by(self, arguments: Sequence[str]) -> Sweep:
+        """The same, with each launch knowing the command that has these arguments."""
+        return replace(self, launches=with_command(self.launches, arguments))
 
     def config_yaml(self) -> str:
         """The first launch's config, without secrets."""
@@ -53,7 +58,9 @@ def compose(
     by_device.register()
     versions_in.cache_clear()  # a notebook may have changed its packages since its last experiment
     with plain_errors(overrides):
-        return _expand(Path(config_name).stem, Composer(config_name, config_dir, overrides), multirun, announce)
+        sweep = _expand(Path(config_name).stem, Composer(config_name, config_dir, overrides), multirun, announce)
+    flags = ["-m"] if multirun and len(sweep.launches) > 1 else []
+    return sweep.run_by([*flags, *config_flags(config_name, config_dir), *overrides])
 
 
 def _refuse_lookalike(earlier: LaunchSpec, launch: LaunchSpec) -> None:

@@ -47,6 +47,7 @@ class Recorder:
             environment=self.redactor.variables(engine_variables()),
             fingerprints=fingerprints(spec.config),
             gathered=final_folder is not None,
+            command=spec.command,
         )
         if final_folder is not None:
             self._log_name = final_folder / LOG

@@ -25,6 +25,7 @@ class LaunchSpec:
     identity: Identity
     swept: tuple[str, ...]  # the keys that differ between the cases of its experiment
     import_paths: tuple[str, ...]
+    command: str | None = None  # that runs its experiment again
 
     @classmethod
     def of(cls, keys: Mapping[str, Any], swept: Sequence[str] = (), import_paths: Sequence[str] = ()) -> LaunchSpec:

@@ -33,6 +33,7 @@ class Request:
     keep_output: bool = False  # the reply must carry the generated ids or text
     payload: bytes | None = None  # what `Backend.prepare` made of it
     params: Mapping[str, Any] | None = None  # more fields of the request's body
+    source_line: int | None = None  # where its row begins in the workload's file
 
 
 @dataclass(frozen=True)

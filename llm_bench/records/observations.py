@@ -27,6 +27,16 @@ class Finding(NamedTuple):
     severity: Severity
     detail: str
 
+    def sized(self, extent: float) -> Sized:
+        return Sized(self, float(extent))
+
+
+class Sized(NamedTuple):
+    """A finding whose text holds a reading. Of several with one name, that of the largest `extent` is the worst."""
+
+    finding: Finding
+    extent: float
+
 
 def unused_key(key: str, why: str) -> Finding:
     """For a key that is set, and has no effect on this launch."""

@@ -105,6 +105,7 @@ class Done:
     adapter: str | None = None
     conversation: int | None = None
     max_output_len: int | None = None
+    source_line: int | None = None
 
     @classmethod
     def of(cls, job: Request | Command, reply: Reply, due: float, held_s: float, probe: bool) -> Done:
@@ -123,6 +124,7 @@ class Done:
             adapter=job.adapter,
             conversation=job.conversation,
             max_output_len=job.output_len * samples,
+            source_line=job.source_line,
         )
 
     @property

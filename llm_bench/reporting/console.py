@@ -1,50 +1,130 @@
-"""An experiment's results, as the command prints them."""
+"""An experiment's results as the command prints them: the failures, the answer and one table, on about one screen."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import textwrap
+from collections.abc import Sequence
 
 from llm_bench.analysis.tables import Results
 from llm_bench.config.masking import printable
+from llm_bench.reporting import capacity, notices, plain_text
 from llm_bench.reporting.answer import answer
-from llm_bench.reporting.notices import notices
-from llm_bench.reporting.side_by_side import Line, side_by_side
+from llm_bench.reporting.brief_table import BriefTable, Line, about_base, about_ratios, brief_table
+from llm_bench.reporting.contrasts import Contrasts
+from llm_bench.reporting.notices import Notice
+from llm_bench.reporting.overview import Column, Overview
+from llm_bench.reporting.plain_text import wrapped
 
-_MOST_CASES = 12
-_CASES_PER_TABLE = 4
-_MOST_NOTICES = 30
+_MOST_ROWS = 24
+_FAILURE_LINES = 12
+_REMARK_LINES = 8
+_LONGEST_NAME = 36
+_LONGEST_REMARK = 44
+_MOST_PROBED_CASES = 4
+_SIGNS = "*†‡§¶#"
 
 
 def as_console_text(results: Results) -> str:
-    labels, lines, cases_left_out = side_by_side(results, _MOST_CASES)
-    sentences = answer(results)
-    out = [*sentences, ""] if sentences else []
-    for start in range(0, len(labels), _CASES_PER_TABLE):
-        out += [*_table(labels[start : start + _CASES_PER_TABLE], lines), ""]
-    if cases_left_out:
-        out.append(f"{cases_left_out} more case(s) are in summary.csv.")
-    if any(cell.ratio for line in lines for cell in line.cells.values()):
-        out.append(f"Ratios are to {labels[0]}, with 95% intervals from separate launches.")
-    found = notices(results)
-    out += [f"{severity}: {check} ({where}): {detail}" for severity, check, where, detail in found[:_MOST_NOTICES]]
-    if len(found) > _MOST_NOTICES:
-        out.append(f"{len(found) - _MOST_NOTICES} more findings are in checks.csv.")
-    out.append(f"Results: {results.output_dir} (summary.csv, report.html)")
-    return printable("\n".join(out))  # the first release stored a server's bytes as they came
+    overview = Overview(results)
+    contrasts = Contrasts(overview)
+    blocks = [
+        _notices(notices.failures(overview), _FAILURE_LINES, "failure(s)"),
+        wrapped([*answer(contrasts), about_base(overview)]),
+        _table(contrasts),
+        _probes(overview),
+        [
+            *_notices(notices.remarks(overview), _REMARK_LINES, "finding(s)"),
+            printable(f"Results: {results.output_dir} (summary.csv, report.html)"),
+        ],
+    ]
+    return "\n\n".join("\n".join(lines) for lines in blocks if lines)
 
 
-def _table(labels: Sequence[str], lines: Sequence[Line]) -> Iterator[str]:
-    """A point's name is a row of one cell, which may be wider than the first column."""
-    rows, point = [["", *labels]], None
-    for line in lines:
-        cells = [line.cells.get(label) for label in labels]
-        if not any(cells):
-            continue
-        if line.point != point:
-            point = line.point
-            rows.append([point or "the whole run"])
-        rows.append([f"  {line.name}", *(f"{cell.text}  {cell.ratio}".strip() if cell else "" for cell in cells)])
-    full_rows = [row for row in rows if len(row) > 1]
-    widths = [max(map(len, column)) for column in zip(*full_rows, strict=True)]
-    for row in rows:
-        yield "   ".join(map(str.ljust, row, widths)).rstrip()
+def _notices(found: Sequence[Notice], most_lines: int, kind: str) -> list[str]:
+    lines: list[str] = []
+    for place, notice in enumerate(found):
+        own = wrapped([str(notice)], indent="  ")
+        if lines and len(lines) + len(own) > most_lines:
+            return [*lines, f"{len(found) - place} more {kind} are in report.html and checks.csv."]
+        lines += own
+    return lines
+
+
+def _table(contrasts: Contrasts) -> list[str]:
+    table = brief_table(contrasts, _MOST_ROWS)
+    if not table.lines or not (table.columns or table.names_cases):
+        return []
+    notes = []
+    names = {line.case: line.case for line in table.lines}
+    if table.names_cases and max(map(len, names)) > _LONGEST_NAME:
+        names = {name: f"case {number}" for number, name in enumerate(names, 1)}
+        notes += [f"{short}: {name}" for name, short in names.items()]
+    lines, signs = _fitted(table, names)
+    if signs:
+        notes.append("; ".join(f"{sign} {mark}" for mark, sign in signs.items()))
+    if table.compared:
+        notes.append(about_ratios(contrasts))
+    elif any("±" in line for line in lines):
+        notes.append("± gives the 95% interval from separate launches.")
+    if table.lines_left_out:
+        notes.append(f"{table.lines_left_out} more row(s) are in report.html and summary.csv.")
+    return [*wrapped([table.shared]), *lines, *wrapped(notes, indent="  ")]
+
+
+def _fitted(table: BriefTable, names: dict[str, str]) -> tuple[list[str], dict[str, str]]:
+    """To fit, it breaks its headings, then puts signs for its marks, and then drops its last columns."""
+    for narrow in (False, True):
+        if plain_text.fits(lines := _laid_out(table, names, table.columns, narrow, signs={})):
+            return lines, {}
+    for count in range(len(table.columns), -1, -1):
+        columns = table.columns[:count]
+        cells = [line.row.cells.get(column) for line in table.lines if line.row for column in columns]
+        marks = dict.fromkeys(mark for cell in cells if cell for mark in cell.marks)
+        signs = dict(zip(marks, _SIGNS, strict=False))
+        if plain_text.fits(lines := _laid_out(table, names, columns, narrow=True, signs=signs)) or count <= 1:
+            break
+    return [line if len(line) <= plain_text.WIDTH else line[: plain_text.WIDTH - 1] + "…" for line in lines], signs
+
+
+def _laid_out(
+    table: BriefTable, names: dict[str, str], columns: Sequence[Column], narrow: bool, signs: dict[str, str]
+) -> list[str]:
+    def figure(line: Line, column: Column) -> str:
+        cell = line.row.cells.get(column) if line.row else None
+        if cell is None:
+            return ""
+        text = cell.text
+        if all(mark in signs for mark in cell.marks):
+            text = cell.number + "".join(signs[mark] for mark in cell.marks)
+        return text if table.compared else f"{text} {cell.spread}"
+
+    ratio = f"ratio of {table.compared.name}" if table.compared else ""
+    headings = ["case", *table.label_names, "served", *(column.name for column in columns), ratio, ""]
+    rows = []
+    for line in table.lines:
+        figures = [figure(line, column) for column in columns]
+        remark = textwrap.shorten(line.remark, _LONGEST_REMARK, placeholder="…")
+        if line.row is None and figures:  # it needs no column of its own
+            figures[0], remark = remark, ""
+        case = names[line.case] if table.names_cases else ""
+        rows.append([case, *line.labels, line.served, *figures, line.contrast.text if line.contrast else "", remark])
+    return plain_text.table(headings, rows, narrow)
+
+
+def _probes(overview: Overview) -> list[str]:
+    """Only where each case has one search, and they are few. The page has them all."""
+    searches = {(probe.run_id, probe.search) for probe in overview.results.probes}
+    if not 0 < len(searches) <= min(_MOST_PROBED_CASES, len(overview.series)):
+        return []
+    paragraphs = []
+    for series in overview.series:
+        by_outcome: dict[str, list[str]] = {}
+        for tried in capacity.rates_tried(capacity.probes_of(overview, series)):
+            if tried.met:
+                by_outcome.setdefault("met", []).append(f"{tried.rate:g}")
+            if tried.missed:
+                by_outcome.setdefault(f"missed, as {tried.reason},", []).append(f"{tried.rate:g}")
+        if by_outcome:
+            outcomes = "; ".join(f"{outcome} at {', '.join(rates)}" for outcome, rates in by_outcome.items())
+            paragraphs.append(f"Probes{' of ' + series.name if len(overview.series) > 1 else ''}: {outcomes}.")
+    return wrapped(paragraphs, indent="  ")

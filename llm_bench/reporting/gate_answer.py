@@ -9,6 +9,7 @@ from llm_bench.analysis.comparison import Comparison
 from llm_bench.analysis.judging import Judgement
 from llm_bench.analysis.stats import Verdict
 from llm_bench.reporting import phrases
+from llm_bench.reporting.numbers import NEGLIGIBLE, percent
 
 
 def gate_answer(comparison: Comparison) -> list[str]:
@@ -41,7 +42,7 @@ def _regression(judgements: Sequence[Judgement]) -> str:
     if failing := [each for each in regressions if each.outcomes]:
         worst = max(failing, key=lambda each: each.row.candidate - each.row.base)
         candidate, base = phrases.names(worst)
-        shares = f"{phrases.percent(worst.row.candidate)} against {phrases.percent(worst.row.base)}"
+        shares = f"{percent(worst.row.candidate)} against {percent(worst.row.base)}"
         return f"{candidate} fails more requests than {base}: {shares} at {worst.row.point}".removesuffix(" at ")
     worst = max(regressions, key=lambda each: abs(math.log(each.row.ratio)))
     return f"{_difference(worst, judgements)}, which is beyond the tolerance of {worst.row.tolerance * 100:g}%"
@@ -67,7 +68,7 @@ def _pass(judgements: Sequence[Judgement]) -> str:
     if not with_ratio:
         return f"{candidate} is the same as {base} in every gated figure"
     slowdown = max(each.row.largest_slowdown for each in with_ratio)
-    if losses := [each for each in with_ratio if each.row.least_slowdown > phrases.NEGLIGIBLE]:
+    if losses := [each for each in with_ratio if each.row.least_slowdown > NEGLIGIBLE]:
         worst = max(losses, key=lambda each: each.row.least_slowdown)
         return f"{_difference(worst, judgements)}, which is within the tolerance of {worst.row.tolerance * 100:g}%"
     if all(phrases.furthest_from_equal([each]) <= each.row.tolerance for each in with_ratio):
@@ -103,7 +104,7 @@ def _inconclusive(comparison: Comparison) -> str:
         return f"{question} yet, since one launch shows nothing of the noise; {remedy}"
     slowdown = phrases.bound(max(each.row.largest_slowdown for each in judgements if each.estimate))
     worst = max(unsettled, key=lambda each: each.row.least_slowdown)
-    if worst.row.least_slowdown > phrases.NEGLIGIBLE:
+    if worst.row.least_slowdown > NEGLIGIBLE:
         beyond = f"whether that is beyond the tolerance of {worst.row.tolerance * 100:g}% is not known yet"
         return f"{_difference(worst, judgements)}; there is no slowdown over {slowdown}, but {beyond}; {remedy}"
     return f"{question} yet, but there is no slowdown over {slowdown}; {remedy}"

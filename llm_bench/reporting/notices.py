@@ -1,22 +1,20 @@
-"""The findings in brief: one notice for all the rows of checks.csv that say the same thing."""
+"""The failures and the findings in brief: one notice for all the rows of checks.csv that say the same thing."""
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import NamedTuple
 
-import pandas as pd
-
+from llm_bench.analysis.findings import CheckRow
 from llm_bench.analysis.tables import Results
+from llm_bench.reporting.numbers import percent
+from llm_bench.reporting.overview import Overview
 
 _RANKS = {"error": 0, "warning": 1, "info": 2}
-_MOST_LABELS = 4
-_WITH_A_READING = (
-    "busy_host",
-    "few_requests",
-    "cold_disk",
-    "busy_while_waiting",
-)  # their text differs from launch to launch
+_MOST_LABELS = 3
+_FAILED_REQUESTS = "requests_failed"
 
 
 class Notice(NamedTuple):
@@ -25,24 +23,85 @@ class Notice(NamedTuple):
     where: str
     detail: str
 
+    def __str__(self) -> str:
+        return f"{self.severity}: {self.check} ({self.where}): {self.detail}"
+
 
 def notices(results: Results) -> list[Notice]:
-    """The gravest first. Findings about trials are grouped by case, and the others by their text."""
-    groups: dict[tuple[str, str, str], list[Notice]] = defaultdict(list)
-    for row in results.checks.itertuples():
-        record = results.records.get(row.run_id)
-        label = record.label if record else row.run_id
-        subject = row.detail if pd.isna(row.trial) and row.check not in _WITH_A_READING else label
-        groups[row.severity, row.check, subject].append(Notice(row.severity, row.check, label, row.detail))
-    merged = [group[0]._replace(where=_where([notice.where for notice in group])) for group in groups.values()]
+    """The gravest first."""
+    return _merged(results, results.check_rows)
+
+
+def failures(overview: Overview) -> list[Notice]:
+    """What must be read before any figure."""
+    rows = [row for row in overview.results.check_rows if _is_failure(row)]
+    return [*_merged(overview.results, rows), *_failed_requests(overview)]
+
+
+def remarks(overview: Overview) -> list[Notice]:
+    """The findings that `failures` leaves. A probe that misses is no failure, and the probes give their reasons."""
+    rows = [row for row in overview.results.check_rows if not _is_failure(row)]
+    return _merged(overview.results, [row for row in rows if row.check not in (_FAILED_REQUESTS, "stopped_early")])
+
+
+def _is_failure(row: CheckRow) -> bool:
+    return row.severity == "error" or row.check == "run_unsupported"
+
+
+def _failed_requests(overview: Overview) -> list[Notice]:
+    """The total for each case, beginning with the case that lost the largest share."""
+    by_run = defaultdict(list)
+    for finding in overview.results.check_rows:
+        if finding.check == _FAILED_REQUESTS:
+            by_run[finding.run_id].append(finding)
+    found = []
+    for series in overview.measured:
+        if failed := sum(row.failed for row in series.rows.values()):
+            total = failed + sum(row.served for row in series.rows.values())
+            detail = f"{failed:,} of {total:,} requests failed ({percent(failed / total)})"
+            trials = [finding for case in series.cases for run_id in case.records for finding in by_run[run_id]]
+            if worst := max(trials, key=lambda finding: finding.extent or 0, default=None):
+                detail += f". In the worst trial{', at ' + worst.point + ',' if worst.point else ''} {worst.detail}"
+            found.append((failed / total, Notice("failure", _FAILED_REQUESTS, series.name, detail)))
+    return [notice for _, notice in sorted(found, key=lambda pair: -pair[0])]
+
+
+def _merged(results: Results, rows: Sequence[CheckRow]) -> list[Notice]:
+    groups: dict[tuple[str, str, str], list[CheckRow]] = defaultdict(list)
+    for row in rows:
+        groups[row.severity, row.check, _kind(row)].append(row)
+    merged = [_notice(results, group) for group in groups.values()]
     return sorted(merged, key=lambda notice: _RANKS.get(notice.severity, _RANKS["warning"]))
 
 
-def _where(labels: list[str]) -> str:
-    distinct = list(dict.fromkeys(labels))
-    text = ", ".join(distinct[:_MOST_LABELS])
-    if len(distinct) > _MOST_LABELS:
-        text += f" and {len(distinct) - _MOST_LABELS} more"
-    if len(labels) > len(distinct):
-        text += f", {len(labels)} times"
-    return text
+def _kind(row: CheckRow) -> str:
+    """Texts of one kind differ only in their readings, or in the launch that they name."""
+    if row.check == _FAILED_REQUESTS:
+        return ""
+    is_of_setup = row.trial is None and row.extent is None and row.check not in ("busy_while_waiting", "short_probes")
+    text = row.detail.replace(row.run_id.rpartition("/")[2], "")
+    return text if is_of_setup else re.sub(r"[\d.,]+", "", text)
+
+
+def _notice(results: Results, group: Sequence[CheckRow]) -> Notice:
+    def label(row: CheckRow) -> str:
+        record = results.records.get(row.run_id)
+        return results.names[record.variant_id].label if record else row.run_id
+
+    worst = max(group, key=lambda row: row.extent or 0)
+    labels = list(dict.fromkeys(map(label, group)))
+    where = ", ".join(labels[:_MOST_LABELS])
+    if len(labels) > _MOST_LABELS:
+        where += f" and {len(labels) - _MOST_LABELS} more"
+    if len(labels) == len(results.names) > _MOST_LABELS and all(row.run_id in results.records for row in group):
+        where = "every case"
+    at = f" at {worst.point}" if worst.point and worst.point not in worst.detail else ""
+    if len({row.detail for row in group}) > 1:
+        which = "the first" if worst.extent is None else "the worst"
+        whose = f" in {label(worst)}" if len(labels) > 1 else ""
+        where += f"; {which} of {len(group)}{',' if whose or at else ''}{whose}{at}"
+    elif len(group) > len(labels):
+        where += f", {len(group)} times"
+    elif len({row.point for row in group}) == 1:
+        where += at
+    return Notice(worst.severity, worst.check, where, worst.detail)

@@ -6,16 +6,36 @@ import math
 import time
 
 _MIB, _GIB = 1 << 20, 1 << 30
+NEGLIGIBLE = 0.01  # a smaller difference is not called one
 
 
 def show(value: float | None, unit: str) -> str:
     if value is None or math.isnan(value):
         return ""
     if unit == "share":
-        return f"{value:.1%}"
+        return percent_of_whole(value)
     value, unit = _scaled(value, unit)
-    number = f"{value:,.0f}" if value >= 1000 else f"{value:.3g}"
+    number = f"{value:,.0f}" if abs(value) >= 999.5 else f"{value:.3g}"
     return number if unit == "count" else f"{number} {unit}"
+
+
+def percent_of_whole(share: float) -> str:
+    """Rounding never hides that some are missing."""
+    return f"{min(share, 0.999) if share < 1 else share:.1%}"
+
+
+def percent(share: float) -> str:
+    if 0 < share < 0.0005:
+        return "<0.1%"
+    return f"{share:.1%}" if abs(share) < 0.0995 else f"{share:,.0%}"
+
+
+def show_ratio(ratio: float, low: float, high: float) -> str:
+    """All three have the same decimals, and the interval is rounded outwards."""
+    decimals = max(2, 1 - math.floor(math.log10(ratio))) if ratio > 0 else 2
+    scale = 10**decimals
+    top = f"{math.ceil(high * scale - 1e-6) / scale:.{decimals}f}" if high < 1e6 else "inf"
+    return f"{ratio:.{decimals}f} [{math.floor(low * scale + 1e-6) / scale:.{decimals}f}, {top}]"
 
 
 def show_duration(seconds: float) -> str:

@@ -1,64 +1,135 @@
-"""report.html: one file that fetches nothing and runs no script."""
+"""report.html: the failures, the answer and the chart that shows it, with everything else folded away below."""
 
 from __future__ import annotations
 
-from typing import Any
+import os
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import quote
 
-import jinja2
-import msgspec
-
+from llm_bench.analysis import catalog
 from llm_bench.analysis.tables import Results
-from llm_bench.config.options import flatten
+from llm_bench.records import Metric, Point
+from llm_bench.reporting import capacity, html_file, notices, setup
 from llm_bench.reporting.answer import answer
-from llm_bench.reporting.charts import charts
-from llm_bench.reporting.notices import notices
-from llm_bench.reporting.side_by_side import side_by_side
-from llm_bench.store.run_record import RunRecord
+from llm_bench.reporting.brief_table import about_base, about_ratios, brief_table
+from llm_bench.reporting.capacity import RateTried
+from llm_bench.reporting.charts import figures, launches
+from llm_bench.reporting.charts.parts import Chart
+from llm_bench.reporting.charts.probes import probes
+from llm_bench.reporting.contrasts import Contrasts
+from llm_bench.reporting.numbers import show_time
+from llm_bench.reporting.overview import Column, Overview, Row, point_names
 
-_MOST_CASES = 24
 _MOST_ROWS = 500
+_MOST_DETAILED_ROWS = 200
+_CHARTED = (catalog.TTFT, catalog.TPOT, catalog.E2E_LATENCY)
+
+
+class _PointTable(NamedTuple):
+    point: Point
+    columns: list[Column]
+    rows: list[Row]
 
 
 def render(results: Results) -> str:
-    labels, lines, cases_left_out = side_by_side(results, _MOST_CASES)
-    settings = _settings_by_case(results)
-    keys = dict.fromkeys(key for case in settings.values() for key in case if "_target_" not in key)
-    templates = jinja2.Environment(
-        loader=jinja2.PackageLoader("llm_bench.reporting", "."), autoescape=True, trim_blocks=True
-    )
-    return templates.get_template("report.html.jinja").render(
-        name=results.output_dir.resolve().name,
-        answer=answer(results),
-        labels=labels,
-        lines=lines[:_MOST_ROWS],
-        is_cut_short=cases_left_out or len(lines) > _MOST_ROWS,
-        findings=notices(results),
-        most_rows=_MOST_ROWS,
-        charts=charts(results),
-        settings=settings,
-        differs_by_key={key: len({repr(case.get(key)) for case in settings.values()}) > 1 for key in keys},
+    overview = Overview(results)
+    contrasts = Contrasts(overview)
+    charts = _charts(contrasts)
+    records = list(results.records.values())
+    return html_file.render(
+        "report.html.jinja",
+        charts,
+        name=", ".join(results.parts) or results.output_dir.resolve().name,
+        models=list(dict.fromkeys(str(record.model) for record in records if record.model)),
+        tags=list(dict.fromkeys(f"{key}={value}" for record in records for key, value in record.keys.tags.items())),
+        began=show_time(min(record.started_at for record in records)) if records else "",
+        simulated=any(record.simulated for record in records),
+        failures=notices.failures(overview),
+        answer=[*answer(contrasts), *filter(None, [about_base(overview)])],
+        lead=charts[0] if charts else None,
+        other_charts=charts[1:],
+        table=brief_table(contrasts, _MOST_ROWS),
+        contrasts=contrasts,
+        about_ratios=about_ratios(contrasts) if contrasts.bases else "",
+        point_tables=_point_tables(overview),
+        detailed_rows_left_out=max(0, len(overview.rows) - _MOST_DETAILED_ROWS),
+        searches=_searches(overview),
+        findings=notices.remarks(overview),
+        metrics=_metrics(overview),
+        settings=setup.settings(results),
+        hardware=setup.hardware(results),
+        commands=setup.commands(results),
         runs=results.runs.astype(object).where(results.runs.notna(), "").to_dict("records"),
-        simulated=any(record.simulated for record in results.records.values()),
+        files=_files(results),
+        most_rows=_MOST_ROWS,
     )
 
 
-def _settings_by_case(results: Results) -> dict[str, dict[str, Any]]:
-    """For the first launch of each case: what the engine reported, the config, and the versions."""
-    firsts: dict[str, RunRecord] = {}
-    for record in results.records.values():
-        firsts.setdefault(record.variant_id, record)
-    return {record.label: _settings(record) for record in list(firsts.values())[:_MOST_CASES]}
+def _charts(contrasts: Contrasts) -> list[Chart]:
+    """The first is the one that shows the answer."""
+    overview = contrasts.overview
+    ratios, values, load = figures.ratios(contrasts), figures.values(overview), figures.over_load(overview)
+    search, phases, spread = probes(overview), figures.phases(overview), launches.distributions(overview)
+    is_alone = len(overview.measured) == 1
+    if search:
+        first = [search, values] if is_alone else [values, search]
+    elif ratios or load:
+        first = [ratios, load]
+    elif is_alone and any(row.cell(catalog.STARTUP_TIME) for row in overview.rows):
+        first = [phases]
+    elif is_alone and sum(bool(row.cell(catalog.E2E_LATENCY)) for row in overview.rows) == 1:
+        first = (
+            []
+            if any(row.cell(catalog.SYNC_TTFT) or row.cell(catalog.PREFILL_LATENCY) for row in overview.rows)
+            else [spread]
+        )
+    else:
+        first = []
+    later = [
+        launches.over_time(overview),
+        launches.timelines(overview),
+        figures.resources(overview),
+        launches.meters(overview),
+    ]
+    return list({chart.id: chart for chart in (*first, values, ratios, phases, spread, *later) if chart}.values())
 
 
-def _settings(record: RunRecord) -> dict[str, Any]:
-    machine: dict[str, Any] = {"version": record.versions, "environment": record.environment or {}}
-    if record.gpus:
-        card = msgspec.structs.asdict(record.gpus[0])
-        machine["gpu"] = {"driver": record.gpu_driver} | {
-            key: card[key] for key in card if key not in ("index", "uuid")
-        }
-    if record.is_from_command:
-        machine["version"] = {name: record.versions.get(name) for name in ("llm_bench", "python")}
-    if record.is_remote:
-        machine = {"client": {"version": {name: record.versions.get(name) for name in ("llm_bench", "python")}}}
-    return flatten({"engine": record.settings or {}, **record.config, **machine})
+def _point_tables(overview: Overview) -> list[_PointTable]:
+    by_point: dict[Point, list[Row]] = {}
+    for row in overview.rows[:_MOST_DETAILED_ROWS]:
+        by_point.setdefault(row.point, []).append(row)
+    return [
+        _PointTable(point, columns, rows) for point, rows in by_point.items() if (columns := overview.columns(rows))
+    ]
+
+
+def _searches(overview: Overview) -> dict[str, list[RateTried]]:
+    found = {}
+    for series in overview.series[: figures.MOST_SERIES]:
+        own = capacity.probes_of(overview, series)
+        for search, name in point_names(list(dict.fromkeys(probe.search for probe in own))).items():
+            found[f"{series.name} {name}".strip()] = capacity.rates_tried(
+                [each for each in own if each.search == search]
+            )
+    return found
+
+
+def _metrics(overview: Overview) -> dict[str, Metric]:
+    shown = [*(cell.metric for row in overview.rows for cell in row.cells.values()), *_CHARTED]
+    return dict(sorted({metric.name: metric for metric in shown}.items()))
+
+
+def _files(results: Results) -> dict[str, str]:
+    """Each link's text, and its address from the page."""
+    names = ["summary.csv", "metrics.csv", "runs.csv", "checks.csv"]
+    if len(results.over_time):
+        names.append("over_time.csv")
+    if results.gate and (results.output_dir / "comparison.csv").exists():
+        names.append("comparison.csv")
+    files = {name: name for name in names}
+    for name, part in results.parts.items():
+        path = os.path.relpath(part.output_dir.resolve() / "report.html", results.output_dir.resolve())
+        if Path(results.output_dir.resolve(), path).exists():
+            files[f"the report of {name}"] = "./" + quote(path, errors="surrogateescape")
+    return files

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+import textwrap
+from collections.abc import Mapping, Sequence
 
 from llm_bench.analysis.judging import Judgement
 from llm_bench.records import Better, Point
+from llm_bench.reporting.numbers import percent, show
 
 BUSY_HOST = "Other processes kept the host busy, so the answer may be different on an idle one."
-NEGLIGIBLE = 0.01  # a smaller difference is not called one
-_SPEED_UNITS = ("s", "tokens/s", "requests/s", "bytes/s")
-
-
-def percent(share: float) -> str:
-    return f"{share:.1%}" if abs(share) < 0.0995 else f"{share:,.0%}"
+SPEED_UNITS = ("s", "tokens/s", "requests/s", "bytes/s")
+_LONGEST_ASIDE = 200
 
 
 def bound(share: float) -> str:
@@ -32,10 +30,14 @@ def is_worse(judgement: Judgement) -> bool:
     return (judgement.row.ratio < 1) == (judgement.row.better == Better.HIGHER)
 
 
+def word_for(unit: str | None, is_worse: bool) -> str:
+    if unit in SPEED_UNITS:
+        return "slower" if is_worse else "faster"
+    return "worse" if is_worse else "better"
+
+
 def direction(judgement: Judgement) -> str:
-    if judgement.row.unit in _SPEED_UNITS:
-        return "slower" if is_worse(judgement) else "faster"
-    return "worse" if is_worse(judgement) else "better"
+    return word_for(judgement.row.unit, is_worse(judgement))
 
 
 def names(judgement: Judgement) -> tuple[str, str]:
@@ -54,18 +56,32 @@ def metric_name(judgement: Judgement) -> str:
 def difference(judgement: Judgement, among: Sequence[Judgement]) -> str:
     """Such as "ttft p50 12% higher at batch_size=4 (95% interval 9.1% to 15%)", for an interval that leaves out 1."""
     row = judgement.row
-    near, far = sorted(abs(edge - 1) for edge in (row.ci_low, row.ci_high))
-    change = f"{percent(abs(row.ratio - 1))} {'higher' if row.ratio > 1 else 'lower'}"
-    return f"{metric_name(judgement)} {change}{_at(judgement, among)} (95% interval {percent(near)} to {percent(far)})"
-
-
-def _at(judgement: Judgement, among: Sequence[Judgement]) -> str:
-    """Its point, by the labels that tell it from the others."""
     assert judgement.figure
     points = [other.figure.key.point for other in among if other.figure]
     own = judgement.figure.key.point
-    telling = {name: value for name, value in own.items() if any(point.get(name) != value for point in points)}
-    return f" at {Point(telling).name}" if telling else ""
+    telling = Point({name: value for name, value in own.items() if any(point.get(name) != value for point in points)})
+    return f"{metric_name(judgement)} {change(row.ratio, row.ci_low, row.ci_high, telling.name)}"
+
+
+def change(ratio: float, low: float, high: float, point: str = "") -> str:
+    near, far = sorted(abs(edge - 1) for edge in (low, high))
+    size = f"{percent(abs(ratio - 1))} {'higher' if ratio > 1 else 'lower'}"
+    return f"{size}{' at ' + point if point else ''} (95% interval {percent(near)} to {percent(far)})"
+
+
+def slo(limits: Mapping[str, float | None]) -> str:
+    return ", ".join(f"{name} {show(limit, 's')}" for name, limit in limits.items() if limit)
+
+
+def listed(parts: Sequence[str]) -> str:
+    if len(parts) < 3:
+        return " and ".join(parts)
+    return f"{', '.join(parts[:-1])}, and {parts[-1]}"
+
+
+def in_short(reason: str) -> str:
+    """For the middle of a sentence."""
+    return textwrap.shorten(reason, _LONGEST_ASIDE, placeholder="…").rstrip(".")
 
 
 def more_launches(count: int) -> str:

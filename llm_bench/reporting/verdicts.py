@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from llm_bench.analysis import catalog
 from llm_bench.analysis.comparison import Comparison
 from llm_bench.analysis.stats import Verdict
-from llm_bench.config.masking import printable
+from llm_bench.reporting import plain_text
 from llm_bench.reporting.gate_answer import gate_answer
 from llm_bench.reporting.notices import notices
-from llm_bench.reporting.numbers import show, show_time
+from llm_bench.reporting.numbers import show, show_ratio, show_time
+from llm_bench.reporting.plain_text import wrapped
 
 HEADINGS = ("Verdict", "Case", "Point", "Figure", "Base", "Candidate", "Ratio [95%]", "Tolerance", "Note")
 _MOST_WARNINGS = 8
@@ -43,7 +45,7 @@ def _line(row: Any) -> VerdictLine:
     if row.method in _MARKED_METHODS:
         figure += f" ({row.method})"
     # One launch gives no interval, and a ratio without one is no result.
-    ratio = "" if row.ci_low is None else f"{row.ratio:.3f} [{row.ci_low:.3f}, {row.ci_high:.4g}]"
+    ratio = "" if row.ci_low is None else show_ratio(row.ratio, row.ci_low, row.ci_high)
     return VerdictLine(
         verdict=row.verdict,
         case=row.case,
@@ -92,12 +94,25 @@ def warnings(comparison: Comparison) -> list[str]:
 
 
 def as_console_text(comparison: Comparison) -> str:
-    rows = [HEADINGS, *verdict_lines(comparison)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    out = [*gate_answer(comparison), ""]
-    out += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    out += [f"Measured: {text}" for text in when_measured(comparison)]
-    out += [f"Differs: {text}" for text in differences(comparison)]
-    out += [f"Warning: {text}" for text in warnings(comparison)]
-    out.append(f"Verdict: {comparison.verdict}")
-    return printable("\n".join(out))
+    notes = [f"Measured: {text}" for text in when_measured(comparison)]
+    notes += [f"Differs: {text}" for text in differences(comparison)]
+    notes += [f"Warning: {text}" for text in warnings(comparison)]
+    table = _table(verdict_lines(comparison))
+    lines = [*wrapped(gate_answer(comparison)), "", *table, *wrapped(notes, "  "), f"Verdict: {comparison.verdict}"]
+    return "\n".join(lines)
+
+
+def _table(lines: Sequence[VerdictLine]) -> list[str]:
+    """To fit the screen, each case and point is a heading, and each note a footnote."""
+    notes = {note: number for number, note in enumerate(dict.fromkeys(line.note for line in lines if line.note), 1)}
+    groups = list(dict.fromkeys((line.case, line.point) for line in lines))
+    lines = sorted(lines, key=lambda line: groups.index((line.case, line.point)))
+    rows = [(line.verdict, *line[3:-1], f"({notes[line.note]})" if line.note else "") for line in lines]
+    out, *texts = plain_text.table((HEADINGS[0], *HEADINGS[3:]), rows) or [""]
+    table, group = [f"  {out}"], None
+    for line, text in zip(lines, texts, strict=True):
+        if (line.case, line.point) != group:
+            group = line.case, line.point
+            table += wrapped([", at ".join(filter(None, group))])
+        table.append(f"  {text}")
+    return table + wrapped((f"({number}) {note}" for note, number in notes.items()), "  ")

@@ -35,7 +35,8 @@ BATCH_HEADLINE = (
 class Scenario(ABC):
     """Its fields are the keys under `scenario`. Metrics are named as for `--metric`: NAME or NAME:STAT."""
 
-    headline_metrics: ClassVar[tuple[str, ...]] = ()  # shown on the console and in the report
+    headline_metrics: ClassVar[tuple[str, ...]] = ()  # shown in the report
+    brief_metrics: ClassVar[tuple[str, ...]] = ()  # the console's columns. By default it tries all of the headline.
     gated_metrics: ClassVar[tuple[str, ...]] = ("ttft", "tpot", "e2e_latency", "output_throughput")
     main_metric: ClassVar[str] = ""  # the one by which cases are called faster or slower; by default the first gated
     own_metrics: ClassVar[tuple[Metric, ...]] = ()  # those of a user's scenario that the catalog lacks

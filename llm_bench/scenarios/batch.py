@@ -35,6 +35,9 @@ _MOST_KEPT = 100  # of a point's batches, to plan its energy rounds from
 @dataclass
 class Batch(Scenario):
     headline_metrics = (*ENGINE_HEADLINE, "cold_latency", *BATCH_HEADLINE, *REQUEST_HEADLINE)
+    brief_metrics = (
+        "output_throughput", "prefill_latency", "decode_latency", "step_time", "tpot", "energy_per_token", "gpu_memory",
+    )  # fmt: skip
     gated_metrics = ("prefill_latency", "decode_latency", "output_throughput")
     main_metric = "output_throughput"
     point_keys = ("batch_size",)

@@ -58,7 +58,8 @@ class _Probe(NamedTuple):
 
 @dataclass
 class Capacity(Scenario):
-    headline_metrics = ("load_time", "max_rate", "min_missed_rate", "probe_passed", "slo_attainment", "ttft:p99")
+    headline_metrics = ("load_time", "max_rate", "min_missed_rate", "probes")
+    brief_metrics = ("max_rate", "min_missed_rate")
     gated_metrics = ("max_rate",)
 
     slo: Slo = field(default_factory=Slo)

@@ -45,6 +45,7 @@ class Lora(Scenario):
         *ENGINE_HEADLINE, *BATCH_HEADLINE, *REQUEST_HEADLINE, "steady_output_throughput", "load_adapter_latency",
         "unload_adapter_latency", "list_adapters_latency", "swap_ttft", "stall", "cycle_time",
     )  # fmt: skip
+    brief_metrics = ("load_adapter_latency", "swap_ttft", "stall", "output_throughput", "cycle_time")
     gated_metrics = ("load_adapter_latency", "swap_ttft", "cycle_time", "output_throughput")
 
     adapters: list[Text] = field(default_factory=list)

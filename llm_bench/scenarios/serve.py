@@ -103,7 +103,11 @@ class _Source:
 @dataclass
 class Serve(Scenario):
     headline_metrics = (
-        *ENGINE_HEADLINE, *REQUEST_HEADLINE, "ttft:p99", "steady_output_throughput", "goodput", "slo_attainment",
+        *ENGINE_HEADLINE, *REQUEST_HEADLINE, "ttft:p99", "tpot:p99", "e2e_latency:p99", "steady_output_throughput",
+        "goodput", "slo_attainment", "offered_rate", "measured_time",
+    )  # fmt: skip
+    brief_metrics = (
+        "e2e_latency", "slo_attainment", "ttft", "ttft:p99", "tpot", "output_throughput", "energy_per_token",
     )  # fmt: skip
     main_metric = "e2e_latency"  # in an open loop, the throughput is only the rate that was offered
     point_keys = ("concurrency", "rate")

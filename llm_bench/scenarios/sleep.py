@@ -26,6 +26,7 @@ class SleepWake(Scenario):
         *ENGINE_HEADLINE, "sleep_latency", "wake_latency", "wake_ttft", "sync_weights_latency", "sync_bandwidth",
         "memory_freed", "cycle_time",
     )  # fmt: skip
+    brief_metrics = ("sleep_latency", "wake_ttft", "memory_freed", "cycle_time")
     gated_metrics = ("sleep_latency", "wake_ttft", "cycle_time")
 
     level: Level | list[Level] = field(default_factory=lambda: [1, 2])

@@ -25,6 +25,7 @@ class WeightSync(Scenario):
     headline_metrics = (
         *ENGINE_HEADLINE, *REQUEST_HEADLINE, "sync_weights_latency", "sync_bandwidth", "sync_ttft", "stall",
     )  # fmt: skip
+    brief_metrics = ("sync_weights_latency", "sync_ttft", "stall", "sync_bandwidth")
     gated_metrics = ("sync_weights_latency", "sync_ttft")
 
     transport: Transport | list[Transport] = field(default_factory=lambda: ["checkpoint", "broadcast"])

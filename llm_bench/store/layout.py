@@ -7,6 +7,7 @@ from pathlib import Path
 SCHEMA_VERSION = 2
 
 MANIFEST = "experiment.json"
+BASELINE = "baseline.json"
 RECORD = "run.json"
 LOG = "engine.log"
 TRIALS = "trials.csv"
@@ -28,7 +29,7 @@ COLUMNS = {
         "prompt_tokens", "output_tokens", "cached_tokens", "tpot_s", "held_s", "chunks", "counted_by", "finish_reason",
         "planned_prompt_tokens", "planned_output_tokens", "planned_cached_tokens", "samples",
         "probe", "replica", "adapter", "conversation", "weight_version",
-        "max_output_tokens", "reasoned", "answer_s", "unseen_tokens", "resent", "clash", "client",
+        "max_output_tokens", "reasoned", "answer_s", "unseen_tokens", "resent", "clash", "client", "source_line",
     ),
     CHUNKS: ("request", "choice", "time_us", "tokens"),
     COMMANDS: ("trial", "command", "due_s", "sent_s", "end_s", "status", "error", "adapter", "phase", "bytes"),
@@ -39,12 +40,16 @@ COLUMNS = {
 # The files of schema version 1 may lack these.
 ADDED_COLUMNS = {
     "round", "partial", "paused_s",
-    "max_output_tokens", "reasoned", "answer_s", "unseen_tokens", "resent", "clash", "client",
+    "max_output_tokens", "reasoned", "answer_s", "unseen_tokens", "resent", "clash", "client", "source_line",
 }  # fmt: skip
 
 
 def run_folder(experiment: Path, run_id: str) -> Path:
     return experiment / "runs" / run_id
+
+
+def is_experiment(folder: Path) -> bool:
+    return (folder / MANIFEST).is_file() or any(folder.glob(f"runs/*/{RECORD}"))
 
 
 def stored_run_ids(experiment: Path) -> list[str]:

@@ -90,6 +90,7 @@ class Rows:
             int(reply.resent),
             reply.clash,
             reply.client,
+            done.source_line,
         )
 
     def _weight_version_at(self, time: float) -> int:

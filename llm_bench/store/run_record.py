@@ -20,7 +20,7 @@ UnixTime = Annotated[float, msgspec.Meta(ge=0, le=9e9)]
 # These are left out of the file until they are known.
 _LATE_KEYS = (
     "environment", "fingerprints", "interleaving", "seed", "settings", "load_read_bytes", "scenario_metrics", "error",
-    "trials", "ended_at",
+    "trials", "ended_at", "command",
 )  # fmt: skip
 # A finished launch has these. Their defaults would mislabel its figures.
 _KEYS_OF_A_FINISHED_LAUNCH = ("local", "simulated", "no_weights")
@@ -118,6 +118,7 @@ class _KnownKeys(msgspec.Struct):
     workload: _Workload
     meters: _Meters
     repeat: int
+    tags: dict[str, str] = {}
 
 
 class RunRecord(msgspec.Struct, kw_only=True, dict=True):
@@ -142,6 +143,7 @@ class RunRecord(msgspec.Struct, kw_only=True, dict=True):
     fingerprints: dict[str, str] | None = None  # of the config's masked values that may not be secrets
     gathered: bool = False  # it ran on a cluster's worker that could not see the experiment's folder
     interleaving: Interleaving | None = None
+    command: str | None = None  # that runs its experiment again, without secrets
 
     # Known once the child has made its backend. `Backend` explains the first four.
     local: bool = False
@@ -223,6 +225,8 @@ class RunRecord(msgspec.Struct, kw_only=True, dict=True):
         """The value of a dotted key, as a table's cell holds it. A group stands as its name."""
         if key in ("backend", "scenario", "workload"):
             return self.config[key]["name"]
+        if key.startswith("tags."):
+            return self.keys.tags.get(key.removeprefix("tags."))
         value: Any = self.config
         for part in key.split("."):
             value = value.get(part) if isinstance(value, dict) else None
@@ -250,6 +254,10 @@ def read_record(folder: Path) -> RunRecord:
         content = json.loads((folder / RECORD).read_text(encoding="utf-8"))
     except (OSError, ValueError) as error:
         raise Damaged(f"{RECORD}: {describe(error)}") from None
+    return record_from(content)
+
+
+def record_from(content: Any) -> RunRecord:
     version = content.get("schema_version") if isinstance(content, dict) else None
     if not isinstance(version, int):
         raise Damaged(f"{RECORD}: it has no schema_version")

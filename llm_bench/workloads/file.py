@@ -205,6 +205,7 @@ class File(Workload):
                 sampling=self.sampling,
                 planned_cached=None,  # Real texts share beginnings by themselves, so no number of hits is planned.
                 params=turns[place].params if turns and prompter.form == "messages" else None,
+                source_line=int(self.rows.line[index]),
             )
             requests.append(request)
         return requests

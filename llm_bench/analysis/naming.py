@@ -1,0 +1,116 @@
+"""Names each case of an experiment by what tells it from the others."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from llm_bench.config.choices import SCENARIO, WORKLOAD
+from llm_bench.config.options import each, flatten
+from llm_bench.store.run_record import RunRecord
+
+_NO_PART_OF_A_CASE = ("repeat", "output_dir", "resume", "tags.")
+
+
+class CaseName(NamedTuple):
+    """Cases that differ only in their points, as in a sweep of `scenario.rate`, are shown as one series."""
+
+    label: str  # no other case has it
+    series: str
+
+
+def names_of(records: Iterable[RunRecord]) -> dict[str, CaseName]:
+    """By `variant_id`."""
+    cases: dict[str, RunRecord] = {}
+    for record in records:
+        cases.setdefault(record.variant_id, record)
+    by_name: dict[str, dict[str, RunRecord]] = defaultdict(dict)
+    for variant, name in _by_swept_keys(cases).items():
+        by_name[name][variant] = cases[variant]
+    names: dict[str, CaseName] = {}
+    for name, alike in by_name.items():
+        names |= _told_apart(name, alike, is_alone=len(by_name) == 1)
+    uses = Counter(name.label for name in names.values())
+    for variant, (label, _) in names.items():
+        if uses[label] > 1:  # as when they differ only in the contents of a file
+            with_id = f"{label} ({variant[:6]})"
+            names[variant] = CaseName(with_id, with_id)
+    return {variant: names[variant] for variant in cases}
+
+
+def _short_keys(keys: Sequence[str]) -> dict[str, str]:
+    """Each key's last part, unless another key ends in it too."""
+    uses = Counter(key.rpartition(".")[2] for key in keys)
+    return {key: last if uses[last := key.rpartition(".")[2]] == 1 else key for key in keys}
+
+
+def _by_swept_keys(cases: Mapping[str, RunRecord]) -> dict[str, str]:
+    """A stored label is the backend's own words and then the swept keys. Of these, what all cases share is dropped."""
+    swept = list(dict.fromkeys(key for record in cases.values() for key in record.swept))
+    labels = [record.label for record in cases.values()]
+    shown = [key for key in swept if any(f" {key.rpartition('.')[2]}=" in label for label in labels)]
+    keys = [key for key in shown if len({str(record.swept_value(key)) for record in cases.values()}) > 1]
+    backends = {variant: _backend_words(record.label, shown) for variant, record in cases.items()}
+    names_backend = not keys or len(set(backends.values())) > 1
+    short = _short_keys(keys)
+    names = {}
+    for variant, record in cases.items():
+        words = [backends[variant]] if names_backend else []
+        words += [f"{short[key]}={_shown(record.swept_value(key))}" for key in keys]
+        if set_apart := re.search(r"\(\d+\)$", record.label):  # see consistency.set_unlike_launches_apart
+            words.append(set_apart[0])
+        names[variant] = " ".join(words)
+    return names
+
+
+def _backend_words(label: str, keys: Sequence[str]) -> str:
+    for key in keys:
+        label = label.partition(f" {key.rpartition('.')[2]}=")[0]
+    return re.sub(r" \(\d+\)$", "", label)
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.10g}"
+    return "null" if value is None else str(value)
+
+
+def _point_keys(record: RunRecord) -> set[str]:
+    return {
+        f"{group.name}.{key}"
+        for group in (SCENARIO, WORKLOAD)
+        for key in group.options_class(record.config[group.name]).point_keys
+    }
+
+
+def _told_apart(name: str, cases: Mapping[str, RunRecord], is_alone: bool) -> dict[str, CaseName]:
+    """For cases to which the swept keys give one name. `is_alone` says that the experiment has no others."""
+    if len(cases) == 1:
+        return dict.fromkeys(cases, CaseName(name, name))
+    configs = {variant: flatten(record.config) for variant, record in cases.items()}
+    every_key = dict.fromkeys(key for config in configs.values() for key in config)
+    differing = [
+        key
+        for key in every_key
+        if not key.startswith(_NO_PART_OF_A_CASE) and len({str(config.get(key)) for config in configs.values()}) > 1
+    ]
+    of_points = set.intersection(*map(_point_keys, cases.values()))
+    is_one_series = of_points.issuperset(differing) and _share_no_point(list(configs.values()), differing)
+    short = _short_keys(differing)
+    names = {}
+    for variant, config in configs.items():
+        words = [] if is_alone and differing else [name]
+        label = " ".join([*words, *(f"{short[key]}={_shown(config.get(key))}" for key in differing)])
+        names[variant] = CaseName(label, name if is_one_series else label)
+    return names
+
+
+def _share_no_point(configs: Sequence[Mapping[str, Any]], keys: Sequence[str]) -> bool:
+    values = [[set(map(str, each(config.get(key)))) for key in keys] for config in configs]
+    return all(
+        any(not ours & theirs for ours, theirs in zip(one, other, strict=True))
+        for place, one in enumerate(values)
+        for other in values[:place]
+    )

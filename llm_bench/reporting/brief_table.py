@@ -1,0 +1,94 @@
+"""The one table that follows the answer: a row for each case at each point."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from llm_bench.analysis import catalog
+from llm_bench.records import Point
+from llm_bench.reporting import capacity
+from llm_bench.reporting.contrasts import Contrast, Contrasts
+from llm_bench.reporting.overview import Column, Overview, Row, Series, main_column, telling_labels
+
+
+class Line(NamedTuple):
+    case: str
+    labels: list[str]  # of its point
+    row: Row | None  # None for a case that has no results
+    served: str = ""
+    contrast: Contrast | None = None
+    remark: str = ""
+
+
+@dataclass
+class BriefTable:
+    shared: str  # the labels that all its points have
+    label_names: list[str]
+    columns: list[Column]
+    lines: list[Line]
+    lines_left_out: int
+    names_cases: bool
+    compared: Column | None  # the figure that its ratios are of
+
+
+def brief_table(contrasts: Contrasts, most_lines: int) -> BriefTable:
+    overview = contrasts.overview
+    columns = overview.columns(overview.rows, brief=True) or overview.columns(overview.rows)
+    rows = [row for row in overview.rows if row.failed or any(column in row.cells for column in columns)]
+    points = list(dict.fromkeys(row.point for row in rows))
+    rows.sort(key=lambda row: (points.index(row.point), -capacity.max_rate(row)))
+    label_names = telling_labels(points)
+    shared = Point({name: value for point in points for name, value in point.items() if name not in label_names})
+    with_rows = {row.series for row in rows}
+    without = [
+        Line(series.name, [""] * len(label_names), None, remark=_why_empty(overview, series))
+        for series in overview.series
+        if series not in with_rows
+    ]
+    shown = rows[: max(most_lines // 2, most_lines - len(without))]
+    lines = [*(_line(contrasts, row, label_names) for row in shown), *without][:most_lines]
+    compared = next((line.contrast.column for line in lines if line.contrast and line.contrast.text), None)
+    left_out = len(rows) + len(without) - len(lines)
+    return BriefTable(shared.name, label_names, columns, lines, left_out, len(overview.series) > 1, compared)
+
+
+def _line(contrasts: Contrasts, row: Row, label_names: Sequence[str]) -> Line:
+    values = [row.point.get(name, "") for name in label_names]
+    labels = [f"{value:.10g}" if isinstance(value, float) else str(value) for value in values]
+    served = ""
+    if row.failed:
+        served = f"{row.served:,} of {row.served + row.failed:,}"
+    elif row.cell(catalog.MEASURED_TIME):
+        served = f"{row.served:,}"
+    contrast = contrasts.to_base(row, main_column(contrasts.bases.get(row.series, row.series)))
+    remark = capacity.what_stopped(contrasts.overview, row) if row.cell(catalog.MAX_RATE) else ""
+    return Line(row.series.name, labels, row, served, contrast, remark and f"above it, {remark}")
+
+
+def _why_empty(overview: Overview, series: Series) -> str:
+    statuses = dict.fromkeys(record.status for case in series.cases for record in case.records.values())
+    return f"no result: {', '.join(statuses)}" if set(statuses) != {"ok"} else "no result"
+
+
+def about_ratios(contrasts: Contrasts) -> str:
+    overview = contrasts.overview
+    base = overview.measured[0]
+    text = f"Ratios are to {base.name}"
+    if len(set(contrasts.bases.values())) > 1:
+        text += f", or to the same case in {base.experiment}"
+    return f"{text}, with 95% intervals from separate launches."
+
+
+def about_base(overview: Overview) -> str:
+    """Nothing unless the case that was to be the base has no results."""
+    if len(overview.measured) < 2:
+        return ""
+    base, first_run = overview.measured[0], overview.results.runs["run_id"].iloc[0]
+    stems = {run_id.rpartition("-r")[0] for case in base.cases for run_id in case.records}
+    if first_run not in overview.results.records and first_run.rpartition("-r")[0] not in stems:
+        return f"The first launch, {first_run}, has no results, so {base.name} is the base."
+    if base is not overview.series[0]:
+        return f"The first case, {overview.series[0].name}, has no results, so {base.name} is the base."
+    return ""

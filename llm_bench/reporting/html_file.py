@@ -1,0 +1,52 @@
+"""A page as one file that fetches nothing: its template, its style, Plotly and the data of its charts."""
+
+from __future__ import annotations
+
+import base64
+import functools
+import hashlib
+import importlib.util
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from llm_bench.config.masking import printable
+from llm_bench.errors import RunError
+from llm_bench.reporting.charts.parts import Chart
+
+_TEMPLATES = Path(__file__).with_name("templates")
+
+
+@functools.cache
+def _script() -> tuple[str, str]:
+    """With its hash, by which the page allows it and no other. Plotly's Python side is never imported."""
+    spec = importlib.util.find_spec("plotly")
+    if spec is None or spec.origin is None:
+        raise RunError("the page needs Plotly. Run: pip install plotly")
+    files = Path(spec.origin).parent / "package_data" / "plotly.min.js", _TEMPLATES / "page.js"
+    script = ";\n".join(path.read_text(encoding="utf-8") for path in files)
+    return script, base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+
+
+@functools.cache
+def _templates() -> jinja2.Environment:
+    loader = jinja2.FileSystemLoader(_TEMPLATES)
+    return jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True, finalize=_shown)
+
+
+def _shown(value: Any) -> Any:
+    return printable(value) if type(value) is str else value
+
+
+def render(template: str, charts: Sequence[Chart], **values: Any) -> str:
+    panels = {
+        f"{chart.id}-{place}": {"data": panel.data, "layout": panel.layout}
+        for chart in charts
+        for place, panel in enumerate(chart.panels)
+    }
+    data = json.dumps(panels, separators=(",", ":")).replace("<", "\\u003c")  # so that no text can end its element
+    script, digest = _script()
+    return _templates().get_template(template).render(script=script, script_hash=digest, chart_data=data, **values)

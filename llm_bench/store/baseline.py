@@ -1,0 +1,150 @@
+"""baseline.json: each launch's record, figures and errors in one small file, which stands in for its experiment."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from llm_bench.errors import UsageError
+from llm_bench.records import Severity
+from llm_bench.store import layout
+from llm_bench.store.run_record import Damaged, RunRecord, RunStatus, record_from
+from llm_bench.store.text_files import write_atomically
+
+FORMAT = 1
+_MARK = b'"llm_bench_baseline"'
+_HASHED_FILES = (layout.RECORD, layout.TRIALS, layout.FACTS, layout.FINDINGS)
+
+
+class StoredFigure(msgspec.Struct, array_like=True):
+    """One figure of one case. Launches that give it another method or note have an entry of their own."""
+
+    point: str
+    metric: str
+    stat: str
+    unit: str
+    method: str
+    note: str
+    values: dict[int, float | None]  # by the launch's place in `records`
+
+
+class StoredCheck(msgspec.Struct, array_like=True):
+    run_id: str
+    check: str
+    severity: Severity
+    detail: str
+
+
+class LostLaunch(msgspec.Struct, array_like=True):
+    run_id: str
+    status: RunStatus
+    error: str | None
+
+
+class Baseline(msgspec.Struct, kw_only=True, dict=True):
+    format: int = msgspec.field(default=FORMAT, name="llm_bench_baseline")
+    name: str  # of the experiment's folder
+    analysed_by: str  # llm-bench's version
+    raw: str  # a digest of the raw files that it was computed from
+    records: dict[str, dict[str, Any]]  # by run id. Each has only the keys in which it differs from the one before.
+    lost: list[LostLaunch]
+    checks: list[StoredCheck]
+    figures: list[StoredFigure]
+
+    def whole_records(self) -> dict[str, RunRecord]:
+        """Raises Damaged."""
+        records = {}
+        content: dict[str, Any] = {}
+        for run_id, changed in self.records.items():
+            content = content | changed
+            records[run_id] = record_from(content | {"config": content["config"] | {"repeat": content["repeat"]}})
+        return records
+
+    def write(self, path: Path) -> None:
+        """With a line for each record and figure, so that a repository's diffs can be read."""
+        parts = []
+        for key, value in msgspec.to_builtins(self, str_keys=True).items():
+            if isinstance(value, dict):
+                text = "{\n" + ",\n".join(f"{_json(name)}:{_json(inner)}" for name, inner in value.items()) + "\n}"
+            elif isinstance(value, list):
+                text = "[\n" + ",\n".join(map(_json, value)) + "\n]"
+            else:
+                text = _json(value)
+            parts.append(f'"{key}":{text}')
+        write_atomically(path, "{" + ",\n".join(parts) + "}\n")
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, separators=(",", ":"))
+
+
+def packed_records(records: dict[str, RunRecord]) -> dict[str, dict[str, Any]]:
+    packed = {}
+    before: dict[str, Any] = {}
+    for run_id, record in records.items():
+        content = record.as_dict()
+        content["repeat"] = record.keys.repeat
+        content["config"] = {key: value for key, value in content["config"].items() if key != "repeat"}
+        for key in ("sizes", *record.extra):
+            content.pop(key, None)
+        content = dict.fromkeys(before) | content  # a key that this launch lacks must not be inherited
+        packed[run_id] = {key: value for key, value in content.items() if key not in before or before[key] != value}
+        before = content
+    return packed
+
+
+def raw_digest(experiment: Path) -> str:
+    """It covers the short raw files whole, and the others by their sizes."""
+    digest = hashlib.sha256()
+    with contextlib.suppress(OSError):
+        digest.update((experiment / layout.MANIFEST).read_bytes())
+    for run_id in layout.stored_run_ids(experiment):
+        with contextlib.suppress(OSError), os.scandir(layout.run_folder(experiment, run_id)) as entries:
+            for entry in sorted(entries, key=lambda entry: entry.name):
+                if entry.name in _HASHED_FILES:
+                    digest.update(Path(entry.path).read_bytes())
+                elif entry.name in layout.COLUMNS:
+                    digest.update(b"%d," % entry.stat().st_size)
+    return digest.hexdigest()[:16]
+
+
+def is_baseline(path: Path) -> bool:
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        return _MARK in file.read(4096)
+    return False
+
+
+def read_baseline(path: Path) -> tuple[Baseline, dict[str, RunRecord]]:
+    """With its records, which are checked like a run.json."""
+    try:
+        content = json.loads(path.read_bytes())
+        if not isinstance(content, dict) or not isinstance(version := content.get("llm_bench_baseline"), int):
+            raise UsageError(f"{path} is not a baseline. Give an experiment's folder, or its {layout.BASELINE}.")
+        if version > FORMAT:
+            raise UsageError(f"{path} was written by a newer llm-bench (baseline format {version}). Upgrade to use it.")
+        baseline = msgspec.convert(content, Baseline, str_keys=True)
+        _check(baseline)
+        return baseline, baseline.whole_records()
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, RecursionError, Damaged) as error:
+        raise UsageError(f"{path} is not a whole baseline: {error}") from None
+
+
+def _check(baseline: Baseline) -> None:
+    first = next(iter(baseline.records.values()), None)
+    if first is not None and not {"config", "repeat"} <= first.keys():
+        raise ValueError("its first record has no config")
+    if not all(isinstance(record.get("config", {}), dict) for record in baseline.records.values()):
+        raise ValueError("a record has no config")
+    for text in {figure.point for figure in baseline.figures}:
+        if not isinstance(json.loads(text), dict):
+            raise ValueError(f"the point {text[:60]} is not a JSON object")
+    if any(not 0 <= place < len(baseline.records) for figure in baseline.figures for place in figure.values):
+        raise ValueError("a figure belongs to a launch that has no record")

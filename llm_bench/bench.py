@@ -69,6 +69,7 @@ class Outcome:
     window: Window
     facts: list[Fact] = field(default_factory=list)
     remark: str = ""  # for the line that is printed when its point has finished
+    is_void: bool = False  # something outside the engine disturbed it, so it gives no figure
 
 
 class Bench:
@@ -264,6 +265,10 @@ class Bench:
         except BenchError:
             scribe.close(TrialKind.INVALID)
             raise
+        if outcome.is_void:
+            scribe.close(TrialKind.INVALID)
+            self._tally = Tally()
+            return
         scribe.close(kind, outcome.facts)
         self._count(kind, tally, before, outcome)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import io
+import math
 import os
 import re
 import signal
@@ -19,6 +20,7 @@ from llm_bench.errors import BenchError, UsageError
 from llm_bench.experiment.screen import write_or_discard
 
 _EXIT_STATUS = {"pass": 0, "regression": 1, "inconclusive": 3}
+_ECHO_S = 0.2  # `timeout` sends its signal twice, which must not count as a second Ctrl-C
 _MORE = """\
 examples:
   llm-bench --config-name quickstart             vLLM offline against online, on a CPU or a GPU
@@ -271,14 +273,15 @@ def execute(argv: Sequence[str]) -> int:
 
 
 def main() -> NoReturn:
-    received = signal.SIGINT.value
+    received, received_at = signal.SIGINT.value, -math.inf
 
     def interrupt(number: int, frame: Any) -> None:
-        nonlocal received
-        received = number
-        raise KeyboardInterrupt
+        nonlocal received, received_at
+        if time.monotonic() - received_at > _ECHO_S:
+            received, received_at = number, time.monotonic()
+            raise KeyboardInterrupt
 
-    for number in (signal.SIGTERM, signal.SIGHUP):
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, interrupt)
     if isinstance(sys.stdout, io.TextIOWrapper):  # Findings quote a file's own names, which the locale may lack.

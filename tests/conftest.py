@@ -6,6 +6,7 @@ from hypothesis import settings
 
 import llm_bench
 from tests import gpu_summary, tiny_model
+from tests.browser import chromium
 from tests.helpers import QUIET, ROOT, Paced, need_program
 from tests.scripted_server import Scripted
 
@@ -62,6 +63,12 @@ def template(tmp_path_factory):
     overrides = [*QUIET, "scenario.batch_size=2", "scenario.iterations=2", "workload.output_len=4"]
     assert llm_bench.run("own_backend", overrides, config_dir=ROOT / "examples", output_dir=folder, quiet=True).ok
     return folder
+
+
+@pytest.fixture(scope="module")
+def browser(tmp_path_factory):
+    with chromium(tmp_path_factory.mktemp("profile")) as found:
+        yield found
 
 
 @pytest.fixture(scope="session")

@@ -22,7 +22,9 @@ from llm_bench.launch.child import obey
 from llm_bench.launch.link import PipeLink
 from llm_bench.launch.parent import Launch
 from llm_bench.launch.spawn import Child
+from llm_bench.launch.spec import LaunchSpec
 from llm_bench.records import SYSTEM_CLOCK
+from llm_bench.reporting.console import as_console_text
 
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
@@ -104,9 +106,10 @@ def spec_of(*overrides, config=None):
     return spec
 
 
-def in_process(folder, *overrides, backend=None, config=None):
+def in_process(folder, *overrides, backend=None, config=None, swept=()):
     """One launch with no meters and no report. Its parent is a thread, and its child is the caller."""
     spec = spec_of(*overrides, *(["backend.no_weights=true"] if backend else []), config=config)
+    spec = LaunchSpec.of(spec.config, tuple(swept), spec.import_paths) if swept else spec
     child = ChildHere()
     with ThreadPoolExecutor(1) as thread:
         parent = thread.submit(Launch(spec, folder / "runs" / spec.run_id, spawn=child.spawn).run)
@@ -139,6 +142,11 @@ def measured_requests(results, run=0):
 
 def found(results, check):
     return results.checks[results.checks["check"] == check]
+
+
+def said(results):
+    """What the command prints, on one line."""
+    return " ".join(as_console_text(results).split())
 
 
 def error_of(results):

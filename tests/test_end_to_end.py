@@ -51,7 +51,7 @@ def test_the_base_package_measures_a_server_outside_the_checkout(tmp_path, paced
         env=CLEAN,
         check=True,
     )
-    assert "Side by side" in (tmp_path / "out/report.html").read_text()
+    assert "A cold start takes" in (tmp_path / "out/report.html").read_text()
 
 
 @pytest.mark.engine
@@ -88,9 +88,9 @@ def test_quickstart_runs_from_a_wheel_with_only_loopback_and_tries_no_other_addr
     assert done.returncode == 0, done.stderr
     addresses = set(re.findall(r'(?:inet_addr\(|AF_INET6, )"([^"]+)"', (tmp_path / "calls").read_text()))
     assert addresses <= {"127.0.0.1", "::1"}
-    answer, _, heading = done.stdout.splitlines()[:3]
-    assert answer.startswith("Whether online is faster or slower than offline is not known yet")
-    assert heading.split() == ["offline", "online"]
+    assert done.stdout.startswith("Whether online is faster or slower than offline is not known yet")
+    table = [line.split()[0] for line in done.stdout.splitlines() if "tokens/s" in line]
+    assert table[:2] == ["offline", "online"]
     progress = [line for line in done.stderr.splitlines() if not re.search(r"so far|\d s left", line)]
     assert len(progress) == 5 and sum("batch_size=4" in line and "12 request(s)" in line for line in progress) == 2
     results = llm_bench.read(tmp_path / "out")

@@ -5,12 +5,20 @@ import re
 import pytest
 
 import llm_bench
+from llm_bench.analysis.catalog import BY_NAME
 from llm_bench.experiment.sweep import compose
+from llm_bench.reporting.numbers import show
 from tests.helpers import QUIET, ROOT, figure, need_module, rows, small_vllm
 
 EXAMPLES = ROOT / "examples"
 RUN_ELSEWHERE = {"startup", "own_backend", "vllm_and_llama_cpp"}
 ON_VLLM = {"lora": "cycle_time", "weight_sync": "sync_bandwidth", "perf_gate": "output_throughput"}
+
+ON_THE_PAGE = {
+    "lora": ("rank 8 takes {} to load", "load_adapter_latency", {"operation": "swap", "rank": 8}, '"load_adapter"'),
+    "weight_sync": ("by checkpoint takes {},", "sync_weights_latency", {"transport": "checkpoint"}, '"sync_weights"'),
+    "perf_gate": ("Output throughput is {}", "output_throughput", {}, '"decoding"'),
+}
 
 
 def example(name):
@@ -33,13 +41,18 @@ def test_running_server(paced, tmp_path):
 
 @pytest.mark.engine
 @pytest.mark.parametrize("name", ON_VLLM)
-def test_on_vllm(name, model, tmp_path):
+def test_on_vllm(name, model, tmp_path, browser):
     """With the core inline, which starts fastest. test_vllm.py runs these scenarios in the other modes."""
     need_module("vllm")
     overrides = [*small_vllm(model), *QUIET, "backend.serving_mode=offline", "backend.core=inline"]
     results = llm_bench.run(name, overrides, config_dir=EXAMPLES, output_dir=tmp_path, quiet=True)
     assert results.ok, results.runs["error"][0]
     assert rows(results.summary, ON_VLLM[name])["value"].min() > 0
+    browser.open(tmp_path / "report.html")
+    words, metric, labels, command = ON_THE_PAGE[name]
+    (row, *_) = rows(results.summary, metric, BY_NAME[metric].main_stat, **labels).itertuples()
+    assert words.format(show(row.value, row.unit)) in browser.text("#answer")
+    assert command in browser.run("return document.getElementById('chart-data').textContent")
 
 
 def test_the_manuals_scenario(tmp_path):

@@ -43,8 +43,6 @@ def findings(load: Trial, stretches: Sequence[Stretch]) -> Iterator[Finding]:
         yield Finding("not_steady", "warning", detail)
     else:
         start_s, end_s = span[0] - load.start, span[1] - load.start
-        if load.is_partial:  # the requests that were still in flight are missing from the last stretches
-            end_s -= np.max(load.served.requests.end_s - load.served.requests.due_s)
         yield from _drift(load, [each for each in stretches if start_s <= each.start_s and each.end_s <= end_s], at)
 
 

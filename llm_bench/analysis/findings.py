@@ -34,12 +34,12 @@ class CheckRow(NamedTuple):
     check: str
     severity: Severity
     detail: str
-    point: str = ""  # the name of its trial's
+    point: Point | None = None
     extent: float | None = None  # see `Sized`
 
     @classmethod
     def of(cls, run_id: str, finding: Finding | Sized, trial: Trial | None = None) -> CheckRow:
-        number, point = (trial.number, trial.point.name) if trial else (None, "")
+        number, point = (trial.number, trial.point) if trial else (None, None)
         if isinstance(finding, Sized):
             return cls(run_id, number, *finding.finding, point, finding.extent)
         return cls(run_id, number, *finding, point)
@@ -67,7 +67,7 @@ def of_run(run: Run, figures: LaunchFigures) -> Iterator[CheckRow]:
     for trial in filter(side_effects.is_round_of_a_loop, measured):
         served[trial.point] += len(trial.served.requests)
     for point, count in served.items():
-        yield from (CheckRow.of(run.id, each)._replace(point=point.name) for each in _few_requests(count))
+        yield from (CheckRow.of(run.id, each)._replace(point=point) for each in _few_requests(count))
     if measured:
         for (meter, device), series in run.series.items():
             if run.uses(meter, device):
@@ -175,11 +175,9 @@ def _client_limits(trial: Trial, record: RunRecord) -> Iterator[Finding | Sized]
     busy = (trial.client_cpu_s or 0) / trial.length_s
     if late_s > max(_LATE_S, 0.1 * np.nanmedian(ok.first_s - ok.due_s)) or busy > 0.9:
         who = "the client" if record.client_apart else "the process of the driver and the engine's front end"
-        detail = (
-            f"{who} was the limit: it used {busy:.0%} of a core, and a tenth of requests left "
-            f"{late_s * 1000:.1f} ms late or more"
-        )
-        if record.client_apart:
+        used = f"it used {busy:.0%} of a core, and " if trial.client_cpu_s else ""
+        detail = f"{who} was the limit: {used}a tenth of requests left {late_s * 1000:.1f} ms late or more"
+        if record.client_apart and busy > 0.5:
             detail += ". If this machine has cores to spare, raise scenario.clients."
         yield Finding("client_limited", "warning", detail).sized(late_s)
 

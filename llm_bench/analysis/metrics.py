@@ -15,6 +15,7 @@ from llm_bench.records import Load, Metric
 from llm_bench.store.run_record import RunRecord
 from llm_bench.store.stored import Array, Trial
 
+_MOST_UNFINISHED = 0.05
 _BATCH_FAILED = "a request of the batch failed"
 _STOPPED = "the trial was stopped early, so its slowest requests are absent"
 _COUNTED_SO_FAR = (catalog.REQUESTS_OK, catalog.REQUESTS_FAILED, catalog.OUTPUT_TOKENS, catalog.SEND_LAG)
@@ -124,7 +125,12 @@ def _totals(trial: Trial, tpot_s: Array, slo: Slo) -> Iterator[Figure]:
     if slo:
         met = meets_slo(trial.served, tpot_s, slo).sum()
         yield Figure(catalog.GOODPUT, met, over=trial.length_s)
-        yield Figure(catalog.SLO_ATTAINMENT, met, over=not_cancelled)
+        if trial.unfinished > _MOST_UNFINISHED * not_cancelled:
+            yield Figure(
+                catalog.SLO_ATTAINMENT, note=f"{trial.unfinished:,} requests were in flight, and may have missed"
+            )
+        else:
+            yield Figure(catalog.SLO_ATTAINMENT, met, over=not_cancelled)
 
 
 def _offered_rate(trial: Trial) -> Figure:
@@ -155,7 +161,7 @@ def steady_span(trial: Trial) -> tuple[float, float] | None:
     ok = trial.served.requests
     if not len(ok) or np.isnan(ok.sent_s).any():
         return None
-    start, end = ok.end_s.min(), np.nanmax(trial.requests.sent_s)
+    start, end = ok.end_s.min(), min(np.nanmax(trial.requests.sent_s), trial.complete_until)
     return None if end - start < np.median(ok.end_s - ok.sent_s) else (start, end)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from llm_bench.analysis import catalog
 from llm_bench.analysis.figures import Figure, distribution, summarised
-from llm_bench.analysis.metrics import meets_slo
+from llm_bench.analysis.metrics import PAUSED, meets_slo
 from llm_bench.analysis.slo import Slo
 from llm_bench.analysis.streams import Streamed
 from llm_bench.records import Load
@@ -23,6 +23,7 @@ _STEPS_S = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 21_60
 _MOST_STRETCHES = 100
 _FEWEST_STRETCHES = 5
 _REQUESTS_WANTED = 10  # in a stretch
+_THROUGHPUTS = (catalog.OUTPUT_THROUGHPUT, catalog.REQUEST_THROUGHPUT)
 _NONE_SERVED = "no request that was due in this stretch succeeded"
 
 
@@ -87,7 +88,15 @@ def stretches(load: Trial, streamed: Streamed, record: RunRecord) -> list[Stretc
     for stretch in found:
         for figure in stretch.figures:
             figure.is_partial = load.is_partial
-    return found
+            if figure.metric in _THROUGHPUTS and _was_paused(load, stretch):
+                figure.amount, figure.note = None, PAUSED
+    # The later ones lack the requests that were in flight, and would look like a collapse.
+    return [stretch for stretch in found if load.start + stretch.end_s <= load.complete_until]
+
+
+def _was_paused(load: Trial, stretch: Stretch) -> bool:
+    began, ended = load.paused_span or (math.inf, math.inf)
+    return began < load.start + stretch.end_s and load.start + stretch.start_s < ended
 
 
 def _latencies(served: Trial, streamed: Streamed, due_in: Array, count: int) -> Iterator[tuple[int, Figure]]:

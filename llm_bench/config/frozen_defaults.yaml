@@ -55,6 +55,7 @@ scenario:
     burstiness: 1.0
     warmup: 4
     clients: 1
+    prebuild: false
   capacity:
     timeout_s: 300.0
     max_failure_rate: 0.0

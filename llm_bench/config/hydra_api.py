@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-import math
 import os
 import re
 import warnings
@@ -143,7 +142,7 @@ class Composer:
             else:
                 sweep: Any = override.value()
                 if override.is_range_sweep() and sweep.step:
-                    check_launches(math.ceil((sweep.stop - sweep.start) / sweep.step), f"the range of {key}")
+                    check_launches((sweep.stop - sweep.start) / sweep.step, f"the range of {key}")
                 axes[key] = [f"{override.get_key_element()}={value}" for value in override.sweep_string_iterator()]
             if not axes[key]:
                 raise UsageError(f"{key} sweeps over no values")
@@ -211,7 +210,7 @@ class Configs:
 
 def _sets_plain_values(key: str, axes: Mapping[str, list[str]]) -> bool:
     """Whether an axis sets one value that no other override touches. A dict or a list would be merged instead."""
-    overlaps = (other for other in axes if "." in other and other != key)
+    overlaps = (other for other in axes if other != key and other not in {group.name for group in GROUPS})
     if any(f"{key}.".startswith(f"{other}.") or other.startswith(f"{key}.") for other in overlaps):
         return False
     lines = axes[key]

@@ -24,8 +24,8 @@ from llm_bench.config.secret_names import is_left_out_of_ids
 from llm_bench.config.secrets import without_credentials
 
 # A key with one of these names means the same under any backend, scenario or workload, a user's own included.
-# Where a case runs is no part of what it measures, and nor is how many processes send its load.
-_PLACES = ("backend.python", "backend.base_url", "backend.api_key_env", "scenario.clients")
+# Where a case runs is no part of what it measures, and nor is how its load is prepared and sent.
+_PLACES = ("backend.python", "backend.base_url", "backend.api_key_env", "scenario.clients", "scenario.prebuild")
 # Nor is how it is watched.
 _WATCHING = ("scenario.timeout_s", "scenario.max_failure_rate", "scenario.profile")
 # Files and model folders count by their contents.

@@ -52,6 +52,14 @@ def check_tokens_at_once(scenario: Mapping[str, Any], workload: Mapping[str, Any
             )
 
 
-def check_launches(count: int, what: str) -> None:
+def check_length(requests: int, rate: float) -> None:
+    if (days := requests / rate / 86_400) > LONGEST_POINT_S / 86_400:
+        raise UsageError(
+            f"{requests:,} requests at scenario.rate={rate:g} take {days:,.0f} days, and the limit is "
+            f"{LONGEST_POINT_S // 86_400}. Raise the rate, or set scenario.duration_s."
+        )
+
+
+def check_launches(count: float, what: str) -> None:
     if count > MOST_LAUNCHES:
-        raise UsageError(f"{what} makes {count:,} launches, and the limit is {MOST_LAUNCHES:,}")
+        raise UsageError(f"{what} makes {count:,.0f} launches, and the limit is {MOST_LAUNCHES:,}")

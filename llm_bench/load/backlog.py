@@ -8,7 +8,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from llm_bench.load import chores
 from llm_bench.records import Reply, Request, now
@@ -16,7 +16,9 @@ from llm_bench.records import Reply, Request, now
 # The backlog is full when it holds this many prompt tokens, or this many tasks.
 MEMORY_TOKENS = 250_000
 _MOST_TASKS = 1024
-_FEWEST_TASKS = 32  # however long their prompts are
+_FEWEST_TASKS = 32  # unless they would have more tokens than this:
+_MOST_TOKENS = 8_000_000
+_BUSIEST_BUILDER = 0.5  # of a core, which it shares with the driver
 _HEAD_START_S = 0.3
 _CHARACTERS_PER_TOKEN = 4  # roughly, for a prompt that no tokenizer has counted
 
@@ -36,6 +38,13 @@ class Task:
     probe: bool = False
 
 
+class Pace(NamedTuple):
+    """How quickly a plan is likely to take its tasks, and how many at most."""
+
+    tasks_per_s: float
+    tasks: float
+
+
 def _prompt_tokens(job: Any) -> int:
     if not isinstance(job, Request):
         return 0
@@ -49,24 +58,29 @@ class Backlog:
     """
 
     def __init__(
-        self, tasks: Iterable[Task], prepare: Callable[[Request], Request], ahead: int | None, beat: Callable[[], None]
+        self,
+        tasks: Iterable[Task],
+        prepare: Callable[[Request], Request],
+        ahead: int | None,
+        beat: Callable[[], None],
+        pace: Pace | None = None,
     ) -> None:
         self._source, self._prepare = iter(tasks), prepare
         self._ready: deque[Task] = deque()
-        self._fewest = max(_FEWEST_TASKS, 2 * (ahead or 0))
+        self._fewest = 2 * (ahead or 1)
         self._tokens = self._tasks = 0  # of all that have been prepared
         self.has_all = False  # the source has no more
         self._error: Exception | None = None
         self._is_closed = False
         self._wanted, self._added = threading.Event(), threading.Event()
         self._thread: threading.Thread | None = None
-        while not self.has_all and len(self) < (math.inf if ahead is None else ahead):
-            self._add()
-            if len(self) % 256 == 0:
-                beat()
+        began = now()
+        self._build_up_to(math.inf if ahead is None else ahead, beat)
         until = now() + _HEAD_START_S
         while not self.has_all and len(self) < self._size() and now() < until:
             self._add()
+        if pace and (now() - began) * pace.tasks_per_s > _BUSIEST_BUILDER * len(self):
+            self._build_up_to(pace.tasks, beat)
         self._low_mark = self._size() // 2
         if not self.has_all:
             self._thread = threading.Thread(target=self._keep_filled, name="backlog", daemon=True)
@@ -75,10 +89,19 @@ class Backlog:
     def __len__(self) -> int:
         return len(self._ready)
 
+    def _build_up_to(self, count: float, beat: Callable[[], None]) -> None:
+        next_beat = now() + 1
+        while not self.has_all and len(self) < count:
+            self._add()
+            if now() > next_beat:
+                beat()
+                next_beat = now() + 1
+
     def _size(self) -> int:
         """How many tasks it holds when it is full."""
-        by_tokens = MEMORY_TOKENS * self._tasks // max(1, self._tokens)
-        return max(self._fewest, min(_MOST_TASKS, by_tokens))
+        tasks_per_token = self._tasks / max(1, self._tokens)
+        fewest = max(self._fewest, min(_FEWEST_TASKS, int(_MOST_TOKENS * tasks_per_token)))
+        return max(fewest, min(_MOST_TASKS, int(MEMORY_TOKENS * tasks_per_token)))
 
     def _add(self) -> None:
         task = next(self._source, None)
@@ -117,6 +140,7 @@ class Backlog:
         return not self._ready and not self.has_all
 
     def pop(self) -> Task | None:
+        """A driver on the real clock asks `is_behind` first, and so never waits here."""
         while self.is_behind:
             self._added.clear()
             self._wanted.set()

@@ -14,14 +14,16 @@ from llm_bench.backends.base import Backend
 from llm_bench.load.backlog import Backlog, Task
 from llm_bench.load.collector import Collector
 from llm_bench.load.follow_ups import CHECK_S, FollowUps
+from llm_bench.load.pauses import Pauses
 from llm_bench.load.plan import Plan
 from llm_bench.load.slots import Outage, Slots
-from llm_bench.records import SYSTEM_CLOCK, Cause, Clock, Command, Done, Load, Pause, Reply, Window
+from llm_bench.records import SYSTEM_CLOCK, Cause, Clock, Command, Done, Load, Reply, Unfinished, Window
 
 _BEAT_S = 0.25
 _OPEN_LOOP_STREAMS = 16  # how many an open loop will need is not known beforehand
 _MOST_STREAMS = 4096
 _PAUSED_BEAT_S = 0.05
+_LATE_S = 0.005
 
 
 class Observer:
@@ -53,7 +55,7 @@ def drive(
     `before` is called once the first requests are prepared, just ahead of the window. `beat` gets the count of finished
     jobs now and then, for as long as the engine shows life.
     """
-    backlog = Backlog(plan.tasks, backend.prepare, _prepared_beforehand(plan), lambda: beat(0))
+    backlog = Backlog(plan.tasks, backend.prepare, _prepared_beforehand(plan), lambda: beat(0), plan.pace)
     follow_ups = FollowUps(clock)
     try:
         before()
@@ -124,15 +126,16 @@ class _Driver:
         self.expired: set[int] = set()
         self.deferred: list[_Deferred] = []
         self.order = itertools.count()
-        self.outage = Outage(plan.load, plan.duration_s)
-        self.paused_at: float | None = None
-        self.resumed_at = -math.inf
+        self.outage = Outage(plan)
+        self.awaits_prompt = False
+        self.prompt_came_at = -math.inf  # when the backlog last caught up
         self.showed_life = False  # since the last beat
         self.until = math.inf  # when the backend's `poll` is to return
         self.collector.during_window()
         self.cpu_before_s = self.cpu_s()
         self.window = Window(self.now(), load=plan.load, slots=plan.slots)
         self.origin = self.window.start  # of the tasks' due times. A pause moves it.
+        self.pauses = Pauses(self.window)
         self.slots = Slots(plan.slots, self.origin) if plan.slots else None
         observer.began(self.window)
         for task in plan.side:
@@ -150,8 +153,7 @@ class _Driver:
         next_beat = window.start + _BEAT_S
         self.backend.hand_over_to(self.take)
         while True:
-            until = self.send_what_is_due() if self.paused_at is None else math.inf
-            self.until = min(until, self.cancel_overdue(), next_beat)
+            self.until = min(self.send_what_is_due(), self.cancel_overdue(), next_beat)
             if self.is_over:
                 break
             for reply in self.backend.poll(self.until):
@@ -162,6 +164,7 @@ class _Driver:
                     continue
                 if self.showed_life or not self.in_flight:
                     beat(window.finished)
+                window.unfinished = self.unfinished()
                 self.observer.tick()
                 if self.plan.keeps_done:  # otherwise the heap does not grow, and frozen garbage would make it
                     self.collector.during_window()
@@ -178,32 +181,32 @@ class _Driver:
     def take(self, reply: Reply) -> bool:
         """Called from inside the backend's `poll`. Returns whether that must return sooner than it was told to."""
         self.finish(reply)
-        next_due = self.send_what_is_due() if self.paused_at is None else math.inf
+        next_due = self.send_what_is_due()
         return min(next_due, self.now() + self.timeout_s) < self.until or self.is_over
 
     def follow_pause(self) -> bool:
-        """Say whether the command is suspended. Nothing is sent meanwhile, and what is in flight finishes."""
+        """Say whether the command is suspended. Afterwards the schedule goes on from where it stopped."""
         is_wanted = self.observer.wants_pause()
-        if is_wanted and self.paused_at is None and self.plan.is_steady:
-            self.paused_at = self.now()
-        elif not is_wanted and self.paused_at is not None:
-            self.resume(self.paused_at)
+        if is_wanted and not self.pauses.is_on and self.plan.is_steady:
+            self.pauses.begin(self.now())
+        elif not is_wanted and self.pauses.is_on:
+            lasted_s = self.pauses.end(self.now(), bool(self.in_flight))
+            self.origin += lasted_s
+            self.deferred = [each._replace(due=each.due + lasted_s) for each in self.deferred]
+            if self.slots:
+                self.slots.hold_until(self.pauses.resumed_at)
         return is_wanted
 
-    def resume(self, paused_at: float) -> None:
-        """The schedule goes on from where it stopped."""
-        time, window = self.now(), self.window
-        self.paused_at = None
-        self.origin += time - paused_at
-        self.deferred = [each._replace(due=each.due + time - paused_at) for each in self.deferred]
-        self.resumed_at = time
-        if self.slots:
-            self.slots.hold_until(time)
-        idle_s = 0.0 if self.in_flight else time - max(paused_at, window.end)
-        window.pauses.append(Pause(time, idle_s))
+    def unfinished(self) -> Unfinished:
+        dues = [sent.due for sent in self.in_flight.values()]
+        if self.next_task and self.next_task.due_s is not None:  # it may be waiting for a slot
+            dues.append(self.origin + self.next_task.due_s)
+        return Unfinished(len(self.in_flight), min([self.now(), *dues]))
 
     def send_what_is_due(self) -> float:
         """Returns when something more will be."""
+        if self.pauses.is_on:
+            return math.inf
         return min(self.take_follow_ups(), self.send_deferred(), self.send_backlog())
 
     def defer(self, task: Task, due: float, on_side: bool) -> None:
@@ -214,7 +217,7 @@ class _Driver:
         if not self.follow_ups:
             return math.inf
         for reply, task, built in self.follow_ups.take():
-            ready = max(built, self.resumed_at)
+            ready = max(built, self.pauses.resumed_at)
             due = max(reply.done + (task.due_s or 0.0), ready) if task else math.inf
             if task and self.requests_left > 0 and due <= self.last_due:
                 self.requests_left -= 1
@@ -238,14 +241,18 @@ class _Driver:
             freed = self.slots.first_free if self.slots else self.origin
             if self.next_task is None:
                 if self.backlog.is_behind and self.has_real_time and self.requests_left > 0:
+                    self.awaits_prompt = True
                     return self.now() + CHECK_S
+                if self.awaits_prompt:
+                    self.awaits_prompt, self.prompt_came_at = False, self.now()
                 self.next_task = self.backlog.pop() if self.requests_left > 0 else None
             if (task := self.next_task) is None:
                 self.has_more = False
                 break
             if freed is None:
                 break
-            due = freed if task.due_s is None else self.origin + task.due_s
+            # In a closed loop, a request is not due before it exists.
+            due = max(freed, self.prompt_came_at) if task.due_s is None else self.origin + task.due_s
             if due > self.last_due or self.requests_left <= 0:
                 self.has_more = False
                 break
@@ -255,7 +262,10 @@ class _Driver:
                 self.slots.take()
             self.requests_left -= 1
             self.next_task = None
-            held_s = max(0.0, freed - due) if self.slots and freed != self.resumed_at else 0.0
+            wanted_at = freed if task.due_s is None else max(due, freed)
+            self.window.late_prompts += self.prompt_came_at - wanted_at > _LATE_S
+            was_held_by_cap = self.slots and freed > self.pauses.resumed_at
+            held_s = max(0.0, freed - due) if was_held_by_cap else 0.0
             self.send(_InFlight(task, on_side=False, due=due, held_s=held_s))
         return math.inf
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from llm_bench.load.backlog import Task
+from llm_bench.load.backlog import Pace, Task
 from llm_bench.records import Done, Load
 
 
@@ -26,6 +26,9 @@ class Plan:
     keeps_cache: bool = False  # it continues the trial before it, so the prefix cache is not emptied first
     keeps_done: bool = True  # otherwise the window's `done` stays empty, and memory does not grow with the trial
     expected_s: float | None = None  # when its last task falls due, if that is known. It gives the time left.
+    pace: Pace | None = None  # if given, and building is too slow for it, its tasks are built beforehand
+    usual_request_s: float | None = None  # as the warm-up showed
+    usual_wait_s: float = 0.0  # for which a conversation keeps its slot between turns, for each request
 
     @property
     def is_steady(self) -> bool:

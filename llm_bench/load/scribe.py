@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 from llm_bench.load import chores
 from llm_bench.load.tally import Standing, Tally
-from llm_bench.records import Done, Fact, Point, Reading, TrialKind, Window, now
+from llm_bench.records import Done, Fact, Point, Reading, TrialKind, Unfinished, Window, now
 from llm_bench.store.writer import RunFiles
 
 _STEP_S = 0.8
@@ -29,6 +29,7 @@ class Scribe:
         self.readings: deque[Reading] = deque()
         self.standing: Standing | None = None
         self._stored_until = 0.0
+        self._unfinished: Unfinished | None = None
         self._error: Exception | None = None
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._work, name="scribe", daemon=True)
@@ -41,13 +42,16 @@ class Scribe:
     def _work(self) -> None:
         try:
             while not self._stop.wait(_STEP_S):
+                unfinished = self.window.unfinished if self.window else None  # before the jobs are counted
                 count, counted_at = len(self.jobs), now()
                 if self._stop.wait(_SETTLE_S):
                     return
+                self._unfinished = unfinished
                 with chores.interruptible():
                     self._store(count, is_beside_driver=True)
                     if self.window and counted_at > self.window.start:
-                        self.standing = self._tally.lately(counted_at - self.window.start - (self.window.paused_s or 0))
+                        open_s = counted_at - self.window.start - (self.window.paused_s or 0)
+                        self.standing = self._tally.lately(open_s, quiet_s=counted_at - self._stored_until)
         except Exception as error:
             self._error = error
 
@@ -68,7 +72,7 @@ class Scribe:
 
     def _so_far(self) -> Window:
         assert self.window
-        return dataclasses.replace(self.window, end=self._stored_until)
+        return dataclasses.replace(self.window, end=self._stored_until, unfinished=self._unfinished)
 
     def raise_if_failed(self) -> None:
         if self._error:
@@ -97,6 +101,7 @@ class Scribe:
         self._join()
         if self._error or not self._trial.is_open:  # what was saved last still holds
             return
+        self._unfinished = self.window.unfinished if self.window else None
         self._store(len(self.jobs), is_beside_driver=False)
         if self._trial.requests:
             self._trial.close(self._kind, self._so_far(), is_partial=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import heapq
 import math
 
+from llm_bench.load.plan import Plan
 from llm_bench.records import Done, Load
 
 _UNKNOWN_LATENCY_S = 0.1
@@ -40,10 +41,11 @@ class Outage:
     They would outweigh all the rest. So while requests fail in a row, each keeps its slot for as long as usual.
     """
 
-    def __init__(self, load: Load | str, duration_s: float) -> None:
-        self._applies = load == Load.CLOSED
+    def __init__(self, plan: Plan) -> None:
+        self._applies = plan.load == Load.CLOSED
+        self._wait_s = plan.usual_wait_s
         self._usual_s: float | None = None
-        self._guess_s = _UNKNOWN_LATENCY_S if duration_s < math.inf else 0.0
+        self._guess_s = plan.usual_request_s or (_UNKNOWN_LATENCY_S if plan.duration_s < math.inf else 0.0)
         self._failures = 0  # in a row
 
     def slot_free_at(self, done: Done) -> float:
@@ -57,4 +59,4 @@ class Outage:
             self._usual_s, self._failures = usual_s + _WEIGHT_OF_THE_LATEST * (took_s - usual_s), 0
             return end
         self._failures += 1
-        return max(end, done.due + (self._usual_s or self._guess_s)) if self._failures > 1 else end
+        return max(end, done.due + (self._usual_s or self._guess_s) + self._wait_s) if self._failures > 1 else end

@@ -14,6 +14,7 @@ T = TypeVar("T")
 
 _HOPELESS = (Cause.REJECTED, Cause.UNREACHABLE)
 _RECENT_S = 10.0
+_RECENT_LATENCIES = 3
 _RECENT_REQUESTS = 200
 _SAMPLED_REQUESTS = 4096
 
@@ -41,6 +42,7 @@ class Sample(Generic[T]):
 class _Latencies(NamedTuple):
     ttft_s: float | None
     tpot_s: float | None
+    e2e_s: float
 
 
 class Counts(NamedTuple):
@@ -90,15 +92,24 @@ class Tally:
             self.first_error = self.first_error or reply.error
         elif reply.status == "ok" and not done.probe:
             self._tokens += reply.output_tokens
-            latencies = _Latencies(None if done.first is None else done.first - done.due, done.tpot)
+            latencies = _Latencies(
+                None if done.first is None else done.first - done.due, done.tpot, done.end - done.due
+            )
             self._sample.add(latencies)
             self._recent.append(latencies)
 
-    def lately(self, open_s: float) -> Standing:
-        """The throughput and latencies of the last seconds. The trial in progress has lasted for `open_s`."""
-        time_s, marks = self.closed_s + open_s, self._marks
+    def lately(self, open_s: float, quiet_s: float = 0.0) -> Standing:
+        """The trial in progress has lasted for `open_s`, and no request has ended in the last `quiet_s` of that.
+
+        Tokens count when their request ends, and requests may end in waves. So the time runs from one end to another,
+        unless the quiet has become unusual.
+        """
+        latency_s = _median(each.e2e_s for each in self._recent)
+        if latency_s is None:
+            return Standing(self._requests, self._failed)
+        time_s, marks = self.closed_s + open_s - (quiet_s if quiet_s < 2 * latency_s else 0.0), self._marks
         marks.append((time_s, self._tokens))
-        while len(marks) > 2 and time_s - marks[1][0] >= _RECENT_S:
+        while len(marks) > 2 and time_s - marks[1][0] >= max(_RECENT_S, _RECENT_LATENCIES * latency_s):
             marks.popleft()
         since_s, tokens_before = marks[0]
         return self._standing(self._tokens - tokens_before, time_s - since_s, list(self._recent), is_exact=False)

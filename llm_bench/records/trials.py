@@ -92,8 +92,16 @@ class Point(Mapping[str, Any]):
 class Pause(NamedTuple):
     """A time for which the command was suspended, as by Ctrl-Z, so that no request was sent."""
 
+    began: float
     ended: float
     idle_s: float  # for how long of it none was in flight either
+
+
+class Unfinished(NamedTuple):
+    """The requests that a window has not finished yet."""
+
+    requests: int
+    oldest_due: float  # every request that was due before this has finished
 
 
 @dataclass
@@ -111,6 +119,13 @@ class Window:
     finished: int = 0  # counts its jobs, even if `done` does not keep them
     last_due: float = 0.0  # of those jobs
     pauses: list[Pause] = field(default_factory=list)
+    unfinished: Unfinished | None = None  # as of a moment ago
+    late_prompts: int = 0  # requests that had to wait for their prompt to be built
+
+    @property
+    def was_starved(self) -> bool:
+        """Whether building the prompts, and not the engine, set its pace."""
+        return self.late_prompts > max(1, 0.01 * self.finished)
 
     @property
     def paused_s(self) -> float | None:

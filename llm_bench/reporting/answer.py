@@ -27,10 +27,15 @@ def answer(contrasts: Contrasts) -> list[str]:
 
 
 def _of_single_cases(overview: Overview, were_compared: bool) -> list[str]:
-    """Beside a comparison, only the operations of its first case are told."""
+    """Beside a comparison, only each case's reach within its SLO is told, or the operations of the first case."""
     found = []
-    for series in overview.measured[: 1 if were_compared else _MOST_CASES]:
-        own = costs.of_operations(series) or ([] if were_compared else costs.of_load(series))
+    for place, series in enumerate(overview.measured[:_MOST_CASES]):
+        if not were_compared:
+            own = costs.of_operations(series) or costs.of_load(series)
+        elif len(overview.measured) <= _MOST_CASES and (within_slo := costs.within_slo(series)):
+            own = [within_slo]
+        else:
+            own = [] if place else costs.of_operations(series)
         if own and len(overview.series) > 1:
             own[0] = f"For {series.name}: {own[0]}"
         found += own

@@ -10,7 +10,7 @@ from llm_bench.analysis import catalog
 from llm_bench.records import Point
 from llm_bench.reporting import capacity
 from llm_bench.reporting.contrasts import Contrast, Contrasts
-from llm_bench.reporting.overview import Column, Overview, Row, Series, main_column, telling_labels
+from llm_bench.reporting.overview import Column, Overview, Row, Series, label, main_column, telling_labels
 
 
 class Line(NamedTuple):
@@ -21,16 +21,24 @@ class Line(NamedTuple):
     contrast: Contrast | None = None
     remark: str = ""
 
+    @property
+    def counts_several_launches(self) -> bool:
+        return bool(self.served and self.row and len(self.row.case.records) > 1)
+
 
 @dataclass
 class BriefTable:
-    shared: str  # the labels that all its points have
+    shared: str  # the labels that do not tell its points apart
     label_names: list[str]
     columns: list[Column]
     lines: list[Line]
     lines_left_out: int
     names_cases: bool
     compared: Column | None  # the figure that its ratios are of
+
+    @property
+    def remark_name(self) -> str:
+        return "why that missed" if any(line.row and line.remark for line in self.lines) else "note"
 
 
 def brief_table(contrasts: Contrasts, most_lines: int) -> BriefTable:
@@ -55,8 +63,7 @@ def brief_table(contrasts: Contrasts, most_lines: int) -> BriefTable:
 
 
 def _line(contrasts: Contrasts, row: Row, label_names: Sequence[str]) -> Line:
-    values = [row.point.get(name, "") for name in label_names]
-    labels = [f"{value:.10g}" if isinstance(value, float) else str(value) for value in values]
+    labels = [label(row.point.get(name, "")) for name in label_names]
     served = ""
     if row.failed:
         served = f"{row.served:,} of {row.served + row.failed:,}"
@@ -64,7 +71,7 @@ def _line(contrasts: Contrasts, row: Row, label_names: Sequence[str]) -> Line:
         served = f"{row.served:,}"
     contrast = contrasts.to_base(row, main_column(contrasts.bases.get(row.series, row.series)))
     remark = capacity.what_stopped(contrasts.overview, row) if row.cell(catalog.MAX_RATE) else ""
-    return Line(row.series.name, labels, row, served, contrast, remark and f"above it, {remark}")
+    return Line(row.series.name, labels, row, served, contrast, remark)
 
 
 def _why_empty(overview: Overview, series: Series) -> str:

@@ -55,6 +55,11 @@ def max_rate(row: Row) -> float:
     return cell.value if cell and cell.value is not None else -1.0
 
 
+def _may_reach(row: Row, rate: float) -> bool:
+    missed = row.cell(catalog.MIN_MISSED_RATE)
+    return max_rate(row) >= rate or bool(missed and missed.value and missed.value > rate)
+
+
 def sentences(overview: Overview) -> list[str]:
     rows = [row for row in overview.rows if row.cell(catalog.MAX_RATE)]
     names = point_names(list(dict.fromkeys(row.point for row in rows)))
@@ -74,11 +79,13 @@ def _sentence(overview: Overview, ranked: list[Row], at: str) -> str:
     slo = phrases.slo(record.slo_limits) + (f", for {share * 100:g}% of requests" if share else "")
     text = f"The highest rate within the SLO ({slo}){at} is {highest.in_full}"
     if len(overview.series) > 1:
-        tied = sum(max_rate(row) == max_rate(best) for row in ranked) - 1
-        text += f", reached by {best.series.name}" + (f" and {tied} more" if tied else "")
+        tied = sum(_may_reach(row, max_rate(best)) for row in ranked[1:])
+        text += f", reached by {best.series.name}" + (
+            f" (and by {tied} more, to the search's precision)" if tied else ""
+        )
     missed = best.cell(catalog.MIN_MISSED_RATE)
     if missed and (reason := what_stopped(overview, best)):
         text += f"; at {missed.number}, {phrases.in_short(reason)}"
-    if max_rate(last) < max_rate(best):
+    if not _may_reach(last, max_rate(best)):
         text += f". The lowest is {lowest.text}, by {last.series.name}"
     return f"{text}."

@@ -12,6 +12,7 @@ from llm_bench.reporting.answer import answer
 from llm_bench.reporting.brief_table import BriefTable, Line, about_base, about_ratios, brief_table
 from llm_bench.reporting.contrasts import Contrasts
 from llm_bench.reporting.notices import Notice
+from llm_bench.reporting.numbers import show
 from llm_bench.reporting.overview import Column, Overview
 from llm_bench.reporting.plain_text import wrapped
 
@@ -45,7 +46,8 @@ def _notices(found: Sequence[Notice], most_lines: int, kind: str) -> list[str]:
     for place, notice in enumerate(found):
         own = wrapped([str(notice)], indent="  ")
         if lines and len(lines) + len(own) > most_lines:
-            return [*lines, f"{len(found) - place} more {kind} are in report.html and checks.csv."]
+            names = ", ".join(dict.fromkeys(each.check for each in found[place:]))
+            return lines + wrapped([f"report.html has {len(found) - place} more {kind}: {names}."], indent="  ")
         lines += own
     return lines
 
@@ -54,25 +56,28 @@ def _table(contrasts: Contrasts) -> list[str]:
     table = brief_table(contrasts, _MOST_ROWS)
     if not table.lines or not (table.columns or table.names_cases):
         return []
-    notes = []
+    legend, notes = [], []
     names = {line.case: line.case for line in table.lines}
-    if table.names_cases and max(map(len, names)) > _LONGEST_NAME:
+    is_crowded = not plain_text.fits(_laid_out(table, names, table.columns, narrow=True, signs={}))
+    if table.names_cases and is_crowded and max(map(len, names)) > _LONGEST_NAME:
         names = {name: f"case {number}" for number, name in enumerate(names, 1)}
-        notes += [f"{short}: {name}" for name, short in names.items()]
+        legend += [f"{short}: {name}" for name, short in names.items()]
     lines, signs = _fitted(table, names)
     if signs:
-        notes.append("; ".join(f"{sign} {mark}" for mark, sign in signs.items()))
+        legend.append("; ".join(f"{sign} {mark}" for mark, sign in signs.items()))
     if table.compared:
         notes.append(about_ratios(contrasts))
     elif any("±" in line for line in lines):
         notes.append("± gives the 95% interval from separate launches.")
+    if any(line.counts_several_launches for line in table.lines):
+        notes.append("Requests are counted over all launches.")
     if table.lines_left_out:
         notes.append(f"{table.lines_left_out} more row(s) are in report.html and summary.csv.")
-    return [*wrapped([table.shared]), *lines, *wrapped(notes, indent="  ")]
+    return [*wrapped([table.shared]), *lines, *wrapped([*legend, " ".join(notes)], indent="  ")]
 
 
 def _fitted(table: BriefTable, names: dict[str, str]) -> tuple[list[str], dict[str, str]]:
-    """To fit, it breaks its headings, then puts signs for its marks, and then drops its last columns."""
+    """To fit, it first breaks its headings, then puts signs for its marks, and then drops its last columns."""
     for narrow in (False, True):
         if plain_text.fits(lines := _laid_out(table, names, table.columns, narrow, signs={})):
             return lines, {}
@@ -89,6 +94,8 @@ def _fitted(table: BriefTable, names: dict[str, str]) -> tuple[list[str], dict[s
 def _laid_out(
     table: BriefTable, names: dict[str, str], columns: Sequence[Column], narrow: bool, signs: dict[str, str]
 ) -> list[str]:
+    has_room = not (narrow or table.compared)
+
     def figure(line: Line, column: Column) -> str:
         cell = line.row.cells.get(column) if line.row else None
         if cell is None:
@@ -96,10 +103,10 @@ def _laid_out(
         text = cell.text
         if all(mark in signs for mark in cell.marks):
             text = cell.number + "".join(signs[mark] for mark in cell.marks)
-        return text if table.compared else f"{text} {cell.spread}"
+        return f"{text} {cell.spread}" if has_room or (column == columns[0] and not table.compared) else text
 
     ratio = f"ratio of {table.compared.name}" if table.compared else ""
-    headings = ["case", *table.label_names, "served", *(column.name for column in columns), ratio, ""]
+    headings = ["case", *table.label_names, "served", *(column.name for column in columns), ratio, table.remark_name]
     rows = []
     for line in table.lines:
         figures = [figure(line, column) for column in columns]
@@ -121,9 +128,9 @@ def _probes(overview: Overview) -> list[str]:
         by_outcome: dict[str, list[str]] = {}
         for tried in capacity.rates_tried(capacity.probes_of(overview, series)):
             if tried.met:
-                by_outcome.setdefault("met", []).append(f"{tried.rate:g}")
+                by_outcome.setdefault("met", []).append(show(tried.rate, "count"))
             if tried.missed:
-                by_outcome.setdefault(f"missed, as {tried.reason},", []).append(f"{tried.rate:g}")
+                by_outcome.setdefault(tried.reason, []).append(show(tried.rate, "count"))
         if by_outcome:
             outcomes = "; ".join(f"{outcome} at {', '.join(rates)}" for outcome, rates in by_outcome.items())
             paragraphs.append(f"Probes{' of ' + series.name if len(overview.series) > 1 else ''}: {outcomes}.")

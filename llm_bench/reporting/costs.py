@@ -9,7 +9,7 @@ from llm_bench.analysis import catalog
 from llm_bench.records import Metric
 from llm_bench.reporting import phrases
 from llm_bench.reporting.numbers import show
-from llm_bench.reporting.overview import Row, Series, main_column, point_names
+from llm_bench.reporting.overview import Row, Series, label, main_column, point_names
 
 _MOST_POINTS = 2
 _ATTAINMENT = 0.99  # `serve` has no key for it
@@ -27,8 +27,8 @@ def of_load(series: Series) -> list[str]:
     batches = [row for row in series.rows.values() if row.cell(catalog.PREFILL_LATENCY)]
     if len(loops) == 1:
         return [_one_loop(loops[0])]
-    if loops and (within_slo := _within_slo(loops)):
-        return [within_slo]
+    if reach := within_slo(series):
+        return [reach]
     if loops and (peak := _peak(loops, [(catalog.TTFT, "p99"), (catalog.TPOT, "p50")])):
         return [peak]
     if batches and (peak := _peak(batches, [(catalog.PREFILL_LATENCY, ""), (catalog.DECODE_LATENCY, "")])):
@@ -135,22 +135,24 @@ def _of_file(row: Row) -> str:
     if not workload.get("path"):
         return ""
     start_s, end_s, speed = (workload.get(key) for key in ("start_s", "end_s", "speed"))
-    window = [f"from {start_s or 0} s to {f'{end_s} s' if end_s else 'its end'}"] if start_s or end_s else []
+    window = (
+        [f"from {label(start_s or 0)} s to {f'{label(end_s)} s' if end_s else 'its end'}"] if start_s or end_s else []
+    )
     if speed not in (None, 1):
-        window.append(f"at {speed} times its speed")
+        window.append(f"at {label(speed)} times its speed")
     return f" of {PurePath(str(workload['path'])).name}" + (f" ({', '.join(window)})" if window else "")
 
 
-def _within_slo(loops: Sequence[Row]) -> str:
+def within_slo(series: Series) -> str:
     """For a curve over one kind of load. A miss ends it, even if a higher load happened to pass."""
-    names = point_names([row.point for row in loops])
+    rows = [row for row in series.rows.values() if row.cell(catalog.SLO_ATTAINMENT)]
+    names = point_names([row.point for row in rows])
     keys = [
         key
         for key in ("rate", "concurrency")
-        if all(names[row.point] == f"{key}={row.point.get(key)}" for row in loops)
+        if all(names[row.point] == f"{key}={label(row.point.get(key))}" for row in rows)
     ]
-    rows = [row for row in loops[0].series.rows.values() if row.cell(catalog.SLO_ATTAINMENT)]
-    if not keys or not rows or not all(keys[0] in row.point for row in rows):
+    if not keys or len(rows) < 2:
         return ""
     key = keys[0]
     rows.sort(key=lambda row: row.point[key])

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from llm_bench.analysis.findings import CheckRow
 from llm_bench.analysis.tables import Results
+from llm_bench.records import Point
 from llm_bench.reporting.numbers import percent
-from llm_bench.reporting.overview import Overview
+from llm_bench.reporting.overview import Overview, point_names
 
 _RANKS = {"error": 0, "warning": 1, "info": 2}
 _MOST_LABELS = 3
+_LONGEST_LABELS = 50
 _FAILED_REQUESTS = "requests_failed"
+_USUAL_IN_A_PROBE = ("stopped_early", "few_requests")
 
 
 class Notice(NamedTuple):
@@ -41,7 +44,9 @@ def failures(overview: Overview) -> list[Notice]:
 def remarks(overview: Overview) -> list[Notice]:
     """The findings that `failures` leaves. A probe that misses is no failure, and the probes give their reasons."""
     rows = [row for row in overview.results.check_rows if not _is_failure(row)]
-    return _merged(overview.results, [row for row in rows if row.check not in (_FAILED_REQUESTS, "stopped_early")])
+    rows = [row for row in rows if not (row.point and row.point.is_probe and row.check in _USUAL_IN_A_PROBE)]
+    found = _merged(overview.results, [row for row in rows if row.check != _FAILED_REQUESTS])
+    return sorted(found, key=lambda notice: notice.check != "simulated")  # it must never be cut off
 
 
 def _is_failure(row: CheckRow) -> bool:
@@ -54,14 +59,15 @@ def _failed_requests(overview: Overview) -> list[Notice]:
     for finding in overview.results.check_rows:
         if finding.check == _FAILED_REQUESTS:
             by_run[finding.run_id].append(finding)
-    found = []
+    found, points = [], _point_names(overview.results)
     for series in overview.measured:
         if failed := sum(row.failed for row in series.rows.values()):
             total = failed + sum(row.served for row in series.rows.values())
             detail = f"{failed:,} of {total:,} requests failed ({percent(failed / total)})"
             trials = [finding for case in series.cases for run_id in case.records for finding in by_run[run_id]]
             if worst := max(trials, key=lambda finding: finding.extent or 0, default=None):
-                detail += f". In the worst trial{', at ' + worst.point + ',' if worst.point else ''} {worst.detail}"
+                at = points.get(worst.point or Point())
+                detail += f". In the worst trial{f', at {at},' if at else ''} {worst.detail}"
             found.append((failed / total, Notice("failure", _FAILED_REQUESTS, series.name, detail)))
     return [notice for _, notice in sorted(found, key=lambda pair: -pair[0])]
 
@@ -70,8 +76,17 @@ def _merged(results: Results, rows: Sequence[CheckRow]) -> list[Notice]:
     groups: dict[tuple[str, str, str], list[CheckRow]] = defaultdict(list)
     for row in rows:
         groups[row.severity, row.check, _kind(row)].append(row)
-    merged = [_notice(results, group) for group in groups.values()]
+    points = _point_names(results)
+    merged = [_notice(results, group, points) for group in groups.values()]
     return sorted(merged, key=lambda notice: _RANKS.get(notice.severity, _RANKS["warning"]))
+
+
+def _point_names(results: Results) -> dict[Point, str]:
+    return point_names([point for text in results.launches["point"].unique() if (point := Point.from_json(text))])
+
+
+def _without_run_id(row: CheckRow) -> str:
+    return row.detail.replace(f"runs/{row.run_id.rpartition('/')[2]}/", "")
 
 
 def _kind(row: CheckRow) -> str:
@@ -79,24 +94,24 @@ def _kind(row: CheckRow) -> str:
     if row.check == _FAILED_REQUESTS:
         return ""
     is_of_setup = row.trial is None and row.extent is None and row.check not in ("busy_while_waiting", "short_probes")
-    text = row.detail.replace(row.run_id.rpartition("/")[2], "")
+    text = _without_run_id(row)
     return text if is_of_setup else re.sub(r"[\d.,]+", "", text)
 
 
-def _notice(results: Results, group: Sequence[CheckRow]) -> Notice:
+def _notice(results: Results, group: Sequence[CheckRow], points: Mapping[Point, str]) -> Notice:
     def label(row: CheckRow) -> str:
         record = results.records.get(row.run_id)
         return results.names[record.variant_id].label if record else row.run_id
 
     worst = max(group, key=lambda row: row.extent or 0)
     labels = list(dict.fromkeys(map(label, group)))
-    where = ", ".join(labels[:_MOST_LABELS])
-    if len(labels) > _MOST_LABELS:
-        where += f" and {len(labels) - _MOST_LABELS} more"
-    if len(labels) == len(results.names) > _MOST_LABELS and all(row.run_id in results.records for row in group):
+    named = labels[: _MOST_LABELS if len("".join(labels[:_MOST_LABELS])) <= _LONGEST_LABELS else 1]
+    where = ", ".join(named) + (f" and {len(labels) - len(named)} more" if labels[len(named) :] else "")
+    if len(labels) == len(results.names) > len(named) and all(row.run_id in results.records for row in group):
         where = "every case"
-    at = f" at {worst.point}" if worst.point and worst.point not in worst.detail else ""
-    if len({row.detail for row in group}) > 1:
+    name = points.get(worst.point) if worst.point and worst.point.name not in worst.detail else ""
+    at = f" at {name}" if name else ""
+    if len(set(map(_without_run_id, group))) > 1:
         which = "the first" if worst.extent is None else "the worst"
         whose = f" in {label(worst)}" if len(labels) > 1 else ""
         where += f"; {which} of {len(group)}{',' if whose or at else ''}{whose}{at}"

@@ -56,7 +56,9 @@ class Cell:
     @property
     def spread(self) -> str:
         """Its interval in short, or nothing."""
-        return f"±{percent(self.half_width / self.value)}" if self.value and self.half_width is not None else ""
+        if not self.value or self.half_width is None:
+            return ""
+        return f"±{percent(max(self.half_width / abs(self.value), 0.001))}"
 
     @property
     def text(self) -> str:
@@ -136,7 +138,11 @@ def main_column(series: Series) -> Column:
 def point_names(points: Sequence[Point]) -> dict[Point, str]:
     """Each by the labels that tell it from the others. A single point has an empty name."""
     telling = telling_labels(points)
-    return {point: Point({name: point[name] for name in telling if name in point}).name for point in points}
+    return {point: " ".join(f"{name}={label(point[name])}" for name in telling if name in point) for point in points}
+
+
+def label(value: Any) -> str:
+    return f"{value:.10g}" if isinstance(value, float) else str(value)
 
 
 def telling_labels(points: Sequence[Point]) -> list[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from pathlib import Path
 from typing import NamedTuple
@@ -67,32 +68,40 @@ def render(results: Results) -> str:
 
 
 def _charts(contrasts: Contrasts) -> list[Chart]:
-    """The first is the one that shows the answer."""
+    """The first is the one panel that shows the answer. If its chart has others, that also comes whole."""
     overview = contrasts.overview
-    ratios, values, load = figures.ratios(contrasts), figures.values(overview), figures.over_load(overview)
-    search, phases, spread = probes(overview), figures.phases(overview), launches.distributions(overview)
-    is_alone = len(overview.measured) == 1
-    if search:
-        first = [search, values] if is_alone else [values, search]
-    elif ratios or load:
-        first = [ratios, load]
-    elif is_alone and any(row.cell(catalog.STARTUP_TIME) for row in overview.rows):
-        first = [phases]
-    elif is_alone and sum(bool(row.cell(catalog.E2E_LATENCY)) for row in overview.rows) == 1:
-        first = (
-            []
-            if any(row.cell(catalog.SYNC_TTFT) or row.cell(catalog.PREFILL_LATENCY) for row in overview.rows)
-            else [spread]
-        )
-    else:
-        first = []
-    later = [
+    every = [
+        figures.failed_requests(overview),
+        probes(overview),
+        figures.ratios(contrasts),
+        figures.over_load(overview),
+        figures.values(overview),
+        figures.phases(overview),
+        launches.distributions(overview),
         launches.over_time(overview),
         launches.timelines(overview),
         figures.resources(overview),
         launches.meters(overview),
     ]
-    return list({chart.id: chart for chart in (*first, values, ratios, phases, spread, *later) if chart}.values())
+    charts = {chart.id: chart for chart in every if chart}
+    lead = next((charts[id] for id in (*_preferred(overview), *charts) if id in charts), None)
+    if lead is None:
+        return []
+    first = dataclasses.replace(lead, id="answer", panels=lead.panels[:1])
+    return [first, *(chart for chart in charts.values() if chart is not lead or lead.panels[1:])]
+
+
+def _preferred(overview: Overview) -> list[str]:
+    """The charts that show this answer better than those that come first."""
+    rows = overview.rows
+    if any(row.failed for row in rows):
+        return []
+    if len(overview.measured) > 1:
+        return ["values"] if overview.results.probes else []
+    if any(row.cell(catalog.STARTUP_TIME) for row in rows):
+        return ["phases"]
+    loaded = [row for row in rows if row.served]
+    return ["distributions"] if len(loaded) == 1 and loaded[0].cell(catalog.MEASURED_TIME) else []
 
 
 def _point_tables(overview: Overview) -> list[_PointTable]:

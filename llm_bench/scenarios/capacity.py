@@ -19,7 +19,7 @@ from llm_bench.config.limits import Duration, Processes, Rate, Total, Warmups
 from llm_bench.config.options import Count, Positive
 from llm_bench.errors import RunError, UsageError
 from llm_bench.load.arrivals import Arrival, arrivals
-from llm_bench.load.backlog import Task
+from llm_bench.load.backlog import Pace, Task
 from llm_bench.load.plan import Plan
 from llm_bench.load.tally import Sample
 from llm_bench.records import Done, Fact, Finding, Load, Point, TrialKind, unused_key
@@ -54,6 +54,9 @@ class _Probe(NamedTuple):
     lasted_s: float
     latency_s: float  # the median
     was_stopped: bool
+    was_prebuilt: bool
+    was_starved: bool
+    is_void: bool
 
 
 @dataclass
@@ -104,7 +107,13 @@ class Capacity(Scenario):
         def passes(rate: float) -> bool | None:
             if probes and probes[-1].was_stopped:  # a server may still be working on the requests that were cancelled
                 warm_up(bench, shape, count=1, slots=1)
-            outcome, probe = self._probe(bench, shape, rate, number=len(probes) + 1)
+            number, prebuilds = len(probes) + 1, bool(probes and probes[-1].was_prebuilt)
+            for attempt in itertools.count():
+                outcome, probe = self._probe(bench, shape, rate, number, attempt, prebuilds)
+                if not probe.is_void:
+                    break
+                prebuilds |= probe.was_starved
+                warm_up(bench, shape, count=1, slots=1)
             probes.append(probe)
             return outcome
 
@@ -151,21 +160,28 @@ class Capacity(Scenario):
             raise RunError(f"every request failed: {window.done[0].reply.error}")
         return 0.8 * served / window.length_s
 
-    def _probe(self, bench: Bench, shape: Shape, rate: float, number: int) -> tuple[bool | None, _Probe]:
-        """Whether the rate passes. None if every request missed though none had to share the engine."""
+    def _probe(
+        self, bench: Bench, shape: Shape, rate: float, number: int, attempt: int, prebuilds: bool
+    ) -> tuple[bool | None, _Probe]:
+        """Whether the rate passes. None if every request missed though none had to share the engine.
+
+        A probe says nothing of the engine if it was suspended, or if its prompts were not built in time.
+        """
         count = max(self.num_requests, math.ceil(rate * self.duration_s))
         watch = _Watch(self.slo, allowed=math.floor((1 - self.attainment) * count + 1e-9))
         turns, seed = bench.workload.turns_each, bench.arrival_seed(number)
         times = arrivals(math.ceil(count / turns), rate / turns, self.arrival, self.burstiness, seed)
         plan = Plan(
-            at_times(_endless_tasks(bench, shape, number), times),
+            at_times(_endless_tasks(bench, shape, number, attempt), times),
             Load.OPEN,
             give_up=watch.has_failed_with,
             keeps_done=False,
             expected_s=count / rate,
+            pace=Pace(math.inf, math.inf) if prebuilds else None,
         )
         point = Point({"probe": number, "rate": float(f"{rate:.4g}"), "arrival": self.arrival, **shape})
         with bench.checked_trial(plan, point, total=count) as trial:
+            trial.is_void = bool(trial.window.pauses) or trial.window.was_starved
             if trial.window.stopped:
                 failure = "too many requests missed an SLO"
             elif queue_grows(watch.timings.items):
@@ -176,7 +192,9 @@ class Capacity(Scenario):
             trial.remark = f"missed, since {failure}" if failure else "passed"
         window, timings = trial.window, watch.timings
         latency_s = statistics.median(timing.end - timing.due for timing in timings.items)
-        probe = _Probe(window.finished, window.length_s, latency_s, window.stopped)
+        probe = _Probe(
+            window.finished, window.length_s, latency_s, window.stopped, prebuilds, window.was_starved, trial.is_void
+        )
         all_missed = watch.misses == window.finished > 1
         if all_missed and timings.is_whole and _none_overlap(timings.items):
             return None, probe
@@ -200,11 +218,12 @@ def _facts(found: Search) -> list[Fact]:
     return [*facts, catalog.PROBES.fact(len(found.probes))] if found.probes else facts
 
 
-def _endless_tasks(bench: Bench, shape: Shape, probe: int) -> Iterator[Task]:
+def _endless_tasks(bench: Bench, shape: Shape, probe: int, attempt: int = 0) -> Iterator[Task]:
     for lap in itertools.count():
         if lap:
             bench.finding("too_few_rows", "warning", "a probe needs more rows than the file has, and repeats them")
-        yield from bench.tasks(shape, probe, lap, draw=probe)
+        key = (probe, lap, attempt) if attempt else (probe, lap)  # a server remembers the prompts of a void probe
+        yield from bench.tasks(shape, *key, draw=probe)
 
 
 def _none_overlap(requests: list[Timing]) -> bool:

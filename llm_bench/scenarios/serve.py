@@ -13,12 +13,12 @@ from typing import NamedTuple
 from llm_bench.analysis.slo import Slo
 from llm_bench.backends.base import Needs
 from llm_bench.bench import Bench
-from llm_bench.config.limits import AtOnceEach, Duration, Processes, RateEach, Total, Warmups
+from llm_bench.config.limits import AtOnceEach, Duration, Processes, RateEach, Total, Warmups, check_length
 from llm_bench.config.options import Positive, each
 from llm_bench.errors import UsageError
 from llm_bench.load import rounds
 from llm_bench.load.arrivals import Arrival, arrivals
-from llm_bench.load.backlog import Task
+from llm_bench.load.backlog import Pace, Task
 from llm_bench.load.plan import Plan
 from llm_bench.records import Finding, Load, Point, TrialKind, Window, unused_key
 from llm_bench.scenarios.base import ENGINE_HEADLINE, REQUEST_HEADLINE, Scenario, first_turns, needs_clients, note_reuse
@@ -28,6 +28,7 @@ from llm_bench.workloads.base import Shape, Workload
 _DEFAULT_REQUESTS = 100
 _DEFAULT_CONCURRENCY = 8
 _ROWS_SAMPLED = 50
+_UNKNOWN_TASK_S = 0.1
 
 
 def at_times(tasks: Iterable[Task], times: Iterable[float | None]) -> Iterator[Task]:
@@ -41,14 +42,19 @@ def warm_up(bench: Bench, shape: Shape, count: int, slots: int) -> Window | None
     return bench.trial(Plan(tasks, Load.CLOSED, slots=min(slots, count)), shape, TrialKind.WARMUP, total=count)
 
 
-def _task_length_s(bench: Bench, shape: Shape, warm: Window | None) -> float:
-    """About how long a request, or a whole conversation, takes."""
+def _request_length_s(bench: Bench, shape: Shape, warm: Window | None) -> float:
+    """About how long a request takes, or 0 if there was no warm-up."""
     workload = bench.workload
     request_s = statistics.median(done.end - done.due for done in warm.done) if warm else 0.0
     if warm and workload.size:  # a file's warm-up requests are cut short
         rows = itertools.islice(bench.tasks(shape), _ROWS_SAMPLED)
         warm_len = next(bench.tasks(shape, warm=True)).job.output_len
         request_s *= max(1.0, statistics.fmean(task.job.output_len for task in rows) / warm_len)
+    return request_s
+
+
+def _task_length_s(workload: Workload, request_s: float) -> float:
+    """Of a request, or of a whole conversation."""
     return workload.turns_each * request_s + (workload.turns_each - 1) * workload.think_s
 
 
@@ -88,6 +94,14 @@ class _Level(NamedTuple):
         return Point({"rate": self.rate, "concurrency": self.cap, **self.shape})
 
 
+def _about_late_prompts(window: Window, level: _Level) -> str:
+    effect = "the load was lighter than asked for" if window.load == Load.CLOSED else "that wait is part of their TTFT"
+    return (
+        f"at {level.point.name or 'this load'}, {window.late_prompts:,} of {window.finished:,} requests had to wait "
+        f"for their prompt to be built, so {effect}. Set scenario.prebuild=true."
+    )
+
+
 class _Source:
     """A workload's tasks, and whether more were asked for than it has."""
 
@@ -122,10 +136,13 @@ class Serve(Scenario):
     warmup: Warmups = 4
     slo: Slo = field(default_factory=Slo)
     clients: Processes = 1
+    prebuild: bool = False
 
     def __post_init__(self) -> None:
         if self.burstiness != 1 and self.arrival != "gamma":
             raise UsageError("scenario.burstiness needs scenario.arrival=gamma")
+        if self.rate and not self.duration_s:
+            check_length(self.num_requests or _DEFAULT_REQUESTS, min(each(self.rate)))
 
     def unused_keys(self) -> Iterator[Finding]:
         if self.arrival != "poisson" and not self.rate:
@@ -138,6 +155,8 @@ class Serve(Scenario):
             yield from demands(bench, "concurrency", caps)
 
     def prepare(self, bench: Bench) -> Needs:
+        if self.prebuild and self.duration_s and not (self.num_requests or self.rate or bench.workload.size):
+            raise UsageError("scenario.prebuild needs to know how many prompts to build. Set scenario.num_requests.")
         bench.workload.check_waits(self._last_due_s(bench.workload))
         return needs_clients(bench, self.clients)
 
@@ -157,25 +176,46 @@ class Serve(Scenario):
         points = len(workload.points()) * len(rates) * len(caps)
         for shape in workload.points():
             warm = warm_up(bench, shape, self.warmup, max(cap or _DEFAULT_CONCURRENCY for cap in caps))
-            task_s = bench.turns.longest(_task_length_s(bench, shape, warm)) if bench.turns.interleaved else 0.0
+            request_s = _request_length_s(bench, shape, warm)
+            task_s = bench.turns.longest(_task_length_s(workload, request_s)) if bench.turns.interleaved else 0.0
             for rate, cap in itertools.product(rates, caps):
                 level = _Level(shape, rate, cap, self._requests(workload, cap))
                 if bench.turns.interleaved:
                     self._measure_in_rounds(bench, level, points, task_s)
                 else:
-                    self._measure_whole(bench, level)
+                    self._measure_whole(bench, level, request_s)
 
     def _requests(self, workload: Workload, cap: int | None) -> int | None:
         if self.num_requests is None and self.duration_s is None and workload.size is None:
             return max(_DEFAULT_REQUESTS, 4 * (cap or 0))
         return self.num_requests
 
-    def _measure_whole(self, bench: Bench, level: _Level) -> None:
+    def _measure_whole(self, bench: Bench, level: _Level, request_s: float) -> None:
         source = _Source(bench.tasks(level.shape, level.rate, level.cap))
+        workload = bench.workload
         plan = self._plan(source, bench, level)
-        window = bench.trial(plan, level.point, total=self._expected_requests(bench.workload, level))
+        plan = dataclasses.replace(
+            plan,
+            pace=self._pace(workload, plan, level, request_s),
+            usual_request_s=request_s,
+            usual_wait_s=workload.think_s * (1 - 1 / workload.turns_each),
+        )
+        window = bench.trial(plan, level.point, total=self._expected_requests(workload, level))
+        if window.was_starved:
+            bench.finding("prompts_late", "warning", _about_late_prompts(window, level))
         if source.ran_out:
             self._report_shortfall(bench, level, window.finished, window.last_due - window.start)
+
+    def _pace(self, workload: Workload, plan: Plan, level: _Level, request_s: float) -> Pace | None:
+        """Tokenising a file's texts may be slower than the engine. The file is in memory anyway, so they can be too."""
+        if self.prebuild:
+            return Pace(math.inf, math.inf)
+        if not (workload.size and workload.has_text):
+            return None
+        if plan.load == Load.OPEN:
+            return Pace(level.rate or workload.size / max(plan.expected_s or 0.0, 1e-3), math.inf)
+        tasks_per_s = (level.cap or 1) / (_task_length_s(workload, request_s) or _UNKNOWN_TASK_S)
+        return Pace(tasks_per_s, tasks_per_s * plan.duration_s)
 
     def _expected_requests(self, workload: Workload, level: _Level) -> int | None:
         """None if only the engine's speed, or a trace's times, decide how many fit into the duration."""

@@ -9,7 +9,8 @@ from typing import Literal
 from llm_bench.analysis import catalog
 from llm_bench.backends.base import Needs
 from llm_bench.bench import Bench
-from llm_bench.config.options import Count, each
+from llm_bench.config.limits import Total
+from llm_bench.config.options import each
 from llm_bench.errors import RunError, UsageError
 from llm_bench.records import Checksum, Command, MeasureMemory, Point, ResetCache, Sleep, SyncWeights, TrialKind, Wake
 from llm_bench.scenarios.base import ENGINE_HEADLINE, Scenario
@@ -30,7 +31,7 @@ class SleepWake(Scenario):
     gated_metrics = ("sleep_latency", "wake_ttft", "cycle_time")
 
     level: Level | list[Level] = field(default_factory=lambda: [1, 2])
-    iterations: Count = 3
+    iterations: Total = 3
 
     def __post_init__(self) -> None:
         if not self.level:

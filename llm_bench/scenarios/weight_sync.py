@@ -8,8 +8,8 @@ from typing import Literal
 
 from llm_bench.backends.base import Needs
 from llm_bench.bench import Bench
-from llm_bench.config.limits import AtOnce
-from llm_bench.config.options import Count, Text, each
+from llm_bench.config.limits import AtOnce, Total
+from llm_bench.config.options import Text, each
 from llm_bench.errors import RunError, UsageError
 from llm_bench.records import Checksum, Command, JoinGroup, Point, ResetCache, SyncWeights
 from llm_bench.scenarios.background import Background
@@ -30,7 +30,7 @@ class WeightSync(Scenario):
 
     transport: Transport | list[Transport] = field(default_factory=lambda: ["checkpoint", "broadcast"])
     checkpoint: Text | None = None
-    iterations: Count = 3
+    iterations: Total = 3
     concurrency: AtOnce = 4
 
     def __post_init__(self) -> None:

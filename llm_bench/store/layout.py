@@ -22,7 +22,8 @@ UNFINISHED = "unfinished_trial.csv"  # the row that trials.csv would get if the 
 COLUMNS = {
     TRIALS: (
         "trial", "kind", "point", "load", "slots", "start_s", "end_s", "stopped", "client_cpu_s",
-        "requests", "chunks", "commands", "round", "partial", "paused_s",
+        "requests", "chunks", "commands", "round", "partial", "unfinished", "complete_until_s",
+        "paused_s", "paused_from_s", "paused_until_s",
     ),
     REQUESTS: (
         "trial", "request", "due_s", "sent_s", "first_s", "end_s", "status", "error",
@@ -39,7 +40,7 @@ COLUMNS = {
 }  # fmt: skip
 # The files of schema version 1 may lack these.
 ADDED_COLUMNS = {
-    "round", "partial", "paused_s",
+    "round", "partial", "unfinished", "complete_until_s", "paused_s", "paused_from_s", "paused_until_s",
     "max_output_tokens", "reasoned", "answer_s", "unseen_tokens", "resent", "clash", "client", "source_line",
 }  # fmt: skip
 

@@ -181,7 +181,12 @@ def _trial(
         facts=facts.get(number, []),
         round=int(cells["round"]) if cells.get("round") else None,
         is_partial=cells.get("partial") == "1",
+        unfinished=int(cells["unfinished"]) if cells.get("unfinished") else 0,
+        complete_until=_finite(cells["complete_until_s"]) if cells.get("complete_until_s") else math.inf,
         paused_s=_finite(cells["paused_s"]) if cells.get("paused_s") else None,
+        paused_span=(_finite(cells["paused_from_s"]), _finite(cells.get("paused_until_s", "")))
+        if cells.get("paused_from_s")
+        else None,
     )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -204,7 +205,10 @@ class Trial:
     round: int | None  # if its launch took turns with others
     may_be_proxied: bool = False  # it measured a server that its launch did not start
     is_partial: bool = False  # it was cut off, and has only the requests that had finished by then
+    unfinished: int = 0  # the requests that were in flight when it was cut off
+    complete_until: float = math.inf  # it has every request that was due before this
     paused_s: float | None = None  # if its command was suspended: for how long nothing was in flight
+    paused_span: tuple[float, float] | None = None  # from the start of the first pause to the end of the last
 
     @property
     def length_s(self) -> float:

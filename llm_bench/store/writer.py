@@ -134,6 +134,7 @@ class OpenTrial:
         (self._folder / layout.UNFINISHED).unlink(missing_ok=True)
 
     def _line(self, kind: TrialKind | str, window: Window, is_partial: bool) -> bytes:
+        unfinished = window.unfinished if is_partial else None
         row = (
             self.number,
             kind,
@@ -149,6 +150,10 @@ class OpenTrial:
             self._commands,
             window.round,
             int(is_partial),
+            unfinished.requests if unfinished else None,
+            self._rows.time(unfinished.oldest_due) if unfinished else None,
             window.paused_s,
+            self._rows.time(window.pauses[0].began) if window.pauses else None,
+            self._rows.time(window.pauses[-1].ended) if window.pauses else None,
         )
         return as_lines([row])

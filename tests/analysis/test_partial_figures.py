@@ -10,6 +10,8 @@ from llm_bench.analysis.failures import Counts, Outcomes
 from llm_bench.cli import execute
 from llm_bench.records import Point
 from llm_bench.reporting.console import as_console_text
+from llm_bench.reporting.contrasts import Contrasts
+from llm_bench.reporting.overview import Column, Overview
 from tests.helpers import DATA, edit_info, figure, found, in_process, planted, rows
 from tests.virtual import VirtualEngine
 
@@ -125,8 +127,9 @@ def test_load_time_gets_no_ratio_and_no_verdict_after_a_cold_disk(tmp_path, temp
     planted(tmp_path, template, {1: [1, 1, 1], 2: [1, 1, 1]})
     edit_info(tmp_path / "runs/1-r0", lambda info: info.update(load_read_bytes=900 << 20))
     results = llm_bench.read(tmp_path)
-    (line,) = [line for line in as_console_text(results).splitlines() if line.startswith("  load_time")]
-    assert " x" not in line and "900 MiB" in found(results, "cold_disk")["detail"].item()
+    contrasts = Contrasts(Overview(results))
+    contrast = contrasts.to_base(contrasts.overview.measured[1].rows[Point()], Column("load_time", "value"))
+    assert contrast.why_not and not contrast.text and "900 MiB" in found(results, "cold_disk")["detail"].item()
     assert llm_bench.compare(tmp_path, by="backend.step_ms", metrics=["load_time"]).verdict == "inconclusive"
 
 

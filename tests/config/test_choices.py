@@ -45,5 +45,5 @@ def test_a_new_module_is_a_choice_with_checked_keys_a_line_of_help_and_its_own_h
     assert {"paced", "once"} <= set(cli("--help", **copy).stdout.replace(",", " ").split())
     assert "bad value scenario.size=0" in cli("scenario=once", "scenario.size=0", **copy).stderr
     done = cli("backend=paced", "scenario=once", "scenario.size=3", *QUIET, "output_dir=out", **copy)
-    assert done.stdout.split()[:6] == ["paced", "the", "whole", "run", "requests_ok", "3"]
+    assert "\nrequests_ok\n3\n" in done.stdout
     assert figure(llm_bench.read(tmp_path / "out"), "requests_ok") == 3

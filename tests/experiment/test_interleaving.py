@@ -18,8 +18,7 @@ from llm_bench.experiment import room
 from llm_bench.experiment.interleaving import InterleavedRepeat, turn_orders
 from llm_bench.host import machine, memory
 from llm_bench.meters.host import Tree
-from llm_bench.reporting.console import as_console_text
-from tests.helpers import DATA, QUIET, ROOT, found, measured_requests, raw, rows
+from tests.helpers import DATA, QUIET, ROOT, found, measured_requests, raw, rows, said
 
 BATCH = "scenario.batch_size=1", "scenario.iterations=4", "scenario.warmup=1", "workload.output_len=2"
 
@@ -93,7 +92,7 @@ def test_if_one_dies_the_other_finishes_nothing_is_left_and_the_repeat_is_resume
     results = noting(tmp_path, *BATCH)
     assert results.runs["status"].tolist() == ["ok", "failed"] and children() == []
     assert rows(results.summary, "requests_ok")["value"].tolist() == [4, 2]
-    assert "is not known (candidate run_failed" in as_console_text(results).splitlines()[0]
+    assert said(results).startswith("error: run_failed") and "is not known (candidate run_failed" in said(results)
     (tmp_path / "die-b").unlink()
     results = noting(tmp_path, *BATCH, "repeat=range(2)")
     assert results.ok and len(list(tmp_path.glob("out/attempts/*/trials.csv"))) == 2

@@ -165,5 +165,5 @@ def test_ray_spreads_jobs_over_two_nodes(tmp_path):
 @pytest.mark.slow
 def test_the_workflow_example_is_valid():
     assert (
-        subprocess.run([need_program("actionlint"), ROOT / "examples/github-workflow.yml"], check=False).returncode == 0
+        subprocess.run([need_program("actionlint"), *ROOT.glob("examples/github-*.yml")], check=False).returncode == 0
     )

@@ -102,6 +102,20 @@ def test_ctrl_z_holds_the_load_and_is_no_hang(paced, tmp_path):
     assert figure(results, "request_throughput") == pytest.approx(50, rel=0.15)
 
 
+def test_a_probe_that_was_suspended_is_run_again(paced, tmp_path):
+    server = paced("--slots", 4)  # 50 requests/s
+    keys = "scenario=capacity", "scenario.slo.ttft=0.5", "scenario.rate=60", "scenario.duration_s=4"
+    keys += "scenario.max_probes=1", "workload.output_len=4", f"output_dir={tmp_path}"
+    with running(*server.overrides, *keys) as command:
+        wait_for(lambda: served(server) > 40, 60)
+        command.send_signal(signal.SIGSTOP)
+        time.sleep(2)
+        command.send_signal(signal.SIGCONT)
+        command.wait(60)
+    results = llm_bench.read(tmp_path)
+    assert raw(results, "trials.csv")["kind"].tolist().count("invalid") == 1 and figure(results, "probe_passed") == 0
+
+
 def test_a_terminal_shows_live_figures_and_the_sweep_outlives_it(paced, tmp_path):
     server, (ours, theirs), shown = paced(), pty.openpty(), b""
     args = *server.overrides, *SERVE, "scenario.duration_s=3", "-m", "repeat=0,1", f"output_dir={tmp_path}"

@@ -4,13 +4,19 @@ import pytest
 
 import llm_bench
 from llm_bench.cli import execute
-from llm_bench.reporting.answer import answer
-from llm_bench.reporting.console import as_console_text
+from llm_bench.reporting import answer as answers
+from llm_bench.reporting.contrasts import Contrasts
 from llm_bench.reporting.gate_answer import gate_answer
+from llm_bench.reporting.overview import Overview
+from tests.helpers import said
 from tests.rounds import BASE, launches, stored_rounds
 
 # The steady launches differ by 0.4%, so their standard error is 0.163%, and Student's t of 3.18 makes that 0.52%.
 NOISY = 1.0, 1.1, 0.91, 1.0  # and these give 13%
+
+
+def answer(results):
+    return answers.answer(Contrasts(Overview(results)))
 
 
 @pytest.mark.parametrize(
@@ -28,7 +34,7 @@ NOISY = 1.0, 1.1, 0.91, 1.0  # and these give 13%
 )
 def test_an_experiment_says_faster_slower_the_same_or_not_known(tmp_path, candidate, sentence):
     results = stored_rounds(tmp_path, {"a": BASE, "b": candidate})
-    assert as_console_text(results).splitlines()[:2] == [sentence, ""]
+    assert answer(results) == [sentence] and said(results).startswith(sentence)
 
 
 def test_one_launch_a_side_gives_no_ratio_anywhere(tmp_path, capsys):
@@ -54,8 +60,16 @@ def test_differences_in_both_directions_are_both_named(tmp_path):
 
 def test_of_many_cases_the_best_and_the_worst_are_named(tmp_path):
     others = {label: launches(factor) for label, factor in zip("bcde", (1.1, 0.8, 1.5, 1.0), strict=True)}
-    (sentence,) = answer(stored_rounds(tmp_path, {"a": BASE, **others}))
-    assert [clause.split()[:3] for clause in sentence.split("; ")[:2]] == [["c", "is", "faster"], ["d", "is", "slower"]]
+    winner, gaps = answer(stored_rounds(tmp_path, {"a": BASE, **others}))
+    closest, last = gaps.split("; ")
+    assert winner == "c is the fastest of the 5 cases." and "slower than c, with output_throughput 20% lower" in closest
+    assert last.startswith("d is slower than c, with output_throughput 47% lower")
+
+
+def test_a_lead_within_the_noise_is_no_win(tmp_path):
+    winner, gaps = answer(stored_rounds(tmp_path, {"a": BASE, "b": launches(0.5), "c": launches(0.49, NOISY)}))
+    assert winner == "c leads the 3 cases, but is not shown to beat all of them."
+    assert gaps.startswith("Whether b is faster or slower than c is not known yet")
 
 
 def test_a_case_that_lost_requests_is_not_called_faster(tmp_path):
@@ -63,8 +77,9 @@ def test_a_case_that_lost_requests_is_not_called_faster(tmp_path):
     assert "is not known (some requests failed" in sentence
 
 
-def test_a_single_case_has_no_answer(tmp_path):
-    assert answer(stored_rounds(tmp_path, {"a": BASE})) == []
+def test_a_single_case_says_what_it_achieved(tmp_path):
+    (sentence,) = answer(stored_rounds(tmp_path, {"a": BASE}))
+    assert sentence.startswith("Output throughput is 1.33 tokens/s (95% interval")  # 6 tokens in 4.5 s
 
 
 def test_a_busy_host_qualifies_the_answer_on_the_console_the_page_and_in_markdown(tmp_path, capsys):

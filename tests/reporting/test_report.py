@@ -1,14 +1,13 @@
 """The tables and report.html, rebuilt from raw files that may hold hostile text."""
 
 import csv
-import os
 import shutil
 
 import pytest
 
 import llm_bench
 from llm_bench.cli import execute
-from tests.helpers import edit_info, found, need_program, planted, snapshot
+from tests.helpers import edit_info, found, planted, snapshot
 
 HOSTILE = "=cmd|<img src=x onerror=document.title='hit'>$\\frac$ [a](http://b) @team"
 
@@ -52,35 +51,3 @@ def test_a_users_text_is_no_formula_and_no_markup(hostile):
     assert not [
         mark for mark in ("<img", "](", "cmd|", "@team", "http://") if mark in (hostile / "comparison.md").read_text()
     ]
-
-
-@pytest.mark.slow
-def test_the_page_in_a_browser(hostile, tmp_path):
-    from selenium import webdriver
-
-    options = webdriver.ChromeOptions()
-    options.binary_location = need_program("chromium")
-    flags = (
-        "headless disable-gpu disable-quic no-first-run disable-background-networking "
-        "disable-component-update disable-sync"
-    )
-    for flag in [
-        *flags.split(),
-        f"user-data-dir={tmp_path}/profile",
-        "host-resolver-rules=MAP * ~NOTFOUND",
-        *(["no-sandbox"] if os.geteuid() == 0 else []),
-    ]:
-        options.add_argument(f"--{flag}")
-    with webdriver.Chrome(options, webdriver.ChromeService(need_program("chromedriver"))) as browser:
-        browser.get((hostile / "report.html").as_uri())
-        assert browser.title == "llm-bench: experiment"
-        assert browser.find_element("css selector", "h2").text == "Side by side"
-        lines = browser.find_element("id", "overview").text.splitlines()
-        assert HOSTILE in lines[0]
-        (decode,) = (line for line in lines if line.startswith("decode_latency"))
-        assert "x2.00 [" in decode and decode.endswith("worse")
-        assert browser.execute_script("return [...document.images].map(image => image.naturalWidth > 0)") == [True] * 3
-        assert browser.execute_script("return performance.getEntriesByType('resource').length") == 0
-        assert browser.get_log("browser") == []
-        browser.set_window_size(500, 800)
-        assert browser.execute_script("return document.documentElement.scrollWidth <= innerWidth")

@@ -56,8 +56,7 @@ def test_a_packaged_scenario_cannot_change_its_options_or_hold_state(tmp_path, m
 
 def test_the_console_and_the_gate_follow_what_a_users_scenario_declares(tmp_path):
     results = run(tmp_path, "Graded")
-    lines = [line.split() for line in as_console_text(results).splitlines() if line.startswith("  ")]
-    assert lines[1:] == [["quality", "7", "points"], ["ttft", "p90", "40", "ms"]]
+    assert as_console_text(results).startswith("quality is 7 points.\n\nquality   ttft p90\n7 points  40 ms\n")
     table = llm_bench.compare(results.output_dir, shutil.copytree(results.output_dir, tmp_path / "copy")).table
     assert table[["metric", "better"]].values.tolist() == [["quality", "higher"]]
 

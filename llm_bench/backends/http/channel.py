@@ -44,6 +44,12 @@ class Ready(NamedTuple):
     pass
 
 
+class Answered(NamedTuple):
+    """It goes ahead of a failed reply: whether the server is answering any other request of this client."""
+
+    any_stream: bool
+
+
 class Fatal(NamedTuple):
     error: str
 

@@ -12,7 +12,7 @@ import sys
 
 import uvloop
 
-from llm_bench.backends.http.channel import Cancel, Channel, Connect, Expect, Fatal, Ready, Send
+from llm_bench.backends.http.channel import Answered, Cancel, Channel, Connect, Expect, Fatal, Ready, Send
 from llm_bench.backends.http.connection import Pool, fill_evenly, raise_file_limit
 from llm_bench.backends.http.exchange import CANCELLED
 from llm_bench.backends.http.stream import Stream
@@ -51,6 +51,8 @@ class _Client:
 
     def _deliver(self, reply: Reply) -> None:
         del self._streams[reply.id]
+        if reply.status == "error":
+            self.channel.send(Answered(any(stream.status == 200 for stream in self._streams.values())))
         self.channel.send(reply)
 
 

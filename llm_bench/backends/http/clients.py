@@ -18,24 +18,28 @@ from collections.abc import Callable
 import psutil
 
 from llm_bench.backends.base import EngineError
-from llm_bench.backends.http.channel import Cancel, Channel, Connect, Expect, Fatal, Ready, Send
+from llm_bench.backends.http.channel import Answered, Cancel, Channel, Connect, Expect, Fatal, Ready, Send
 from llm_bench.backends.http.exchange import Failure
 from llm_bench.backends.loop import LoopBackend
 from llm_bench.records import Reply, Request
 
+_PATIENCE_S = 10.0
 _COMMAND = (sys.executable, "-P", "-m", "llm_bench.backends.http.client_process")
 
 
 class RemoteStream:
     """Stands for a stream that a client process reads."""
 
-    status = 0  # of the HTTP answer, which is known only there
+    def __init__(self, client: _Client, id: int) -> None:
+        self._client, self._id = client, id
 
-    def __init__(self, channel: Channel, id: int) -> None:
-        self._channel, self._id = channel, id
+    @property
+    def status(self) -> int:
+        """Of the HTTP answer. Only whether its client has any that is being answered is known here."""
+        return 200 if self._client.is_answered else 0
 
     def abort(self, failure: Failure) -> None:
-        self._channel.send(Cancel(self._id))
+        self._client.cancel(self._id)
 
 
 class _Client:
@@ -43,6 +47,7 @@ class _Client:
         self.number, self._backend = number, backend
         self.in_flight: dict[int, Callable[[Reply], None]] = {}  # whom to give each reply
         self.ready = asyncio.Event()
+        self.is_answered = False
         self._is_stopped = False
         ours, theirs = socket.socketpair()
         with theirs:
@@ -52,13 +57,23 @@ class _Client:
         backend.wait(backend.loop.create_unix_connection(lambda: self.channel, sock=ours))
         self.channel.send(connect)
 
-    def _on_message(self, message: Reply | Ready | Fatal) -> None:
+    def _on_message(self, message: Reply | Ready | Answered | Fatal) -> None:
         if isinstance(message, Reply):
             self.in_flight.pop(message.id)(message)
+        elif isinstance(message, Answered):
+            self.is_answered = message.any_stream
         elif isinstance(message, Ready):
             self.ready.set()
         else:
             self._backend.die(EngineError(message.error))
+
+    def cancel(self, id: int) -> None:
+        self.channel.send(Cancel(id))
+        self._backend.loop.call_later(_PATIENCE_S, self._require_ended, id)
+
+    def _require_ended(self, id: int) -> None:
+        if id in self.in_flight and not self._is_stopped:
+            self._backend.die(EngineError(f"client {self.number} of scenario.clients does not answer"))
 
     def _on_close(self) -> None:
         self.ready.set()
@@ -106,7 +121,7 @@ class Clients:
         reply.client = client.number
         bare = dataclasses.replace(request, prompt=None, payload=None, params=None)
         client.channel.send(Send(server, message, path, reply, bare))
-        return RemoteStream(client.channel, reply.id)
+        return RemoteStream(client, reply.id)
 
     def cpu_s(self) -> list[float]:
         return [client.cpu_s() for client in self._clients]

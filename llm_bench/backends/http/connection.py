@@ -192,7 +192,7 @@ class Connection(asyncio.Protocol):
                 Failure(Cause.CONNECTION_LOST, f"the connection closed before the answer ended{detail}")
             )
         self.exchange = None
-        del self.parser  # it points back here, and the collector rests during a trial
+        del self.parser  # it points back here, and a frozen cycle is never collected
 
 
 def _api_prefixes(path: str) -> list[str]:

@@ -69,7 +69,7 @@ class Exchange:
         if not self.closed:
             self.closed = True
             self.ended(None if self.is_whole else failure)
-            del self.ended  # it may point back here, and the collector rests during a trial
+            del self.ended  # it may point back here, and a frozen cycle is never collected
 
     def abort(self, failure: Failure) -> None:
         """End the exchange, and its connection with it."""

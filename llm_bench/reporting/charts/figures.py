@@ -107,6 +107,21 @@ def values(overview: Overview) -> Chart | None:
     return _bars(overview, [*mains, *(Column(*selector) for selector in gated)], "values", "Main figures")
 
 
+def failed_requests(overview: Overview) -> Chart | None:
+    having = [row for row in overview.rows if row.served or row.failed]
+    if not any(row.failed for row in having):
+        return None
+    if len(having) > _MOST_MARKS:
+        having.sort(key=lambda row: -row.failed / (row.failed + row.served))
+    rows, left_out = parts.at_most(having, _MOST_MARKS, "points")
+    marks = []
+    for row, label in _labels(overview, rows).items():
+        total = row.failed + row.served
+        marks.append(Mark(look_of(row.series), label, f"{row.failed:,} of {total:,}", 100 * row.failed / total))
+    panel = parts.listed("Requests that failed", marks, parts.axis("%", range=[0, 100]), as_bars=True)
+    return Chart("failed", "Failed requests", f"Over all launches.{left_out}", [panel], _looks(rows))
+
+
 def resources(overview: Overview) -> Chart | None:
     columns = [Column(metric.name, metric.main_stat) for metric in _OF_RESOURCES]
     return _bars(overview, columns, "resources", "Energy and memory")
@@ -143,6 +158,7 @@ def over_load(overview: Overview) -> Chart | None:
             }
             figures = _OF_A_BATCH if key == "batch_size" else _OF_A_LOOP
             panels = [panel for each in figures if (panel := _curves(named, key, title, *each))]
+            panels.sort(key=lambda panel: not (panel.layout["shapes"] and panel.title.endswith("p99")))  # with an SLO
             rows = [row for own in named.values() for row in own]
             caption = "Means over the launches, with 95% intervals where there are several."
             if any(row.failed for row in rows):

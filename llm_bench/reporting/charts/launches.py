@@ -17,7 +17,6 @@ from llm_bench.reporting.numbers import show
 from llm_bench.reporting.overview import Overview, point_names
 from llm_bench.store.stored import Array
 
-_LATENCIES = (catalog.TTFT, catalog.TPOT, catalog.E2E_LATENCY)
 _MOST_POINTS = 144
 _MOST_DRAWN_REQUESTS = 50_000  # over all timelines
 _MOST_CURVES = 192
@@ -56,22 +55,20 @@ def _cases_left_out(overview: Overview) -> str:
 
 
 def distributions(overview: Overview) -> Chart | None:
+    """The cases stand together at each point. Each case has other probes, so those all stand together."""
     drawn, left_out = _points(overview)
-    panels = []
-    for metric in _LATENCIES:
-        having = [each for each in drawn if metric.name in each.sketch.quantiles]
-        data = [
-            look.trace(sketch.quantiles[metric.name] * 1000, SHARES * 100)
-            | parts.values_on_hover(name, "%{y:.0f}% within %{x:,.4r} ms")
-            for look, name, sketch in having
-        ]
-        if data:
-            panels.append(
-                Panel(metric.name, data, {"xaxis": parts.from_zero("ms"), "yaxis": parts.axis("% of served requests")})
-            )
-    caption = f"A line for each point, from the first launch of each case.{left_out}"
+    names = point_names([each.sketch.point for each in drawn])
+    panels: dict[tuple[str, str], Panel] = {}
+    for look, name, sketch in drawn:
+        group = "probes" if sketch.point.is_probe else names[sketch.point]
+        for metric, quantiles_s in sketch.quantiles.items():
+            layout = {"xaxis": parts.from_zero("ms"), "yaxis": parts.axis("% of served requests")}
+            trace = look.trace(quantiles_s * 1000, SHARES * 100)
+            hover = parts.values_on_hover(name, "%{y:.0f}% within %{x:,.4r} ms")
+            panels.setdefault((group, metric), Panel(metric, [], layout, group=group)).data.append(trace | hover)
+    caption = f"From the first launch of each case.{left_out}"
     looks = sorted({each.look for each in drawn})
-    return Chart("distributions", "Latency distributions", caption, panels, looks) if panels else None
+    return Chart("distributions", "Latency distributions", caption, list(panels.values()), looks) if panels else None
 
 
 def timelines(overview: Overview) -> Chart | None:
@@ -84,7 +81,7 @@ def timelines(overview: Overview) -> Chart | None:
         f"Of over {most} requests, an even sample is drawn.{left_out}"
     )
     panels = [_timeline(each.name, each.sketch.timeline, most) for each in drawn]
-    return Chart("timeline", "Request timeline", caption, panels, one_at_a_time=True)
+    return Chart("timeline", "Request timeline", caption, panels)
 
 
 def _timeline(title: str, timeline: Timeline, most: int) -> Panel:
@@ -120,7 +117,9 @@ def _timeline(title: str, timeline: Timeline, most: int) -> Panel:
         "showlegend": True,
         "shapes": [_span(command.sent_s, command.end_s) for command in timeline.commands],
     }
-    return Panel(title, [trace for trace in data if trace["y"]] + list(_commands(timeline, top)), layout, height=400)
+    return Panel(
+        title, [trace for trace in data if trace["y"]] + list(_commands(timeline, top)), layout, height=400, group=title
+    )
 
 
 def _span(start_s: float, end_s: float) -> Json:
@@ -155,6 +154,7 @@ def over_time(overview: Overview) -> Chart | None:
         (catalog.TPOT, "p50"),
         (catalog.E2E_LATENCY, "p99"),
         (catalog.REQUESTS_FAILED, "value"),
+        (catalog.SLO_ATTAINMENT, "value"),
     ]
     own_looks = [looks[results.records[rows["run_id"].iloc[0]].variant_id] for rows in trials]
     panels = []

@@ -64,6 +64,7 @@ class Panel:
     data: list[Json]
     layout: Json
     height: int = 290
+    group: str = ""  # of several groups, a list chooses the one to show
 
 
 @dataclass
@@ -73,7 +74,10 @@ class Chart:
     caption: str
     panels: list[Panel]
     looks: list[Look] = field(default_factory=list)  # of the cases that can be hidden
-    one_at_a_time: bool = False  # a list chooses the panel to show
+
+    @property
+    def groups(self) -> list[str]:
+        return list(dict.fromkeys(panel.group for panel in self.panels))
 
 
 def plain(text: str) -> str:
@@ -129,7 +133,7 @@ def scale_of(unit: str, largest: float = 0.0) -> tuple[float, str]:
 
 def level_line(value: float, text: str) -> Json:
     """A limit, such as an SLO, across a panel."""
-    label = {"text": plain(text), "textposition": "start", "yanchor": "bottom", "font": {"color": MISSED}}
+    label = {"text": plain(text), "textposition": "start", "yanchor": "top", "font": {"color": MISSED}}
     line = {"color": MISSED, "dash": "dash", "width": 1.5}
     return {"type": "line", "xref": "paper", "x0": 0, "x1": 1, "y0": value, "y1": value, "line": line, "label": label}
 

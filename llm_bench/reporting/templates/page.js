@@ -77,7 +77,7 @@
   document.addEventListener("change", ({ target }) => {
     if (target.matches("select")) {
       const figures = target.parentElement.querySelectorAll("figure");
-      figures.forEach((figure, place) => (figure.hidden = place !== target.selectedIndex));
+      for (const figure of figures) figure.hidden = Number(figure.dataset.group) !== target.selectedIndex;
     } else if (target.dataset.case) {
       hiddenCases[target.checked ? "delete" : "add"](Number(target.dataset.case));
       for (const box of document.querySelectorAll(`[data-case="${target.dataset.case}"]`)) box.checked = target.checked;

@@ -1,0 +1,144 @@
+"""Lasting steps in a history, and what is no step."""
+
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import llm_bench
+from benchmarks.history import false_alarm_share, found_share
+from llm_bench.analysis.steps import course_of
+from llm_bench.cli import execute
+from tests.helpers import edit_info, figure, planted
+from tests.nights import nights
+
+USUAL, SLOW = [1, 1.01, 0.99, 1], [1.2, 1.212, 1.188, 1.2]
+
+
+def test_a_step_of_5_percent_is_found_and_an_unchanged_history_has_none():
+    assert found_share(np.random.default_rng(1), histories=300) >= 0.95
+    assert false_alarm_share(np.random.default_rng(2), histories=150) <= 0.05
+
+
+@pytest.mark.parametrize("place, length", [(0, 1), (1, 1), (30, 1), (30, 2), (58, 1), (59, 1), (58, 2)])
+@pytest.mark.parametrize("factor", [1.15, 0.5, 100])
+def test_a_bad_night_or_two_are_no_step(place, length, factor):
+    values = np.random.default_rng(place).lognormal(0, 0.02, 60)
+    values[place : place + length] *= factor
+    course = course_of(values, figures=1)
+    assert (course.steps, course.odd) == ([], list(range(place, place + length)))
+
+
+def test_a_step_and_its_revert_are_both_found_beside_a_bad_night():
+    values = np.random.default_rng(0).lognormal(0, 0.02, 60) * np.repeat([1, 1.2, 1], [20, 25, 15])
+    values[5] *= 3
+    up, down = course_of(values, figures=6).steps
+    assert (up.place, down.place) == (20, 45) and up.low < 1.2 < up.high and down.low < 1 / 1.2 < down.high
+
+
+def test_values_with_no_noise_step_only_by_a_size_that_matters():
+    assert not course_of([1.0] * 10 + [1.005] * 10, figures=1).steps
+    assert [step.place for step in course_of([1.0] * 10 + [1.02] * 3, figures=1).steps] == [10]
+
+
+def test_a_step_names_its_first_experiment_its_commit_its_size_and_what_changed(tmp_path, template, capsys):
+    def upgrade(night, info):
+        info["versions"]["vllm"] = "0.33" if night >= 8 else "0.32"
+
+    nights(tmp_path, template, USUAL * 2 + SLOW, upgrade)
+    assert execute(["history", str(tmp_path)]) == 0
+    said = " ".join(capsys.readouterr().out.split())
+    assert said.startswith("It became slower in night-8 (commit c8): ") and "is 20% higher" in said
+    assert "before was night-7 (commit c7), and between them these changed: vllm from 0.32 to 0.33." in said
+    changes = pd.read_csv(tmp_path / "changes.csv").set_index("metric")
+    assert changes["ratio"].to_dict() == pytest.approx(
+        {"prefill_latency": 1.2, "decode_latency": 1.2, "output_throughput": 1 / 1.2}, rel=1e-3
+    )
+    assert set(map(tuple, changes[["kind", "tags.commit", "direction"]].values)) == {("step", "c8", "worse")}
+    table = pd.read_csv(tmp_path / "history.csv").query("metric == 'decode_latency'")
+    assert table["experiment"].tolist() == [f"night-{night}" for night in range(12)]
+    assert table["value"].iloc[0] == pytest.approx(figure(llm_bench.read(template), "decode_latency"))
+
+
+def other_cpu(info):
+    info["hardware"]["cpu"] = "Another"
+
+
+def other_lengths(info):
+    info["case_id"], info["case"]["workload.input_len"] = "other", 999
+    info["config"]["workload"]["input_len"] = 999
+
+
+@pytest.mark.parametrize(
+    "edit, kind, words",
+    [(other_cpu, "hardware", "to Another"), (other_lengths, "workload", "input_len from 128 to 999")],
+)
+@pytest.mark.parametrize("taken_back", [False, True])
+def test_other_hardware_or_another_workload_is_shown_as_that(tmp_path, template, edit, kind, words, taken_back):
+    stretches = USUAL + SLOW + (USUAL if taken_back else [])
+    found = llm_bench.history(nights(tmp_path, template, stretches, lambda night, info: 4 <= night < 8 and edit(info)))
+    expected = [[kind, "night-4"], [kind, "night-8"]] if taken_back else [[kind, "night-4"]]
+    assert found.changes[["kind", "experiment"]].values.tolist() == expected and words in found.changes["detail"][0]
+
+
+def test_two_jobs_in_one_folder_are_followed_apart(tmp_path, template):
+    stretches = [value for pair in zip(USUAL * 2, SLOW * 2, strict=True) for value in pair]
+    found = llm_bench.history(
+        nights(tmp_path, template, stretches, lambda night, info: night % 2 and other_lengths(info))
+    )
+    assert found.changes.empty and len(found.tracks) == 2
+
+
+def test_failed_nights_do_not_count_and_the_latest_is_said_first(tmp_path, template, capsys):
+    def fail(night, info):
+        if night >= 8:
+            info.update(status="failed", error="out of memory")
+
+    (nights(tmp_path, template, USUAL * 2 + SLOW, fail) / "night-0/runs/1-r0/run.json").write_text("{")
+    execute(["history", str(tmp_path)])
+    said = capsys.readouterr().out
+    assert said.startswith("The latest figures of 1, in night-11 (commit c11), do not count: run_failed: out of memory")
+    assert "No lasting step" in said and "night-0 is left out" in said
+
+
+def test_a_slow_last_night_is_pointed_out_but_is_no_step_yet(tmp_path, template, capsys):
+    execute(["history", str(nights(tmp_path, template, USUAL * 2 + [1.5]))])
+    said = " ".join(capsys.readouterr().out.split())
+    assert said.startswith("No lasting step") and "is 50% higher than usual" in said
+
+
+def test_a_baseline_stands_in_for_its_folder(tmp_path, template, capsys):
+    base = planted(tmp_path / "base", template, {1: [1, 1.01, 0.99, 1, 1]})
+    new = planted(tmp_path / "new", template, {1: [1.2, 1.21, 1.19]})
+    llm_bench.report(base)
+    kept = (base / "baseline.json").rename(tmp_path / "kept.json")
+    assert kept.stat().st_size < 30_000
+    for sides in ((kept, new), (new, kept)):
+        of_folders = llm_bench.compare(*(base if side == kept else side for side in sides), metrics=["ttft:p99"]).table
+        pd.testing.assert_frame_equal(llm_bench.compare(*sides, metrics=["ttft:p99"]).table, of_folders, rtol=1e-6)
+    assert execute(["compare", str(kept), str(new)]) == 1
+    found = llm_bench.history(kept, base, new, output=tmp_path / "out")
+    assert set(found.table["experiment"]) == {"kept", "new"} and "copy of kept" in found.notes[0]
+
+
+def test_a_baseline_that_its_raw_files_have_outgrown_is_not_believed(tmp_path, template):
+    folder = planted(tmp_path / "one", template, {1: [1]})
+    llm_bench.report(folder)
+    edit_info(folder / "runs/1-r0", lambda info: info["config"].update(tags={"commit": "later"}))
+    assert set(llm_bench.history(folder, output=tmp_path).table["commit"]) == {"later"}
+
+
+@pytest.mark.parametrize(
+    "spoil, words",
+    [
+        (lambda text: text[:-200], "is not a whole baseline"),
+        (lambda text: json.dumps({"other": 1}), "is not a baseline"),
+        (lambda text: text.replace('baseline":1', 'baseline":2'), "newer llm-bench"),
+        (lambda text: text.replace('{"0":', '{"7":'), "has no record"),
+    ],
+)
+def test_a_bad_baseline_is_refused_with_its_cause(tmp_path, template, spoil, words):
+    (tmp_path / "bad.json").write_text(spoil((template / "baseline.json").read_text()))
+    with pytest.raises(llm_bench.UsageError, match=words):
+        llm_bench.compare(tmp_path / "bad.json", template)

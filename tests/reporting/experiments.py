@@ -1,0 +1,30 @@
+"""Experiments on the virtual engine, in which a request of 7 tokens takes exactly 0.1 s."""
+
+from llm_bench.config.overrides import key_of
+from tests.helpers import in_process
+from tests.virtual import VirtualEngine
+
+STEADY = "scenario=serve", "scenario.arrival=constant", "scenario.num_requests=20", "scenario.warmup=0"
+
+
+def swept(folder, cases, *keys, repeats=1, slots=lambda case: 1):
+    for repeat in range(repeats):
+        for case in cases:
+            overrides = "workload.output_len=7", *keys, *case, f"repeat={repeat}"
+            results = in_process(folder, *overrides, backend=VirtualEngine(slots=slots(case)), swept=map(key_of, case))
+    return results
+
+
+def lossy_sweep(folder):
+    cases = [("scenario.timeout_s=30",), ("scenario.timeout_s=0.35",)]
+    return swept(folder, cases, *STEADY, "scenario.rate=[5,100]", "scenario.max_failure_rate=1", repeats=2)
+
+
+def rate_curve(folder):
+    return swept(folder, [()], *STEADY, "scenario.rate=[2,5,8,20]", "scenario.slo.ttft=0.3")
+
+
+def capacity_sweep(folder):
+    """Each case has as many slots as its seed says."""
+    keys = "scenario=capacity", "scenario.slo.ttft=0.3", "scenario.duration_s=5", "workload.input_len=4"
+    return swept(folder, [(f"workload.seed={seed}",) for seed in (1, 4, 2)], *keys, slots=lambda case: int(case[0][-1]))

@@ -32,8 +32,8 @@ def _lines() -> Iterator[str]:
             yield f"| `{metric.name}` | {metric.unit} | {metric.pooling} | {metric.better} | {metric.definition} |"
         yield ""
     yield "## Metrics of each scenario\n"
-    yield "The gate judges the gated metrics, unless you name others with `--metric`. The console and the report show"
-    yield "the headline metrics. For a distribution, both use the median unless another statistic is named.\n"
+    yield "The gate judges the gated metrics, unless you name others with `--metric`. The report shows the headline"
+    yield "metrics, and the console the main ones. For a distribution, both use the median unless another statistic is named.\n"
     yield "| Scenario | Gated | Headline |\n|---|---|---|"
     for name, choice in SCENARIO.choices.items():
         yield f"| `{name}` | {_names(choice.options.gated_metrics)} | {_names(choice.options.headline_metrics)} |"

@@ -51,7 +51,7 @@ def test_the_base_package_measures_a_server_outside_the_checkout(tmp_path, paced
         env=CLEAN,
         check=True,
     )
-    assert "A cold start takes" in (tmp_path / "out/report.html").read_text()
+    assert "8 requests were served in" in (tmp_path / "out/report.html").read_text()
 
 
 @pytest.mark.engine

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from llm_bench.analysis.streams import Streamed
+from llm_bench.analysis.tidy import label_frame
 from llm_bench.errors import UsageError
 from llm_bench.records import TrialKind
 from llm_bench.store import layout
@@ -44,8 +45,7 @@ def request_table(folder: Path, records: Mapping[str, RunRecord], labels: Mappin
     if not groups:
         return pd.DataFrame(columns=[*next(iter(labels.values()), ["run_id"]), "trial", *_OWN_COLUMNS])
     sizes = [len(part) for part in columns["request"]]
-    table = pd.DataFrame(groups).convert_dtypes(convert_string=False, convert_floating=False, convert_boolean=False)
-    table = table.take(np.repeat(np.arange(len(groups)), sizes)).reset_index(drop=True)
+    table = label_frame((), groups).take(np.repeat(np.arange(len(groups)), sizes)).reset_index(drop=True)
     for name in _OWN_COLUMNS:
         column = pd.Series(np.concatenate(columns.pop(name)))
         table[name] = column.astype("Int64") if name in _WHOLE_NUMBERS else column

@@ -15,11 +15,11 @@ from llm_bench.analysis import stats
 from llm_bench.store.stored import Array
 
 LASTING = 3  # experiments
-_FALSE_ALARMS = 0.05  # for a whole history
+_FALSE_ALARMS = 0.025  # for a whole history: half of what is promised, since setting values aside hides some noise
 _SMALLEST_STEP = 0.01
 _LEAST_NOISE = 0.001
-_ODD = 3.5  # standard deviations from the values around it
-_PENALTY = 10  # times the variance. It is low, since each step that is proposed is then tested.
+_ODD = 4.0  # standard deviations from the values around it
+_PENALTY = 12  # times the variance. It is low, since each step that is proposed is then tested.
 _GAP_QUANTILE, _GAP_IN_DEVIATIONS = 0.8, 1.2816 * math.sqrt(2)  # of the gap between two normal values
 
 
@@ -45,7 +45,7 @@ def course_of(values: Sequence[float], figures: int) -> Course:
     noise = max(float(np.quantile(np.abs(np.diff(logs)), _GAP_QUANTILE)) / _GAP_IN_DEVIATIONS, _LEAST_NOISE)
     is_usual = np.abs(logs - _running_median(logs)) <= _ODD * noise
     kept, usual = np.flatnonzero(is_usual), logs[is_usual]
-    starts = _tested(usual, _proposed(usual / noise), figures)
+    starts = _placed(usual, _tested(usual, _proposed(usual / noise), figures))
     stretches = np.split(usual, starts)
     means = [float(stretch.mean()) for stretch in stretches]
     deviation, freedom = _pooled(stretches)
@@ -111,16 +111,19 @@ def _tested(logs: Array, starts: list[int], figures: int) -> list[int]:
         if min(strengths) > 1:
             break
         del starts[int(np.argmin(strengths))]
-        starts = _moved_to_fit(logs, starts)
+        starts = _placed(logs, starts)
     return starts
 
 
-def _moved_to_fit(logs: Array, starts: list[int]) -> list[int]:
-    """A step's place was chosen beside one that has since been dropped."""
+def _placed(logs: Array, starts: list[int]) -> list[int]:
+    """Moves each step to the median of its likelihood, which is far off less often than the likeliest place is."""
+    deviation, _ = _pooled(np.split(logs, starts))
     edges = [0, *starts, len(logs)]
     for number in range(1, len(edges) - 1):
         own = logs[edges[number - 1] : edges[number + 1]]
         sizes = np.arange(LASTING, len(own) - LASTING + 1)
         sums = np.cumsum(own - own.mean())[sizes - 1]
-        edges[number] = edges[number - 1] + int(sizes[np.argmax(sums**2 / (sizes * (len(own) - sizes)))])
+        fits = sums**2 * len(own) / (sizes * (len(own) - sizes)) / (2 * deviation**2)
+        likelihood = np.cumsum(np.exp(fits - fits.max()))
+        edges[number] = edges[number - 1] + int(sizes[likelihood.searchsorted(likelihood[-1] / 2)])
     return edges[1:-1]

@@ -41,17 +41,18 @@ class TidyTable:
     def frame(self) -> pd.DataFrame:
         figures = pd.DataFrame(self._rows, columns=["group", *_COLUMNS], dtype=object)
         figures = figures.astype({"group": int, "value": float, "n": int})
-        labels = self._label_frame().take(figures.pop("group")).reset_index(drop=True)
+        labels = label_frame(self._first_columns, self._labels).take(figures.pop("group")).reset_index(drop=True)
         return pd.concat([labels, figures], axis=1)
 
-    def _label_frame(self) -> pd.DataFrame:
-        columns = dict.fromkeys([*self._first_columns, *(name for labels in self._labels for name in labels)])
-        frame = pd.DataFrame(self._labels, columns=list(columns))
-        # pandas makes floats of whole numbers that have empty cells beside them. A rate is a float even when whole.
-        for name in frame.columns.drop("rate", errors="ignore"):
-            if pd.api.types.is_float_dtype(frame[name]) and (frame[name].dropna() % 1 == 0).all():
-                frame[name] = frame[name].astype("Int64")
-        return frame
+
+def label_frame(first_columns: Sequence[str], labels: Sequence[Mapping[str, Any]]) -> pd.DataFrame:
+    columns = dict.fromkeys([*first_columns, *(name for each in labels for name in each)])
+    frame = pd.DataFrame(labels, columns=list(columns))
+    # pandas makes floats of whole numbers that have empty cells beside them. A rate is a float even when whole.
+    for name in frame.columns.drop("rate", errors="ignore"):
+        if pd.api.types.is_float_dtype(frame[name]) and (frame[name].dropna() % 1 == 0).all():
+            frame[name] = frame[name].astype("Int64")
+    return frame
 
 
 def whole_only(table: pd.DataFrame, breakdowns: Sequence[str] = tuple(BREAKDOWNS)) -> pd.DataFrame:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from llm_bench.config.choices import GROUPS
 from llm_bench.config.masking import MASK
 from llm_bench.config.options import flatten
 from llm_bench.config.overrides import key_of, value_of
@@ -37,6 +38,8 @@ def _masked_keys(launch: LaunchSpec) -> list[str]:
 
 def _masked(word: str, masked_keys: set[str]) -> str:
     key, value = key_of(word).lstrip("~"), value_of(word)
+    if key in {group.name for group in GROUPS} and value.isidentifier():
+        return word
     holds_secret = is_secret(key, value) or any(f"{masked}.".startswith(f"{key}.") for masked in masked_keys)
     only_names_a_variable = value.startswith("${oc.env:") and value.endswith("}") and "," not in value
     return f"{word.partition('=')[0]}={MASK}" if value and holds_secret and not only_names_a_variable else word

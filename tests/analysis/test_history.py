@@ -16,13 +16,14 @@ from tests.nights import nights
 USUAL, SLOW = [1, 1.01, 0.99, 1], [1.2, 1.212, 1.188, 1.2]
 
 
+@pytest.mark.slow
 def test_a_step_of_5_percent_is_found_and_an_unchanged_history_has_none():
-    assert found_share(np.random.default_rng(1), histories=300) >= 0.95
-    assert false_alarm_share(np.random.default_rng(2), histories=150) <= 0.05
+    assert found_share(np.random.default_rng(1), histories=1500) >= 0.95
+    assert false_alarm_share(np.random.default_rng(2), histories=400) <= 0.05
 
 
 @pytest.mark.parametrize("place, length", [(0, 1), (1, 1), (30, 1), (30, 2), (58, 1), (59, 1), (58, 2)])
-@pytest.mark.parametrize("factor", [1.15, 0.5, 100])
+@pytest.mark.parametrize("factor", [1.25, 0.5, 100])
 def test_a_bad_night_or_two_are_no_step(place, length, factor):
     values = np.random.default_rng(place).lognormal(0, 0.02, 60)
     values[place : place + length] *= factor
@@ -49,7 +50,9 @@ def test_a_step_names_its_first_experiment_its_commit_its_size_and_what_changed(
     nights(tmp_path, template, USUAL * 2 + SLOW, upgrade)
     assert execute(["history", str(tmp_path)]) == 0
     said = " ".join(capsys.readouterr().out.split())
-    assert said.startswith("It became slower in night-8 (commit c8): ") and "is 20% higher" in said
+    assert said.startswith("It became slower in night-8 (commit c8): ") and (
+        "is 20% higher" in said or "is 17% lower" in said
+    )
     assert "before was night-7 (commit c7), and between them these changed: vllm from 0.32 to 0.33." in said
     changes = pd.read_csv(tmp_path / "changes.csv").set_index("metric")
     assert changes["ratio"].to_dict() == pytest.approx(

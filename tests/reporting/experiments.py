@@ -1,6 +1,9 @@
 """Experiments on the virtual engine, in which a request of 7 tokens takes exactly 0.1 s."""
 
+import llm_bench
 from llm_bench.config.overrides import key_of
+from llm_bench.store.layout import stored_run_ids
+from llm_bench.store.manifest import Manifest
 from tests.helpers import in_process
 from tests.virtual import VirtualEngine
 
@@ -8,11 +11,14 @@ STEADY = "scenario=serve", "scenario.arrival=constant", "scenario.num_requests=2
 
 
 def swept(folder, cases, *keys, repeats=1, slots=lambda case: 1):
+    order = []
     for repeat in range(repeats):
         for case in cases:
             overrides = "workload.output_len=7", *keys, *case, f"repeat={repeat}"
-            results = in_process(folder, *overrides, backend=VirtualEngine(slots=slots(case)), swept=map(key_of, case))
-    return results
+            in_process(folder, *overrides, backend=VirtualEngine(slots=slots(case)), swept=list(map(key_of, case)))
+            order += set(stored_run_ids(folder)) - set(order)
+    Manifest(id="x", runs=order).write(folder)
+    return llm_bench.read(folder)
 
 
 def lossy_sweep(folder):

@@ -35,7 +35,8 @@ def test_the_stored_command_has_no_secret_and_no_folder():
     overrides = ["backend=openai", "backend.headers={X-Team:s3cr3t}", "backend.base_url=http://me:pw@127.0.0.1:9"]
     (launch,) = compose("default", None, [*overrides, "scenario.batch_size=[1,2]", "output_dir=a"], False).launches
     assert launch.command == (
-        "llm-bench backend=openai 'backend.headers=<redacted>' 'backend.base_url=<redacted>' 'scenario.batch_size=[1,2]'"
+        "llm-bench backend=openai 'backend.headers=<redacted>' 'backend.base_url=<redacted>' "
+        "'scenario.batch_size=[1,2]'"
     )
 
 

@@ -45,7 +45,7 @@ def test_one_launch_a_side_gives_no_ratio_anywhere(tmp_path, capsys):
     execute(["compare", str(tmp_path), "--by", "side"])
     shown = capsys.readouterr().out + (tmp_path / "comparison.md").read_text()
     table = (tmp_path / "report.html").read_text().partition('id="overview"')[2].partition("</table>")[0]
-    assert "1.37" not in shown + table and "0.73" not in shown + table and "ttft" in table
+    assert "1.37" not in shown + table and "0.73" not in shown + table and "tpot" in table
 
 
 def test_differences_in_both_directions_are_both_named(tmp_path):

@@ -25,7 +25,7 @@ def test_lost_requests_come_first_as_a_total_and_get_no_verdict(tmp_path):
     assert lines[0].startswith("failure: requests_failed (timeout_s=0.35): ") and "at rate=100," in text
     failed = int(results.requests["status"].ne("ok").sum())
     assert failed > 30 and f"{failed} of 80 requests failed" in text and "successes only" in text
-    assert not [line for line in lines if " 100 " in line and re.search(r"x\d|better|faster", line)]
+    assert not [line for line in lines if line.split()[1:2] == ["100"] and re.search(r"x\d|better|faster", line)]
 
 
 def test_a_capacity_sweep_opens_with_its_ranking_and_gives_each_probes_reason(tmp_path):
@@ -100,8 +100,12 @@ def test_a_difference_too_small_to_matter_is_called_that(tmp_path):
 
 @pytest.mark.parametrize(
     "numbers, text",
-    [((0.1065, 0.106, 0.107), "0.11 [0.10, 0.11]"), ((0.004, 0.0031, 0.0052), "0.0040 [0.0031, 0.0052]"), ((1, 1, 1), "1.00 [1.00, 1.00]")],
-)  # fmt: skip
+    [
+        ((0.1065, 0.106, 0.107), "0.11 [0.10, 0.11]"),
+        ((0.004, 0.0031, 0.0052), "0.0040 [0.0031, 0.0052]"),
+        ((1, 1, 1), "1.00 [1.00, 1.00]"),
+    ],
+)
 def test_a_ratio_lies_inside_its_interval_with_the_same_decimals(numbers, text):
     assert show_ratio(*numbers) == text
 

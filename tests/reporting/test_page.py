@@ -1,5 +1,6 @@
 """What the pages say and do in a real browser. test_examples.py opens those of the scenarios that need vLLM."""
 
+import itertools
 import shlex
 
 import pytest
@@ -83,11 +84,9 @@ def test_24_cases_are_readable_on_a_phone_in_the_dark(browser, tmp_path, templat
         "return [...document.querySelectorAll('#lead .annotation-text')].map(each => each.getBoundingClientRect())"
     )
     assert len(boxes) == 23 and all(box["height"] >= 12 and box["right"] <= 390 for box in boxes)
-    assert all(above["bottom"] <= below["top"] for above, below in zip(boxes, boxes[1:], strict=False))
-    page, text = browser.run(
-        "return [getComputedStyle(document.body).backgroundColor, getComputedStyle(document.querySelector('.xtick text')).fill]"
-    )
-    assert (page, text) == ("rgb(20, 24, 30)", "rgb(230, 233, 238)")
+    assert all(above["bottom"] <= below["top"] for above, below in itertools.pairwise(boxes))
+    assert browser.find("body").value_of_css_property("background-color") == "rgba(20, 24, 30, 1)"
+    assert browser.find(".xtick text").value_of_css_property("fill") == "rgb(230, 233, 238)"
 
 
 def test_the_command_on_the_page_gives_the_same_case(browser, template):

@@ -114,7 +114,7 @@ def test_the_launches_that_survived_are_counted_and_get_no_ratio(tmp_path, templ
     (died / "trials.csv").write_text("".join((died / "trials.csv").read_text().splitlines(keepends=True)[:2]))
     results = llm_bench.read(tmp_path)
     assert rows(results.summary, "ttft", "p50")["note"].tolist()[1] == "from 2 of 3 launches, since 1 failed"
-    assert "(2 of 3 launches)" in as_console_text(results) and "x0.5" not in as_console_text(results)
+    assert "* 2 of 3 launches" in as_console_text(results) and "x0.5" not in as_console_text(results)
 
 
 def test_the_cold_pass_of_a_file_has_a_label_of_its_own(tmp_path, model):

@@ -33,7 +33,7 @@ jobs:
           llm-bench --config-dir benchmarks --config-name perf_gate -m "repeat=range(5)"
           "tags.commit=$GITHUB_SHA" output_dir=tonight
       - name: Add it to the history
-        if: ${{ !cancelled() }}
+        if: ${{ !cancelled() && hashFiles('tonight/baseline.json') != '' }}
         run: |
           mkdir -p nights
           cp tonight/baseline.json "nights/$NIGHT.json"

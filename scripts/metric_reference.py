@@ -33,7 +33,8 @@ def _lines() -> Iterator[str]:
         yield ""
     yield "## Metrics of each scenario\n"
     yield "The gate judges the gated metrics, unless you name others with `--metric`. The report shows the headline"
-    yield "metrics, and the console the main ones. For a distribution, both use the median unless another statistic is named.\n"
+    yield "metrics, and the console the main ones. For a distribution, both use the median"
+    yield "unless another statistic is named.\n"
     yield "| Scenario | Gated | Headline |\n|---|---|---|"
     for name, choice in SCENARIO.choices.items():
         yield f"| `{name}` | {_names(choice.options.gated_metrics)} | {_names(choice.options.headline_metrics)} |"

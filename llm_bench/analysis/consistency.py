@@ -9,6 +9,7 @@ from typing import Any
 
 from llm_bench.analysis import circumstances
 from llm_bench.analysis.findings import CheckRow
+from llm_bench.analysis.naming import names_of
 from llm_bench.store.run_record import RunRecord
 
 
@@ -50,24 +51,25 @@ def set_unlike_launches_apart(records: Mapping[str, RunRecord]) -> list[CheckRow
 
 def of_experiment(records: Mapping[str, RunRecord]) -> Iterator[CheckRow]:
     started = {run_id: record for run_id, record in records.items() if record.settings}
+    names = names_of(records.values())
     first_of_model: dict[str, RunRecord] = {}
     for run_id, record in started.items():
         first = first_of_model.setdefault(str(record.keys.backend.model), record)
-        yield from _differences(run_id, record, first)
+        yield from _differences(run_id, record, first, names[first.variant_id].label)
     yield from _shared_devices(started)
 
 
-def _differences(run_id: str, record: RunRecord, first: RunRecord) -> Iterator[CheckRow]:
+def _differences(run_id: str, record: RunRecord, first: RunRecord, first_label: str) -> Iterator[CheckRow]:
     # The user chose to vary the swept keys. Where the core runs is part of the mode.
     chosen = {key.rpartition(".")[2] for key in record.swept} | {"core"}
     ours, theirs = record.settings or {}, first.settings or {}
     if keys := [key for key in differing(ours, theirs) if key not in chosen]:
         listed = ", ".join(f"{key} is {ours[key]}, not {theirs[key]}" for key in keys)
-        yield CheckRow(run_id, None, "settings_differ", "warning", f"against {first.label}: {listed}")
+        yield CheckRow(run_id, None, "settings_differ", "warning", f"against {first_label}: {listed}")
     places_are_swept = {"backend", "backend.python", "backend.base_url"} & set(record.swept)
     if record.case_id != first.case_id and not places_are_swept and (found := circumstances.differences(first, record)):
         yield CheckRow(
-            run_id, None, "not_comparable", "warning", f"{first.label} differs in {'; '.join(map(str, found))}"
+            run_id, None, "not_comparable", "warning", f"{first_label} differs in {'; '.join(map(str, found))}"
         )
     if record.simulated != first.simulated:
         yield CheckRow(run_id, None, "not_comparable", "warning", "this experiment mixes a simulated and a real device")

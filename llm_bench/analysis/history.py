@@ -86,9 +86,9 @@ def read_history(paths: Sequence[Path], metrics: Sequence[str], output_dir: Path
             raise UsageError(
                 f"{name}{':' + stat if stat else ''} is not a figure of these experiments. summary.csv lists them."
             )
-    searches = [(line, samples) for line in lines for samples in _comparable(line)]
+    searches = [(line, samples) for line in lines for samples in comparable(line)]
     shifts = [shift for line, samples in searches for shift in _search(line, samples, len(searches))]
-    tags = [f"tags.{name}" for name in dict.fromkeys(name for night in nights for name in night.tags)]
+    tags = [f"tags.{name}" for name in dict.fromkeys(name for night in nights for name, _ in night.tags)]
     places = {night: place for place, night in enumerate(nights)}
     values = [(sample.entry, _value_row(line, sample)) for line in lines for sample in line.samples]
     values += [
@@ -125,7 +125,7 @@ def _lines_of(track: Track) -> list[Line]:
     return [line for line in lines.values() if any(sample.reading.value is not None for sample in line.samples)]
 
 
-def _comparable(line: Line) -> list[list[Sample]]:
+def comparable(line: Line) -> list[list[Sample]]:
     """A step is looked for only among the values of one setup and one method, even if others came between them."""
     groups = defaultdict(list)
     for sample in line.samples:
@@ -145,11 +145,12 @@ def _search(line: Line, samples: Sequence[Sample], figures: int) -> list[Shift]:
 
 def _night_cells(night: Night) -> dict[str, Any]:
     started = datetime.fromtimestamp(night.started_at, UTC).isoformat(timespec="seconds")
-    return {"experiment": night.name, "started": started, "commit": night.commit}
+    return {"experiment": night.name, "started": started}
 
 
-def _tag_cells(entry: Entry) -> dict[str, str]:
-    return {f"tags.{name}": value for name, value in entry.case.record.keys.tags.items()}
+def _tag_cells(entry: Entry) -> dict[str, Any]:
+    tags = {f"tags.{name}": value for name, value in entry.case.record.keys.tags.items()}
+    return {"commit": entry.case.commit, **tags}
 
 
 def _case_cells(track: Track, entry: Entry) -> dict[str, Any]:
@@ -186,7 +187,7 @@ def _empty_row(track: Track, entry: Entry) -> dict[str, Any]:
 
 
 def _previous_cells(entry: Entry) -> dict[str, Any]:
-    return {"previous_experiment": entry.night.name, "previous_commit": entry.night.commit}
+    return {"previous_experiment": entry.night.name, "previous_commit": entry.case.commit}
 
 
 def _step_row(shift: Shift) -> dict[str, Any]:

@@ -44,30 +44,33 @@ class NightCase:
     fault: str  # why none of its figures can be trusted, or nothing
     readings: dict[FigureKey, Reading] = field(default_factory=dict)
 
+    @property
+    def commit(self) -> str | None:
+        """The tag of that name, or else the commit of a vLLM that ran from a checkout."""
+        return self.record.keys.tags.get("commit") or self.record.versions.get("vllm_commit")
+
 
 @dataclass(eq=False)
 class Night:
     name: str
     path: Path
     started_at: float
-    tags: dict[str, str]
+    tags: list[tuple[str, str]]  # a swept tag has several values
     cases: list[NightCase]
     raw: str  # a digest of its raw files
-
-    @property
-    def commit(self) -> str | None:
-        """The tag of that name, or else the commit of a vLLM that ran from a checkout."""
-        return self.tags.get("commit") or self.cases[0].record.versions.get("vllm_commit")
+    lost: str  # what became of the launches that have no record, or nothing
 
 
 def read_nights(paths: Sequence[Path], asked: Sequence[Selector]) -> tuple[list[Night], list[str]]:
     """In the order in which they were measured, and with a note on each that is left out."""
     found = list(dict.fromkeys(each for path in paths for each in _experiments_in(path)))
+    strangers = [path for path in found if path not in paths and path.is_file() and not is_baseline(path)]
+    notes = [f"{path} is left out, since it is not a baseline." for path in strangers]
+    found = [path for path in found if path not in strangers]
     if not found:
         raise UsageError(f"found no llm-bench experiment and no baseline in {', '.join(map(str, paths))}")
     names = short_names([path.parent if path.name == layout.BASELINE else path for path in found])
     nights: dict[str, Night] = {}
-    notes = []
     for name, path in zip(names, found, strict=True):
         try:
             baseline, records = read_baseline(path) if path.is_file() else baseline_of(path)
@@ -79,8 +82,10 @@ def read_nights(paths: Sequence[Path], asked: Sequence[Selector]) -> tuple[list[
             continue
         if nights.setdefault(night.raw, night) is not night:
             notes.append(f"{name} is left out, since it is a copy of {nights[night.raw].name}.")
+        elif night.lost:
+            notes.append(f"In {night.name}, {night.lost}.")
     if not nights:
-        raise UsageError(f"no experiment could be read. {notes[0]}")
+        raise UsageError(f"no experiment could be read. {notes[len(strangers)]}")
     return sorted(nights.values(), key=lambda night: (night.started_at, _with_numbers(night.name))), notes
 
 
@@ -102,7 +107,7 @@ def _experiments_in(path: Path) -> Iterator[Path]:
                 continue
             if entry.is_dir(follow_symlinks=False) or (entry.is_dir() and layout.is_experiment(inner)):
                 yield from _experiments_in(inner)
-            elif entry.name.endswith(".json") and is_baseline(inner):
+            elif entry.name.endswith(".json"):
                 yield inner
 
 
@@ -128,8 +133,12 @@ def _night(
         case = NightCase(record, case_name.label, next((f"{row.check}: {row.detail}" for row in faults), ""))
         case.readings = _readings(case, figures[variant], asked or selection.gated(record))
         cases.append(case)
-    tags = {key: value for record in reversed(launches) for key, value in record.keys.tags.items()}
-    return Night(name, path, min(record.started_at for record in launches), tags, cases, baseline.raw)
+    tags = list(dict.fromkeys(tag for record in launches for tag in record.keys.tags.items()))
+    lost = ""
+    if baseline.lost:
+        first = baseline.lost[0]
+        lost = f"{len(baseline.lost)} launch(es) have no results ({first.run_id}: {first.error})"
+    return Night(name, path, min(record.started_at for record in launches), tags, cases, baseline.raw, lost)
 
 
 def _readings(

@@ -24,7 +24,7 @@ _COUNTS = ("prompt_tokens", "output_tokens", "cached_tokens", "replica", "conver
 _TIMES = ("due_s", "sent_s", "first_s", "end_s")
 _WHOLE_NUMBERS = ("request", "source_line", *_COUNTS)
 _LATENCIES = ("ttft", "tpot", "e2e_latency")
-_OWN_COLUMNS = ("request", "source_line", *_LATENCIES, *_TEXTS, *_COUNTS, *_TIMES)
+_OWN_COLUMNS = ("request", "source_line", *_LATENCIES, *_TEXTS, *_COUNTS, *_TIMES, "trial_stopped")
 _UNREAD = ("source_line", "finish_reason", "conversation")  # by the analysis
 
 
@@ -64,6 +64,7 @@ def _measured_trials(folder: Path, record: RunRecord) -> Iterator[tuple[Trial, d
         if trial.kind != TrialKind.MEASURE or not len(requests):
             continue
         columns = {name: unread.column(name, slice(end - len(requests), end)) for name in _UNREAD} | _latencies(trial)
+        columns["trial_stopped"] = np.full(len(requests), trial.stopped)
         columns |= {name: getattr(requests, name) for name in _OWN_COLUMNS if name not in columns}
         in_order = np.argsort(requests.request, kind="stable")
         rows = in_order[~requests.is_canary[in_order]]

@@ -19,6 +19,7 @@ _FALSE_ALARMS = 0.025  # for a whole history: half of what is promised, since se
 _SMALLEST_STEP = 0.01
 _LEAST_NOISE = 0.001
 _ODD = 4.0  # standard deviations from the values around it
+_CLEAR = 3.0  # standard deviations from a level, beyond which a value is not of it
 _PENALTY = 12  # times the variance. It is low, since each step that is proposed is then tested.
 _GAP_QUANTILE, _GAP_IN_DEVIATIONS = 0.8, 1.2816 * math.sqrt(2)  # of the gap between two normal values
 
@@ -45,7 +46,7 @@ def course_of(values: Sequence[float], figures: int) -> Course:
     noise = max(float(np.quantile(np.abs(np.diff(logs)), _GAP_QUANTILE)) / _GAP_IN_DEVIATIONS, _LEAST_NOISE)
     is_usual = np.abs(logs - _running_median(logs)) <= _ODD * noise
     kept, usual = np.flatnonzero(is_usual), logs[is_usual]
-    starts = _placed(usual, _tested(usual, _proposed(usual / noise), figures))
+    starts = _sharpened(usual, _placed(usual, _tested(usual, _proposed(usual / noise), figures)), noise)
     stretches = np.split(usual, starts)
     means = [float(stretch.mean()) for stretch in stretches]
     deviation, freedom = _pooled(stretches)
@@ -126,4 +127,17 @@ def _placed(logs: Array, starts: list[int]) -> list[int]:
         fits = sums**2 * len(own) / (sizes * (len(own) - sizes)) / (2 * deviation**2)
         likelihood = np.cumsum(np.exp(fits - fits.max()))
         edges[number] = edges[number - 1] + int(sizes[likelihood.searchsorted(likelihood[-1] / 2)])
+    return edges[1:-1]
+
+
+def _sharpened(logs: Array, starts: list[int], noise: float) -> list[int]:
+    """Between two steps that are closer than `LASTING`, the stretch has borrowed a neighbour. This gives it back."""
+    edges = [0, *starts, len(logs)]
+    for number in range(1, len(edges) - 1):
+        first, start, end = edges[number - 1 : number + 2]
+        before, after = np.median(logs[first:start]), np.median(logs[start:end])
+        if abs(logs[start] - after) > _CLEAR * noise + abs(logs[start] - before) and end - start == LASTING:
+            edges[number] += 1
+        elif abs(logs[start - 1] - before) > _CLEAR * noise + abs(logs[start - 1] - after) and start - first == LASTING:
+            edges[number] -= 1
     return edges[1:-1]

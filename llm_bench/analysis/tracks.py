@@ -99,15 +99,23 @@ def _described(old: RunRecord, new: RunRecord, before: dict[str, Any], after: di
 
 
 def what_else_changed(before: Entry, after: Entry) -> str:
-    """What may explain a step: versions, variables, weights and the engine's arguments."""
+    """What may explain a step: versions, variables, weights, the engine's arguments, and where it ran."""
     old, new = before.case.record, after.case.record
     texts = [f"{name} from {shown(was)} to {shown(now)}" for name, was, now in circumstances.differences(old, new)]
     texts.append(_described(old, new, old.case, new.case))
     if old.weights != new.weights:
         texts.append("the weights")
-    if old.gpu_driver != new.gpu_driver:
-        texts.append(f"gpu_driver from {shown(old.gpu_driver)} to {shown(new.gpu_driver)}")
+    texts.append(_described(old, new, _place(old), _place(new)))
     return "; ".join(filter(None, texts))
+
+
+def _place(record: RunRecord) -> dict[str, Any]:
+    return {
+        "gpu_driver": record.gpu_driver,
+        "backend.base_url": record.config["backend"].get("base_url"),
+        "host": record.hardware.host,
+        "memory": f"{record.hardware.ram_bytes / (1 << 30):.0f} GiB",
+    }
 
 
 def tracks_of(nights: Sequence[Night]) -> list[Track]:
@@ -122,7 +130,7 @@ def tracks_of(nights: Sequence[Night]) -> list[Track]:
             track = _with_same_id(case, night, same_id)
             if track is None:
                 free = [track for track in tracks if track not in taken]
-                track = _successor_of(case, free, place, last_nights, nights)
+                track = _predecessor(case, free, nights[place : last_nights[case.record.case_id] + 1])
             if track is None:
                 tracks.append(track := Track(case.label))
             taken[track] = case
@@ -134,30 +142,35 @@ def tracks_of(nights: Sequence[Night]) -> list[Track]:
 
 
 def _with_same_id(case: NightCase, night: Night, tracks: Sequence[Track]) -> Track | None:
-    """Cases that differ only in where they run share an id, and then their labels tell them apart."""
-    labels_tonight = {other.record.label for other in night.cases}
-    labels = {track: track.entries[-1].case.record.label for track in tracks}
-    same_label = (track for track in tracks if labels[track] == case.record.label)
-    return next(same_label, None) or next((track for track in tracks if labels[track] not in labels_tonight), None)
+    """Cases that differ only in where they run share an id, and then their labels tell them apart.
+
+    New labels, as of servers on other ports, are taken in order, but only while the number of such cases stays.
+    """
+    lasts = {track: track.entries[-1] for track in tracks}
+    tonight = _labels_of_id(night, case)
+    for track, last in lasts.items():
+        if last.case.record.label == case.record.label:
+            return track
+    for track, last in lasts.items():
+        if last.case.record.label not in tonight and len(_labels_of_id(last.night, last.case)) == len(tonight):
+            return track
+    return None
 
 
-def _successor_of(
-    case: NightCase, tracks: Sequence[Track], place: int, last_nights: dict[str, int], nights: Sequence[Night]
-) -> Track | None:
-    """Of two jobs that take turns in one folder, neither succeeds the other: both come again."""
-    comes_again = last_nights[case.record.case_id] > place
+def _labels_of_id(night: Night, case: NightCase) -> list[str]:
+    return [other.record.label for other in night.cases if other.record.case_id == case.record.case_id]
 
-    def has_ended(track: Track) -> bool:
-        return last_nights[track.entries[-1].case.record.case_id] < place or not comes_again
 
-    def distance(track: Track) -> tuple[bool, int]:
-        last = track.entries[-1].case.record
-        return last.label != case.record.label, len(changed_keys(last, case.record))
+def _predecessor(case: NightCase, tracks: Sequence[Track], own_nights: Sequence[Night]) -> Track | None:
+    """The nearest track whose case does not run in `own_nights`, which reach from this case's first night to its last.
 
-    def paused(track: Track) -> bool:
-        """It comes again, but only once this case has ended, as when a change of workload is taken back."""
-        ids = {track.entries[-1].case.record.case_id}
-        span = nights[place : last_nights[case.record.case_id] + 1]
-        return not any(other.record.case_id in ids for night in span for other in night.cases)
-
-    return min((track for track in tracks if has_ended(track) or paused(track)), key=distance, default=None)
+    So of two jobs that take turns, neither continues the other. Nor does one value of a swept key continue another.
+    """
+    running = {other.record.case_id for night in own_nights for other in night.cases}
+    distances = {}
+    for track in tracks:
+        last, new = track.entries[-1].case.record, case.record
+        changed = changed_keys(last, new)
+        if last.case_id not in running and {*last.swept, *new.swept}.isdisjoint(changed):
+            distances[track] = last.label != new.label, len(changed)
+    return min(distances, key=lambda track: distances[track], default=None)

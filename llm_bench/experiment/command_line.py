@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import shlex
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,7 +11,7 @@ from pathlib import Path
 from llm_bench.config.choices import GROUPS
 from llm_bench.config.masking import MASK
 from llm_bench.config.options import flatten
-from llm_bench.config.overrides import key_of, value_of
+from llm_bench.config.overrides import is_for_hydra, key_of, value_of
 from llm_bench.config.secret_names import is_secret
 from llm_bench.config.secrets import Redactor
 from llm_bench.launch.spec import LaunchSpec
@@ -41,5 +42,7 @@ def _masked(word: str, masked_keys: set[str]) -> str:
     if key in {group.name for group in GROUPS} and value.isidentifier():
         return word
     holds_secret = is_secret(key, value) or any(f"{masked}.".startswith(f"{key}.") for masked in masked_keys)
+    if is_for_hydra(word):  # no launch has these keys, so only the names within a dict, a list or a script tell
+        holds_secret |= any(is_secret(name, value) for name in re.findall(r"[\w-]+", value))
     only_names_a_variable = value.startswith("${oc.env:") and value.endswith("}") and "," not in value
     return f"{word.partition('=')[0]}={MASK}" if value and holds_secret and not only_names_a_variable else word

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from llm_bench.analysis.comparison import compare_within
-from llm_bench.reporting import capacity, costs, phrases
+from llm_bench.reporting import capacity, costs, loads, phrases, slo_reach
 from llm_bench.reporting.contrasts import Contrasts
 from llm_bench.reporting.gate_answer import gate_answer
-from llm_bench.reporting.overview import Overview
+from llm_bench.reporting.overview import Overview, Series
 from llm_bench.reporting.ranking import ranking
 
 _MOST_CASES = 3
@@ -18,7 +18,12 @@ def answer(contrasts: Contrasts) -> list[str]:
     if gate := results.gate:
         return gate_answer(compare_within(results, gate.key, gate.criteria, results.level))
     rates, winner = capacity.sentences(overview), ranking(contrasts)
-    sentences = [*rates, *winner] if rates else [*winner, *_of_single_cases(overview, were_compared=bool(winner))]
+    if rates:
+        sentences = [*rates, *winner]
+    elif winner:
+        sentences = [*winner, *_beside_a_ranking(overview)]
+    else:
+        sentences = _of_each_case(overview)
     if not sentences:
         return ["There is no answer, since the figures that it needs were not measured."]
     if results.host_was_busy:
@@ -26,17 +31,26 @@ def answer(contrasts: Contrasts) -> list[str]:
     return sentences
 
 
-def _of_single_cases(overview: Overview, were_compared: bool) -> list[str]:
-    """Beside a comparison, only each case's reach within its SLO is told, or the operations of the first case."""
+def _beside_a_ranking(overview: Overview) -> list[str]:
+    """How far the cases reach within their SLO, or else what the first case's operations cost."""
+    cases = overview.measured
+    if len(cases) > _MOST_CASES:
+        reaches = slo_reach.of_many_cases(cases)
+    else:
+        reaches = [text for series in cases for text in _named(overview, series, slo_reach.of_case(series))]
+    return reaches or _named(overview, cases[0], costs.of_operations(cases[0]))
+
+
+def _of_each_case(overview: Overview) -> list[str]:
     found = []
-    for place, series in enumerate(overview.measured[:_MOST_CASES]):
-        if not were_compared:
-            own = costs.of_operations(series) or costs.of_load(series)
-        elif len(overview.measured) <= _MOST_CASES and (within_slo := costs.within_slo(series)):
-            own = [within_slo]
-        else:
-            own = [] if place else costs.of_operations(series)
-        if own and len(overview.series) > 1:
-            own[0] = f"For {series.name}: {own[0]}"
-        found += own
-    return found
+    for series in overview.measured[:_MOST_CASES]:
+        found += _named(overview, series, costs.of_operations(series) or loads.of_load(series))
+    if not found:
+        return []
+    return [*found, *phrases.others_in_the_table(len(overview.measured) - _MOST_CASES, "case")]
+
+
+def _named(overview: Overview, series: Series, sentences: list[str]) -> list[str]:
+    if sentences and len(overview.series) > 1:
+        return [f"For {series.name}: {sentences[0]}", *sentences[1:]]
+    return sentences

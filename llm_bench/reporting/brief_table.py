@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from llm_bench.analysis import catalog
 from llm_bench.records import Point
 from llm_bench.reporting import capacity
@@ -34,7 +36,7 @@ class BriefTable:
     lines: list[Line]
     lines_left_out: int
     names_cases: bool
-    compared: Column | None  # the figure that its ratios are of
+    compared: str  # the figure that its ratios are of, or nothing
 
     @property
     def remark_name(self) -> str:
@@ -43,7 +45,7 @@ class BriefTable:
 
 def brief_table(contrasts: Contrasts, most_lines: int) -> BriefTable:
     overview = contrasts.overview
-    columns = overview.columns(overview.rows, brief=True) or overview.columns(overview.rows)
+    columns = _columns(overview)
     rows = [row for row in overview.rows if row.failed or any(column in row.cells for column in columns)]
     points = list(dict.fromkeys(row.point for row in rows))
     rows.sort(key=lambda row: (points.index(row.point), -capacity.max_rate(row)))
@@ -55,11 +57,34 @@ def brief_table(contrasts: Contrasts, most_lines: int) -> BriefTable:
         for series in overview.series
         if series not in with_rows
     ]
-    shown = rows[: max(most_lines // 2, most_lines - len(without))]
+    shown = _spread(rows, max(most_lines // 2, most_lines - len(without)))
     lines = [*(_line(contrasts, row, label_names) for row in shown), *without][:most_lines]
-    compared = next((line.contrast.column for line in lines if line.contrast and line.contrast.text), None)
+    contrasted = (line.contrast.column.name for line in lines if line.contrast and line.contrast.text)
+    compared = " or ".join(dict.fromkeys(contrasted))
     left_out = len(rows) + len(without) - len(lines)
-    return BriefTable(shared.name, label_names, columns, lines, left_out, len(overview.series) > 1, compared)
+    labels = " ".join(f"{name}={label(value)}" for name, value in shared.items())
+    return BriefTable(labels, label_names, columns, lines, left_out, len(overview.series) > 1, compared)
+
+
+def _columns(overview: Overview) -> list[Column]:
+    """The figures by which cases are compared come first, since a narrow table drops its last columns."""
+    columns = overview.columns(overview.rows, brief=True)
+    if not columns and not overview.results.probes:
+        columns = overview.columns(overview.rows)
+    mains = {main_column(series) for series in overview.measured}
+    return sorted(columns, key=lambda column: column not in mains)
+
+
+def _spread(rows: Sequence[Row], most: int) -> list[Row]:
+    """If they are too many, those of evenly spaced points. The last is always among them, as the highest load is."""
+    points = list(dict.fromkeys(row.point for row in rows))
+    kept = list(rows)
+    for count in range(min(len(points), most), 0, -1):
+        if len(kept) <= most:
+            break
+        chosen = {points[round(place)] for place in np.linspace(len(points) - 1, 0, count)}
+        kept = [row for row in rows if row.point in chosen]
+    return kept[:most]
 
 
 def _line(contrasts: Contrasts, row: Row, label_names: Sequence[str]) -> Line:
@@ -80,12 +105,7 @@ def _why_empty(overview: Overview, series: Series) -> str:
 
 
 def about_ratios(contrasts: Contrasts) -> str:
-    overview = contrasts.overview
-    base = overview.measured[0]
-    text = f"Ratios are to {base.name}"
-    if len(set(contrasts.bases.values())) > 1:
-        text += f", or to the same case in {base.experiment}"
-    return f"{text}, with 95% intervals from separate launches."
+    return f"Ratios are to {contrasts.base_name}, with 95% intervals from separate launches."
 
 
 def about_base(overview: Overview) -> str:

@@ -67,7 +67,20 @@ def sentences(overview: Overview) -> list[str]:
     for point, name in list(names.items())[:_MOST_SEARCHES]:
         ranked = sorted((row for row in rows if row.point == point), key=lambda row: -max_rate(row))
         found.append(_sentence(overview, ranked, f" at {name}" if name else ""))
-    return found
+    return [*found, *phrases.others_in_the_table(len(names) - _MOST_SEARCHES, "point"), *_unanswered(overview)]
+
+
+def _unanswered(overview: Overview) -> list[str]:
+    failed = [row for row in overview.results.check_rows if row.check == "no_max_rate"]
+    if not failed:
+        return []
+    which = "One search" if len(failed) == 1 else f"{len(failed)} searches"
+    if len(overview.results.records) == 1 and not any(row.cell(catalog.MAX_RATE) for row in overview.rows):
+        which = "The search"
+    elif len(overview.series) > 1:
+        whose = next(series for series in overview.series for case in series.cases if failed[0].run_id in case.records)
+        which += f"{', the first' if failed[1:] else ''} of {whose.name}{',' if failed[1:] else ''}"
+    return [f"{which} found no highest rate: {phrases.in_short(failed[0].detail)}."]
 
 
 def _sentence(overview: Overview, ranked: list[Row], at: str) -> str:
@@ -80,9 +93,8 @@ def _sentence(overview: Overview, ranked: list[Row], at: str) -> str:
     text = f"The highest rate within the SLO ({slo}){at} is {highest.in_full}"
     if len(overview.series) > 1:
         tied = sum(_may_reach(row, max_rate(best)) for row in ranked[1:])
-        text += f", reached by {best.series.name}" + (
-            f" (and by {tied} more, to the search's precision)" if tied else ""
-        )
+        text += f", reached by {best.series.name}"
+        text += f" (and by {tied} more, to the search's precision)" if tied else ""
     missed = best.cell(catalog.MIN_MISSED_RATE)
     if missed and (reason := what_stopped(overview, best)):
         text += f"; at {missed.number}, {phrases.in_short(reason)}"

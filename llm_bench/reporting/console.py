@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from llm_bench.analysis.tables import Results
 from llm_bench.config.masking import printable
-from llm_bench.reporting import capacity, notices, plain_text
+from llm_bench.reporting import capacity, notices, phrases, plain_text
 from llm_bench.reporting.answer import answer
 from llm_bench.reporting.brief_table import BriefTable, Line, about_base, about_ratios, brief_table
 from llm_bench.reporting.contrasts import Contrasts
@@ -62,7 +62,7 @@ def _table(contrasts: Contrasts) -> list[str]:
     if table.names_cases and is_crowded and max(map(len, names)) > _LONGEST_NAME:
         names = {name: f"case {number}" for number, name in enumerate(names, 1)}
         legend += [f"{short}: {name}" for name, short in names.items()]
-    lines, signs = _fitted(table, names)
+    lines, signs, dropped = _fitted(table, names)
     if signs:
         legend.append("; ".join(f"{sign} {mark}" for mark, sign in signs.items()))
     if table.compared:
@@ -71,16 +71,18 @@ def _table(contrasts: Contrasts) -> list[str]:
         notes.append("± gives the 95% interval from separate launches.")
     if any(line.counts_several_launches for line in table.lines):
         notes.append("Requests are counted over all launches.")
-    if table.lines_left_out:
-        notes.append(f"{table.lines_left_out} more row(s) are in report.html and summary.csv.")
+    left_out = [column.name for column in dropped]
+    left_out += [f"{table.lines_left_out} more row(s)"] if table.lines_left_out else []
+    if left_out:
+        notes.append(f"report.html also has {phrases.listed(left_out)}.")
     return [*wrapped([table.shared]), *lines, *wrapped([*legend, " ".join(notes)], indent="  ")]
 
 
-def _fitted(table: BriefTable, names: dict[str, str]) -> tuple[list[str], dict[str, str]]:
+def _fitted(table: BriefTable, names: dict[str, str]) -> tuple[list[str], dict[str, str], list[Column]]:
     """To fit, it first breaks its headings, then puts signs for its marks, and then drops its last columns."""
     for narrow in (False, True):
         if plain_text.fits(lines := _laid_out(table, names, table.columns, narrow, signs={})):
-            return lines, {}
+            return lines, {}, []
     for count in range(len(table.columns), -1, -1):
         columns = table.columns[:count]
         cells = [line.row.cells.get(column) for line in table.lines if line.row for column in columns]
@@ -88,7 +90,8 @@ def _fitted(table: BriefTable, names: dict[str, str]) -> tuple[list[str], dict[s
         signs = dict(zip(marks, _SIGNS, strict=False))
         if plain_text.fits(lines := _laid_out(table, names, columns, narrow=True, signs=signs)) or count <= 1:
             break
-    return [line if len(line) <= plain_text.WIDTH else line[: plain_text.WIDTH - 1] + "…" for line in lines], signs
+    lines = [line if len(line) <= plain_text.WIDTH else line[: plain_text.WIDTH - 1] + "…" for line in lines]
+    return lines, signs, table.columns[count:]
 
 
 def _laid_out(
@@ -105,7 +108,7 @@ def _laid_out(
             text = cell.number + "".join(signs[mark] for mark in cell.marks)
         return f"{text} {cell.spread}" if has_room or (column == columns[0] and not table.compared) else text
 
-    ratio = f"ratio of {table.compared.name}" if table.compared else ""
+    ratio = f"ratio of {table.compared}" if table.compared else ""
     headings = ["case", *table.label_names, "served", *(column.name for column in columns), ratio, table.remark_name]
     rows = []
     for line in table.lines:

@@ -42,6 +42,12 @@ class Contrast:
         return self.standing in (Standing.BETTER, Standing.WORSE)
 
     @property
+    def gain(self) -> float:
+        """The logarithm of its ratio, positive where the row is the better."""
+        assert self.ratio
+        return self.ratio.log if self.row.cells[self.column].metric.better == Better.HIGHER else -self.ratio.log
+
+    @property
     def reach(self) -> float:
         """How large a difference its interval allows, in either direction."""
         return max(self.high - 1, 1 - self.low)
@@ -56,22 +62,31 @@ class Contrast:
 
 
 class Contrasts:
-    """A case stands against the first that has results. One of a later experiment stands against its counterpart."""
+    """A case stands against the first with which it shares a point, or against its like in the first experiment."""
 
     def __init__(self, overview: Overview) -> None:
         self.overview = overview
         results = overview.results
         self._tail = min(part.level.tail for part in (results, *results.parts.values()))
         self._pairs: dict[tuple[Case, Case], Pair] = {}
-        self.bases = {series: self._base_of(series) for series in overview.measured[1:]}
+        self.bases = {series: base for series in overview.measured[1:] if (base := self._base_of(series))}
         # Among this many, some would seem to differ by chance.
         self.tests = max(1, sum(len(self.shared_rows(series, base)) for series, base in self.bases.items()))
 
-    def _base_of(self, series: Series) -> Series:
-        first = self.overview.measured[0]
-        own_name = series.name.removeprefix(series.experiment)
-        alike = (each for each in self.overview.measured if each.name == first.experiment + own_name)
-        return first if series.experiment == first.experiment else next(alike, first)
+    def _base_of(self, series: Series) -> Series | None:
+        earlier = [each for each in self.overview.measured if each.place < series.place]
+        counterpart = earlier[0].experiment + series.name.removeprefix(series.experiment)
+        earlier.sort(key=lambda each: each.name != counterpart)
+        return next((each for each in earlier if self.shared_rows(series, each)), None)
+
+    @property
+    def base_name(self) -> str:
+        """What the ratios are to."""
+        bases = sorted(set(self.bases.values()), key=lambda series: series.place)
+        if len(bases) == 1:
+            return bases[0].name
+        first = f"the same case in {bases[0].experiment}, or else " if bases[0].experiment else ""
+        return f"{first}the first case that has the same point"
 
     @staticmethod
     def shared_rows(series: Series, base: Series) -> list[Row]:
@@ -122,7 +137,9 @@ def _why_not(pair: Pair, row: Row, base: Row, column: Column) -> str:
     if row.failed or base.failed:
         return "some requests failed, and the figures describe only the rest"
     if pair.obstacles:
-        return pair.obstacles[0]
+        side, _, fault = pair.obstacles[0].partition(" ")
+        names = {"base": base.series.name, "candidate": row.series.name}
+        return f"{names[side]} has {fault}" if side in names else pair.obstacles[0]
     cells = row.cells[column], base.cells[column]
     if partial := next((cell for cell in cells if not cell.is_whole), None):
         return f"{column.name} is {partial.text}"

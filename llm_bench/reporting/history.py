@@ -60,7 +60,7 @@ def _steps(found: History) -> list[_Change]:
     names = line_names(found)
     return [
         _Change(
-            since=night_name(shift.after.night),
+            since=night_name(shift.after),
             what=names[shift.line],
             before=show(shift.step.before, shift.line.metric.unit),
             after=show(shift.step.after, shift.line.metric.unit),
@@ -75,7 +75,7 @@ def _steps(found: History) -> list[_Change]:
 def _page(found: History) -> str:
     drawn = charts(found)
     switches = [
-        _Change(night_name(switch.after.night), f"the {switch.kind} of {track.label}", detail=switch.detail)
+        _Change(night_name(switch.after), f"the {switch.kind} of {track.label}", detail=switch.detail)
         for track in found.tracks
         for switch in reversed(track.switches)
     ]

@@ -99,24 +99,33 @@ def _kind(row: CheckRow) -> str:
 
 
 def _notice(results: Results, group: Sequence[CheckRow], points: Mapping[Point, str]) -> Notice:
-    def label(row: CheckRow) -> str:
-        record = results.records.get(row.run_id)
-        return results.names[record.variant_id].label if record else row.run_id
-
     worst = max(group, key=lambda row: row.extent or 0)
-    labels = list(dict.fromkeys(map(label, group)))
-    named = labels[: _MOST_LABELS if len("".join(labels[:_MOST_LABELS])) <= _LONGEST_LABELS else 1]
-    where = ", ".join(named) + (f" and {len(labels) - len(named)} more" if labels[len(named) :] else "")
-    if len(labels) == len(results.names) > len(named) and all(row.run_id in results.records for row in group):
-        where = "every case"
+    labels = list(dict.fromkeys(_label(results, row) for row in group))
+    where = _cases(results, group, labels)
     name = points.get(worst.point) if worst.point and worst.point.name not in worst.detail else ""
     at = f" at {name}" if name else ""
-    if len(set(map(_without_run_id, group))) > 1:
+    texts_differ = len(set(map(_without_run_id, group))) > 1
+    if texts_differ:
         which = "the first" if worst.extent is None else "the worst"
-        whose = f" in {label(worst)}" if len(labels) > 1 else ""
+        whose = f" in {_label(results, worst)}" if len(labels) > 1 else ""
         where += f"; {which} of {len(group)}{',' if whose or at else ''}{whose}{at}"
     elif len(group) > len(labels):
         where += f", {len(group)} times"
     elif len({row.point for row in group}) == 1:
         where += at
     return Notice(worst.severity, worst.check, where, worst.detail)
+
+
+def _label(results: Results, row: CheckRow) -> str:
+    record = results.records.get(row.run_id)
+    return results.names[record.variant_id].label if record else row.run_id
+
+
+def _cases(results: Results, group: Sequence[CheckRow], labels: Sequence[str]) -> str:
+    are_short = len("".join(labels[:_MOST_LABELS])) <= _LONGEST_LABELS
+    named = labels[: _MOST_LABELS if are_short else 1]
+    if len(named) == len(labels):
+        return ", ".join(named)
+    if len(labels) == len(results.names) and all(row.run_id in results.records for row in group):
+        return "every case"
+    return f"{', '.join(named)} and {len(labels) - len(named)} more"

@@ -51,7 +51,8 @@ class Cell:
     def interval(self) -> tuple[float, float] | None:
         if self.value is None or self.half_width is None:
             return None
-        return max(0.0, self.value - self.half_width), self.value + self.half_width
+        highest = 1.0 if self.metric.unit == "share" else math.inf
+        return max(0.0, self.value - self.half_width), min(highest, self.value + self.half_width)
 
     @property
     def spread(self) -> str:
@@ -97,6 +98,10 @@ class Row:
     cells: dict[Column, Cell] = field(default_factory=dict)
     served: int = 0  # requests, over all launches
     failed: int = 0
+
+    @property
+    def failed_share(self) -> float:
+        return self.failed / (self.failed + self.served) if self.failed else 0.0
 
     def cell(self, metric: Metric, stat: str = "") -> Cell | None:
         """None unless it has a value."""

@@ -84,11 +84,19 @@ def in_short(reason: str) -> str:
     return textwrap.shorten(reason, _LONGEST_ASIDE, placeholder="…").rstrip(".")
 
 
+def others_in_the_table(count: int, what: str) -> list[str]:
+    """The sentence that says what an answer leaves out, if it does."""
+    if count < 1:
+        return []
+    plural = "es" if what.endswith("ch") else "s"
+    return [f"The table has {count} more {what}{plural if count > 1 else ''}."]
+
+
 def more_launches(count: int) -> str:
     return f"about {count} more {'launch' if count == 1 else 'launches'} of each case would settle it"
 
 
 def sentence(text: str) -> str:
     """A case's label keeps its spelling at the start."""
-    starts_with_our_word = text.startswith(("the candidate", "whether "))
+    starts_with_our_word = text.startswith(("the candidate", "the other cases", "whether ", "about "))
     return (text[0].upper() + text[1:] if starts_with_our_word else text).rstrip(".") + "."

@@ -19,6 +19,8 @@ from llm_bench.store.text_files import write_atomically
 
 FORMAT = 1
 _MARK = b'"llm_bench_baseline"'
+_FURTHEST_MARK = 1 << 24  # bytes. It comes first, unless a formatter has sorted the keys.
+_ID = "launch"
 _HASHED_FILES = (layout.RECORD, layout.TRIALS, layout.FACTS, layout.FINDINGS)
 
 
@@ -52,7 +54,7 @@ class Baseline(msgspec.Struct, kw_only=True, dict=True):
     name: str  # of the experiment's folder
     analysed_by: str  # llm-bench's version
     raw: str  # a digest of the raw files that it was computed from
-    records: dict[str, dict[str, Any]]  # by run id. Each has only the keys in which it differs from the one before.
+    records: list[dict[str, Any]]  # each has only the keys in which it differs from the one before.
     lost: list[LostLaunch]
     checks: list[StoredCheck]
     figures: list[StoredFigure]
@@ -61,8 +63,9 @@ class Baseline(msgspec.Struct, kw_only=True, dict=True):
         """Raises Damaged."""
         records = {}
         content: dict[str, Any] = {}
-        for run_id, changed in self.records.items():
+        for changed in self.records:
             content = content | changed
+            run_id = content.pop(_ID)
             records[run_id] = record_from(content | {"config": content["config"] | {"repeat": content["repeat"]}})
         return records
 
@@ -70,12 +73,7 @@ class Baseline(msgspec.Struct, kw_only=True, dict=True):
         """With a line for each record and figure, so that a repository's diffs can be read."""
         parts = []
         for key, value in msgspec.to_builtins(self, str_keys=True).items():
-            if isinstance(value, dict):
-                text = "{\n" + ",\n".join(f"{_json(name)}:{_json(inner)}" for name, inner in value.items()) + "\n}"
-            elif isinstance(value, list):
-                text = "[\n" + ",\n".join(map(_json, value)) + "\n]"
-            else:
-                text = _json(value)
+            text = "[\n" + ",\n".join(map(_json, value)) + "\n]" if isinstance(value, list) else _json(value)
             parts.append(f'"{key}":{text}')
         write_atomically(path, "{" + ",\n".join(parts) + "}\n")
 
@@ -84,8 +82,8 @@ def _json(value: Any) -> str:
     return json.dumps(value, separators=(",", ":"))
 
 
-def packed_records(records: dict[str, RunRecord]) -> dict[str, dict[str, Any]]:
-    packed = {}
+def packed_records(records: dict[str, RunRecord]) -> list[dict[str, Any]]:
+    packed = []
     before: dict[str, Any] = {}
     for run_id, record in records.items():
         content = record.as_dict()
@@ -94,7 +92,8 @@ def packed_records(records: dict[str, RunRecord]) -> dict[str, dict[str, Any]]:
         for key in ("sizes", *record.extra):
             content.pop(key, None)
         content = dict.fromkeys(before) | content  # a key that this launch lacks must not be inherited
-        packed[run_id] = {key: value for key, value in content.items() if key not in before or before[key] != value}
+        changed = {key: value for key, value in content.items() if key not in before or before[key] != value}
+        packed.append({_ID: run_id} | changed)
         before = content
     return packed
 
@@ -116,7 +115,7 @@ def raw_digest(experiment: Path) -> str:
 
 def is_baseline(path: Path) -> bool:
     with contextlib.suppress(OSError), path.open("rb") as file:
-        return _MARK in file.read(4096)
+        return _MARK in file.read(_FURTHEST_MARK)
     return False
 
 
@@ -138,11 +137,14 @@ def read_baseline(path: Path) -> tuple[Baseline, dict[str, RunRecord]]:
 
 
 def _check(baseline: Baseline) -> None:
-    first = next(iter(baseline.records.values()), None)
+    first = next(iter(baseline.records), None)
     if first is not None and not {"config", "repeat"} <= first.keys():
         raise ValueError("its first record has no config")
-    if not all(isinstance(record.get("config", {}), dict) for record in baseline.records.values()):
+    if not all(isinstance(record.get("config", {}), dict) for record in baseline.records):
         raise ValueError("a record has no config")
+    run_ids = [record.get(_ID) for record in baseline.records]
+    if not all(isinstance(run_id, str) for run_id in run_ids) or len(set(run_ids)) < len(run_ids):
+        raise ValueError("a record has no launch of its own")
     for text in {figure.point for figure in baseline.figures}:
         if not isinstance(json.loads(text), dict):
             raise ValueError(f"the point {text[:60]} is not a JSON object")

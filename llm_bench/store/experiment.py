@@ -22,6 +22,8 @@ class Outcome(NamedTuple):
 class StoredExperiment:
     def __init__(self, folder: Path) -> None:
         present = stored_run_ids(folder)
+        if folder.is_file():
+            raise UsageError(f"{folder} is a file, and this needs an experiment's folder")
         if not present:
             raise UsageError(f"{folder} holds no llm-bench experiment: it has no runs/ folder with a run in it")
         manifest = read_manifest(folder)

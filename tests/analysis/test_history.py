@@ -10,6 +10,7 @@ import llm_bench
 from benchmarks.history import false_alarm_share, found_share
 from llm_bench.analysis.steps import course_of
 from llm_bench.cli import execute
+from llm_bench.reporting.history import as_console_text
 from tests.helpers import edit_info, figure, planted
 from tests.nights import nights
 
@@ -145,3 +146,56 @@ def test_a_bad_baseline_is_refused_with_its_cause(tmp_path, template, spoil, wor
     (tmp_path / "bad.json").write_text(spoil((template / "baseline.json").read_text()))
     with pytest.raises(llm_bench.UsageError, match=words):
         llm_bench.compare(tmp_path / "bad.json", template)
+
+
+def history_says(folder):
+    return " ".join(as_console_text(llm_bench.history(folder)).split())
+
+
+def test_two_steps_two_nights_apart_name_no_innocent_night():
+    for seed in range(20):
+        values = np.random.default_rng(seed).lognormal(0, 0.005, 40) * np.repeat([1, 1.1, 1.2], [20, 2, 18])
+        assert {step.place for step in course_of(values, figures=1).steps} <= {20, 22}
+
+
+def test_another_value_of_a_swept_key_is_another_case_and_no_step(tmp_path, template):
+    def sweep(night, info):
+        size = 64 if night < 8 else 8
+        info["case"]["backend.engine_args.max_num_seqs"], info["case_id"] = size, str(size)
+        info["swept"] = ["backend.engine_args.max_num_seqs"]
+
+    text = history_says(nights(tmp_path, template, USUAL * 2 + SLOW, sweep))
+    assert text.startswith("No lasting step") and "was last measured in night-7 (commit c7)" in text
+
+
+def test_new_hardware_says_that_no_step_can_show_yet(tmp_path, template):
+    text = history_says(nights(tmp_path, template, USUAL * 2 + SLOW, lambda night, info: night > 7 and other_cpu(info)))
+    assert "For 3 figure(s) a step cannot show yet" in text and "and there are 4." in text
+
+
+def test_runners_that_take_turns_are_told_once(tmp_path, template):
+    text = history_says(nights(tmp_path, template, USUAL * 2, lambda night, info: night % 2 and other_cpu(info)))
+    assert text.count("The hardware changed") == 1 and "back and forth 7 times, last in night-7" in text
+
+
+def test_a_step_that_was_taken_back_says_so_and_names_another_host(tmp_path, template):
+    def move(night, info):
+        info["hardware"]["host"] = "new" if night >= 4 else "old"
+
+    text = history_says(nights(tmp_path, template, USUAL + SLOW + USUAL, move))
+    assert "until its next step, in night-8" in text and "these changed: host from old to new" in text
+
+
+def test_a_baseline_survives_a_formatter_and_a_file_that_is_none_is_named(tmp_path, template):
+    folder = planted(tmp_path / "run", template, {2: [2, 2.01], 1: [1, 1.01]})
+    (folder / "experiment.json").write_text(
+        '{"schema_version": 2, "id": "x", "runs": ["2-r0", "1-r0", "2-r1", "1-r1"]}'
+    )
+    llm_bench.report(folder)
+    (kept := tmp_path / "kept").mkdir()
+    (kept / "empty.json").touch()
+    content = json.loads((folder / "baseline.json").read_text())
+    (kept / "sorted.json").write_text(json.dumps(content, sort_keys=True, indent=4))
+    found = llm_bench.history(kept)
+    latency = found.table.query("metric == 'decode_latency'").set_index("label")["value"]
+    assert latency["2"] / latency["1"] == pytest.approx(2, rel=0.01) and "empty.json is left out" in found.notes[0]

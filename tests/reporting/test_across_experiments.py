@@ -90,3 +90,9 @@ def test_experiments_of_other_work_get_no_ratio(two, tmp_path):
 def test_no_experiments_tables_are_overwritten(two, capsys):
     assert execute(["report", *map(str, two), "--output", str(two[0])]) == 2 == execute(["report", *map(str, two)])
     assert "holds an experiment" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("setting", ["hydra.job.env_set={HF_TOKEN:s3cr3t}", "hydra.job.env_set.MY_PASSWORD=s3cr3t"])
+def test_a_secret_among_hydras_own_keys_is_not_stored(setting):
+    (launch,) = compose("default", None, [f"+{setting}"], False).launches
+    assert "s3cr3t" not in launch.command and "<redacted>" in launch.command

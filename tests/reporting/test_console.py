@@ -5,10 +5,13 @@ import re
 import pytest
 
 import llm_bench
+from llm_bench.analysis import catalog
+from llm_bench.reporting.charts.parts import Look, Mark, listed
 from llm_bench.reporting.console import as_console_text
 from llm_bench.reporting.numbers import show, show_ratio
+from llm_bench.reporting.overview import Cell
 from tests.helpers import edit_info, planted, said
-from tests.reporting.experiments import capacity_sweep, lossy_sweep, rate_curve, swept
+from tests.reporting.experiments import STEADY, capacity_sweep, lossy_sweep, rate_curve, swept
 from tests.rounds import BASE, launches, stored_rounds
 
 
@@ -112,3 +115,60 @@ def test_a_ratio_lies_inside_its_interval_with_the_same_decimals(numbers, text):
 
 def test_rounding_hides_no_miss_and_gives_no_exponent():
     assert (show(0.99996, "share"), show(999.7, "tokens/s")) == ("99.9%", "1,000 tokens/s")
+
+
+def test_each_length_has_its_own_reach_within_the_slo(tmp_path):
+    keys = "scenario.rate=[2,8,20]", "scenario.slo.ttft=0.3", "workload.output_len=[1,7]"
+    text = said(swept(tmp_path, [()], *STEADY, *keys))
+    # One token takes 0.04 s, so one slot serves 25 such requests a second.
+    assert (
+        "With output_len=1, at least 99% of requests met the SLO (ttft 300 ms) at every rate tried, up to 20." in text
+    )
+    assert "With output_len=7, at least 99% of requests met the SLO (ttft 300 ms) up to rate=8;" in text
+
+
+def test_of_many_cases_the_highest_and_the_lowest_reach_are_told(tmp_path):
+    cases = [(f"workload.seed={seed}",) for seed in (1, 2, 3, 4)]
+    keys = *STEADY, "scenario.rate=[8,18,35]", "scenario.slo.ttft=0.1"
+    text = said(swept(tmp_path, cases, *keys, slots=lambda case: int(case[0][-1])))
+    assert "(ttft 100 ms) up to rate=35 for seed=4, but up to rate=8 for seed=1." in text
+
+
+def test_a_point_that_failed_does_not_hide_the_others_and_never_flatters_its_case(tmp_path):
+    def sides(factor):
+        return {label: [{1: own, 2: own} for own in runs] for label, runs in (("a", BASE), ("b", launches(factor)))}
+
+    slower = said(stored_rounds(tmp_path / "slower", sides(2), failing=["b"]))
+    assert "b is slower than a, with output_throughput 50% lower at batch_size=2" in slower
+    assert "leaving out batch_size=1 (some requests failed" in slower
+    faster = said(stored_rounds(tmp_path / "faster", sides(0.5), failing=["b"]))
+    assert "Whether b is faster or slower than a is not known (some requests failed" in faster
+
+
+def test_cases_that_share_no_point_with_the_first_are_compared_with_each_other(tmp_path):
+    cases = {"a": [{1: own} for own in BASE], "b": [{2: own} for own in BASE], "c": [{2: own} for own in launches(2)]}
+    text = said(stored_rounds(tmp_path, cases))
+    assert text.startswith("c is slower than b, with output_throughput 50% lower") and "Ratios are to b," in text
+    assert "a shares no point with another case." in text
+
+
+def test_a_long_table_keeps_the_highest_load_and_says_what_it_leaves_out(tmp_path):
+    cases = {label: [{size: [1.0] for size in range(1, 21)}] for label in "ab"}
+    lines = on_one_screen(stored_rounds(tmp_path, cases))
+    sizes = [line.split()[1] for line in lines if line.startswith("b ") and "tokens/s" in line]
+    assert (len(sizes), sizes[0], sizes[-1]) == (12, "1", "20") and "also has 16 more row(s)." in " ".join(lines)
+
+
+def test_a_search_without_an_answer_says_why(tmp_path):
+    keys = "scenario=capacity", "scenario.slo.ttft=0.01", "scenario.duration_s=2", "workload.input_len=4"
+    assert "The search found no highest rate: no rate met the SLOs" in said(swept(tmp_path, [()], *keys))
+
+
+def test_the_interval_of_a_share_ends_at_all():
+    assert Cell(catalog.SLO_ATTAINMENT, 0.95, half_width=0.1).interval == pytest.approx((0.85, 1))
+
+
+def test_long_labels_in_a_chart_stay_apart():
+    marks = [Mark(Look(0, ""), f"{'x' * 40} size={size} {'y' * 40}", "", 1.0) for size in (1, 2)]
+    first, second = listed("", marks, {}, as_bars=True).layout["annotations"]
+    assert "size=1" in first["text"] and "size=2" in second["text"]

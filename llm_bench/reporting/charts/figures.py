@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -43,13 +44,16 @@ def _labels(overview: Overview, rows: Sequence[Row]) -> dict[Row, str]:
 
 
 def ratios(contrasts: Contrasts) -> Chart | None:
+    """Of the figure that the first base is compared by, with the best case of each point first."""
     overview = contrasts.overview
     if not contrasts.bases:
         return None
-    column = main_column(overview.measured[0])
-    rows = [row for series, base in contrasts.bases.items() for row in contrasts.shared_rows(series, base)]
-    rows, left_out = parts.at_most(rows, _MOST_MARKS, "ratios")
-    found = [contrast for row in rows if (contrast := contrasts.to_base(row, column))]
+    column = main_column(next(iter(contrasts.bases.values())))
+    every = [contrast for row in overview.rows if (contrast := contrasts.to_base(row, column))]
+    points = list(dict.fromkeys(each.row.point for each in every))
+    every.sort(key=lambda each: (points.index(each.row.point), -each.gain if each.ratio else math.inf))
+    found, left_out = parts.at_most(every, _MOST_MARKS, "ratios")
+    rows = [each.row for each in found]
     if not any(contrast.text for contrast in found):
         return None
     labels, marks = _labels(overview, rows), []
@@ -61,11 +65,9 @@ def ratios(contrasts: Contrasts) -> Chart | None:
     low, high = min([0.95, *edges]), max([1.05, *edges])
     better = found[0].row.cells[column].metric.better
     x_axis = parts.axis(f"ratio ({better} is better)", range=[low - 0.05 * (high - low), high + 0.05 * (high - low)])
-    panel = parts.listed(f"{column.name} over that of {overview.measured[0].name}", marks, x_axis, as_bars=False)
+    panel = parts.listed(f"{column.name} over that of {contrasts.base_name}", marks, x_axis, as_bars=False)
     line = {"color": parts.GREY, "width": 1.5, "dash": "dot"}
     panel.layout["shapes"] = [{"type": "line", "yref": "paper", "y0": 0, "y1": 1, "x0": 1, "x1": 1, "line": line}]
-    if len(set(contrasts.bases.values())) > 1:
-        panel.title += f", or of the same case in {overview.measured[0].experiment}"
     caption = f"Each bar is a 95% interval. One that crosses 1 shows no difference.{left_out}"
     return Chart("ratios", "Ratios", caption, [panel], _looks(rows))
 
@@ -112,7 +114,7 @@ def failed_requests(overview: Overview) -> Chart | None:
     if not any(row.failed for row in having):
         return None
     if len(having) > _MOST_MARKS:
-        having.sort(key=lambda row: -row.failed / (row.failed + row.served))
+        having.sort(key=lambda row: -row.failed_share)
     rows, left_out = parts.at_most(having, _MOST_MARKS, "points")
     marks = []
     for row, label in _labels(overview, rows).items():

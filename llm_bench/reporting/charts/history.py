@@ -46,7 +46,7 @@ def _panel(history: History, line: Line, name: str, places: Mapping[Night, int])
     def dots(samples: Sequence[Sample], symbol: str, colour: str, remark: str = "") -> Json:
         values = [(sample.reading.value or 0) * factor for sample in samples]
         texts = [
-            parts.hover(night_name(night := sample.entry.night), show_time(night.started_at), sample.reading.doubt)
+            parts.hover(night_name(sample.entry), show_time(sample.entry.night.started_at), sample.reading.doubt)
             for sample in samples
         ]
         marker = {"color": colour, "symbol": symbol, "size": 6 if symbol == "circle" else 9}

@@ -105,6 +105,21 @@ def shortened(text: str, longest: int = _LONGEST_LABEL) -> str:
     return text if len(text) <= longest else f"{text[: longest // 2 - 1]}…{text[-longest // 2 :]}"
 
 
+def _told_apart(labels: Sequence[str]) -> list[str]:
+    """Shortened. Where that makes two look alike, each shows the place at which it parts from its nearest."""
+    short = [shortened(label) for label in labels]
+    for place, label in enumerate(labels):
+        alike = [other for other in labels if other != label and shortened(other) == shortened(label)]
+        if alike:
+            start = max(0, max(_shared_start(label, other) for other in alike) - _LONGEST_LABEL // 3)
+            short[place] = "…" + shortened(label[start:])
+    return short
+
+
+def _shared_start(one: str, other: str) -> int:
+    return next((place for place, char in enumerate(one) if other[place : place + 1] != char), len(one))
+
+
 def numbers(values: Iterable[Any], digits: int = 7) -> list[Any]:
     def number(value: Any) -> Any:
         if value is None or isinstance(value, str):
@@ -160,8 +175,9 @@ def listed(title: str, marks: Sequence[Mark], x_axis: Json, as_bars: bool) -> Pa
     data, labels = [], []
     takes_two_lines = any(len(mark.label + mark.text) > _LONGEST_LABEL for mark in marks)
     gap, height = ("<br>", _BAR_HEIGHT + 18) if takes_two_lines else ("  ", _BAR_HEIGHT)
+    short_labels = _told_apart([mark.label for mark in marks])
     for place, mark in enumerate(marks):
-        text = f"{plain(shortened(mark.label))}{gap}<b>{plain(shortened(mark.text))}</b>"
+        text = f"{plain(short_labels[place])}{gap}<b>{plain(shortened(mark.text))}</b>"
         where = {
             "xref": "paper",
             "x": 0,

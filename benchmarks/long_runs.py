@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import psutil
 
-from benchmarks.common import LLM_BENCH, figure, log_of, paced, scratch, serve
+from benchmarks.common import LLM_BENCH, cost_of, figure, log_of, paced, scratch, serve
 
 
 class Usage(NamedTuple):
@@ -62,8 +62,14 @@ def clients(folder: Path) -> None:
             keys = "scenario.concurrency=64", "workload.output_len=128", "scenario.num_requests=1024"
             cpu_s = _watch(serve(url, folder / str(count), *keys, f"scenario.clients={count}")).cpu_s
         shares = {kind: [round(value, 1) for value in values] for kind, values in cpu_s.items()}
-        lag_ms = figure(folder / str(count), "send_lag", "p50") * 1000
-        print(f"clients={count}: seconds of CPU {shares}, median send_lag {lag_ms:.2f} ms")
+        with paced(folder / "log") as url:
+            keys = "scenario.rate=200", "scenario.duration_s=10", "workload.output_len=32"
+            cost_of(*serve(url, folder / f"open-{count}", *keys, f"scenario.clients={count}"))
+        closed_ms, open_ms = (figure(folder / name, "send_lag", "p50") * 1000 for name in (str(count), f"open-{count}"))
+        print(
+            f"clients={count}: seconds of CPU {shares}, median send_lag {closed_ms:.2f} ms, "
+            f"and {open_ms:.2f} ms at 200 requests/s"
+        )
 
 
 def large_sweep(folder: Path) -> None:

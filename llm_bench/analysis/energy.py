@@ -102,11 +102,12 @@ def _sum(metric: Metric, terms: Sequence[Figure], part: Breakdown) -> Figure:
 
 
 def _divided(joules: Figure, metric: Metric, over: float, factor: float = 1.0) -> Figure:
+    """A large sweep calls this so often that `dataclasses.replace` would take a twentieth of its report's time."""
     if joules.amount is None:
-        return dataclasses.replace(joules, metric=metric)
+        return Figure(metric, method=joules.method, note=joules.note, part=joules.part)
     if not over:
-        return dataclasses.replace(joules, metric=metric, amount=None, note="no token was generated")
-    return dataclasses.replace(joules, metric=metric, amount=joules.amount * factor, over=over)
+        return Figure(metric, method=joules.method, note="no token was generated", part=joules.part)
+    return Figure(metric, joules.amount * factor, over, method=joules.method, note=joules.note, part=joules.part)
 
 
 def _per_token(joules: Figure, tokens: float) -> Iterator[Figure]:

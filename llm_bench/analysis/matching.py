@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from functools import cached_property
 from typing import Any
 
 from llm_bench.analysis import circumstances, draws
@@ -37,11 +38,22 @@ class Case:
         began = min(record.started_at for record in self.records.values())
         return datetime.fromtimestamp(began, UTC).isoformat(timespec="seconds")
 
+    @cached_property
+    def checks(self) -> list[Any]:
+        """Its rows of `Results.checks`."""
+        checks = self.results.checks
+        return list(checks[checks["run_id"].isin(self.records)].itertuples())
+
     def details_of(self, findings: Sequence[str]) -> list[str]:
         """The text of each of these findings that it has."""
-        checks = self.results.checks
-        found = checks[checks["check"].isin(findings) & checks["run_id"].isin(self.records)]
-        return list(found.drop_duplicates("check")["detail"])
+        return list(_first_details(row for row in self.checks if row.check in findings).values())
+
+
+def _first_details(checks: Iterable[Any]) -> dict[str, str]:
+    details: dict[str, str] = {}
+    for row in checks:
+        details.setdefault(row.check, row.detail)
+    return details
 
 
 @dataclass
@@ -174,10 +186,9 @@ def _faults(case: Case | None, side: str) -> Iterator[str]:
     if case is None:
         yield f"the case is missing from the {side}"
         return
-    checks = case.results.checks
-    grave = (checks["severity"] == "error") | (checks["check"] == "run_unsupported")
-    for row in checks[grave & checks["run_id"].isin(case.records)].drop_duplicates("check").itertuples():
-        yield f"{side} {row.check}: {row.detail}"
+    grave = (row for row in case.checks if row.severity == "error" or row.check == "run_unsupported")
+    for check, detail in _first_details(grave).items():
+        yield f"{side} {check}: {detail}"
 
 
 def changed_keys(old: RunRecord, new: RunRecord) -> list[str]:

@@ -33,10 +33,10 @@ class TidyTable:
         self._labels.append(labels)
         for figure in figures:
             name, unit = figure.metric.name, figure.metric.unit
-            method = method_of(figure, simulated)
+            method, remark = method_of(figure, simulated), figure.remark
             for stat, value in figure.stats().items():
                 count = 0 if value is None else figure.n
-                self._rows.append((group, *figure.part, name, stat, unit, value, count, method, figure.remark))
+                self._rows.append((group, *figure.part, name, stat, unit, value, count, method, remark))
 
     def frame(self) -> pd.DataFrame:
         figures = pd.DataFrame(self._rows, columns=["group", *_COLUMNS], dtype=object)

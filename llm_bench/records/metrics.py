@@ -24,6 +24,9 @@ class Pooling(StrEnum):
     DISTRIBUTION = "distribution"  # the samples of all trials together
 
 
+_MAIN_STATS = {Pooling.DISTRIBUTION: "p50", Pooling.PEAK: "max", Pooling.MEAN: "mean"}
+
+
 @dataclass(frozen=True)
 class Metric:
     """An entry of analysis/catalog.py, or of a scenario's `own_metrics`."""
@@ -39,7 +42,7 @@ class Metric:
     @property
     def main_stat(self) -> str:
         """The statistic that is meant where none is named."""
-        return {Pooling.DISTRIBUTION: "p50", Pooling.PEAK: "max", Pooling.MEAN: "mean"}.get(self.pooling, "value")
+        return _MAIN_STATS.get(self.pooling, "value")
 
     @property
     def stats(self) -> tuple[str, ...]:

@@ -40,12 +40,22 @@ def direction(judgement: Judgement) -> str:
     return word_for(judgement.row.unit, is_worse(judgement))
 
 
-def names(judgement: Judgement) -> tuple[str, str]:
-    """Of the candidate and the base."""
+def case_names(judgement: Judgement) -> tuple[str, str] | None:
+    """Of the candidate and the base, if they have two. Cases of one experiment are named by what differs."""
     pair = judgement.pair
-    if pair and pair.base and pair.candidate and pair.base.record.label != pair.candidate.record.label:
-        return pair.candidate.record.label, pair.base.record.label
-    return "the candidate", "the base"
+    if not (pair and pair.base and pair.candidate):
+        return None
+    in_one_experiment = pair.base.results is pair.candidate.results
+    candidate, base = (
+        case.results.names[case.record.variant_id].label if in_one_experiment else case.record.label
+        for case in (pair.candidate, pair.base)
+    )
+    return (candidate, base) if candidate != base else None
+
+
+def names(judgement: Judgement) -> tuple[str, str]:
+    """Of the candidate and the base, for a sentence."""
+    return case_names(judgement) or ("the candidate", "the base")
 
 
 def metric_name(judgement: Judgement) -> str:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from llm_bench.analysis import catalog
 from llm_bench.analysis.comparison import Comparison
 from llm_bench.analysis.stats import Verdict
-from llm_bench.reporting import plain_text
+from llm_bench.reporting import phrases, plain_text
 from llm_bench.reporting.gate_answer import gate_answer
 from llm_bench.reporting.notices import notices
 from llm_bench.reporting.numbers import show, show_ratio, show_time
@@ -34,11 +35,12 @@ class VerdictLine(NamedTuple):
 def verdict_lines(comparison: Comparison) -> list[VerdictLine]:
     """The worst first."""
     table = comparison.table.astype(object).where(comparison.table.notna(), None)
-    lines = [_line(row) for row in table.itertuples()]
+    names = map(phrases.case_names, comparison.judgements)
+    lines = [_line(row, sides) for row, sides in zip_longest(table.itertuples(), names)]
     return sorted(lines, key=lambda line: list(Verdict).index(Verdict(line.verdict)))
 
 
-def _line(row: Any) -> VerdictLine:
+def _line(row: Any, sides: tuple[str, str] | None) -> VerdictLine:
     figure = row.metric or ""
     if row.stat not in (None, "value"):
         figure += f" {row.stat}"
@@ -48,7 +50,7 @@ def _line(row: Any) -> VerdictLine:
     ratio = "" if row.ci_low is None else show_ratio(row.ratio, row.ci_low, row.ci_high)
     return VerdictLine(
         verdict=row.verdict,
-        case=row.case,
+        case=" against ".join(sides) if sides else row.case,
         point=row.point or "",
         figure=figure,
         base=show(row.base, row.unit),

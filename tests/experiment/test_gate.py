@@ -101,7 +101,8 @@ def test_bad_input_is_refused_before_anything_runs(tmp_path, capsys, args, words
 def test_a_regression_fails_and_every_file_and_later_command_says_the_same(tmp_path):
     done = cli("gate", "backend.step_ms=10,20", *own(), *QUICK, "--budget-s", 120, f"output_dir={tmp_path}")
     answer = done.stdout.splitlines()[0]
-    assert done.returncode == 1 and answer.startswith("steady step_ms=20 is slower than steady step_ms=10, with ")
+    assert done.returncode == 1 and answer.startswith("step_ms=20 is slower than step_ms=10, with ")
+    assert "\nstep_ms=20 against step_ms=10, at " in done.stdout
     table = pd.read_csv(tmp_path / "comparison.csv")
     assert (table["rounds"] > 5 * table["base_runs"]).all()  # more than the config's five
     assert answer in (tmp_path / "report.html").read_text() and (tmp_path / "comparison.xml").exists()

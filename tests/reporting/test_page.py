@@ -37,6 +37,16 @@ def test_it_opens_with_the_answer_and_its_chart_and_a_users_text_stays_text(brow
     assert [trace["visible"] for trace in browser.traces("distributions")] == [False, True]
 
 
+def test_a_narrow_table_does_not_break_a_cases_name_inside_its_number(browser, tmp_path, template):
+    folder = planted(tmp_path, template, {5: [1, 1.01], 6: [2, 2.02]})
+    for run in folder.glob("runs/6-*"):
+        edit_info(run, lambda info: info.update(label="max_num_batched_tokens=16384"))
+    browser.open(page_of(llm_bench.read(folder)), width=720)
+    lines = "const range = new Range(); range.selectNodeContents(arguments[0]); return range.getClientRects().length"
+    name = browser.find("#overview tbody tr:last-child th")
+    assert name.text == "max_num_batched_tokens=16384" and browser.run(lines, name) == 1
+
+
 def test_lost_requests_stand_above_everything_and_nothing_is_green(browser, tmp_path):
     browser.open(page_of(lossy_sweep(tmp_path)))
     assert "of 80 requests failed" in browser.text("#failures") and not browser.texts(".better")

@@ -45,8 +45,10 @@ def headline(record: RunRecord) -> list[Selector]:
 
 def brief(record: RunRecord) -> list[Selector]:
     """Those that the console shows as far as it has room, with the most telling first."""
-    texts = () if _declared(record).headline else _packaged(record).brief_metrics
-    return _in_full(record, texts) or list(dict.fromkeys([*with_stats(record, gated(record)), *headline(record)]))
+    if not _declared(record).headline and _packaged(record).brief_metrics:
+        return _in_full(record, _packaged(record).brief_metrics)
+    named = map(Selector.parse, _declared(record).headline or _packaged(record).headline_metrics)
+    return list(dict.fromkeys(with_stats(record, [main(record), *named, *gated(record), *headline(record)])))
 
 
 def with_stats(record: RunRecord, selectors: Iterable[Selector]) -> list[Selector]:

@@ -37,7 +37,8 @@ def test_every_released_name_imports_and_takes_its_arguments_in_their_order():
             parameters = inspect.signature(thing).parameters
             assert list(parameters)[: len(released)] == released, name
             added = list(parameters.values())[len(released) :]
-            assert all(parameter.default is not parameter.empty for parameter in added), name
+            required = [each for each in added if each.default is each.empty and each.kind != each.VAR_POSITIONAL]
+            assert not required, name
 
 
 def test_a_scenario_with_state_closures_and_figures_of_its_own(tmp_path):

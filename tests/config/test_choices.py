@@ -1,6 +1,7 @@
 """Adding a backend or a scenario to the package touches no other file."""
 
 import os
+import re
 import shutil
 
 import pytest
@@ -45,5 +46,5 @@ def test_a_new_module_is_a_choice_with_checked_keys_a_line_of_help_and_its_own_h
     assert {"paced", "once"} <= set(cli("--help", **copy).stdout.replace(",", " ").split())
     assert "bad value scenario.size=0" in cli("scenario=once", "scenario.size=0", **copy).stderr
     done = cli("backend=paced", "scenario=once", "scenario.size=3", *QUIET, "output_dir=out", **copy)
-    assert "\nrequests_ok\n3\n" in done.stdout
+    assert re.search(r"^ttft p50 +requests_ok .*\n\S+ ms +3 ", done.stdout, re.MULTILINE)  # next to the main figure
     assert figure(llm_bench.read(tmp_path / "out"), "requests_ok") == 3

@@ -92,7 +92,7 @@ def test_if_one_dies_the_other_finishes_nothing_is_left_and_the_repeat_is_resume
     results = noting(tmp_path, *BATCH)
     assert results.runs["status"].tolist() == ["ok", "failed"] and children() == []
     assert rows(results.summary, "requests_ok")["value"].tolist() == [4, 2]
-    assert said(results).startswith("error: run_failed") and "is not known (candidate run_failed" in said(results)
+    assert said(results).startswith("error: run_failed") and "is not known (side=b has run_failed" in said(results)
     (tmp_path / "die-b").unlink()
     results = noting(tmp_path, *BATCH, "repeat=range(2)")
     assert results.ok and len(list(tmp_path.glob("out/attempts/*/trials.csv"))) == 2

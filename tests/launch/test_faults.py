@@ -28,10 +28,12 @@ TROUBLED = (
 @contextlib.contextmanager
 def running(*args, **options):
     """In a session of its own, like a terminal's foreground job."""
-    default_sigint = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
-    command = subprocess.Popen(
-        [*COMMAND, *map(str, args)], start_new_session=True, preexec_fn=default_sigint, **options
-    )
+
+    def heed_signals():  # which the tests' own process ignores in the background, or under nohup
+        for number in (signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, signal.SIG_DFL)
+
+    command = subprocess.Popen([*COMMAND, *map(str, args)], start_new_session=True, preexec_fn=heed_signals, **options)
     try:
         yield command
     finally:

@@ -92,7 +92,8 @@ def test_quickstart_runs_from_a_wheel_with_only_loopback_and_tries_no_other_addr
     table = [line.split()[0] for line in done.stdout.splitlines() if "tokens/s" in line]
     assert table[:2] == ["offline", "online"]
     progress = [line for line in done.stderr.splitlines() if not re.search(r"so far|\d s left", line)]
-    assert len(progress) == 5 and sum("batch_size=4" in line and "12 request(s)" in line for line in progress) == 2
+    assert len(progress) == 3 + 2 * 2  # the start, the load and the end, and each mode at each batch size
+    assert sum("batch_size=4" in line and "12 request(s)" in line for line in progress) == 2
     results = llm_bench.read(tmp_path / "out")
     assert rows(results.summary, "output_tokens", batch_size=4)[["mode", "value"]].values.tolist() == [
         ["offline", 3 * 4 * 3],

@@ -13,6 +13,8 @@ import llm_bench
 from llm_bench.config.meters import Meters
 from llm_bench.meters.cpu import CpuEnergy
 from llm_bench.meters.sampler import Sampler
+from llm_bench.reporting.contrasts import Contrasts
+from llm_bench.reporting.overview import Overview
 from tests.helpers import COMMAND, cli, figure, found, need_program, own, rows, wait_for
 
 GIB = 1 << 30
@@ -55,8 +57,11 @@ def test_engines_that_take_turns_on_a_gpu_say_that_their_figures_include_each_ot
         assert rows(results.summary, metric)["note"].str.contains("idle engines").tolist() == [True, True]
     assert rows(results.summary, "host_memory")["note"].isna().all()
     assert len(found(results, "idle_neighbours")) == 4
-    (memory,) = (line for line in console.splitlines() if line.startswith("  gpu_memory"))
-    assert "(with idle engines)" in memory and " x" not in memory
+    assert console.count(" 5 GiB*") == 2 and "\n* with idle engines\n" in console
+    overview = Overview(results)
+    cells = [(row, column) for row in overview.measured[1].rows.values() for column in row.cells]
+    (memory,) = (Contrasts(overview).to_base(row, column) for row, column in cells if column.metric == "gpu_memory")
+    assert memory.ratio is None and "engine" in memory.why_not
 
 
 def cell(results, metric, **labels):

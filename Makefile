@@ -34,7 +34,7 @@ test: $(INSTALLED)
 
 FAST := "not engine and not slow and not simulated and not gpu"
 test-fast: $(INSTALLED)
-	$(BIN)/pytest -m $(FAST) $(ARGS)
+	$(BIN)/pytest -m $(FAST) --numprocesses 2 --dist loadfile $(ARGS)
 
 # The fast tests with no extras installed, on the newest supported Python.
 NEWEST_PYTHON ?= python3.13

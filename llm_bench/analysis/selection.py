@@ -40,26 +40,29 @@ def measures_in_rounds(record: RunRecord) -> bool:
 
 def headline(record: RunRecord) -> list[Selector]:
     """Those that the page shows. Each has its `stat` filled in."""
-    return _in_full(record, _declared(record).headline or _packaged(record).headline_metrics or _of_any_scenario())
+    return _in_full(record, _own_headline(record) or _of_any_scenario())
 
 
 def brief(record: RunRecord) -> list[Selector]:
     """Those that the console shows as far as it has room, with the most telling first."""
     if not _declared(record).headline and _packaged(record).brief_metrics:
-        return _in_full(record, _packaged(record).brief_metrics)
-    named = map(Selector.parse, _declared(record).headline or _packaged(record).headline_metrics)
-    return list(dict.fromkeys(with_stats(record, [main(record), *named, *gated(record), *headline(record)])))
+        return _in_full(record, map(Selector.parse, _packaged(record).brief_metrics))
+    return _in_full(record, [main(record), *_own_headline(record), *gated(record), *headline(record)])
 
 
 def with_stats(record: RunRecord, selectors: Iterable[Selector]) -> list[Selector]:
     return [Selector(name, stat or metric_named(record, name).main_stat) for name, stat in selectors]
 
 
-def _in_full(record: RunRecord, texts: Iterable[str]) -> list[Selector]:
-    return list(dict.fromkeys(with_stats(record, map(Selector.parse, texts))))
+def _in_full(record: RunRecord, selectors: Iterable[Selector]) -> list[Selector]:
+    return list(dict.fromkeys(with_stats(record, selectors)))
 
 
-def _of_any_scenario() -> list[str]:
+def _own_headline(record: RunRecord) -> list[Selector]:
+    return [Selector.parse(text) for text in _declared(record).headline or _packaged(record).headline_metrics]
+
+
+def _of_any_scenario() -> list[Selector]:
     """For a user's scenario that names none: the main statistic of whatever a packaged scenario shows."""
     texts = [text for choice in SCENARIO.choices.values() for text in choice.options.headline_metrics]
-    return [Selector.parse(text).metric for text in texts]
+    return [Selector(Selector.parse(text).metric) for text in texts]

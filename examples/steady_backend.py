@@ -28,7 +28,7 @@ class SteadyBackend(Backend):
         reply = Reply(id, sent=now())
         if isinstance(job, Request):
             reply.prompt_tokens = len(job.prompt)
-            reply.token_ids = [] if job.keep_output else None
+            reply.token_ids = []  # so that its outputs can be compared with another case's
             self.running[id] = job, reply
         else:
             self.finished.append(reply.finish("error", self.why_not(type(job))))

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from llm_bench.analysis import catalog
-from llm_bench.backends.base import Backend, EngineError, JobError, StartOver
-from llm_bench.errors import BenchError, RunError, UsageError, describe
+from llm_bench.backends.base import Backend, EngineError, JobError, StartOver, Traffic
+from llm_bench.errors import BenchError, RunError, describe
 from llm_bench.host import process
 from llm_bench.launch.link import Link
 from llm_bench.launch.messages import Described, Measured, Progress, Stage, Started, Warn
@@ -41,6 +41,7 @@ from llm_bench.records import (
     Window,
 )
 from llm_bench.store.writer import RunFiles
+from llm_bench.workloads import fit
 from llm_bench.workloads.base import Shape, Workload
 from llm_bench.workloads.prompts import Prompter, salt
 
@@ -98,6 +99,7 @@ class Bench:
         self.first_error = ""
         self._ids = itertools.count()
         self._findings: set[tuple[str, str]] = set()
+        self._traffic = Traffic()
         self._kept: dict[type, Any] = {}
         self._tally, self._tallied = Tally(), ("", Point())  # the kind and the point that it is of
 
@@ -107,10 +109,11 @@ class Bench:
         """Check everything that can be checked before the engine loads."""
         backend, workload = self.backend, self.workload
         workload.read()
-        # These are the released names of `sampling_needed` and `sampling_supported`, which a user's class may set.
-        if missing := workload.shapes_needed - backend.shapes:
-            raise UsageError(f"workload.{min(missing)} is unsupported by this backend, device or endpoint")
+        self.files.saves_outputs = workload.extras.save_outputs
         self.model = backend.open_model()
+        self._traffic = fit.traffic_of(workload, backend, self.model)
+        backend.plan_for(self._traffic)
+        self._check_fit()
         self.prompter = Prompter(self.model, backend.prompt_form)
         if self.model.max_len:
             workload.check(self.model.max_len)
@@ -118,6 +121,13 @@ class Bench:
             workload.check_without_limit()
         self._choose_seed()
         self._follow_prompt_form()
+
+    def _check_fit(self) -> None:
+        """Also once the engine has started, since only then may a server have said what it is."""
+        for finding in fit.findings(self.workload, self.backend, self._traffic):
+            if finding.severity == "warning" and (finding.check, finding.detail) not in self._findings:
+                self.warn(finding.detail)
+            self.finding(*finding)
 
     def _follow_prompt_form(self) -> None:
         """A server may turn out to take only text."""
@@ -173,6 +183,7 @@ class Bench:
         if limit := self.settings.get("max_model_len"):
             self.model.max_len = limit
             self.workload.check(limit)
+        self._check_fit()
         self._follow_prompt_form()
         return window
 
@@ -200,8 +211,10 @@ class Bench:
         """
         seed = salt(self._seed, self.context.repeat, shape, warm, key)
         if warm:
-            return self.workload.warm_tasks(self.prompter, shape, seed)
-        return self.workload.tasks(self.prompter, shape, seed, draw + self.context.repeat * _DRAWS_PER_REPEAT)
+            tasks = self.workload.warm_tasks(self.prompter, shape, seed)
+        else:
+            tasks = self.workload.tasks(self.prompter, shape, seed, draw + self.context.repeat * _DRAWS_PER_REPEAT)
+        return self.workload.extras.added_to(tasks, seed)
 
     def arrival_seed(self, draw: int) -> int:
         return arrival_seed(self.workload.seed or 0, self.context.repeat, draw)

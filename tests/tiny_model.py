@@ -1,4 +1,4 @@
-"""A two-layer Llama with a real tokenizer and no weights."""
+"""Two-layer models with a real tokenizer and no weights: a Llama, an Idefics3 around it, and a BERT."""
 
 import itertools
 import json
@@ -10,6 +10,12 @@ TEMPLATE = (
     "{% for m in messages %}<s>{{ m.role }} {{ m.content }}</s>{% endfor %}"
     "{% if add_generation_prompt %}<s>assistant{% endif %}"
 )
+VISION_TEMPLATE = TEMPLATE.replace(
+    "{{ m.content }}",
+    "{% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}"
+    "{{ part.text if part.type == 'text' else '<image>' }}{% endfor %}{% endif %}",
+)
+IMAGE_TOKENS = (56 // 14) ** 2 // 2**2 + 3  # its patches, merged two by two, and three marks around them
 CONFIG = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
@@ -42,6 +48,42 @@ def build(folder):
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>", "eos_token": "</s>"}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings | {"chat_template": TEMPLATE}))
     (folder / "config.json").write_text(json.dumps(CONFIG))
+    return folder
+
+
+def _update(path, **keys):
+    path.write_text(json.dumps(json.loads(path.read_text()) | keys))
+
+
+def with_vision(model, folder):
+    """SmolVLM's architecture, which is one of the few that vLLM loads without torchvision."""
+    shutil.copytree(model, folder)
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_special_tokens(["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    _update(folder / "tokenizer_config.json", chat_template=VISION_TEMPLATE, pad_token="</s>")
+    vision = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 1}
+    config = {
+        "architectures": ["Idefics3ForConditionalGeneration"],
+        "model_type": "idefics3",
+        "text_config": CONFIG | {"vocab_size": tokenizer.get_vocab_size()},
+        "vision_config": vision | {"image_size": 56, "patch_size": 14},
+        "image_token_id": tokenizer.token_to_id("<image>"),
+        "pad_token_id": 1,
+        "scale_factor": 2,
+        "dtype": "float32",
+    }
+    size = {"longest_edge": 56}
+    images = {"image_processor_type": "Idefics3ImageProcessor", "do_image_splitting": False}
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "processor_config.json").write_text('{"processor_class": "Idefics3Processor", "image_seq_len": 4}')
+    (folder / "preprocessor_config.json").write_text(json.dumps(images | {"size": size, "max_image_size": size}))
+    return folder
+
+
+def as_encoder(model, folder):
+    shutil.copytree(model, folder)
+    _update(folder / "config.json", architectures=["BertModel"], model_type="bert", max_position_embeddings=512)
     return folder
 
 

@@ -46,7 +46,8 @@ TPOT = _latency.add("tpot", "s", LOWER,
 ITL = _latency.add("itl", "s", LOWER,
     "Inter-token latency: the gap between two consecutive chunks of one output.", DISTRIBUTION)
 E2E_LATENCY = _latency.add("e2e_latency", "s", LOWER,
-    "End-to-end latency: from when the request was due until its last chunk with a token arrived.", DISTRIBUTION)
+    "End-to-end latency: from when the request was due until its last chunk with a token arrived, or its embedding.",
+    DISTRIBUTION)
 SEND_LAG = _latency.add("send_lag", "s", LOWER,
     "How long after its due time the client sent the request. It is part of `ttft` and `e2e_latency`.", DISTRIBUTION)
 TOKENS_PER_CHUNK = _latency.add("tokens_per_chunk", "tokens", LOWER,
@@ -69,6 +70,10 @@ REQUESTS_FAILED = _totals.add("requests_failed", "count", LOWER,
 REQUESTS_RESENT = _totals.add("requests_resent", "count", LOWER,
     "The number of requests that were sent again, because a reused connection dropped them unanswered.", SUM)
 OUTPUT_TOKENS = _totals.add("output_tokens", "count", HIGHER, "The output tokens of all successful requests.", SUM)
+PROMPT_TOKENS = _totals.add("prompt_tokens", "count", HIGHER,
+    "For a job, for embeddings and with `workload.images`: the prompt tokens of all successful requests.", SUM)
+PROMPT_THROUGHPUT = _totals.add("prompt_throughput", "tokens/s", HIGHER,
+    "`prompt_tokens`, divided by the length of the whole trial.")
 MEASURED_TIME = _totals.add("measured_time", "s", LOWER,
     "The length of an open or closed loop, from its start until its last request ended.", SUM)
 OFFERED_RATE = _totals.add("offered_rate", "requests/s", HIGHER,
@@ -78,9 +83,19 @@ CACHE_HIT_RATE = _totals.add("cache_hit_rate", "share", HIGHER,
 PLANNED_CACHE_HIT_RATE = _totals.add("planned_cache_hit_rate", "share", LOWER,
     "The share of prompt tokens that the workload repeats from earlier requests on purpose.", hide_zero=True)
 
+_outputs = Topic("Outputs")
+OUTPUT_AGREEMENT = _outputs.add("output_agreement", "share", HIGHER,
+    "The share of greedy requests whose output equals that of the first case which got the same requests.")
+VALID_OUTPUT_RATE = _outputs.add("valid_output_rate", "share", HIGHER,
+    "Of the outputs that were asked to meet a JSON schema, the share that do. One that was cut off does not.")
+ACCEPTANCE_RATE = _outputs.add("acceptance_rate", "share", HIGHER,
+    "In speculative decoding, the accepted tokens divided by the drafted ones, as the engine counts them.")
+MEAN_ACCEPTED_LENGTH = _outputs.add("mean_accepted_length", "tokens", HIGHER,
+    "The mean number of tokens from a step that had a draft: the accepted ones, and the model's own next token.")
+
 _batch = Topic("Phases of a batch")
 PREFILL_LATENCY = _batch.add("prefill_latency", "s", LOWER,
-    "From the start of a batch until every request in it has its first token.")
+    "From the start of a batch until every request in it has its first token, or its embedding.")
 DECODE_LATENCY = _batch.add("decode_latency", "s", LOWER, "From the end of the prefill until the batch's last token.")
 PREFILL_THROUGHPUT = _batch.add("prefill_throughput", "tokens/s", HIGHER,
     "The batch's prompt tokens, divided by `prefill_latency`.")
@@ -109,6 +124,9 @@ _start = Topic("Starting the engine")
 LOAD_TIME = _start.add("load_time", "s", LOWER, "The time to import and start the engine. Downloads are not included.")
 STARTUP_TIME = _start.add("startup_time", "s", LOWER,
     "`load_time` plus the time to the first token of a first request. `phase` splits it up.", show_phases=True)
+JOB_TIME = _start.add("job_time", "s", LOWER,
+    "`load_time` plus the time to serve a whole workload once. `phase` splits it into `load` and `work`.",
+    show_phases=True)
 MAX_SEQUENCE_LEN = _start.add("max_sequence_len", "tokens", HIGHER,
     "The longest sequence that the engine can hold: the smaller of `max_model_len` and one rank's KV cache.")
 HEALTHY = _start.add("healthy", "count", HIGHER, "1 once the started engine has answered a request in full.")
@@ -149,12 +167,15 @@ TOTAL_ENERGY = ENERGY.add("total_energy", "J", LOWER, "The sum of GPU, CPU and R
 GPU_POWER = ENERGY.add("gpu_power", "W", LOWER, "`gpu_energy` divided by the time that it covers.")
 CPU_POWER = ENERGY.add("cpu_power", "W", LOWER, "`cpu_energy` divided by the time that it covers.")
 ENERGY_PER_TOKEN = ENERGY.add("energy_per_token", "J/token", LOWER,
-    "The energy that sensors measured, divided by the output tokens. With no sensor, `total_energy` is used.")
+    "The energy that sensors measured, divided by the output tokens, or for embeddings by the prompt tokens. With no "
+    "sensor, `total_energy` is used.")
 TOKENS_PER_JOULE = ENERGY.add("tokens_per_joule", "tokens/J", HIGHER, "The inverse of `energy_per_token`.")
 CO2_PER_MILLION_TOKENS = ENERGY.add("co2_per_million_tokens", "g", LOWER,
     "The CO2e of the `total_energy` for a million output tokens. It needs `meters.country` or `meters.grid_intensity`.")
 COST_PER_MILLION_TOKENS = ENERGY.add("cost_per_million_tokens", "currency", LOWER,
     "The price of the `total_energy` for a million output tokens. It needs `meters.price_per_kwh`.")
+JOB_ENERGY = ENERGY.add("job_energy", "J", LOWER, "The `total_energy` over `job_time`, with the same phases.")
+JOB_COST = ENERGY.add("job_cost", "currency", LOWER, "The price of `job_energy`. It needs `meters.price_per_kwh`.")
 
 _memory = Topic("Memory and the engine's state")
 GPU_MEMORY = _memory.add("gpu_memory", "bytes", LOWER, "The memory in use on the engine's GPUs, by any process.", PEAK)
@@ -174,7 +195,7 @@ PREEMPTIONS = _memory.add("preemptions", "count", LOWER, "How often the engine p
 GPU_CLOCK = _memory.add("gpu_clock", "MHz", HIGHER, "The mean clock of a GPU's multiprocessors during a trial.", MEAN)
 # fmt: on
 
-TOPICS = (_latency, _totals, _batch, _capacity, _start, _live, ENERGY, _memory)
+TOPICS = (_latency, _totals, _outputs, _batch, _capacity, _start, _live, ENERGY, _memory)
 BY_NAME = {metric.name: metric for topic in TOPICS for metric in topic.metrics}
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from llm_bench.analysis import failures, judging, matching
+from llm_bench.analysis import agreement_gate, catalog, failures, judging, matching
 from llm_bench.analysis.gated_figures import GatedFigure, gated_figures
 from llm_bench.analysis.judging import Judgement, Row
 from llm_bench.analysis.matching import Pair
@@ -21,6 +21,7 @@ from llm_bench.records import Selector
 from llm_bench.store.manifest import Criteria
 
 COLUMNS = tuple(field.name for field in dataclasses.fields(Row))
+_AGREEMENT = catalog.OUTPUT_AGREEMENT.name  # it is about both sides at once, so it is no ratio
 
 
 @dataclass
@@ -36,6 +37,10 @@ class Comparison:
         """The worst of its rows."""
         found = set(self.table["verdict"])
         return next((verdict for verdict in Verdict if verdict in found), Verdict.INCONCLUSIVE).value
+
+    def only(self, mask: Sequence[bool]) -> Comparison:
+        judgements = [each for each, is_kept in zip(self.judgements, mask, strict=True) if is_kept]
+        return Comparison(self.table[list(mask)], judgements, self.experiments)
 
 
 def compare(
@@ -76,7 +81,9 @@ def compare_within(
 
 def _comparison(sides: Sequence[Results], pairs: Iterable[Pair], criteria: Criteria, level: Level) -> Comparison:
     asked = [Selector.parse(text) for text in criteria.metrics]
-    found = [(pair, list(gated_figures(pair, asked))) for pair in pairs]
+    ratios = [selector for selector in asked if selector.metric != _AGREEMENT]
+    has_ratios = bool(ratios or not asked)
+    found = [(pair, list(gated_figures(pair, ratios)) if has_ratios else []) for pair in pairs]
     if any(len(side.launches) for side in sides):
         _refuse_unknown_names([figure for _, figures in found for figure in figures], criteria)
     lost = [judgement for side in sides for judgement in _of_lost_launches(side, criteria.tolerance)]
@@ -84,7 +91,9 @@ def _comparison(sides: Sequence[Results], pairs: Iterable[Pair], criteria: Crite
     tests = len(lost) + len(failed) + sum(len(figures) or 1 for _, figures in found)
     judgements = [judging.judge_failures(pair, outcomes, tests, level) for pair, outcomes in failed]
     for pair, figures in found:
-        if not figures:
+        if len(ratios) < len(asked):
+            judgements += agreement_gate.judgements(pair, criteria.tolerance_of(_AGREEMENT, "value"))
+        if has_ratios and not figures:
             obstacles = pair.obstacles or ["it has none of the gated figures"]
             judgements.append(judging.without_figure(pair, criteria.tolerance, obstacles))
         for figure in figures:
@@ -98,6 +107,8 @@ def _comparison(sides: Sequence[Results], pairs: Iterable[Pair], criteria: Crite
 
 def _refuse_unknown_names(figures: Sequence[GatedFigure], criteria: Criteria) -> None:
     names = {figure.key.metric for figure in figures} | {f"{figure.key.metric}:{figure.key.stat}" for figure in figures}
+    if spellings := {_AGREEMENT, f"{_AGREEMENT}:value"} & set(criteria.metrics):
+        names |= {_AGREEMENT, *spellings}
     for name in criteria.metrics:
         if name not in names:
             raise UsageError(f"{name} is not a figure that this comparison has. summary.csv lists them.")

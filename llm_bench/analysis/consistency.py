@@ -62,6 +62,8 @@ def of_experiment(records: Mapping[str, RunRecord]) -> Iterator[CheckRow]:
 def _differences(run_id: str, record: RunRecord, first: RunRecord, first_label: str) -> Iterator[CheckRow]:
     # The user chose to vary the swept keys. Where the core runs is part of the mode.
     chosen = {key.rpartition(".")[2] for key in record.swept} | {"core"}
+    if any("speculative_config" in key for key in record.swept):
+        chosen.add("num_speculative_tokens")
     ours, theirs = record.settings or {}, first.settings or {}
     if keys := [key for key in differing(ours, theirs) if key not in chosen]:
         listed = ", ".join(f"{key} is {ours[key]}, not {theirs[key]}" for key in keys)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -36,10 +37,10 @@ def of_window(
         return
     if not cards and run.record.may_use_unmetered_gpus:
         metered = [gpu]  # unknown, as it should be: the energy of the rest would pass for the whole
-    total = _sum(catalog.TOTAL_ENERGY, metered or [cpu], part)
+    whole = _sum(catalog.TOTAL_ENERGY, metered or [cpu], part)
 
     if phase != "idle":
-        for joules in (*cards, gpu, cpu, ram, total):
+        for joules in (*cards, gpu, cpu, ram, whole):
             yield _divided(joules, joules.metric, passes)
         for joules in _from_power(run, start, end, part):
             yield _divided(joules, joules.metric, passes)
@@ -48,9 +49,24 @@ def of_window(
     yield _divided(cpu, catalog.CPU_POWER, end - start)
     if tokens is not None:
         measured = [figure for figure in metered if figure.method != ESTIMATED]
-        yield from _per_token(_sum(catalog.TOTAL_ENERGY, measured, part) if measured else total, tokens)
+        yield from _per_token(_sum(catalog.TOTAL_ENERGY, measured, part) if measured else whole, tokens)
         if not phase:
-            yield from _per_million_tokens(run, total, tokens)
+            yield from _per_million_tokens(run, whole, tokens)
+
+
+def total(run: Run, spans: Sequence[tuple[float, float]], part: Breakdown) -> Figure:
+    """`total_energy` over several spans, which need only be long enough together."""
+    parts = [(catalog.GPU_ENERGY, card) for card in run.gpu_devices]
+    if not parts and run.record.may_use_unmetered_gpus:
+        return Figure(catalog.TOTAL_ENERGY, note=run.why_absent("gpu"), part=part)
+    parts += [(metric, "") for metric in (catalog.CPU_ENERGY, catalog.RAM_ENERGY) if (metric.name, "") in run.series]
+    length_s = sum(end - start for start, end in spans)
+    terms = [
+        _joules(run, metric, start, end, part._replace(device=device), length_s)
+        for metric, device in parts or [(catalog.CPU_ENERGY, "")]
+        for start, end in spans
+    ]
+    return _sum(catalog.TOTAL_ENERGY, terms, part)
 
 
 def _from_power(run: Run, start: float, end: float, part: Breakdown) -> list[Figure]:
@@ -61,7 +77,9 @@ def _from_power(run: Run, start: float, end: float, part: Breakdown) -> list[Fig
     return [*cards, _sum(metric, cards, part)]
 
 
-def _joules(run: Run, metric: Metric, start: float, end: float, part: Breakdown) -> Figure:
+def _joules(
+    run: Run, metric: Metric, start: float, end: float, part: Breakdown, length_s: float | None = None
+) -> Figure:
     """The difference of a counter, read at the window's edges from the samples on both sides of each."""
     series = run.series.get((metric.name, part.device))
     if series is None:
@@ -71,7 +89,7 @@ def _joules(run: Run, metric: Metric, start: float, end: float, part: Breakdown)
         return Figure(metric, method=series.method, note=why, part=part)
 
     shortest_s = run.record.keys.meters.min_window_s
-    if end - start < shortest_s:
+    if (length_s or end - start) < shortest_s:
         return unknown(f"the window is shorter than meters.min_window_s={shortest_s:g}, too short for the sensors")
     first, last = int(series.time.searchsorted(start, "right")) - 1, int(series.time.searchsorted(end))
     rows = slice(max(first, 0), last + 1)
@@ -105,15 +123,17 @@ def _divided(joules: Figure, metric: Metric, over: float, factor: float = 1.0) -
     """A large sweep calls this so often that `dataclasses.replace` would take a twentieth of its report's time."""
     if joules.amount is None:
         return Figure(metric, method=joules.method, note=joules.note, part=joules.part)
+    if math.isnan(over):
+        return Figure(metric, method=joules.method, note="the prompts' lengths are unknown", part=joules.part)
     if not over:
         return Figure(metric, method=joules.method, note="no token was generated", part=joules.part)
     return Figure(metric, joules.amount * factor, over, method=joules.method, note=joules.note, part=joules.part)
 
 
 def _per_token(joules: Figure, tokens: float) -> Iterator[Figure]:
-    yield _divided(joules, catalog.ENERGY_PER_TOKEN, tokens)
-    if joules.amount is None:
-        yield dataclasses.replace(joules, metric=catalog.TOKENS_PER_JOULE)
+    yield (per_token := _divided(joules, catalog.ENERGY_PER_TOKEN, tokens))
+    if joules.amount is None or math.isnan(tokens):
+        yield dataclasses.replace(per_token, metric=catalog.TOKENS_PER_JOULE)
     else:
         yield dataclasses.replace(joules, metric=catalog.TOKENS_PER_JOULE, amount=tokens, over=joules.amount)
 

@@ -50,6 +50,7 @@ class Figure:
     is_partial: bool = False  # its trial was cut off
     repeats: Array | None = None  # how often each of `samples` occurs, if they are kept as distinct values
     known_stats: dict[str, float | None] | None = None  # in place of `samples`, if it is never pooled
+    why_empty: str = ""  # its note if `over` is 0, which that of a pooled figure need not be
 
     @property
     def key(self) -> tuple[Breakdown, str, Pooling]:
@@ -59,7 +60,7 @@ class Figure:
     @property
     def remark(self) -> str:
         """Its cell in the `note` column."""
-        note = self.note or (SURVIVORS if self.is_of_survivors else "")
+        note = self.note or (self.why_empty if not self.over else "") or (SURVIVORS if self.is_of_survivors else "")
         return "; ".join(filter(None, [PARTIAL, note])) if self.is_partial else note
 
     def stats(self) -> dict[str, float | None]:
@@ -151,4 +152,5 @@ def _pool(figures: Sequence[Figure]) -> Figure:
     if len(amounts) < len(figures):  # a mean of only the trials that happen to be known would be biased
         return next(figure for figure in figures if figure.amount is None)
     over = 1.0 if first.metric.pooling == Pooling.SUM else sum(figure.over for figure in figures)
-    return dataclasses.replace(first, amount=sum(amounts), over=over, n=len(figures))
+    of_survivors = any(figure.is_of_survivors for figure in figures)
+    return dataclasses.replace(first, amount=sum(amounts), over=over, n=len(figures), is_of_survivors=of_survivors)

@@ -60,8 +60,9 @@ def of_run(run: Run, figures: LaunchFigures) -> Iterator[CheckRow]:
         if len((load := trial.without_canaries).requests):
             of_trial: list[Finding | Sized] = [
                 *_of_trial(load, figures.streamed[trial.number], run.record),
-                *drift.findings(load, figures.over_time.get(trial.number, ())),
             ]
+            if not run.record.is_job:  # it is not meant to be steady
+                of_trial += drift.findings(load, figures.over_time.get(trial.number, ()))
             yield from (CheckRow.of(run.id, each, trial) for each in of_trial)
     served = Counter[Point]()
     for trial in filter(side_effects.is_round_of_a_loop, measured):
@@ -87,7 +88,7 @@ def _of_trial(trial: Trial, streamed: Streamed, record: RunRecord) -> Iterator[F
         yield from _batch_split(trial, streamed)
     served = len(trial.served.requests)
     if trial.load in (Load.OPEN, Load.CLOSED) and served:
-        if not trial.stopped and trial.round is None:  # the rounds of a point are counted together
+        if not (trial.stopped or record.is_job) and trial.round is None:  # the rounds of a point are counted together
             yield from _few_requests(served)
             yield from _few_bursts(trial, record)
         yield from _client_limits(trial, record)

@@ -7,15 +7,18 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from llm_bench.analysis import catalog, failures, selection, side_effects, starts, unloading
+from llm_bench.analysis import failures, selection, side_effects, starts, unloading
 from llm_bench.analysis.failures import Outcomes
 from llm_bench.analysis.matching import Case, Pair
 from llm_bench.analysis.pairing import FigureKey, LaunchValue
 from llm_bench.analysis.tidy import whole_only
 from llm_bench.records import Better, Point, Selector
 
-_OF_SURVIVORS = {metric.name for metric in (catalog.TTFT, catalog.TPOT, catalog.ITL, catalog.E2E_LATENCY)}
-_OF_WHOLE_REPLIES = {"e2e_latency", "decode_latency", "request_throughput", "goodput", "slo_attainment", "max_rate"}
+_OF_SURVIVORS = {"ttft", "tpot", "itl", "e2e_latency", "job_time", "job_energy", "job_cost", "valid_output_rate"}
+_OF_WHOLE_REPLIES = {
+    "e2e_latency", "decode_latency", "request_throughput", "goodput", "slo_attainment", "max_rate", "job_time",
+    "job_energy", "job_cost",
+}  # fmt: skip
 _SHORTER_REPLIES = 0.98
 
 
@@ -111,7 +114,7 @@ def shorter_replies(key: FigureKey, pair: Pair, side: str = "candidate") -> str:
     if key.metric not in _OF_WHOLE_REPLIES or pair.base is None or pair.candidate is None:
         return ""
     may_stop = pair.candidate.record.config["workload"].get("ignore_eos") is False
-    if not (may_stop or pair.candidate.details_of(["wrong_length"])):
+    if not (may_stop or pair.candidate.details_of(["wrong_length", "may_stop_early"])):
         return ""
     base, candidate = (failures.tokens_per_reply(case, key.point) for case in (pair.base, pair.candidate))
     if candidate < _SHORTER_REPLIES * base:

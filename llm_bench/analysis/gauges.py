@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 from llm_bench.analysis import catalog
 from llm_bench.analysis.figures import Breakdown, Figure
 from llm_bench.analysis.memory import NOT_SAMPLED
@@ -12,6 +14,7 @@ from llm_bench.store.stored import Run, Series
 
 # A backend's readings have these metrics' names. One that pools as a sum is a counter, and the others are gauges.
 _METRICS = (catalog.KV_CACHE_USAGE, catalog.REQUESTS_RUNNING, catalog.REQUESTS_WAITING, catalog.PREEMPTIONS)
+_OF_DRAFTS = ("drafts", "drafted_tokens", "accepted_tokens")
 
 
 def of_window(run: Run, start: float, end: float) -> Iterator[Figure]:
@@ -25,9 +28,29 @@ def of_window(run: Run, start: float, end: float) -> Iterator[Figure]:
         yield from replicas
         if len(replicas) > 1:
             yield _figure(metric, _combined(replicas), replicas[0].method)
+    yield from _acceptance(run, start, end)
     for card in run.gpu_devices:
         if clock := run.series.get((catalog.GPU_CLOCK.name, card)):
             yield _mean_clock(clock, start, end, card)
+
+
+def _acceptance(run: Run, start: float, end: float) -> Iterator[Figure]:
+    """Over all replicas."""
+    counters = [[series for (meter, _), series in run.series.items() if meter == name] for name in _OF_DRAFTS]
+    if not (any(counters) or run.record.setting("num_speculative_tokens")):
+        return
+    counts = [np.array([_increase(series, start, end) for series in own] or [None], float) for own in counters]
+    rate, length = catalog.ACCEPTANCE_RATE, catalog.MEAN_ACCEPTED_LENGTH
+    drafts, drafted, accepted = (of_replicas.sum() for of_replicas in counts)
+    if np.isnan([drafts, drafted, accepted]).any():
+        yield from (Figure(metric, note="the engine's counters were not read") for metric in (rate, length))
+        return
+    method, why_empty = (
+        "engine",
+        "the engine drafted nothing",
+    )  # one method in every mode, so that modes can be compared
+    yield Figure(rate, accepted, over=drafted, method=method, why_empty=why_empty)
+    yield Figure(length, accepted + drafts, over=drafts, method=method, why_empty=why_empty)
 
 
 def _mean_clock(clock: Series, start: float, end: float, card: str) -> Figure:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from llm_bench.analysis import catalog, pairing, stats
+from llm_bench.analysis.agreement import Total
 from llm_bench.analysis.failures import MARGIN, Outcomes
 from llm_bench.analysis.gated_figures import GatedFigure
 from llm_bench.analysis.matching import Pair
@@ -71,6 +72,7 @@ class Judgement:
     estimate: pairing.Estimate | None = None
     obstacles: list[str] = field(default_factory=list)
     outcomes: Outcomes | None = None  # in place of a figure, for the row about failed requests
+    agreement: Total | None = None  # the same, for a row of output_agreement
 
     @property
     def is_open(self) -> bool:

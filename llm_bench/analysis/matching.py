@@ -65,6 +65,7 @@ class Pair:
     paired: bool = False  # launches with the same `repeat` ran side by side, or had the same random traffic
     differences: list[str] = field(default_factory=list)
     obstacles: list[str] = field(default_factory=list)  # why it has no verdict
+    faults: list[str] = field(default_factory=list)  # those of `obstacles` that are about one side alone
     reservations: list[str] = field(default_factory=list)  # why it cannot pass, though it can be a regression
 
 
@@ -132,7 +133,8 @@ def _base_value(key: str, values: Sequence[str], baseline: str | None) -> str:
 def pair_of(base: Case | None, candidate: Case | None, swept: bool) -> Pair:
     """`swept`: the two come from one experiment, and the user named the key that they differ in."""
     pair = Pair(base, candidate, paired=swept)
-    pair.obstacles += [*_faults(base, "base"), *_faults(candidate, "candidate")]
+    pair.faults = [*_faults(base, "base"), *_faults(candidate, "candidate")]
+    pair.obstacles += pair.faults
     if base is None or candidate is None:
         return pair
     old, new = base.record, candidate.record

@@ -20,7 +20,10 @@ _BATCH_FAILED = "a request of the batch failed"
 _STOPPED = "the trial was stopped early, so its slowest requests are absent"
 _COUNTED_SO_FAR = (catalog.REQUESTS_OK, catalog.REQUESTS_FAILED, catalog.OUTPUT_TOKENS, catalog.SEND_LAG)
 PAUSED = "the command was suspended during the trial"
-_OF_A_WHOLE_BATCH = {metric.name for metric in (catalog.OUTPUT_THROUGHPUT, catalog.REQUEST_THROUGHPUT, catalog.GOODPUT)}
+_OF_A_WHOLE_BATCH = {
+    metric.name
+    for metric in (catalog.OUTPUT_THROUGHPUT, catalog.PROMPT_THROUGHPUT, catalog.REQUEST_THROUGHPUT, catalog.GOODPUT)
+}
 _ONE_PIECE = "the replies came in one piece, so the time between their tokens is unknown"
 _UNSEEN = "the server does not send its reasoning tokens"
 _NO_CHUNK_SIZES = "the server does not say how many tokens each chunk holds"
@@ -52,6 +55,8 @@ def _of_requests(trial: Trial, streamed: Streamed, record: RunRecord) -> Iterato
             yield from _engine_overhead(trial)
     yield from _latencies(trial, streamed.tpot_s, streamed.gaps.get(WHOLE))
     yield from _totals(trial, streamed.tpot_s, slo)
+    yield from _of_prompts(trial, record)
+    yield from _valid_outputs(trial)
     if record.client_apart and not np.isnan(trial.requests.resent).any():
         yield Figure(catalog.REQUESTS_RESENT, trial.requests.resent.sum())
     if trial.load in (Load.CLOSED, Load.OPEN):
@@ -62,7 +67,11 @@ def _of_requests(trial: Trial, streamed: Streamed, record: RunRecord) -> Iterato
     yield from _cache_hit_rates(trial)
     for part, mask in parts(trial.requests, trial.point):
         share, tpot_s = trial.only(mask), streamed.tpot_s[mask[trial.ok]]
-        for figure in (*_latencies(share, tpot_s, streamed.gaps.get(part)), *_totals(share, tpot_s, slo)):
+        for figure in (
+            *_latencies(share, tpot_s, streamed.gaps.get(part)),
+            *_totals(share, tpot_s, slo),
+            *_of_prompts(share, record),
+        ):
             figure.part = part
             yield figure
 
@@ -131,6 +140,24 @@ def _totals(trial: Trial, tpot_s: Array, slo: Slo) -> Iterator[Figure]:
             )
         else:
             yield Figure(catalog.SLO_ATTAINMENT, met, over=not_cancelled)
+
+
+def _of_prompts(trial: Trial, record: RunRecord) -> Iterator[Figure]:
+    if not (record.embeds or record.is_job or record.config["workload"].get("images")):
+        return
+    tokens = trial.served.requests.prompt_tokens.sum()
+    amount, note = (None, "the prompts' lengths are unknown") if np.isnan(tokens) else (tokens, "")
+    yield Figure(catalog.PROMPT_TOKENS, amount, note=note)
+    yield Figure(catalog.PROMPT_THROUGHPUT, amount, over=trial.length_s, note=note)
+
+
+def _valid_outputs(trial: Trial) -> Iterator[Figure]:
+    valid = trial.requests.valid_outputs
+    if (has_schema := ~np.isnan(valid)).any():
+        samples = trial.requests.samples[has_schema].sum()
+        yield Figure(
+            catalog.VALID_OUTPUT_RATE, valid[has_schema].sum(), over=samples, is_of_survivors=not trial.ok.all()
+        )
 
 
 def _offered_rate(trial: Trial) -> Figure:

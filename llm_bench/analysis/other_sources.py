@@ -89,6 +89,7 @@ def read_together(folders: Sequence[str | Path], output_dir: Path) -> Results:
         check_rows=[row for part in own for row in part.check_rows],
         names={variant: name for part in own for variant, name in part.names.items()},
         probes=[probe for part in own for probe in part.probes],
+        agreements=[each for part in own for each in part.agreements],
         parts=dict(zip(parts, own, strict=True)),
         load_requests=lambda: pd.concat([part.requests for part in own], ignore_index=True),
     )
@@ -120,6 +121,9 @@ def _as_part(experiment: str, results: Results, same_series: bool) -> Results:
         check_rows=[row._replace(run_id=own(row.run_id)) for row in results.check_rows],
         names=names,
         probes=[probe._replace(run_id=own(probe.run_id)) for probe in results.probes],
+        agreements=[
+            dataclasses.replace(each, run_id=own(each.run_id), base_id=own(each.base_id)) for each in results.agreements
+        ],
         load_requests=lambda: _relabelled(results.requests, experiment, labels),
     )
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from llm_bench.analysis import catalog
+from llm_bench.analysis import catalog, embeddings
 from llm_bench.analysis.figures import Figure, distribution, summarised
 from llm_bench.analysis.metrics import PAUSED, meets_slo
 from llm_bench.analysis.slo import Slo
@@ -23,7 +23,7 @@ _STEPS_S = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 21_60
 _MOST_STRETCHES = 100
 _FEWEST_STRETCHES = 5
 _REQUESTS_WANTED = 10  # in a stretch
-_THROUGHPUTS = (catalog.OUTPUT_THROUGHPUT, catalog.REQUEST_THROUGHPUT)
+_THROUGHPUTS = (catalog.OUTPUT_THROUGHPUT, catalog.PROMPT_THROUGHPUT, catalog.REQUEST_THROUGHPUT)
 _NONE_SERVED = "no request that was due in this stretch succeeded"
 
 
@@ -69,6 +69,7 @@ def stretches(load: Trial, streamed: Streamed, record: RunRecord) -> list[Stretc
     offered = totals(due_in, np.nan_to_num(requests.planned_prompt_tokens) + np.nan_to_num(requests.max_output_tokens))
     slo = Slo(**record.slo_limits)
     met = totals(served_due_in[meets_slo(load.served, streamed.tpot_s, slo)]) if slo else None
+    embedded = totals(ended_in, ok.prompt_tokens) if record.embeds else None
     found = []
     for place, (start, end) in enumerate(spans):
         arrived = streamed.between(start if place else -math.inf, end if end < load.end else math.inf)
@@ -78,6 +79,8 @@ def stretches(load: Trial, streamed: Streamed, record: RunRecord) -> list[Stretc
             Figure(catalog.REQUEST_THROUGHPUT, ended[place], over=end - start),
             Figure(catalog.REQUESTS_FAILED, failed[place]),
         ]
+        if embedded is not None and not np.isnan(embedded[place]):
+            figures.append(Figure(catalog.PROMPT_THROUGHPUT, embedded[place], over=end - start))
         if met is not None:
             note = "" if counted[place] else "no request was due in this stretch"
             figures.append(Figure(catalog.SLO_ATTAINMENT, met[place], over=counted[place], note=note))
@@ -86,6 +89,7 @@ def stretches(load: Trial, streamed: Streamed, record: RunRecord) -> list[Stretc
         figure.is_of_survivors = bool(failed[place])
         found[place].figures.append(figure)
     for stretch in found:
+        stretch.figures[:] = embeddings.that_apply(stretch.figures, record)
         for figure in stretch.figures:
             figure.is_partial = load.is_partial
             if figure.metric in _THROUGHPUTS and _was_paused(load, stretch):

@@ -8,7 +8,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from llm_bench.analysis import catalog, commands, energy, gauges, memory, metrics, over_time, side_effects
+from llm_bench.analysis import (
+    catalog,
+    commands,
+    embeddings,
+    energy,
+    gauges,
+    jobs,
+    memory,
+    metrics,
+    over_time,
+    side_effects,
+)
 from llm_bench.analysis.figures import Breakdown, Figure, pool
 from llm_bench.analysis.over_time import Stretch
 from llm_bench.analysis.streams import Streamed
@@ -63,7 +74,7 @@ def _of_trial(run: Run, trial: Trial, streamed: Mapping[int, Streamed]) -> list[
             figures = iter(())
         case _:  # such as a warm-up, or an invalid trial
             return []
-    found = [*_of_facts(trial), *figures]
+    found = [*_of_facts(trial), *embeddings.that_apply(figures, run.record)]
     for figure in found:
         figure.is_partial = trial.is_partial
     if run.record.interleaving:
@@ -99,6 +110,8 @@ def _of_measured_trial(run: Run, trial: Trial, streamed: Streamed) -> Iterator[F
     yield from commands.of_commands(trial)
     if has_requests:
         yield from metrics.of_requests(load, streamed, run.record)
+    if run.record.is_job:
+        yield from jobs.of_job(run, load)
     yield from _energy(run, load)
     yield from memory.of_window(run, start, end)
     if has_requests:
@@ -113,7 +126,7 @@ def _of_measured_trial(run: Run, trial: Trial, streamed: Streamed) -> Iterator[F
 def _energy(run: Run, load: Trial) -> Iterator[Figure]:
     if load.is_partial and load.load == Load.BATCH:  # most of it went into requests that never finished
         return
-    tokens = load.served.requests.output_tokens.sum() if len(load.requests) and not load.stopped else None
+    tokens = embeddings.tokens(load.served, run.record) if len(load.requests) and not load.stopped else None
     for figure in energy.of_window(run, load.start, load.end, tokens=tokens):
         if load.paused_s is not None and figure.amount is not None:
             figure.amount, figure.note = None, metrics.PAUSED
@@ -130,4 +143,4 @@ def _of_energy_rounds(run: Run, trial: Trial) -> Iterator[Figure]:
     passes = len(trial.requests) // (trial.slots or 1)
     if trial.kind == TrialKind.ENERGY_PREFILL:
         return energy.of_window(run, trial.start, trial.end, "prefill", passes=passes)
-    return energy.of_window(run, trial.start, trial.end, tokens=trial.requests.output_tokens.sum(), passes=passes)
+    return energy.of_window(run, trial.start, trial.end, tokens=embeddings.tokens(trial, run.record), passes=passes)

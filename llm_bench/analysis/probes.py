@@ -41,8 +41,7 @@ def probes_of(run: Run, figures: LaunchFigures) -> Iterator[Probe]:
         if share and not trial.stopped:  # a stopped probe lacks its slowest requests
             known = {name: latencies_s[name][~np.isnan(latencies_s[name])] for name in limits}
             tails_s = {name: _tail(values, share) for name, values in known.items() if len(values)}
-        search = Point({name: value for name, value in trial.point.items() if name not in ("probe", "rate")})
-        yield Probe(run.id, search, trial.point["rate"], bool(outcome.value), reason, tails_s)
+        yield Probe(run.id, trial.point.of_result, trial.point["rate"], bool(outcome.value), reason, tails_s)
 
 
 def _tail(values: Array, share: float) -> float:

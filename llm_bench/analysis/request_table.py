@@ -20,12 +20,13 @@ from llm_bench.store.run_record import Damaged, RunRecord, RunStatus
 from llm_bench.store.stored import Array, Trial
 
 _TEXTS = ("status", "error", "finish_reason", "adapter")
+_OF_OUTPUTS = ("request_hash", "output_hash", "valid_outputs")
 _COUNTS = ("prompt_tokens", "output_tokens", "cached_tokens", "replica", "conversation")
 _TIMES = ("due_s", "sent_s", "first_s", "end_s")
-_WHOLE_NUMBERS = ("request", "source_line", *_COUNTS)
+_WHOLE_NUMBERS = ("request", "source_line", *_COUNTS, *_OF_OUTPUTS)
 _LATENCIES = ("ttft", "tpot", "e2e_latency")
-_OWN_COLUMNS = ("request", "source_line", *_LATENCIES, *_TEXTS, *_COUNTS, *_TIMES, "trial_stopped")
-_UNREAD = ("source_line", "finish_reason", "conversation")  # by the analysis
+_OWN_COLUMNS = ("request", "source_line", *_LATENCIES, *_TEXTS, *_COUNTS, *_TIMES, "trial_stopped", *_OF_OUTPUTS)
+_UNREAD = ("source_line", "finish_reason", "conversation", "request_hash", "output_hash")  # by the analysis
 
 
 def request_table(folder: Path, records: Mapping[str, RunRecord], labels: Mapping[str, dict[str, Any]]) -> pd.DataFrame:
@@ -66,6 +67,8 @@ def _measured_trials(folder: Path, record: RunRecord) -> Iterator[tuple[Trial, d
         columns = {name: unread.column(name, slice(end - len(requests), end)) for name in _UNREAD} | _latencies(trial)
         columns["trial_stopped"] = np.full(len(requests), trial.stopped)
         columns |= {name: getattr(requests, name) for name in _OWN_COLUMNS if name not in columns}
+        if record.embeds:
+            columns |= {name: np.full(len(requests), np.nan) for name in ("ttft", "output_tokens")}
         in_order = np.argsort(requests.request, kind="stable")
         rows = in_order[~requests.is_canary[in_order]]
         yield trial, {name: values[rows] for name, values in columns.items()}

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from llm_bench.analysis import catalog
+from llm_bench.analysis import catalog, embeddings
 from llm_bench.config.choices import SCENARIO
 from llm_bench.records import Metric, Selector
 from llm_bench.store.run_record import RunRecord, ScenarioMetrics
+
+_ALSO_BRIEF = ("request_throughput", "e2e_latency:p99")  # for embeddings, which have few other figures
 
 
 def _declared(record: RunRecord) -> ScenarioMetrics:
@@ -25,13 +27,13 @@ def metric_named(record: RunRecord, name: str, unit: str = "") -> Metric:
 
 
 def gated(record: RunRecord) -> list[Selector]:
-    return [Selector.parse(text) for text in _declared(record).gated or _packaged(record).gated_metrics]
+    return embeddings.selectors(map(Selector.parse, _declared(record).gated or _packaged(record).gated_metrics), record)
 
 
 def main(record: RunRecord) -> Selector:
     """The figure by which one case is called faster or slower than another."""
     named = "" if _declared(record).gated else _packaged(record).main_metric
-    return Selector.parse(named) if named else gated(record)[0]
+    return embeddings.selectors([Selector.parse(named)], record)[0] if named else gated(record)[0]
 
 
 def measures_in_rounds(record: RunRecord) -> bool:
@@ -46,7 +48,8 @@ def headline(record: RunRecord) -> list[Selector]:
 def brief(record: RunRecord) -> list[Selector]:
     """Those that the console shows as far as it has room, with the most telling first."""
     if not _declared(record).headline and _packaged(record).brief_metrics:
-        return _in_full(record, map(Selector.parse, _packaged(record).brief_metrics))
+        own = _packaged(record).brief_metrics
+        return _in_full(record, map(Selector.parse, (*own[:2], *_ALSO_BRIEF, *own[2:]) if record.embeds else own))
     return _in_full(record, [main(record), *_own_headline(record), *gated(record), *headline(record)])
 
 
@@ -55,7 +58,7 @@ def with_stats(record: RunRecord, selectors: Iterable[Selector]) -> list[Selecto
 
 
 def _in_full(record: RunRecord, selectors: Iterable[Selector]) -> list[Selector]:
-    return list(dict.fromkeys(with_stats(record, selectors)))
+    return list(dict.fromkeys(with_stats(record, embeddings.selectors(selectors, record))))
 
 
 def _own_headline(record: RunRecord) -> list[Selector]:

@@ -19,7 +19,10 @@ _SHARED_START = "other engines were loading or loaded at the time"
 _SHORT_ROUNDS = "over short rounds, each of which starts idle and drains"
 
 _OF_THE_MACHINE = catalog.ENERGY.names | {catalog.GPU_MEMORY.name}
-_OVER_THE_WINDOW = {metric.name for metric in (catalog.OUTPUT_THROUGHPUT, catalog.REQUEST_THROUGHPUT, catalog.GOODPUT)}
+_OVER_THE_WINDOW = {
+    metric.name
+    for metric in (catalog.OUTPUT_THROUGHPUT, catalog.PROMPT_THROUGHPUT, catalog.REQUEST_THROUGHPUT, catalog.GOODPUT)
+}
 
 
 def is_round_of_a_loop(trial: Trial) -> bool:

@@ -11,7 +11,8 @@ from typing import Any
 
 import pandas as pd
 
-from llm_bench.analysis import consistency, findings
+from llm_bench.analysis import consistency, findings, first_case
+from llm_bench.analysis.agreement import Agreement
 from llm_bench.analysis.baselines import BaselineMaker, checks_of_experiment
 from llm_bench.analysis.figures import Figure
 from llm_bench.analysis.findings import CheckRow
@@ -31,6 +32,7 @@ from llm_bench.store.csv_file import write_csv
 from llm_bench.store.experiment import StoredExperiment
 from llm_bench.store.layout import BASELINE
 from llm_bench.store.manifest import GateRecord
+from llm_bench.store.output_hashes import LaunchOutputs
 from llm_bench.store.run_record import RunRecord, RunStatus
 from llm_bench.store.stored import Run, Trial
 
@@ -62,6 +64,8 @@ class Results:
     baseline: Baseline | None = field(default=None, repr=False)
     parts: dict[str, Results] = field(default_factory=dict, repr=False)  # by name, if it is several experiments
     load_requests: Callable[[], pd.DataFrame] = field(default=pd.DataFrame, repr=False)
+    outputs: dict[str, LaunchOutputs] = field(default_factory=dict, repr=False)  # by `run_id`
+    agreements: list[Agreement] = field(default_factory=list, repr=False)
 
     @cached_property
     def requests(self) -> pd.DataFrame:
@@ -116,12 +120,18 @@ def read(output_dir: str | Path) -> Results:
     launch_labels: dict[str, dict[str, Any]] = {}
     per_stretch = TidyTable(["run_id", "case_id", "repeat", "trial", "start_s", "end_s", *CASE_COLUMNS, *swept])
 
+    outputs: dict[str, LaunchOutputs] = {}
+    trial_labels: dict[tuple[str, int], dict[str, Any]] = {}
+    case_labels: dict[str, dict[str, Any]] = {}
+
     def add(run: Run) -> None:
         record, figures = run.record, figures_of(run)  # only this can find damage, so no row has been added by then
         labels = {"run_id": run.id, "repeat": record.keys.repeat, **case_cells(record, swept)}
         launch_labels[run.id] = labels | {"variant_id": record.variant_id, "label": names[record.variant_id].label}
+        case_labels[run.id], outputs[run.id] = labels, LaunchOutputs.of(run, experiment.folder)
         for trial, of_trial in figures.by_trial:
-            per_trial.add(labels | _trial_labels(trial), of_trial, record.simulated)
+            trial_labels[run.id, trial.number] = labels | _trial_labels(trial)
+            per_trial.add(trial_labels[run.id, trial.number], of_trial, record.simulated)
             for stretch in figures.over_time.get(trial.number, ()):
                 when = {"trial": trial.number, "start_s": round(stretch.start_s, 3), "end_s": round(stretch.end_s, 3)}
                 per_stretch.add(labels | when | dict(trial.point), stretch.figures, record.simulated)
@@ -138,6 +148,15 @@ def read(output_dir: str | Path) -> Results:
 
     experiment.for_each_run(add)
     checks += checks_of_experiment(experiment)
+    baseline = maker.baseline(checks)
+    agreements = first_case.agreements(outputs.values())
+    for found in agreements:
+        record, base = experiment.records[found.run_id], experiment.records[found.base_id]
+        for trial in found.by_trial:
+            per_trial.add(trial_labels[found.run_id, trial], [found.figure(trial)], record.simulated)
+        for point_labels, of_point in _labelled({found.point: [found.figure()]}, record):
+            per_launch.add(case_labels[found.run_id] | point_labels, of_point, record.simulated)
+        checks.extend(first_case.findings(found, experiment.records, names[base.variant_id].label))
     launches = without_needless_partial_rows(per_launch.frame())
     return Results(
         output_dir=experiment.folder,
@@ -155,8 +174,10 @@ def read(output_dir: str | Path) -> Results:
         check_rows=checks,
         names=names,
         probes=probes,
-        baseline=maker.baseline(checks),
+        baseline=baseline,
         load_requests=partial(request_table, experiment.folder.absolute(), experiment.records, launch_labels),
+        outputs=outputs,
+        agreements=agreements,
     )
 
 

@@ -52,6 +52,15 @@ class Needs:
 
 
 @dataclass(frozen=True)
+class Traffic:
+    """What kind of requests a launch will send."""
+
+    embeds: bool = False
+    has_images: bool = False
+    is_chat: bool = False  # its prompts must be messages, if the backend can choose
+
+
+@dataclass(frozen=True)
 class Learned:
     """What a backend knows only once it has sent requests."""
 
@@ -68,6 +77,7 @@ class Backend(ABC):
     commands: frozenset[type[Command]] = frozenset()  # what this engine, on this device, really does
     sampling_supported: frozenset[str] = frozenset()  # which of SAMPLING_OPTIONS it serves
     shapes = OldName("sampling_supported")
+    params_supported: frozenset[str] = frozenset()  # the fields of `Request.params` that it honours
     prompt_form: PromptForm = "ids"
     local = True  # the engine runs in this process tree, so local meters describe it
     simulated = False
@@ -100,6 +110,25 @@ class Backend(ABC):
         """The model's config and tokenizer. Called before `start`, so that downloads are not timed."""
         name = getattr(self, "model", None)
         return Model(fetch(name) if isinstance(name, str) else None)
+
+    def why_no_embeddings(self) -> str:
+        """Nothing if it serves requests whose `embeds` is set."""
+        return "this backend only generates"
+
+    def why_no_images(self) -> str:
+        """Nothing if it takes messages that have images."""
+        return "this backend takes no images"
+
+    def plan_for(self, traffic: Traffic) -> None:  # noqa: B027 - optional
+        """Called after `open_model`. `prompt_form` and `params_supported` may change."""
+
+    def why_not_param(self, name: str) -> str:
+        """Why a field is missing from `params_supported`."""
+        return "this backend cannot honour it"
+
+    def doubts_about(self, params: Sequence[str]) -> Sequence[Finding]:
+        """For fields that it will send without knowing that they take effect."""
+        return ()
 
     def other_weight_files(self) -> Sequence[Path]:
         """Those that it loads from outside its model's folder. A cold start drops them from the page cache too."""

@@ -1,4 +1,4 @@
-"""The baseline: transformers' `generate` on static batches, stamped at each token."""
+"""The baseline: transformers' `generate` on static batches, stamped at each token, or one pass for embeddings."""
 
 from __future__ import annotations
 
@@ -6,13 +6,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from llm_bench.backends.base import DEFAULT_MODEL, Backend, EngineError, sleep_until
+from llm_bench.backends.base import DEFAULT_MODEL, Backend, EngineError, Traffic, sleep_until
 from llm_bench.backends.options import Ability, BackendOptions, package_ability
 from llm_bench.config.options import Count, Text
 from llm_bench.host import machine
 from llm_bench.host.download import fetch
-from llm_bench.host.model import Model
-from llm_bench.records import Command, Finding, Reply, Request, now, unused_key
+from llm_bench.host.model import Model, Pooling
+from llm_bench.records import Command, Finding, Reply, Request, Sampling, now, unused_key
+from llm_bench.records.params import TEMPLATE_FIELDS, for_bare_engine
 
 
 @dataclass
@@ -34,6 +35,7 @@ class Transformers(BackendOptions):
 
 
 _PAD_ID = 0  # Any id will do, since the attention mask hides it.
+_CONTEXT_TOKENS = 8
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,7 @@ class _Stamps:
 
 class TransformersBackend(Backend):
     blocking = True
+    params_supported = frozenset({"top_k", "min_p", "repetition_penalty", "stop_token_ids", *TEMPLATE_FIELDS})
 
     def __init__(self, options: Transformers) -> None:
         self.options = options
@@ -64,6 +67,7 @@ class TransformersBackend(Backend):
         self._waiting: dict[int, _Pending] = {}
         self._replies: list[Reply] = []
         self._phases: dict[str, float] = {}
+        self._embeds = False
 
     def open_model(self) -> Model:
         if not machine.version("torch"):
@@ -73,16 +77,24 @@ class TransformersBackend(Backend):
         model.max_len = model.declared_len
         return model
 
+    def why_no_embeddings(self) -> str:
+        return ""
+
+    def plan_for(self, traffic: Traffic) -> None:
+        self._embeds = traffic.embeds
+
     def caveats(self) -> Sequence[Finding]:
         if self.options.threads and self.options.device != "cpu" and machine.visible_gpus():
             return [unused_key("backend.threads", "the device is cuda, and not cpu")]
         return []
 
     def start(self) -> Mapping[str, object]:
-        folder = self.open_model().folder
+        files = self.open_model()
+        folder, self._pooling = files.folder, files.pooling
+        self._tokenizer = files.tokenizer if files.tokenizer_folder else None
         began = now()
         import torch
-        from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
+        from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, GenerationConfig
 
         imported = now()
         options = self.options
@@ -91,16 +103,18 @@ class TransformersBackend(Backend):
             torch.set_num_threads(options.threads or machine.default_threads())
         torch.manual_seed(0)
         trust = options.trust_remote_code
+        kind = AutoModel if self._embeds else AutoModelForCausalLM
         if options.no_weights:
             config = AutoConfig.from_pretrained(folder, trust_remote_code=trust)
             dtype = config.dtype if options.dtype == "auto" else getattr(torch, options.dtype)
             with torch.device(device):
-                model = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=trust)
+                model = kind.from_config(config, dtype=dtype, trust_remote_code=trust)
         else:
-            model = AutoModelForCausalLM.from_pretrained(folder, dtype=options.dtype, trust_remote_code=trust)
+            model = kind.from_pretrained(folder, dtype=options.dtype, trust_remote_code=trust)
             model = model.to(device)
-        self._eos_ids = _as_list(model.generation_config.eos_token_id)
-        model.generation_config = GenerationConfig()  # The model's own sampling defaults apply in no backend.
+        if not self._embeds:
+            self._eos_ids = _as_list(model.generation_config.eos_token_id)
+            model.generation_config = GenerationConfig()  # The model's own sampling defaults apply in no backend.
         self._model = model.eval()
         self._phases = {"import": imported - began, "weights": now() - imported}
         return {
@@ -152,34 +166,46 @@ class TransformersBackend(Backend):
         if not self._waiting:
             sleep_until(until)
             return []
-        return self._generate(self._take_batch())
+        batch = self._take_batch()
+        return self._embed(batch) if self._embeds else self._generate(batch)
 
     def _take_batch(self) -> list[_Pending]:
         """One call of `generate` has one way of sampling, so the oldest request goes with those that share its way."""
-        oldest = next(iter(self._waiting.values()))
-        ids = [id for id, pending in self._waiting.items() if pending.request.sampling == oldest.request.sampling]
+        oldest = _way(next(iter(self._waiting.values())).request)
+        ids = [id for id, pending in self._waiting.items() if _way(pending.request) == oldest]
         return [self._waiting.pop(id) for id in ids[: self.options.max_batch_size]]
+
+    def _embed(self, batch: list[_Pending]) -> list[Reply]:
+        embed(self._model, [pending.request.prompt for pending in batch], self._pooling)
+        stamp = now()
+        for pending in batch:
+            reply = pending.reply
+            reply.embedded_at(stamp)
+            reply.prompt_tokens, reply.cached_tokens = len(pending.request.prompt), 0
+        return [pending.reply.finish() for pending in batch]
 
     def _generate(self, batch: list[_Pending]) -> list[Reply]:
         import torch
 
         requests = [pending.request for pending in batch]
-        sampling = requests[0].sampling
+        sampling, params = _way(requests[0])
         width = max(len(request.prompt) for request in requests)
         input_ids = []
         attention_mask = []
         for request in requests:
             padding = width - len(request.prompt)  # It goes on the left, so that all prompts end together.
-            input_ids.append([_PAD_ID] * padding + list(request.prompt))
+            # A repetition penalty sees the padding, so that is a token which the prompt has anyway.
+            input_ids.append([request.prompt[0]] * padding + list(request.prompt))
             attention_mask.append([0] * padding + [1] * len(request.prompt))
-        stop_ids = [] if sampling.ignore_eos else self._eos_ids
-        sampling_args = {}
+        stop_ids = [*([] if sampling.ignore_eos else self._eos_ids), *params.get("stop_token_ids", ())]
+        sampling_args: dict[str, Any] = {"repetition_penalty": float(params.get("repetition_penalty", 1))}
         if sampling.temperature > 0:
-            sampling_args = {
+            sampling_args |= {
                 "do_sample": True,
                 "temperature": sampling.temperature,
                 "top_p": sampling.top_p,
-                "top_k": 0,
+                "top_k": max(0, params.get("top_k", 0)),
+                "min_p": params.get("min_p"),
             }
         stamps = _Stamps()
         with torch.inference_mode():
@@ -192,12 +218,48 @@ class TransformersBackend(Backend):
                 streamer=stamps,
                 **sampling_args,
             )
-        for pending, generated in zip(batch, output[:, width:].tolist(), strict=True):
-            _fill_reply(pending, generated, stamps.times, stop_ids)
-        return [pending.reply.finish() for pending in batch]
+        rows = zip(batch, output[:, width:].tolist(), strict=True)
+        outputs = [_fill_reply(pending, generated, stamps.times, stop_ids) for pending, generated in rows]
+        replies = [pending.reply.finish() for pending in batch]
+        for request, reply, tokens in zip(requests, replies, outputs, strict=True):
+            if self._tokenizer:
+                shown = tokens[:-1] if reply.finish_reason == "stop" else tokens
+                reply.text = _text_after(request.prompt, shown, self._tokenizer)
+            if request.keep_output or not self._tokenizer:
+                reply.token_ids = tokens
+        return replies
 
     def stop(self) -> None:
         self._model = None
+
+
+def _way(request: Request) -> tuple[Sampling, dict[str, Any]]:
+    return request.sampling, for_bare_engine(request.params or {})
+
+
+def _text_after(prompt: list[int], tokens: list[int], tokenizer: Any) -> str:
+    """As vLLM gives it: with the space that joins it to the prompt, and without a last, unfinished character."""
+    context = list(prompt[-_CONTEXT_TOKENS:])
+    before, whole = tokenizer.decode(context), tokenizer.decode(context + tokens)
+    text = whole.removeprefix(before) if whole.startswith(before) else tokenizer.decode(tokens)
+    return str(text).rstrip("\N{REPLACEMENT CHARACTER}")
+
+
+def embed(model: Any, prompts: Sequence[list[int]], pooling: Pooling) -> Any:
+    """One vector of length 1 for each prompt, on the host."""
+    import torch
+
+    lengths = torch.tensor([len(prompt) for prompt in prompts], device=model.device)
+    width = max(map(len, prompts))
+    input_ids = torch.tensor([[*prompt, *[_PAD_ID] * (width - len(prompt))] for prompt in prompts], device=model.device)
+    mask = torch.arange(width, device=model.device) < lengths[:, None]
+    with torch.inference_mode():
+        states = model(input_ids=input_ids, attention_mask=mask.long()).last_hidden_state
+        if pooling == "mean":
+            vectors = (states * mask[..., None]).sum(dim=1) / lengths[:, None]
+        else:
+            vectors = states[torch.arange(len(prompts)), lengths - 1 if pooling == "last" else 0]
+        return torch.nn.functional.normalize(vectors.float()).cpu()
 
 
 def _as_list(ids: int | list[int] | None) -> list[int]:
@@ -206,7 +268,7 @@ def _as_list(ids: int | list[int] | None) -> list[int]:
     return ids if isinstance(ids, list) else [ids]
 
 
-def _fill_reply(pending: _Pending, generated: list[int], times: list[float], stop_ids: list[int]) -> None:
+def _fill_reply(pending: _Pending, generated: list[int], times: list[float], stop_ids: list[int]) -> list[int]:
     """Every row of a batch is as long as the longest, so each is cut at its own length or its first stop token."""
     request, reply = pending.request, pending.reply
     tokens = generated[: request.output_len]
@@ -220,4 +282,4 @@ def _fill_reply(pending: _Pending, generated: list[int], times: list[float], sto
     reply.counts.extend([1] * len(tokens))
     reply.prompt_tokens = len(request.prompt)
     reply.cached_tokens = 0
-    reply.token_ids = tokens if request.keep_output else None
+    return tokens

@@ -100,6 +100,12 @@ scenario:
     timeout_s: 300.0
     max_failure_rate: 0.0
     profile: false
+  job:
+    timeout_s: 3600.0
+    max_failure_rate: 0.0
+    profile: false
+    cold_caches: true
+    clients: 1
 workload:
   synthetic:
     temperature: 0.0
@@ -107,6 +113,10 @@ workload:
     n: 1
     ignore_eos: true
     think_s: 0.0
+    task: generate
+    images: 0
+    image_size: 512
+    save_outputs: false
     input_len: 128
     output_len: 32
     distribution: lognormal
@@ -121,6 +131,10 @@ workload:
     n: 1
     ignore_eos: true
     think_s: 0.0
+    task: generate
+    images: 0
+    image_size: 512
+    save_outputs: false
     output_len: 128
     speed: 1.0
     start_s: 0.0

@@ -27,7 +27,7 @@ from llm_bench.config.secrets import without_credentials
 # Where a case runs is no part of what it measures, and nor is how its load is prepared and sent.
 _PLACES = ("backend.python", "backend.base_url", "backend.api_key_env", "scenario.clients", "scenario.prebuild")
 # Nor is how it is watched.
-_WATCHING = ("scenario.timeout_s", "scenario.max_failure_rate", "scenario.profile")
+_WATCHING = ("scenario.timeout_s", "scenario.max_failure_rate", "scenario.profile", "workload.save_outputs")
 # Files and model folders count by their contents.
 _FILES = (
     "backend.model",
@@ -71,6 +71,8 @@ def _chosen_keys(group: Group, node: Mapping[str, Any]) -> dict[str, Any]:
     frozen = {}
     if choice := group.with_target(node["_target_"]):
         frozen = {"_target_": choice.target, **_frozen_defaults()[group.name].get(choice.name, {})}
+        if node.get("params"):  # as one value, since a null or an empty object in it counts
+            node = {**node, "params": json.dumps(node["params"], sort_keys=True, default=str)}
     chosen = flatten(_unlike(flatten(node), frozen), prefix=f"{group.name}.")
     return {key: value for key, value in chosen.items() if key not in _WATCHING and not is_left_out_of_ids(key, value)}
 
@@ -128,6 +130,8 @@ def _watching(flat: Mapping[str, Any], swept: Sequence[str]) -> dict[str, Any]:
         keys["left_out"] = left_out
     if flat.get("scenario.profile"):
         keys["profile"] = True
+    if flat.get("workload.save_outputs"):
+        keys["save_outputs"] = True
     if flat.get("interleave"):  # short rounds give other figures than one long trial, so the two are never pooled
         keys["interleave"] = True
     return keys

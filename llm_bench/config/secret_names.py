@@ -47,7 +47,7 @@ def of_name(name: str) -> Secrecy:
 
 def of_key(key: str, value: Any) -> Secrecy:
     """`key` is dotted."""
-    if _is_blank(value):
+    if _is_blank(value) or key.lstrip(".").startswith("workload.params."):  # a schema may well have a `password`
         return Secrecy.NONE
     *parents, name = key.split(".")
     if name == "headers" or _HOLDERS & set(map(_snake_case, parents)):

@@ -18,7 +18,12 @@ _SMALL_FILES = (
     "special_tokens_map.json",
     "generation_config.json",
     "preprocessor_config.json",
+    "processor_config.json",
     "chat_template.jinja",
+    "chat_template.json",
+    "modules.json",
+    "sentence_bert_config.json",
+    "1_Pooling/config.json",
 )
 _SMALL_PATTERNS = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
 # In order of preference. Each is all the weights, or an index of their shards.

@@ -4,16 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import json
+import re
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from llm_bench.errors import RunError, UsageError, describe
 from llm_bench.host.download import has_tokenizer
 from llm_bench.records import Message
 
-TEMPLATE_FIELDS = ("tools", "chat_template_kwargs")  # the fields of a request's body that a chat template takes
+Pooling = Literal["first", "last", "mean"]  # of its tokens' states, which gives the embedding of a text
+
+# A name that ends in Model is not enough, since ChatGLMModel generates.
+_ENCODER = re.compile(r"(Bert|BERT|Roberta|RoBERTa|Deberta(V2)?|MPNet|Electra|Gte|GteNew|^New|Encoder)Model$|MaskedLM$")
+_ABOUT_IMAGES = re.compile(r"vision|visual|image|img|^mm_")
 
 
 class RefusedConversation(UsageError):
@@ -37,6 +42,7 @@ class Model:
             self.tokenizer_folder = folder
         self.max_len = max_len
         self.trust_remote_code = trust_remote_code
+        self.is_as_declared = True  # otherwise its config may not say what the engine will do with it
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -49,13 +55,46 @@ class Model:
         except (ValueError, TypeError) as error:
             raise RunError(f"{self.folder / 'config.json'} is not a model config: {error}") from None
 
+    def _file(self, name: str) -> Any:
+        """One of the JSON files that sentence-transformers adds, or None."""
+        with contextlib.suppress(OSError, ValueError):
+            return json.loads((self.folder / name).read_text(encoding="utf-8")) if self.folder else None
+        return None
+
+    @cached_property
+    def _modules(self) -> dict[str, str]:
+        """The folder of each step of a sentence-transformers model, by its class."""
+        modules = self._file("modules.json") or ()
+        return {str(each.get("type")).rpartition(".")[2]: each.get("path", "") for each in modules}
+
+    @property
+    def pooling(self) -> Pooling:
+        """The mean, for a model that does not say."""
+        modes = self._file(f"{self._modules.get('Pooling')}/config.json") or {}
+        if modes.get("pooling_mode_cls_token") or modes.get("pooling_mode") == "cls":
+            return "first"
+        return "last" if modes.get("pooling_mode_lasttoken") or modes.get("pooling_mode") == "lasttoken" else "mean"
+
+    @property
+    def only_embeds(self) -> bool:
+        is_encoder = any(map(_ENCODER.search, self.config.get("architectures") or ()))
+        return self.is_as_declared and (is_encoder or "Pooling" in self._modules)
+
+    @property
+    def takes_only_text(self) -> bool:
+        """False where that is in doubt."""
+        names = self.config.get("architectures") or [""]
+        is_plain = names[0].endswith(("ForCausalLM", "LMHeadModel")) and not any(map(_ABOUT_IMAGES.search, self.config))
+        return self.is_as_declared and is_plain
+
     @property
     def declared_len(self) -> int | None:
         """The config's limit, unless rope scaling may stretch it: then only the engine knows."""
         rope = self.config.get("rope_scaling") or self.config.get("rope_parameters") or {}
         if rope.get("factor"):
             return None
-        return self.config.get("max_position_embeddings")
+        of_sentences = (self._file("sentence_bert_config.json") or {}).get("max_seq_length")
+        return of_sentences or self.config.get("max_position_embeddings")
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -85,7 +124,7 @@ class Model:
         return list(self.tokenizer.encode_batch([text], add_special_tokens=special)[0].ids)
 
     def render(self, messages: list[Message], params: Mapping[str, Any] | None = None) -> str:
-        """The messages as the model's chat template writes them. Of `params`, it takes the `TEMPLATE_FIELDS`."""
+        """The messages as the model's chat template writes them. Of `params`, it takes tools and its own keys."""
         from jinja2 import TemplateError
 
         self.tokenizer  # noqa: B018 - raises the clearer error when there is none

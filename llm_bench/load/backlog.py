@@ -20,6 +20,9 @@ _FEWEST_TASKS = 32  # unless they would have more tokens than this:
 _MOST_TOKENS = 8_000_000
 _BUSIEST_BUILDER = 0.5  # of a core, which it shares with the driver
 _HEAD_START_S = 0.3
+# Encoding an image takes milliseconds, so up to this many are encoded before the window.
+_IMAGE_REQUESTS_AHEAD = 2000
+_IMAGE_BYTES_AHEAD = 512 << 20
 _CHARACTERS_PER_TOKEN = 4  # roughly, for a prompt that no tokenizer has counted
 
 
@@ -48,6 +51,8 @@ class Pace(NamedTuple):
 def _prompt_tokens(job: Any) -> int:
     if not isinstance(job, Request):
         return 0
+    if job.image_bytes:
+        return (job.input_len or 0) + job.image_bytes // _CHARACTERS_PER_TOKEN
     return job.input_len or len(str(job.prompt)) // _CHARACTERS_PER_TOKEN
 
 
@@ -68,7 +73,7 @@ class Backlog:
         self._source, self._prepare = iter(tasks), prepare
         self._ready: deque[Task] = deque()
         self._fewest = 2 * (ahead or 1)
-        self._tokens = self._tasks = 0  # of all that have been prepared
+        self._tokens = self._tasks = self._image_bytes = 0  # of all that have been prepared
         self.has_all = False  # the source has no more
         self._error: Exception | None = None
         self._is_closed = False
@@ -79,6 +84,8 @@ class Backlog:
         until = now() + _HEAD_START_S
         while not self.has_all and len(self) < self._size() and now() < until:
             self._add()
+        if self._image_bytes:
+            self._build_up_to(min(_IMAGE_REQUESTS_AHEAD, _IMAGE_BYTES_AHEAD * len(self) / self._image_bytes), beat)
         if pace and (now() - began) * pace.tasks_per_s > _BUSIEST_BUILDER * len(self):
             self._build_up_to(pace.tasks, beat)
         self._low_mark = self._size() // 2
@@ -111,6 +118,7 @@ class Backlog:
         self._tasks += 1
         self._tokens += _prompt_tokens(task.job)
         is_request = isinstance(task.job, Request)
+        self._image_bytes += task.job.image_bytes if is_request else 0
         self._ready.append(dataclasses.replace(task, job=self._prepare(task.job)) if is_request else task)
 
     def _keep_filled(self) -> None:

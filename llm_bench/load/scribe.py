@@ -23,7 +23,7 @@ class Scribe:
     def __init__(self, files: RunFiles, kind: TrialKind | str, point: Point, tally: Tally, round: int | None) -> None:
         self._round = round
         self._files, self._kind, self._tally = files, kind, tally
-        self._trial = files.open_trial(point)
+        self._trial = files.open_trial(point, kind)
         self.window: Window | None = None
         self.jobs: deque[Done] = deque()  # that have finished, and are not stored yet
         self.readings: deque[Reading] = deque()

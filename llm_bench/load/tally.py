@@ -91,10 +91,9 @@ class Tally:
             self._hopeless += reply.cause in _HOPELESS
             self.first_error = self.first_error or reply.error
         elif reply.status == "ok" and not done.probe:
-            self._tokens += reply.output_tokens
-            latencies = _Latencies(
-                None if done.first is None else done.first - done.due, done.tpot, done.end - done.due
-            )
+            self._tokens += (reply.prompt_tokens or 0) if done.embeds else reply.output_tokens
+            ttft_s = None if done.first is None or done.embeds else done.first - done.due
+            latencies = _Latencies(ttft_s, done.tpot, done.end - done.due)
             self._sample.add(latencies)
             self._recent.append(latencies)
 
@@ -121,7 +120,7 @@ class Tally:
         return Standing(
             requests=self._requests,
             failed=self._failed,
-            tokens_per_s=tokens / seconds if latencies and seconds > 0 else None,
+            tokens_per_s=tokens / seconds if latencies and tokens and seconds > 0 else None,
             ttft_s=_median(each.ttft_s for each in latencies),
             tpot_s=_median(each.tpot_s for each in latencies),
             is_exact=is_exact,

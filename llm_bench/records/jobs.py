@@ -21,7 +21,7 @@ class Sampling:
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    """One generation. `prompt` is token ids, text or chat messages, as the backend's `prompt_form` asks."""
+    """One generation or embedding. `prompt` is token ids, text or chat messages, as `prompt_form` asks."""
 
     prompt: Any
     output_len: int
@@ -32,8 +32,12 @@ class Request:
     conversation: int | None = None
     keep_output: bool = False  # the reply must carry the generated ids or text
     payload: bytes | None = None  # what `Backend.prepare` made of it
-    params: Mapping[str, Any] | None = None  # more fields of the request's body
+    params: Mapping[str, Any] | None = None  # more fields of the request's body: see params.py
     source_line: int | None = None  # where its row begins in the workload's file
+    embeds: bool = False  # its reply has one chunk, with no tokens
+    image_bytes: int = 0  # of the data URLs in its messages
+    content_hash: int | None = None  # of the text or the messages that `prompt` was made from
+    request_hash: int | None = None  # requests with the same one ask for the same output, on any backend
 
 
 @dataclass(frozen=True)

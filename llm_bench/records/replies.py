@@ -12,6 +12,8 @@ from typing import Any, Literal
 
 from llm_bench.records.clock import now
 from llm_bench.records.jobs import Command, Request
+from llm_bench.records.outputs import Output
+from llm_bench.records.params import Params, may_stop_early, schema_of
 from llm_bench.records.pieces import first_piece, is_one_piece
 
 Status = Literal["ok", "error", "cancelled", "timeout"]
@@ -78,6 +80,9 @@ class Reply:
     resent: bool = False  # a reused connection dropped it unanswered
     clash: str = ""  # how the server's counts disagree
     client: int | None = None  # which process sent it, if there are several
+    other_texts: Sequence[str] = ()  # of the samples after the first
+    reasoning: str = ""  # this and the next are what a server has taken out of `text`
+    tool_calls: str = ""
 
     @property
     def output_tokens(self) -> int:
@@ -87,6 +92,27 @@ class Reply:
         self.done = now()
         self.status, self.error, self.cause = status, error, cause
         return self
+
+    def note_sent(self, time: float) -> None:
+        if self.sent is None:
+            self.sent = time
+        else:
+            self.resent = True
+
+    def embedded_at(self, time: float) -> None:
+        self.times.append(time)
+        self.counts.append(0)
+
+    def take_output(self, keep: bool) -> Output | None:
+        """Unless it is to `keep` them, the reply lets go of its texts, since a window may hold many replies."""
+        output = None
+        if self.text is not None:
+            output = Output((self.text, *self.other_texts), self.reasoning, self.tool_calls)
+            if not keep:
+                self.text, self.other_texts, self.reasoning, self.tool_calls = None, (), "", ""
+        elif self.token_ids is not None:
+            output = Output((), token_ids=self.token_ids)
+        return output
 
 
 @dataclass(slots=True)
@@ -106,25 +132,35 @@ class Done:
     conversation: int | None = None
     max_output_len: int | None = None
     source_line: int | None = None
+    embeds: bool = False
+    request_hash: int | None = None
+    output: Output | None = None  # until it is stored
+    schema: Params | None = None  # that the output is to meet
 
     @classmethod
     def of(cls, job: Request | Command, reply: Reply, due: float, held_s: float, probe: bool) -> Done:
         if isinstance(job, Command):
             return cls(reply, due, held_s, probe, command=job)
-        samples = job.sampling.n
+        samples, params = job.sampling.n, job.params
+        is_forced = job.sampling.ignore_eos and not reply.may_stop_early and not (params and may_stop_early(params))
         return cls(
             reply,
             due,
             held_s,
             probe,
             input_len=job.input_len,
-            output_len=job.output_len * samples if job.sampling.ignore_eos and not reply.may_stop_early else None,
+            output_len=job.output_len * samples if is_forced else None,
             samples=samples,
             planned_cached=job.planned_cached,
             adapter=job.adapter,
             conversation=job.conversation,
             max_output_len=job.output_len * samples,
             source_line=job.source_line,
+            embeds=job.embeds,
+            # A server echoes the prompt of a request that scores it.
+            request_hash=job.request_hash if job.sampling.prompt_logprobs is None else None,
+            output=reply.take_output(job.keep_output),
+            schema=schema_of(params) if params else None,
         )
 
     @property

@@ -66,6 +66,13 @@ class Point(Mapping[str, Any]):
         return "probe" in self
 
     @property
+    def of_result(self) -> Point:
+        """For a probe, the point under which its search's result is stored. Any other point is its own."""
+        if not self.is_probe:
+            return self
+        return Point({name: value for name, value in self.items() if name not in ("probe", "rate")})
+
+    @property
     def shape(self) -> tuple[int | None, int | None]:
         """Its input and output lengths."""
         return self.get("input_len"), self.get("output_len")

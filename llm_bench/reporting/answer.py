@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from llm_bench.analysis.comparison import compare_within
-from llm_bench.reporting import capacity, costs, loads, phrases, slo_reach
+from llm_bench.reporting import capacity, costs, loads, outputs, phrases, slo_reach
 from llm_bench.reporting.contrasts import Contrasts
 from llm_bench.reporting.gate_answer import gate_answer
 from llm_bench.reporting.overview import Overview, Series
@@ -26,6 +26,7 @@ def answer(contrasts: Contrasts) -> list[str]:
         sentences = _of_each_case(overview)
     if not sentences:
         return ["There is no answer, since the figures that it needs were not measured."]
+    sentences += outputs.sentences(overview)
     if results.host_was_busy:
         sentences.append(phrases.BUSY_HOST)
     return sentences

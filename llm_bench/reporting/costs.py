@@ -1,4 +1,4 @@
-"""What a swap, a sync, a sleep or a start costs in one case, in words."""
+"""What a swap, a sync, a sleep, a start or a job costs in one case, in words."""
 
 from __future__ import annotations
 
@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 
 from llm_bench.analysis import catalog
 from llm_bench.records import Metric
-from llm_bench.reporting.overview import Row, Series
+from llm_bench.reporting import phrases
+from llm_bench.reporting.overview import Column, Row, Series
 from llm_bench.reporting.row_phrases import said
 
 _MOST_POINTS = 2
@@ -14,7 +15,7 @@ _MOST_POINTS = 2
 
 def of_operations(series: Series) -> list[str]:
     rows = list(series.rows.values())
-    return [*_swaps(rows), *_syncs(rows), *_sleeps(rows), *_starts(rows)]
+    return [*_swaps(rows), *_syncs(rows), *_sleeps(rows), *_starts(rows), *_jobs(rows)]
 
 
 def _having(rows: Sequence[Row], metric: Metric) -> list[Row]:
@@ -75,3 +76,17 @@ def _starts(rows: Sequence[Row]) -> Iterator[str]:
             longest = max(phases, key=lambda phase: phases[phase].value or 0.0)
             text += f", and its longest phase is {longest}, with {phases[longest].text}"
         yield f"{text}."
+
+
+def _jobs(rows: Sequence[Row]) -> Iterator[str]:
+    for row in _having(rows, catalog.JOB_TIME):
+        text = f"The job {said(row, (catalog.JOB_TIME, 'takes {}'))}"
+        load, work = (row.cells.get(Column(catalog.JOB_TIME.name, "value", phase)) for phase in ("load", "work"))
+        yield f"{text}: {load.number} to load and {work.number} to work." if load and work else f"{text}."
+        counts = [(catalog.PROMPT_TOKENS, "prompt"), (catalog.OUTPUT_TOKENS, "output")]
+        tokens = [f"{cell.number} {side} tokens" for metric, side in counts if (cell := row.cell(metric))]
+        spent = [(catalog.JOB_ENERGY, "uses"), (catalog.JOB_COST, "costs")]
+        parts = [f"has {' and '.join(tokens)}"] if tokens else []
+        parts += [f"{verb} {cell.text}" for metric, verb in spent if (cell := row.cell(metric))]
+        if parts:
+            yield f"It {phrases.listed(parts)}."

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from llm_bench.analysis.agreement import BATCHING
 from llm_bench.analysis.comparison import Comparison
 from llm_bench.analysis.judging import Judgement
 from llm_bench.analysis.stats import Verdict
@@ -15,16 +16,40 @@ from llm_bench.reporting.numbers import NEGLIGIBLE, percent
 def gate_answer(comparison: Comparison) -> list[str]:
     if not comparison.judgements:
         return []
-    if comparison.verdict == Verdict.REGRESSION:
-        text = _regression(comparison.judgements)
-    elif comparison.verdict == Verdict.PASS:
-        text = _pass(comparison.judgements)
-    else:
-        text = _inconclusive(comparison)
-    answer = [phrases.sentence(text)]
-    if any(results.host_was_busy for results in comparison.experiments):
+    of_outputs = [each.agreement is not None for each in comparison.judgements]
+    outputs, speed = comparison.only(of_outputs), comparison.only([not each for each in of_outputs])
+    parts = [part for part in (speed, outputs) if part.judgements]
+    parts.sort(key=lambda part: list(Verdict).index(Verdict(part.verdict)))
+    answer = [phrases.sentence(_of_outputs(part) if part is outputs else _of_speed(part)) for part in parts]
+    if speed.judgements and any(results.host_was_busy for results in comparison.experiments):
         answer.append(phrases.BUSY_HOST)
     return answer
+
+
+def _of_speed(comparison: Comparison) -> str:
+    if comparison.verdict == Verdict.REGRESSION:
+        return _regression(comparison.judgements)
+    return _pass(comparison.judgements) if comparison.verdict == Verdict.PASS else _inconclusive(comparison)
+
+
+def _of_outputs(comparison: Comparison) -> str:
+    deciding = [each for each in comparison.judgements if each.row.verdict == comparison.verdict]
+    if comparison.verdict == Verdict.INCONCLUSIVE:
+        candidate, base = phrases.names(deciding[0])
+        why = deciding[0].obstacles[0].rstrip(".")
+        return f"whether {candidate} gives the same outputs as {base} is not known ({why})"
+    worst = min(deciding, key=lambda each: each.row.candidate)
+    assert worst.agreement
+    if worst.agreement.first is None:
+        candidate, base = _names(deciding)
+        compared = sum(each.agreement.compared for each in deciding if each.agreement)
+        return f"{candidate} gave the same output as {base} for all {compared:,} requests that were compared"
+    candidate, base = phrases.names(worst)
+    side = "within" if comparison.verdict == Verdict.PASS else "beyond"
+    return (
+        f"{candidate} gave the same output as {base} for {worst.agreement.agreed:,} of {worst.agreement.compared:,} "
+        f"requests, which is {side} the tolerance of {worst.row.tolerance * 100:g}%. {BATCHING}"
+    )
 
 
 def _names(judgements: Sequence[Judgement]) -> tuple[str, str]:

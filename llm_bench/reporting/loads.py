@@ -13,6 +13,9 @@ from llm_bench.reporting.overview import Row, Series, label, main_column, point_
 from llm_bench.reporting.row_phrases import figures_of, said, value_of
 
 _MOST_POINTS = 2
+_BESIDE_A_LOOP = ((catalog.TTFT, "p99"), (catalog.TPOT, "p50"))
+_BESIDE_A_BATCH = ((catalog.PREFILL_LATENCY, ""), (catalog.DECODE_LATENCY, ""))
+_BESIDE_EMBEDDINGS = ((catalog.REQUEST_THROUGHPUT, ""), (catalog.E2E_LATENCY, "p50"))
 
 
 def of_load(series: Series) -> list[str]:
@@ -24,9 +27,13 @@ def of_load(series: Series) -> list[str]:
         return [_one_loop(loops[0])]
     if reach := slo_reach.of_case(series):
         return reach
-    if loops and (peak := _peak(loops, [(catalog.TTFT, "p99"), (catalog.TPOT, "p50")])):
+    if series.cases[0].record.embeds:
+        throughput, of_loop, of_batch = catalog.PROMPT_THROUGHPUT, _BESIDE_EMBEDDINGS, _BESIDE_EMBEDDINGS
+    else:
+        throughput, of_loop, of_batch = catalog.OUTPUT_THROUGHPUT, _BESIDE_A_LOOP, _BESIDE_A_BATCH
+    if loops and (peak := _peak(loops, throughput, of_loop)):
         return [peak]
-    if batches and (peak := _peak(batches, [(catalog.PREFILL_LATENCY, ""), (catalog.DECODE_LATENCY, "")])):
+    if batches and (peak := _peak(batches, throughput, of_batch)):
         return [peak]
     rows = [row for row in series.rows.values() if column in row.cells][:_MOST_POINTS]
     at = {row: f" at {row.point.name}" if row.point else "" for row in rows}
@@ -43,6 +50,8 @@ def _one_loop(row: Row) -> str:
         text += f", on average over {launches} launches"
     figures = [said(row, (catalog.E2E_LATENCY, "Their e2e_latency p50 is {}"))]
     figures += figures_of(row, [(catalog.TTFT, "p99"), (catalog.OUTPUT_THROUGHPUT, "")])
+    if row.case.record.embeds:
+        figures += figures_of(row, [(catalog.REQUEST_THROUGHPUT, ""), (catalog.PROMPT_THROUGHPUT, "")])
     if met := row.cell(catalog.SLO_ATTAINMENT):
         figures.append(f"{met.text} of all requests met the SLO ({phrases.slo(row.case.record.slo_limits)})")
     return f"{text}. {phrases.listed(figures)}."
@@ -61,13 +70,14 @@ def _of_file(row: Row) -> str:
     return f" of {PurePath(str(workload['path'])).name}" + (f" ({', '.join(window)})" if window else "")
 
 
-def _peak(rows: Sequence[Row], beside: Sequence[tuple[Metric, str]]) -> str:
-    best = max(rows, key=lambda row: value_of(row, catalog.OUTPUT_THROUGHPUT))
-    throughput = best.cell(catalog.OUTPUT_THROUGHPUT)
+def _peak(rows: Sequence[Row], metric: Metric, beside: Sequence[tuple[Metric, str]]) -> str:
+    best = max(rows, key=lambda row: value_of(row, metric))
+    throughput = best.cell(metric)
     if not (throughput and throughput.value):
         return ""
     others = phrases.listed(figures_of(best, beside))
+    name = metric.name.replace("_", " ").capitalize()
     if len(rows) == 1:
-        return f"Output throughput is {throughput.in_full}{'; ' + others if others else ''}."
+        return f"{name} is {throughput.in_full}{'; ' + others if others else ''}."
     at = point_names([row.point for row in rows])[best.point]
-    return f"Output throughput is highest at {at}, with {throughput.in_full}{'; there, ' + others if others else ''}."
+    return f"{name} is highest at {at}, with {throughput.in_full}{'; there, ' + others if others else ''}."

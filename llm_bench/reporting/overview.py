@@ -18,7 +18,7 @@ from llm_bench.analysis.tidy import whole_only
 from llm_bench.records import Metric, Point, Selector
 from llm_bench.reporting.numbers import percent, show
 
-_MARKED_METHODS = ("estimated", "chunks")
+_MARKED_METHODS = ("estimated", "chunks", "work_only")
 _COUNTS = (Selector(catalog.REQUESTS_OK.name, "value"), Selector(catalog.REQUESTS_FAILED.name, "value"))
 
 
@@ -130,7 +130,9 @@ class Overview:
             column
             for row in rows
             for column, cell in row.cells.items()
-            if column[:2] in wanted and not (brief and column.phase) and not (cell.metric.hide_zero and not cell.value)
+            if column[:2] in wanted
+            and not (brief and column.phase and cell.metric is not catalog.JOB_TIME)
+            and not (cell.metric.hide_zero and not cell.value)
         )
         return sorted(found, key=lambda column: (wanted.index(Selector(*column[:2])), bool(column.phase)))
 

@@ -98,7 +98,7 @@ def _preferred(overview: Overview) -> list[str]:
         return []
     if len(overview.measured) > 1:
         return ["values"] if overview.results.probes else []
-    if any(row.cell(catalog.STARTUP_TIME) for row in rows):
+    if any(row.cell(catalog.STARTUP_TIME) or row.cell(catalog.JOB_TIME) for row in rows):
         return ["phases"]
     loaded = [row for row in rows if row.served]
     return ["distributions"] if len(loaded) == 1 and loaded[0].cell(catalog.MEASURED_TIME) else []

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
+from llm_bench.analysis.slo import Slo
 from llm_bench.backends.base import Needs, StartOver
 from llm_bench.bench import Bench
 from llm_bench.config.options import Positive, Share
@@ -22,9 +23,10 @@ from llm_bench.workloads.base import Shape
 
 # Headline metrics that several scenarios share.
 ENGINE_HEADLINE = ("load_time", "gpu_memory", "host_memory")
+OUTPUT_HEADLINE = ("output_agreement", "valid_output_rate", "acceptance_rate", "mean_accepted_length")
 REQUEST_HEADLINE = (
     "ttft", "answer_ttft", "tpot", "e2e_latency", "output_throughput", "request_throughput", "requests_failed",
-    "energy_per_token", "planned_cache_hit_rate", "cache_hit_rate",
+    "energy_per_token", "planned_cache_hit_rate", "cache_hit_rate", *OUTPUT_HEADLINE,
 )  # fmt: skip
 BATCH_HEADLINE = (
     "prefill_latency", "decode_latency", "prefill_throughput", "decode_throughput", "step_time", "time_per_token",
@@ -42,6 +44,7 @@ class Scenario(ABC):
     own_metrics: ClassVar[tuple[Metric, ...]] = ()  # those of a user's scenario that the catalog lacks
     point_keys: ClassVar[tuple[str, ...]] = ()  # keys that its points show, so that a case's label need not
     measures_in_rounds: ClassVar[bool] = False  # it asks `bench.turns.another_round`, so it can be interleaved
+    needs_generation: ClassVar[bool] = False  # it cannot measure embeddings
 
     timeout_s: Positive = 300.0
     max_failure_rate: Share = 0.0
@@ -92,6 +95,8 @@ class Scenario(ABC):
 
     def run(self, bench: Bench) -> None:
         self._require_commands(bench)
+        if bench.workload.extras.embeds:
+            self._check_for_embeddings()
         bench.timeout_s = self.timeout_s
         bench.open()
         for finding in (*self.unused_keys(), *bench.workload.unused_keys()):
@@ -129,6 +134,13 @@ class Scenario(ABC):
                 f"{self.max_failure_rate:g} allows. The first: {bench.first_error}"
             )
 
+    def _check_for_embeddings(self) -> None:
+        if self.needs_generation:
+            raise UsageError("workload.task=embed needs scenario=batch, serve, capacity or job")
+        slo = getattr(self, "slo", None)
+        if isinstance(slo, Slo) and (slo.ttft or slo.tpot):
+            raise UsageError("an embedding has no TTFT or TPOT. Set scenario.slo.e2e_latency instead.")
+
     def _require_commands(self, bench: Bench) -> None:
         commands = list(self.commands())
         if self.profile:
@@ -161,7 +173,7 @@ def needs_clients(bench: Bench, clients: int) -> Needs:
 
 def first_turns(tasks: Iterable[Task], count: int) -> Iterator[Task]:
     """The first `count` tasks, without their due times and without the later turns of their conversations."""
-    return (Task(dataclasses.replace(task.job, keep_output=False)) for task in itertools.islice(tasks, count))
+    return (Task(task.job) for task in itertools.islice(tasks, count))
 
 
 def single_turns(tasks: Iterable[Task], count: int) -> list[Task]:

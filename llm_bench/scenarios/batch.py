@@ -36,7 +36,8 @@ _MOST_KEPT = 100  # of a point's batches, to plan its energy rounds from
 class Batch(Scenario):
     headline_metrics = (*ENGINE_HEADLINE, "cold_latency", *BATCH_HEADLINE, *REQUEST_HEADLINE)
     brief_metrics = (
-        "output_throughput", "prefill_latency", "decode_latency", "step_time", "tpot", "energy_per_token", "gpu_memory",
+        "output_throughput", "prefill_latency", "decode_latency", "acceptance_rate", "valid_output_rate", "step_time",
+        "tpot", "energy_per_token", "gpu_memory",
     )  # fmt: skip
     gated_metrics = ("prefill_latency", "decode_latency", "output_throughput")
     main_metric = "output_throughput"
@@ -119,6 +120,8 @@ def _repeat_for_energy(bench: Bench, shape: Shape, point: Point, windows: list[W
     pass_s = min(window.length_s for window in windows)
     lengths_vary = len({(done.input_len, done.output_len) for window in windows for done in window.done}) > 1
     for kind, length_s in ((TrialKind.ENERGY_PREFILL, prefill_s), (TrialKind.ENERGY_PASS, pass_s)):
+        if kind == TrialKind.ENERGY_PREFILL and bench.workload.extras.embeds:  # its pass is only a prefill
+            continue
         rounds = math.ceil(1.5 * needed_s / length_s)
         if length_s >= needed_s or rounds > _MOST_ENERGY_ROUNDS:
             continue

@@ -47,6 +47,7 @@ class Lora(Scenario):
     )  # fmt: skip
     brief_metrics = ("load_adapter_latency", "swap_ttft", "stall", "output_throughput", "cycle_time")
     gated_metrics = ("load_adapter_latency", "swap_ttft", "cycle_time", "output_throughput")
+    needs_generation = True
 
     adapters: list[Text] = field(default_factory=list)
     num_adapters: Few = 2

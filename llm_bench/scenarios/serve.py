@@ -46,7 +46,7 @@ def _request_length_s(bench: Bench, shape: Shape, warm: Window | None) -> float:
     """About how long a request takes, or 0 if there was no warm-up."""
     workload = bench.workload
     request_s = statistics.median(done.end - done.due for done in warm.done) if warm else 0.0
-    if warm and workload.size:  # a file's warm-up requests are cut short
+    if warm and workload.size and not workload.extras.embeds:  # a file's warm-up requests are cut short
         rows = itertools.islice(bench.tasks(shape), _ROWS_SAMPLED)
         warm_len = next(bench.tasks(shape, warm=True)).job.output_len
         request_s *= max(1.0, statistics.fmean(task.job.output_len for task in rows) / warm_len)
@@ -121,7 +121,8 @@ class Serve(Scenario):
         "goodput", "slo_attainment", "offered_rate", "measured_time",
     )  # fmt: skip
     brief_metrics = (
-        "e2e_latency", "slo_attainment", "ttft", "ttft:p99", "tpot", "output_throughput", "energy_per_token",
+        "e2e_latency", "slo_attainment", "acceptance_rate", "valid_output_rate", "ttft", "ttft:p99", "tpot",
+        "output_throughput", "energy_per_token",
     )  # fmt: skip
     main_metric = "e2e_latency"  # in an open loop, the throughput is only the rate that was offered
     point_keys = ("concurrency", "rate")

@@ -29,6 +29,7 @@ class SleepWake(Scenario):
     )  # fmt: skip
     brief_metrics = ("sleep_latency", "wake_ttft", "memory_freed", "cycle_time")
     gated_metrics = ("sleep_latency", "wake_ttft", "cycle_time")
+    needs_generation = True
 
     level: Level | list[Level] = field(default_factory=lambda: [1, 2])
     iterations: Total = 3

@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import itertools
-import os
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from llm_bench.analysis import catalog
@@ -19,8 +16,8 @@ from llm_bench.load.driver import drive
 from llm_bench.records import Point, Request, TrialKind, Window, now
 from llm_bench.scenarios.base import Scenario
 from llm_bench.scenarios.canary import canary, in_sequence
+from llm_bench.scenarios.cold_caches import empty_caches
 
-_CACHES = ("VLLM_CACHE_ROOT", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
 _CANARY_TOKENS = 4
 
 
@@ -51,14 +48,12 @@ class ColdStart:
 class Startup(Scenario):
     headline_metrics = ("startup_time", "load_time", "max_sequence_len")
     gated_metrics = ("startup_time",)
+    needs_generation = True
 
     def prepare(self, bench: Bench) -> Needs:
         if not bench.backend.local:
             raise Unsupported("the harness does not start this server, so it cannot time the start")
-        os.environ.update({name: str(bench.scratch / name.lower()) for name in _CACHES})
-        folder = bench.model.folder
-        in_folder = [*folder.glob("*.safetensors"), *folder.glob("*.bin")] if folder else []
-        _drop_from_page_cache([*in_folder, *bench.backend.other_weight_files()])
+        empty_caches(bench)
         return Needs()
 
     def start(self, bench: Bench) -> None:
@@ -75,13 +70,6 @@ class Startup(Scenario):
 
     def measure(self, bench: Bench) -> None:
         """Both starts are stored by now."""
-
-
-def _drop_from_page_cache(paths: list[Path]) -> None:
-    if sys.platform == "linux":
-        for path in paths:
-            with path.open("rb") as file:
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def _store(bench: Bench, name: str, start: Start) -> None:

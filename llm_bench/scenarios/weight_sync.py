@@ -27,6 +27,7 @@ class WeightSync(Scenario):
     )  # fmt: skip
     brief_metrics = ("sync_weights_latency", "sync_ttft", "stall", "sync_bandwidth")
     gated_metrics = ("sync_weights_latency", "sync_ttft")
+    needs_generation = True
 
     transport: Transport | list[Transport] = field(default_factory=lambda: ["checkpoint", "broadcast"])
     checkpoint: Text | None = None

@@ -17,6 +17,7 @@ COMMANDS = "commands.csv"
 FACTS = "facts.csv"
 FINDINGS = "findings.csv"
 SAMPLES = "samples.csv"
+OUTPUTS = "outputs.jsonl"  # only with workload.save_outputs
 UNFINISHED = "unfinished_trial.csv"  # the row that trials.csv would get if the trial in progress ended now
 
 COLUMNS = {
@@ -31,6 +32,7 @@ COLUMNS = {
         "planned_prompt_tokens", "planned_output_tokens", "planned_cached_tokens", "samples",
         "probe", "replica", "adapter", "conversation", "weight_version",
         "max_output_tokens", "reasoned", "answer_s", "unseen_tokens", "resent", "clash", "client", "source_line",
+        "request_hash", "output_hash", "output_form", "valid_outputs",
     ),
     CHUNKS: ("request", "choice", "time_us", "tokens"),
     COMMANDS: ("trial", "command", "due_s", "sent_s", "end_s", "status", "error", "adapter", "phase", "bytes"),
@@ -42,6 +44,7 @@ COLUMNS = {
 ADDED_COLUMNS = {
     "round", "partial", "unfinished", "complete_until_s", "paused_s", "paused_from_s", "paused_until_s",
     "max_output_tokens", "reasoned", "answer_s", "unseen_tokens", "resent", "clash", "client", "source_line",
+    "request_hash", "output_hash", "output_form", "valid_outputs",
 }  # fmt: skip
 
 

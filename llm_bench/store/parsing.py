@@ -29,6 +29,7 @@ _TEXT_COLUMNS = {
     "device",
     "note",
     "clash",
+    "output_form",
 }
 _SMALL_BYTES = 1 << 16
 _LONGEST_LINE = 1 << 20

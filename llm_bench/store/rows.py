@@ -7,6 +7,7 @@ import csv
 import functools
 import io
 import itertools
+import json
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ import msgspec
 import numpy as np
 
 from llm_bench.records import Done, Reply, SyncWeights
+from llm_bench.records.outputs import Output
 from llm_bench.store.text_files import as_text
 
 _PLAIN_REASONS = (None, "length", "stop")
@@ -57,6 +59,7 @@ class Rows:
 
     def _of_request(self, trial: int, done: Done) -> Sequence[Any]:
         reply = done.reply
+        output = done.output if reply.status == "ok" else None
         return (
             trial,
             reply.id,
@@ -91,7 +94,31 @@ class Rows:
             reply.clash,
             reply.client,
             done.source_line,
+            done.request_hash,
+            output.hash if output else None,
+            output.form.value if output else None,
+            output.count_valid(done.schema) if output and done.schema is not None else None,
         )
+
+    def output_line(self, trial: int, done: Done) -> bytes:
+        """A failed request has the text that had arrived."""
+        reply, output = done.reply, done.output or Output(())
+        line: dict[str, Any] = {
+            "trial": trial,
+            "request": reply.id,
+            "source_line": done.source_line,
+            "status": reply.status,
+            "finish_reason": self.scrub(reply.finish_reason) if reply.finish_reason else None,
+            "text": output.texts[0] if output.texts else None,
+        }
+        more = {
+            "other_texts": output.texts[1:],
+            "reasoning": output.reasoning,
+            "tool_calls": output.tool_calls,
+            "token_ids": [int(token) for token in output.token_ids or ()],
+        }
+        line |= {name: value for name, value in more.items() if value}
+        return json.dumps(line, ensure_ascii=False).encode(errors="replace") + b"\n"
 
     def _weight_version_at(self, time: float) -> int:
         return next(version.number for version in reversed(self._versions) if version.live_since <= time)

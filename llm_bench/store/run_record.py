@@ -189,6 +189,14 @@ class RunRecord(msgspec.Struct, kw_only=True, dict=True):
         return self.keys.backend.model or self.setting("model")
 
     @property
+    def embeds(self) -> bool:
+        return self.config["workload"].get("task") == "embed"
+
+    @property
+    def is_job(self) -> bool:
+        return self.config["scenario"].get("_target_") == "llm_bench.scenarios.job.Job"
+
+    @property
     def is_remote(self) -> bool:
         """Whether it measures a running server, so that its hardware and versions are only the client's."""
         return bool(self.servers) or (not self.local and self.settings is not None)

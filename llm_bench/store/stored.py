@@ -52,6 +52,7 @@ class Requests:
     unseen_tokens: Array
     resent: Array  # 1 or 0, and NaN in the files of the first release
     clash: Array
+    valid_outputs: Array  # NaN for a request that has no schema
 
     COLUMNS: ClassVar[tuple[str, ...]]
 

@@ -39,6 +39,7 @@ class RunFiles:
         self.folder = folder
         self.rows = Rows(origin, scrub)
         self.trials = 0
+        self.saves_outputs = False
         self._open: OpenTrial | None = None
 
     @property
@@ -67,28 +68,33 @@ class RunFiles:
         self, kind: TrialKind | str, point: Mapping[str, Any], window: Window, facts: Iterable[Fact] = ()
     ) -> int:
         """A whole trial at once."""
-        trial = self.open_trial(point)
+        trial = self.open_trial(point, kind)
         trial.add(window.done)
         trial.close(kind, window, facts)
         return trial.number
 
-    def open_trial(self, point: Mapping[str, Any]) -> OpenTrial:
+    def open_trial(self, point: Mapping[str, Any], kind: TrialKind | str = TrialKind.MEASURE) -> OpenTrial:
         """A trial's rows are neighbours, so only one can be open. An earlier one that still is gets dropped."""
         if self._open and self._open.is_open:
             self._open.drop()
-        self._open = OpenTrial(self, Point(point))
+        self._open = OpenTrial(self, Point(point), self.saves_outputs and kind == TrialKind.MEASURE)
         return self._open
 
 
 class OpenTrial:
     """A trial whose jobs are stored as they finish."""
 
-    def __init__(self, files: RunFiles, point: Point) -> None:
+    def __init__(self, files: RunFiles, point: Point, saves_outputs: bool) -> None:
         self._files, self._rows, self._folder = files, files.rows, files.folder
         self.number, self.point = files.trials, point
         self.is_open = True
         self.requests = self._chunks = self._commands = 0
-        self._sizes = {name: (self._folder / name).stat().st_size for name in _WRITTEN_EARLY}
+        self._saves_outputs = saves_outputs
+        written = [*_WRITTEN_EARLY]
+        if saves_outputs:
+            (self._folder / layout.OUTPUTS).touch()
+            written.append(layout.OUTPUTS)
+        self._sizes = {name: (self._folder / name).stat().st_size for name in written}
 
     def add(self, jobs: Sequence[Done], after_each: Callable[[Done], None] = lambda done: None) -> None:
         """`after_each` gets each request once its lines are made."""
@@ -100,11 +106,15 @@ class OpenTrial:
             self._add_requests(requests[start : start + _REQUESTS_PER_WRITE], after_each)
 
     def _add_requests(self, requests: Sequence[Done], after_each: Callable[[Done], None]) -> None:
-        lines, chunk_lines = [], []
+        lines, chunk_lines, output_lines = [], [], []
         for done in requests:
             lines.append(self._rows.request_line(self.number, done))
             chunk_lines.append(self._rows.chunk_lines(done.reply))
+            if self._saves_outputs:
+                output_lines.append(self._rows.output_line(self.number, done))
+            done.output = None
             after_each(done)
+        _append(self._folder / layout.OUTPUTS, b"".join(output_lines))
         _append(self._folder / layout.CHUNKS, gzip.compress(b"".join(chunk_lines), compresslevel=1, mtime=0))
         _append(self._folder / layout.REQUESTS, b"".join(lines))
         self.requests += len(requests)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Annotated, ClassVar
+from collections.abc import Iterator, Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from functools import cached_property
+from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 
@@ -15,9 +16,16 @@ from llm_bench.errors import UsageError
 from llm_bench.load.backlog import Task
 from llm_bench.moved import OldName
 from llm_bench.records import Finding, Sampling, unused_key
+from llm_bench.records.params import Params
+from llm_bench.workloads import params as request_params
+from llm_bench.workloads.extras import Extras
+from llm_bench.workloads.images import Size
 from llm_bench.workloads.prompts import Prompter
 
 Shape = dict[str, int]  # the lengths of a point's requests, such as input_len and output_len
+
+_IMAGE_SIZE = 512
+_ONLY_FOR_GENERATING = ("temperature", "n", "logprobs", "prompt_logprobs", "images", "save_outputs")
 
 
 @dataclass
@@ -34,10 +42,39 @@ class Workload(ABC):
     prompt_logprobs: Whole | None = None
     ignore_eos: bool = True
     think_s: Wait = 0.0
+    _: KW_ONLY
+    task: Literal["generate", "embed"] = "generate"
+    params: dict[str, Any] = field(default_factory=dict)
+    images: Annotated[int, msgspec.Meta(ge=0, le=1000)] = 0
+    image_size: int | str | list[int] = _IMAGE_SIZE
+    save_outputs: bool = False
 
     def __post_init__(self) -> None:
         if self.n > 1 and self.temperature == 0:
             raise UsageError(f"workload.n={self.n} needs workload.temperature above 0: greedy samples are all alike")
+        if self.extras.embeds:
+            for key in _ONLY_FOR_GENERATING:
+                if getattr(self, key) != getattr(Workload, key):
+                    raise UsageError(f"workload.{key} does not apply to workload.task=embed, which generates nothing")
+
+    @cached_property
+    def extras(self) -> Extras:
+        own_classes = [kind for kind in type(self).__mro__ if not kind.__module__.startswith("llm_bench.")]
+
+        def key(name: str, default: Any) -> Any:
+            """A user's class from the first release may have a key of this name, with another meaning."""
+            is_theirs = any(name in vars(kind).get("__annotations__", ()) for kind in own_classes)
+            return default if is_theirs else getattr(self, name, default)
+
+        params = key("params", {})
+        return Extras(
+            embeds=key("task", "") == "embed",
+            params=request_params.of_config(params),
+            left_out=frozenset(name for name, value in params.items() if value is None),
+            images=key("images", 0),
+            image_size=Size.of(key("image_size", _IMAGE_SIZE)),
+            save_outputs=key("save_outputs", False),
+        )
 
     @property
     def sampling(self) -> Sampling:
@@ -85,6 +122,34 @@ class Workload(ABC):
         """Whether its prompts are the same whatever the seed."""
         return False
 
+    @property
+    def has_only_messages(self) -> bool:
+        """Whether every prompt passes through a chat template."""
+        return False
+
+    @property
+    def has_images(self) -> bool:
+        """Whether any of its rows has images that are to be sent."""
+        return False
+
+    @property
+    def fields_in_rows(self) -> Mapping[str, int]:
+        """The further fields that its rows send, each with the first line that has it."""
+        return {}
+
+    def all_params(self) -> Iterator[Params]:
+        yield self.extras.params
+
+    def leave_out_images(self, why: str) -> None:  # noqa: B027 - optional
+        """Skip the rows that have images."""
+
+    def leave_out_field(self, name: str) -> None:  # noqa: B027 - optional
+        """Send its rows without one of `fields_in_rows`."""
+
+    def doubts(self) -> Iterator[Finding]:
+        """Those of `notes` that are warnings, and are known before any task is drawn."""
+        return iter(())
+
     def check(self, max_len: int) -> None:  # noqa: B027 - optional
         """Refuse lengths that the model cannot take, since an engine cuts them silently."""
 
@@ -118,6 +183,13 @@ class Workload(ABC):
         """A finding for each key that is set, and that the other keys leave without effect."""
         if self.top_p != 1 and self.temperature == 0:
             yield unused_key("workload.top_p", "workload.temperature is 0")
+        for name in ("top_k", "min_p", "seed"):
+            if name in self.extras.params and self.temperature == 0:
+                yield unused_key(f"workload.params.{name}", "workload.temperature is 0")
+            elif name in self.fields_in_rows and self.temperature == 0:
+                yield unused_key(f"the file's {name}", "workload.temperature is 0")
+        if self.extras.image_size != Size.of(_IMAGE_SIZE) and not self.extras.images:
+            yield unused_key("workload.image_size", "workload.images is 0")
         if self.think_s and self.turns_each == 1:
             yield unused_key("workload.think_s", "no request has a later turn")
 

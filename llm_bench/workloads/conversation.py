@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 
 from llm_bench.load.backlog import Task
 from llm_bench.records import Message, Reply, Request
-from llm_bench.workloads.formats.rows import Turn
+from llm_bench.records.outputs import hash_of
+from llm_bench.records.params import Params
+from llm_bench.workloads.formats.rows import PARTS, Turn
 from llm_bench.workloads.prompts import Prompter
 
 
@@ -18,9 +20,22 @@ class Sized(NamedTuple):
     input_len: int | None
     output_len: int | None
     prompt: Any = None
+    content_hash: int | None = None
 
 
-def size_turns(turns: Sequence[Turn], prompter: Prompter | None, default_output_len: int) -> list[Sized]:
+def content_hash(content: str | list[Message], prompter: Prompter) -> int:
+    """The same for a prompt in any form. But a chat route puts plain text through a template, which changes it."""
+    if isinstance(content, str):
+        return hash_of([("user", content)] if prompter.form == "messages" else content)
+    plain = ("role", "content", PARTS)  # the images count by their bytes, once they are loaded
+    return hash_of(
+        [(each["role"], each["content"], *(each[key] for key in each if key not in plain)) for each in content]
+    )
+
+
+def size_turns(
+    turns: Sequence[Turn], prompter: Prompter | None, default_output_len: int, default_params: Params
+) -> list[Sized]:
     """A turn that gives no output length takes the length of the file's reply."""
     sizes = []
     history: list[Message] = []
@@ -30,11 +45,11 @@ def size_turns(turns: Sequence[Turn], prompter: Prompter | None, default_output_
             history, history_len = [], 0
         history = [*history, *turn.messages]  # A new list each time, since a prompt may be the list itself.
         prompt: Any = None
-        input_len = None
+        input_len = hash = None
         if turn.input_len:
             input_len = history_len + turn.input_len
         elif prompter:
-            prompt, input_len = _prompt_of(turn, history, prompter)
+            prompt, input_len, hash = _prompt_of(turn, history, prompter, default_params)
             if input_len is not None:
                 input_len += history_len
         elif turn.ids:
@@ -42,7 +57,7 @@ def size_turns(turns: Sequence[Turn], prompter: Prompter | None, default_output_
         output_len = turn.output_len
         if not output_len and turn.reference and prompter and prompter.has_tokenizer:
             output_len = len(prompter.model.encode(turn.reference, special=False)) or None
-        sizes.append(Sized(input_len=input_len, output_len=output_len, prompt=prompt))
+        sizes.append(Sized(input_len=input_len, output_len=output_len, prompt=prompt, content_hash=hash))
         history = [*history, {"role": "assistant", "content": turn.reference or ""}]
         # `history_len` counts the tokens that `history` has no text for.
         history_len += turn.input_len or 0
@@ -51,12 +66,17 @@ def size_turns(turns: Sequence[Turn], prompter: Prompter | None, default_output_
     return sizes
 
 
-def _prompt_of(turn: Turn, messages: list[Message], prompter: Prompter) -> tuple[Any, int | None]:
+def _prompt_of(
+    turn: Turn, messages: list[Message], prompter: Prompter, default_params: Params
+) -> tuple[Any, int | None, int | None]:
+    """A prompt, its length and its `content_hash`."""
     if turn.ids:
-        return prompter.from_ids(turn.ids)
+        return *prompter.from_ids(turn.ids), None
     if turn.raw and (prompter.form != "messages" or len(messages) == 1):
-        return prompter.from_text("\n\n".join(message["content"] for message in messages))
-    return prompter.from_messages(messages, turn.params)
+        text = "\n\n".join(message["content"] for message in messages)
+        return *prompter.from_text(text), content_hash(text, prompter)
+    params = {**default_params, **(turn.params or {})}
+    return *prompter.from_messages(messages, params), content_hash(messages, prompter)
 
 
 @dataclass(frozen=True)
@@ -69,6 +89,7 @@ class Conversation:
     units_of: Callable[[int], list[Any]]  # the made-up tokens that the turn at this place adds
     think_s: float
     speed: float
+    default_params: Params
 
     def first_task(self) -> Task:
         return self._task(0, self.requests[0], self.turns[0].messages)
@@ -94,9 +115,10 @@ class Conversation:
         return Task(replace(request, keep_output=not turn.is_whole), then=follow)
 
     def _with_messages(self, request: Request, messages: list[Message], turn: Turn) -> Request:
+        request = replace(request, content_hash=content_hash(messages, self.prompter))
         if self.prompter.form == "messages":
             return replace(request, prompt=messages, input_len=None)
-        prompt, input_len = self.prompter.from_messages(messages, turn.params)
+        prompt, input_len = self.prompter.from_messages(messages, {**self.default_params, **(turn.params or {})})
         return replace(request, prompt=prompt, input_len=input_len)
 
     def _continued(self, earlier: Request, reply: Reply, place: int) -> Request:

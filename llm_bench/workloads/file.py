@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -15,10 +15,12 @@ from llm_bench.errors import UsageError
 from llm_bench.host.model import RefusedConversation
 from llm_bench.load.backlog import Task
 from llm_bench.records import Finding, Request, unused_key
+from llm_bench.records.params import Params
 from llm_bench.workloads import file_limits
 from llm_bench.workloads.base import Shape, Workload
-from llm_bench.workloads.conversation import Conversation, Sized, size_turns
-from llm_bench.workloads.formats import ColumnMap, ColumnsOption, Rows, TimeUnit, read_workload
+from llm_bench.workloads.conversation import Conversation, Sized, content_hash, size_turns
+from llm_bench.workloads.extras import Extras
+from llm_bench.workloads.formats import ColumnMap, ColumnsOption, ReadOptions, Rows, TimeUnit, read_workload
 from llm_bench.workloads.formats.rows import UNKNOWN, Content, Turn
 from llm_bench.workloads.prompts import Prompter, salt
 from llm_bench.workloads.synthetic import Synthetic
@@ -41,6 +43,7 @@ class File(Workload):
     columns: ColumnsOption = field(default_factory=dict)
 
     _most_drawn = 0  # the most rows that one trial has taken
+    _why_no_images = ""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -52,7 +55,8 @@ class File(Workload):
 
     @cached_property
     def rows(self) -> Rows:
-        return read_workload(self.path or "", self.time_unit, self.columns, self.block_size)
+        options = ReadOptions(self.extras.embeds, self.extras.params, self.extras.left_out)
+        return read_workload(self.path or "", self.time_unit, self.columns, self.block_size, options)
 
     @cached_property
     def chosen(self) -> range:
@@ -74,7 +78,7 @@ class File(Workload):
 
     @cached_property
     def _unsent(self) -> Unsent:
-        return Unsent()
+        return Unsent(self.extras.params)
 
     def _turns(self) -> Iterator[Turn]:
         return (turn for content in self.rows.content if isinstance(content, list) for turn in content)
@@ -87,6 +91,12 @@ class File(Workload):
 
     def read(self) -> None:
         self.chosen  # noqa: B018 - reads the file and checks the window
+        if self.extras.embeds:
+            for index in self.chosen:
+                turns = self.rows.content[index]
+                if isinstance(turns, list) and (len(turns) > 1 or (turns[0].messages and not turns[0].raw)):
+                    place = f"{self.path}, line {self.rows.line[index]}"
+                    raise UsageError(f"{place}: workload.task=embed takes plain texts, and no chat or image")
 
     def _due_s(self) -> np.ndarray:
         assert self.rows.start_s is not None
@@ -124,19 +134,60 @@ class File(Workload):
         has_prompts = any(isinstance(content, str) for content in self.rows.content)
         return has_prompts or any(turn.input_len is None for turn in self._turns())
 
+    @property
+    def has_only_messages(self) -> bool:
+        are_turns = all(isinstance(content, list) for content in self.rows.content)
+        return are_turns and all(turn.messages and not turn.raw for turn in self._turns())
+
+    @cached_property
+    def _rows_with_images(self) -> set[int]:
+        contents = ((index, self.rows.content[index]) for index in self.chosen)
+        return {index for index, turns in contents if isinstance(turns, list) and any(t.has_images for t in turns)}
+
+    @property
+    def has_images(self) -> bool:
+        return bool(self._rows_with_images) and not self._why_no_images
+
+    def leave_out_images(self, why: str) -> None:
+        if len(self._rows_with_images) == self.size:
+            raise UsageError(f"every row of {self.path} has an image, but {why}")
+        self._why_no_images = why
+        for index in self._rows_with_images:
+            self._leave_out(index, _count_requests(self.rows.content[index]), f"have images, since {why}")
+
+    @property
+    def fields_in_rows(self) -> Mapping[str, int]:
+        return self.rows.fields
+
+    def leave_out_field(self, name: str) -> None:
+        del self.rows.fields[name]
+
+    def _params_of(self, turn: Turn) -> Params | None:
+        sent = {name: value for name, value in (turn.params or {}).items() if name in self.rows.fields}
+        return sent or None
+
+    def all_params(self) -> Iterator[Params]:
+        yield from super().all_params()
+        if self.rows.fields:
+            yield from filter(None, map(self._params_of, self._turns()))
+
     def sizes(self, index: int, prompter: Prompter | None) -> list[Sized]:
         """The requests of one row. With no tokenizer, the lengths of its texts are unknown."""
         rows = self.rows
         content = rows.content[index]
         output_len = None if rows.output_len[index] == UNKNOWN else int(rows.output_len[index])
         if isinstance(content, list):
-            return size_turns(content, prompter, self.output_len)
+            return size_turns(content, prompter, self.output_len, self.extras.params)
         if not isinstance(content, str):
             return [Sized(input_len=int(rows.input_len[index]), output_len=output_len)]
         if prompter is None:
             return [Sized(input_len=None, output_len=output_len)]
         prompt, input_len = prompter.from_text(content)
-        return [Sized(input_len=input_len, output_len=output_len, prompt=prompt)]
+        return [
+            Sized(
+                input_len=input_len, output_len=output_len, prompt=prompt, content_hash=content_hash(content, prompter)
+            )
+        ]
 
     def shared_len(self, blocks: Sequence[int] | None, input_len: int, seen: set[int]) -> int:
         """Leading tokens of a trace row that are in the blocks `seen`, to which its own are then added."""
@@ -178,6 +229,8 @@ class File(Workload):
         """The requests of one row, up to the first that the model cannot take."""
         content = self.rows.content[index]
         turns = content if isinstance(content, list) else []
+        if self._why_no_images and index in self._rows_with_images:
+            return []
         if has_unknown_ids(turns, prompter):
             why = f"hold token ids beyond the model's vocabulary of {prompter.vocab_size}"
             self._leave_out(index, len(turns), why)
@@ -194,6 +247,8 @@ class File(Workload):
             output_len = sized.output_len or self.output_len
             if self.prompt_logprobs is not None:
                 output_len = 1  # Scoring a sequence generates nothing of interest.
+            if self.extras.embeds:
+                output_len = 0
             if max_len and (sized.input_len or 0) + output_len > max_len:
                 why = f"are too long for the model's limit of {max_len} tokens"
                 self._leave_out(index, len(sizes) - len(requests), why)
@@ -204,7 +259,8 @@ class File(Workload):
                 input_len=sized.input_len,
                 sampling=self.sampling,
                 planned_cached=None,  # Real texts share beginnings by themselves, so no number of hits is planned.
-                params=turns[place].params if turns and prompter.form == "messages" else None,
+                params=self._params_of(turns[place]) if turns else None,
+                content_hash=sized.content_hash,
                 source_line=int(self.rows.line[index]),
             )
             requests.append(request)
@@ -262,7 +318,9 @@ class File(Workload):
                 request = self._made_up(prompter, request, turn.blocks, seen, seed=seed, stream=index, place=place)
             is_chat = len(turns) > 1 or (bool(turn.messages) and not turn.raw)
             ready.append(replace(request, conversation=index) if is_chat else request)
-        return Conversation(prompter, turns, ready, units_of, think_s=self.think_s, speed=self.speed)
+        return Conversation(
+            prompter, turns, ready, units_of, think_s=self.think_s, speed=self.speed, default_params=self.extras.params
+        )
 
     def warm_tasks(self, prompter: Prompter, shape: Shape, seed: int) -> Iterator[Task]:
         first = next(self.tasks(prompter, shape, seed)).job
@@ -270,7 +328,10 @@ class File(Workload):
             "input_len": min(first.input_len or _WARM_INPUT_LEN, _MAX_WARM_INPUT_LEN),
             "output_len": min(first.output_len, _MAX_WARM_OUTPUT_LEN),
         }
-        return Synthetic(temperature=self.temperature, top_p=self.top_p, n=self.n).tasks(prompter, warm_shape, seed)
+        tasks = Synthetic(temperature=self.temperature, top_p=self.top_p, n=self.n).tasks(prompter, warm_shape, seed)
+        # A grammar and a vision encoder need warming up too.
+        like_rows = Extras(params=first.params or {}, images=int(self.has_images), image_size=self.extras.image_size)
+        return like_rows.added_to(tasks, salt(seed, "rows")) if first.params or self.has_images else tasks
 
     def unused_keys(self) -> Iterator[Finding]:
         yield from super().unused_keys()
@@ -292,6 +353,9 @@ class File(Workload):
                 "scenario=serve sends them all, unless scenario.num_requests or scenario.duration_s stops it."
             )
             yield Finding("rows_unused", "info", detail)
+
+    def doubts(self) -> Iterator[Finding]:
+        return (note for note in self.notes() if note.severity == "warning")
 
     def notes(self) -> list[Finding]:
         notes = [Finding("workload_file", "warning", note) for note in (*self.rows.skipped, *self.rows.doubts)]

@@ -94,7 +94,7 @@ class _CsvPrinter:
         self._writer = csv.writer(sys.stdout, lineterminator="\n")
         self._seen_blocks: set[int] = set()
         self._trace_lines: list[str] = []
-        self.unsent = Unsent()
+        self.unsent = Unsent(workload.extras.params)
         # An empty cell shows that a row gives no output length, unless the user has chosen one for such rows.
         self._chosen_output_len = None if workload.output_len == File.output_len else workload.output_len
 

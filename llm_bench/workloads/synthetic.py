@@ -48,6 +48,10 @@ class Synthetic(Workload):
             raise UsageError(f"a {self.distribution} spread above 0.57 gives lengths below 1. Use lognormal.")
         if self.prompt_logprobs is not None:
             self.output_len = 1  # Scoring a sequence generates nothing of interest.
+        if self.extras.embeds and self.turns > 1:
+            raise UsageError("workload.turns does not apply to workload.task=embed, which generates nothing")
+        if (least := self.extras.params.get("min_tokens", 0)) > min(each(self.output_len)):
+            raise UsageError(f"workload.params.min_tokens={least} is more than workload.output_len")
         for side in ("input", "output"):
             spread = getattr(self, f"{side}_spread")
             if spread > MOST_TOKENS or self._longest(max(each(getattr(self, f"{side}_len"))), spread) > MOST_TOKENS:
@@ -61,14 +65,20 @@ class Synthetic(Workload):
         yield from super().unused_keys()
         if self.num_prefixes > 1 and not self.prefix_hit_rate:
             yield unused_key("workload.num_prefixes", "workload.prefix_hit_rate is 0")
+        if self.extras.embeds and (self.output_len != Synthetic.output_len or self.output_spread):
+            yield unused_key("workload.output_len", "workload.task is embed")
         if self.distribution != "lognormal" and not (self.input_spread or self.output_spread):
             yield unused_key("workload.distribution", "workload.input_spread and workload.output_spread are 0")
 
     def points(self) -> list[Shape]:
+        if self.extras.embeds:
+            return [{"input_len": input_len} for input_len in each(self.input_len)]
         pairs = itertools.product(each(self.input_len), each(self.output_len))
         return [{"input_len": input_len, "output_len": output_len} for input_len, output_len in pairs]
 
-    def tokens_held(self, shape: Shape, requests: int) -> int:
+    def tokens_held(self, shape: Shape, requests: int) -> int | None:
+        if self.extras.embeds:
+            return None
         shared = round(shape["input_len"] * self.prefix_hit_rate)
         # The last token is never cached. Replies of unequal lengths do not end together, so half of each is counted.
         reply = shape["output_len"] // 2 if self.output_spread else shape["output_len"] - 1
@@ -79,6 +89,13 @@ class Synthetic(Workload):
 
     def check(self, max_len: int) -> None:
         input_len = self._longest(max(each(self.input_len)), self.input_spread)
+        if self.extras.embeds:
+            if input_len > max_len:
+                raise RunError(
+                    f"up to {input_len} input tokens are beyond the model's limit of {max_len}. "
+                    "Lower workload.input_len."
+                )
+            return
         output_len = self._longest(max(each(self.output_len)), self.output_spread)
         total_len = (input_len + output_len) * self.turns
         if total_len > max_len:
@@ -106,7 +123,7 @@ class Synthetic(Workload):
     def _draw_turn(self, rng: np.random.Generator, shape: Shape) -> _TurnLengths:
         return _TurnLengths(
             input_len=self._draw_length(rng, shape["input_len"], self.input_spread),
-            output_len=self._draw_length(rng, shape["output_len"], self.output_spread),
+            output_len=self._draw_length(rng, shape.get("output_len", 1), self.output_spread),
         )
 
     def tasks(self, prompter: Prompter, shape: Shape, seed: int, draw: int = 0) -> Iterator[Task]:

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from llm_bench.host.model import TEMPLATE_FIELDS, RefusedConversation
+from llm_bench.host.model import RefusedConversation
 from llm_bench.records import Finding
+from llm_bench.records.params import TEMPLATE_FIELDS, Params
 from llm_bench.workloads.formats.rows import Turn
 from llm_bench.workloads.prompts import Prompter
-
-_CHAT_ROUTE = "Only a server's chat route takes such fields: set backend.endpoint=chat."
 
 
 class Unsent:
     """Looks at each row that is drawn."""
 
-    def __init__(self) -> None:
+    def __init__(self, default_params: Params) -> None:
+        self._default_params = default_params
         self._fields: dict[str, None] = {}
         self._template_ignores_tools: bool | None = None  # None until a row with tools shows it
         self._decodes_ids = False
@@ -23,33 +23,33 @@ class Unsent:
     def check(self, turns: Sequence[Turn], prompter: Prompter) -> None:
         for turn in turns:
             self._decodes_ids |= bool(turn.ids) and prompter.form != "ids"
-            if not turn.params:
+            if not (turn.params or self._default_params):
                 continue
+            params = {**self._default_params, **(turn.params or {})}
             is_templated = bool(turn.messages) and not turn.raw
-            if prompter.form != "messages":
-                taken = TEMPLATE_FIELDS if is_templated else ()
-                self._fields |= dict.fromkeys(name for name in turn.params if name not in taken)
-            if "tools" in turn.params and is_templated and self._template_ignores_tools is None:
-                self._template_ignores_tools = _ignores_tools(turn, prompter)
+            if prompter.form != "messages" and not is_templated:
+                self._fields |= dict.fromkeys(name for name in params if name in TEMPLATE_FIELDS)
+            if "tools" in params and is_templated and self._template_ignores_tools is None:
+                self._template_ignores_tools = _ignores_tools(turn, params, prompter)
 
     def findings(self) -> Iterator[Finding]:
         if self._fields:
-            detail = f"the file's {', '.join(self._fields)} can have no effect on this backend. {_CHAT_ROUTE}"
+            detail = f"the file's {', '.join(self._fields)} can have no effect on a prompt that is no chat"
             yield Finding("fields_not_sent", "warning", detail)
         if self._template_ignores_tools:
-            detail = "the model's chat template ignores the file's tools, so they add nothing to the prompts"
+            detail = "the model's chat template ignores the tools, so they add nothing to the prompts"
             yield Finding("fields_not_sent", "warning", detail)
         if self._decodes_ids:
             detail = "this backend takes no token ids, so the file's are sent as text, whose tokens may differ"
             yield Finding("ids_sent_as_text", "warning", detail)
 
 
-def _ignores_tools(turn: Turn, prompter: Prompter) -> bool | None:
+def _ignores_tools(turn: Turn, params: Params, prompter: Prompter) -> bool | None:
     """A server may have a template of its own, so only one that is applied here is judged."""
     if prompter.form == "messages":
         return False
-    without_tools = {**(turn.params or {}), "tools": None}
+    without_tools = {**params, "tools": None}
     try:
-        return prompter.model.render(turn.messages, turn.params) == prompter.model.render(turn.messages, without_tools)
+        return prompter.model.render(turn.messages, params) == prompter.model.render(turn.messages, without_tools)
     except RefusedConversation:
         return None

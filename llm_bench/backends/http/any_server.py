@@ -97,6 +97,7 @@ class AnyServer(HttpBackend):
         model = Model(folder, max_len=max_len)
         if named and not model.tokenizer_folder:
             raise RunError(f"backend.tokenizer={named} holds no tokenizer files")
+        model.is_as_declared = not named  # that may be any model with a like tokenizer
         self._has_tokenizer = model.tokenizer_folder is not None
         self._speak(self.dialect)
         return model
@@ -229,7 +230,7 @@ class AnyServer(HttpBackend):
         prompt: Any = [11, 12, 13] if self._sends_ids and dialect.takes_ids else "Count to ten."
         if self.is_chat:
             prompt = [{"role": "user", "content": prompt}]
-        return Request(prompt, _SHORT_TOKENS, sampling=self._example.sampling)
+        return Request(prompt, _SHORT_TOKENS, sampling=self._example.sampling, embeds=self._example.embeds)
 
     async def _accepts(self, pool: Pool, dialect: Dialect) -> bool:
         """A failure that may pass is no answer, and must not cost the launch a field."""
@@ -258,13 +259,21 @@ class AnyServer(HttpBackend):
 
     # Saying what was sent
 
+    def doubts_about(self, params: Sequence[str]) -> Sequence[Finding]:
+        unusual = [name for name in dict.fromkeys(params) if name not in dialects.named("openai", chat=True).params]
+        if not (unusual and self.pools and self.dialect.name == dialects.UNKNOWN.name):
+            return []
+        detail = f"this kind of server is not known, and may ignore {', '.join(unusual)}. Set backend.dialect."
+        return [Finding("fields_unconfirmed", "warning", detail)]
+
     def learned(self) -> Learned:
         if self._example is None:
             return Learned()
         body = self.body(self._example, self.dialect)
         settings = {"dialect": self.dialect.name, "prompt_form": self.prompt_form, "request_fields": ", ".join(body)}
         findings = []
-        if not_forced := dict(self._not_forced(self._example, body)):
+        not_forced = {} if self._example.embeds else dict(self._not_forced(self._example, body))
+        if not_forced:
             detail = f"the requests could not force {', '.join(not_forced)}: {'; '.join(not_forced.values())}"
             findings.append(Finding("not_forced", "warning", detail))
         return Learned(settings | {"not_forced": ", ".join(not_forced) or None}, findings)

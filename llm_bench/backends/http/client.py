@@ -10,15 +10,17 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 
-from llm_bench.backends.base import SAMPLING_OPTIONS
+from llm_bench.backends.base import SAMPLING_OPTIONS, Traffic
 from llm_bench.backends.http.channel import Connect
 from llm_bench.backends.http.clients import Clients, RemoteStream
 from llm_bench.backends.http.connection import Pool, fill_evenly, raise_file_limit
-from llm_bench.backends.http.dialects import UNKNOWN, VLLM_FIELDS, Dialect, body_of
+from llm_bench.backends.http.dialects import UNKNOWN, VLLM_FIELDS, Dialect, body_of, params_of
+from llm_bench.backends.http.embedding import Embedding
 from llm_bench.backends.http.exchange import CANCELLED
-from llm_bench.backends.http.stream import Stream
+from llm_bench.backends.http.stream import Stream, exchange_for
 from llm_bench.backends.loop import LoopBackend
 from llm_bench.config.secrets import Redactor
+from llm_bench.errors import UsageError
 from llm_bench.records import Cause, Command, Reply, Request
 
 Endpoint = Literal["completions", "chat"]
@@ -28,7 +30,7 @@ _MOST_HOMES = 50_000
 
 
 class _Routed(NamedTuple):
-    stream: Stream | RemoteStream
+    stream: Stream | Embedding | RemoteStream
     server: int
 
 
@@ -49,6 +51,7 @@ class HttpBackend(LoopBackend):
         self.dialect = self.as_configured(UNKNOWN)
         self.streams: dict[int, _Routed] = {}
         self._turn = 0
+        self._embeds = False
         self._take: Callable[[Reply], bool] | None = None
         self._clients: Clients | None = None
         self._homes = OrderedDict[int, int]()  # the server of each conversation, under sticky routing
@@ -56,6 +59,26 @@ class HttpBackend(LoopBackend):
             self.prompt_form = "messages"
         if self.is_chat or not vllm_fields:
             self.sampling_supported = SAMPLING_OPTIONS - {"prompt_logprobs"}
+
+    @property
+    def params_supported(self) -> frozenset[str]:  # type: ignore[override]
+        return self.dialect.params_on(self.is_chat)
+
+    def why_not_param(self, name: str) -> str:
+        if name in self.dialect.params_on(chat=True):
+            return "only the server's chat route honours it. Set backend.endpoint=chat."
+        return f"the {self.dialect.name} dialect does not have it. A server's own fields go in backend.extra_body."
+
+    def why_no_embeddings(self) -> str:
+        return ""
+
+    def why_no_images(self) -> str:
+        return "" if self.is_chat else "only a server's chat route takes images (backend.endpoint=chat)"
+
+    def plan_for(self, traffic: Traffic) -> None:
+        if traffic.embeds and self.is_chat:
+            raise UsageError("workload.task=embed has a route of its own. Leave backend.endpoint unset.")
+        self._embeds = traffic.embeds
 
     def as_configured(self, dialect: Dialect) -> Dialect:
         """The dialect without the fields that the user has turned off."""
@@ -75,7 +98,7 @@ class HttpBackend(LoopBackend):
         body = body_of(request, self.served_name, dialect, self.is_chat)
         if not (request.params or self._extra_body):
             return body
-        merged = {**body, **(request.params or {}), **self._extra_body}
+        merged = {**body, **params_of(request, dialect, self.is_chat), **self._extra_body}
         return {field: value for field, value in merged.items() if value is not None}
 
     def encode(self, request: Request, dialect: Dialect) -> bytes:
@@ -129,14 +152,17 @@ class HttpBackend(LoopBackend):
 
     def _message(self, pool: Pool, id: int, body: bytes) -> tuple[str, bytes]:
         """The path that a request goes to, and all of its bytes."""
-        route = pool.api_prefixes[0] + ("/chat/completions" if self.is_chat else "/completions")
+        completions = "/chat/completions" if self.is_chat else "/completions"
+        route = pool.api_prefixes[0] + ("/embeddings" if self._embeds else completions)
         last_lines = b"x-request-id: llm-bench-%d-%d\r\ncontent-length: %d\r\n\r\n" % (os.getpid(), id, len(body))
         return pool.root + route, pool.head("POST", route) + last_lines + body
 
-    def send(self, pool: Pool, reply: Reply, request: Request, body: bytes, ended: Callable[[Reply], None]) -> Stream:
+    def send(
+        self, pool: Pool, reply: Reply, request: Request, body: bytes, ended: Callable[[Reply], None]
+    ) -> Stream | Embedding:
         """From this process."""
         path, message = self._message(pool, reply.id, body)
-        stream = Stream(reply, request, ended, self.redactor, path)
+        stream = exchange_for(reply, request, ended, self.redactor, path)
         pool.send(message, stream)
         return stream
 

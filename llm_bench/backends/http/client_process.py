@@ -14,8 +14,9 @@ import uvloop
 
 from llm_bench.backends.http.channel import Answered, Cancel, Channel, Connect, Expect, Fatal, Ready, Send
 from llm_bench.backends.http.connection import Pool, fill_evenly, raise_file_limit
+from llm_bench.backends.http.embedding import Embedding
 from llm_bench.backends.http.exchange import CANCELLED
-from llm_bench.backends.http.stream import Stream
+from llm_bench.backends.http.stream import Stream, exchange_for
 from llm_bench.config.secrets import Redactor
 from llm_bench.records import Reply
 
@@ -25,14 +26,14 @@ class _Client:
         self._loop = asyncio.get_running_loop()
         self.ended = asyncio.Event()
         self.channel = Channel(self._obey, self.ended.set)
-        self._streams: dict[int, Stream] = {}
+        self._streams: dict[int, Stream | Embedding] = {}
         self._pools: list[Pool] = []
         self._redactor = Redactor({})
 
     def _obey(self, order: Connect | Expect | Send | Cancel) -> None:
         match order:
             case Send(server, message, path, reply, request):
-                stream = self._streams[reply.id] = Stream(reply, request, self._deliver, self._redactor, path)
+                stream = self._streams[reply.id] = exchange_for(reply, request, self._deliver, self._redactor, path)
                 self._pools[server].send(message, stream)
             case Cancel(id):
                 if id in self._streams:

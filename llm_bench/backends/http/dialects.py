@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from llm_bench.errors import UsageError
 from llm_bench.records import Request
+from llm_bench.records.params import ALL_FIELDS, CHAT_ROUTE_FIELDS, capped, for_bare_engine
 
 LengthField = Literal["max_tokens", "max_completion_tokens"]
 VLLM_FIELDS = frozenset({"ignore_eos", "return_token_ids", "add_special_tokens"})
@@ -31,6 +32,17 @@ class Dialect:
     takes_ids: bool = True  # as a prompt
     length_field: LengthField = "max_tokens"
     takes_top_p_of_1: bool = True  # if not, leaving the field out means the same
+    params: frozenset[str] = ALL_FIELDS  # the further fields that it honours. It may ignore others without a word.
+    constrains_completions: bool = True  # if not, it honours response_format only on its chat route
+
+    def params_on(self, chat: bool) -> frozenset[str]:
+        """Outside the chat route, tools are written into the prompt here, and a forced call becomes a constraint."""
+        if chat:
+            return self.params
+        params = self.params - CHAT_ROUTE_FIELDS | {"tools", "chat_template_kwargs"}
+        if "structured_outputs" not in params:
+            params -= {"tool_choice", "parallel_tool_calls"}
+        return params if self.constrains_completions else params - {"response_format"}
 
     def without(self, *fields: str) -> Dialect:
         return dataclasses.replace(self, left_out=self.left_out | set(fields))
@@ -44,15 +56,26 @@ class Dialect:
 
 
 UNKNOWN = Dialect("unknown")
+_BASIC = frozenset({"stop", "seed", "presence_penalty", "frequency_penalty", "response_format", "tools", "dimensions"})
+_OF_OPENAI = _BASIC | {"logit_bias", "tool_choice", "parallel_tool_calls", *CHAT_ROUTE_FIELDS}
+_OF_LLAMA_CPP = _OF_OPENAI - CHAT_ROUTE_FIELDS - {"dimensions"} | {
+    "top_k", "min_p", "repetition_penalty", "chat_template_kwargs",
+}  # fmt: skip
+_OF_ENGINES = _OF_LLAMA_CPP | {"stop_token_ids", "min_tokens", "skip_special_tokens", "reasoning_effort", "dimensions"}
+_OF_TGI = _BASIC - {"presence_penalty", "dimensions"} | {"tool_choice"}
 _KNOWN = {
-    "vllm": Dialect("vllm"),
-    "sglang": Dialect("sglang", frozenset({"add_special_tokens"})),
-    "llamacpp": Dialect("llama.cpp", VLLM_FIELDS - {"ignore_eos"}),
-    "ollama": Dialect("ollama", VLLM_FIELDS, takes_ids=False),
-    "tgi": Dialect("tgi", VLLM_FIELDS, takes_ids=False, takes_top_p_of_1=False),
-    "tensorrtllm": Dialect("tensorrt-llm", frozenset({"return_token_ids"})),
-    "openai": Dialect("openai", VLLM_FIELDS),
-    "azure": Dialect("azure", VLLM_FIELDS),
+    "vllm": Dialect("vllm", params=ALL_FIELDS - {"functions", "function_call"}),
+    "sglang": Dialect("sglang", frozenset({"add_special_tokens"}), params=_OF_ENGINES),
+    "llamacpp": Dialect("llama.cpp", VLLM_FIELDS - {"ignore_eos"}, params=_OF_LLAMA_CPP, constrains_completions=False),
+    "ollama": Dialect(
+        "ollama", VLLM_FIELDS, takes_ids=False, params=_BASIC | {"reasoning_effort"}, constrains_completions=False
+    ),
+    "tgi": Dialect(
+        "tgi", VLLM_FIELDS, takes_ids=False, takes_top_p_of_1=False, params=_OF_TGI, constrains_completions=False
+    ),
+    "tensorrtllm": Dialect("tensorrt-llm", frozenset({"return_token_ids"}), params=_OF_ENGINES),
+    "openai": Dialect("openai", VLLM_FIELDS, params=_OF_OPENAI, constrains_completions=False),
+    "azure": Dialect("azure", VLLM_FIELDS, params=_OF_OPENAI, constrains_completions=False),
 }
 _OTHER_NAMES = {"trtllm": "tensorrtllm", "azureopenai": "azure"}
 # By the `owned_by` of a listed model.
@@ -87,7 +110,18 @@ def recognised(host: str, owner: object, chat: bool) -> Dialect:
     return named(_OWNERS[owner], chat) if isinstance(owner, str) and owner in _OWNERS else UNKNOWN
 
 
+def params_of(request: Request, dialect: Dialect, chat: bool) -> dict[str, Any]:
+    """The request's further fields, as this server takes them."""
+    params = capped(request.params or {}, request.output_len)
+    fields = dict(params) if chat else for_bare_engine(params)
+    if dialect.name == "llama.cpp" and "repetition_penalty" in fields:
+        fields["repeat_penalty"] = fields.pop("repetition_penalty")
+    return fields
+
+
 def body_of(request: Request, model: str, dialect: Dialect, chat: bool) -> dict[str, Any]:
+    if request.embeds:
+        return {"model": request.adapter or model, "input": request.prompt}
     sampling = request.sampling
     body: dict[str, Any] = {
         "model": request.adapter or model,
@@ -108,7 +142,8 @@ def body_of(request: Request, model: str, dialect: Dialect, chat: bool) -> dict[
     if sampling.prompt_logprobs is not None:
         # vLLM refuses prompt_logprobs on a stream. Echo makes the engine compute the same scores.
         body |= {"echo": True, "logprobs": sampling.prompt_logprobs}
-    if isinstance(request.prompt, str):
+    is_uncounted_text = request.content_hash is not None and request.input_len is None
+    if isinstance(request.prompt, str) and not is_uncounted_text:
         body["add_special_tokens"] = False  # the workload has counted the text as it stands
     if sampling.top_p == 1 and not dialect.takes_top_p_of_1:
         del body["top_p"]

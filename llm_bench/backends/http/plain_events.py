@@ -10,7 +10,7 @@ import itertools
 import operator
 import re
 from collections.abc import Sequence
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 import msgspec
 
@@ -26,6 +26,7 @@ class _Delta(msgspec.Struct, gc=False):
     content: _Text
     reasoning: None = None
     reasoning_content: None = None
+    tool_calls: tuple[()] | None = None
 
 
 class _Choice(msgspec.Struct, gc=False):
@@ -43,6 +44,7 @@ class _Event(msgspec.Struct, gc=False):
 
 
 _decode = msgspec.json.Decoder(list[_Event]).decode
+_decode_text = msgspec.json.Decoder(str).decode
 
 
 class _Starts(dict[int, bytes]):
@@ -65,35 +67,48 @@ def is_one_chunk(piece: bytes, body: bytes) -> bool:
     return piece.startswith(_STARTS[len(piece)]) and piece.endswith(_END) and piece.partition(b"\r\n")[2][:-2] == body
 
 
-def id_counts(pieces: Sequence[bytes]) -> list[int] | None:
-    """For each piece the number of its token ids, which is 0 if it has only text. None unless all pieces are plain."""
-    if _differ_only_in_text(pieces) and _decoded_id_counts(pieces[:1]) == [0]:
-        return [0] * len(pieces)
-    return _decoded_id_counts(pieces)
+class Plain(NamedTuple):
+    id_counts: list[int]  # for each piece the number of its token ids, which is 0 if it has only text
+    text: str
 
 
-def _differ_only_in_text(pieces: Sequence[bytes]) -> bool:
-    """Whether all are the first with another text that is not empty. Then only the first needs decoding."""
+def read_plain(pieces: Sequence[bytes]) -> Plain | None:
+    """None unless all pieces are plain."""
+    text = _text_if_alike(pieces)
+    if text is not None and (first := _decoded(pieces[:1])) and first.id_counts == [0] and text.startswith(first.text):
+        return Plain([0] * len(pieces), text)
+    return _decoded(pieces)
+
+
+def _text_if_alike(pieces: Sequence[bytes]) -> str | None:
+    """If all are the first with another text that is not empty, then only the first needs decoding."""
     found = _TEXT.search(first := pieces[0])
     if not found or b'"token_ids":[' in first:
-        return False
+        return None
     size_ends = first.find(b"\r")
     before, after = first[size_ends : found.start(1)], first[found.end(1) :]
     has_before = all(map(bytes.startswith, pieces, itertools.repeat(before), itertools.repeat(size_ends)))
     if not (has_before and all(map(bytes.endswith, pieces, itertools.repeat(after)))):
-        return False
+        return None
     texts = b"\n".join(map(operator.itemgetter(slice(found.start(1), -len(after))), pieces))
-    return texts.count(b"\n") == len(pieces) - 1 and _TEXTS.fullmatch(texts) is not None
+    if texts.count(b"\n") != len(pieces) - 1 or not _TEXTS.fullmatch(texts):
+        return None
+    try:
+        return _decode_text(b'"%b"' % texts.replace(b"\n", b""))
+    except ValueError:
+        return None
 
 
-def _decoded_id_counts(pieces: Sequence[bytes]) -> list[int] | None:
+def _decoded(pieces: Sequence[bytes]) -> Plain | None:
     events = [piece[len(start) : -4] for piece in pieces if piece.startswith(start := _STARTS[len(piece)])]
     array = b"[%b]" % b",".join(events)
     if len(events) < len(pieces) or b"\n" in array or b"\r" in array:
         return None
     try:
-        decoded = _decode(array)
+        choices = [event.choices[0] for event in _decode(array)]
     except ValueError:
         return None
-    counts = [len(choice.token_ids or ()) for event in decoded if (choice := event.choices[0]).delta or choice.text]
-    return counts if len(counts) == len(decoded) == len(pieces) else None
+    texts = [text for choice in choices if (text := choice.delta.content if choice.delta else choice.text)]
+    if not len(texts) == len(choices) == len(pieces):
+        return None
+    return Plain([len(choice.token_ids or ()) for choice in choices], "".join(texts))

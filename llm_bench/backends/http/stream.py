@@ -9,10 +9,11 @@ from typing import Any
 import msgspec
 
 from llm_bench.backends.http.counting import Blank, Evidence, Place, settle
+from llm_bench.backends.http.embedding import Embedding
 from llm_bench.backends.http.errors import error_text, http_error, not_a_stream
 from llm_bench.backends.http.events import EventReader
 from llm_bench.backends.http.exchange import Exchange, Failure
-from llm_bench.backends.http.plain_events import id_counts
+from llm_bench.backends.http.plain_events import read_plain
 from llm_bench.config.secrets import Redactor
 from llm_bench.records import Cause, Reply, Request
 
@@ -86,18 +87,17 @@ class Stream(Exchange):
         self._limit = request.output_len * self._samples
         self._unfinished = set(range(self._samples))
         self._feed = EventReader().feed
-        self._text: list[str] | None = [] if request.keep_output else None
-        self._ids: list[int] = []
+        self._texts: dict[int, list[str]] = {sample: [] for sample in range(self._samples)}
+        self._reasoning: list[str] = []
+        self._tool_calls: list[str] = []
+        self._ids: list[int] | None = [] if request.keep_output else None
         self._seen = Evidence()
         self._has_events = False
         self.is_long = request.output_len >= _LONG_TOKENS
         self._may_be_plain = self._samples == 1 and not request.keep_output
 
     def on_sent(self, time: float) -> None:
-        if self.reply.sent is None:
-            self.reply.sent = time
-        else:
-            self.reply.resent = True
+        self.reply.note_sent(time)
 
     def on_body(self, piece: bytes, time: float) -> None:
         if not self._has_events:  # it may turn out to be an error's text
@@ -121,10 +121,12 @@ class Stream(Exchange):
         return self._may_be_plain and self.reply.answer_time is not None and not (self.closed or self.is_whole)
 
     def on_whole_chunks(self, times: Sequence[float], pieces: Sequence[bytes]) -> bool:
-        counts = id_counts(pieces)
-        if counts is None:
+        plain = read_plain(pieces)
+        if plain is None:
             self._may_be_plain = False  # so that a server with other habits is not decoded twice
             return False
+        counts = plain.id_counts
+        self._texts[0].append(plain.text)
         without_ids = counts.count(0)
         self.reply.times.extend(times)
         self.reply.counts.extend(_ONE * without_ids if without_ids == len(counts) else [count or 1 for count in counts])
@@ -153,9 +155,10 @@ class Stream(Exchange):
                         self._seen.running_totals.append(usage.completion_tokens or 0)
                 if self._samples > 1:
                     reply.choices.append(choice.index or 0)
-                if self._text is not None and not choice.index:
-                    self._text.append(text or "")
-                    self._ids += ids or ()
+                if text:
+                    self._texts.setdefault(choice.index or 0, []).append(text)
+                if ids and self._ids is not None and not choice.index:
+                    self._ids += ids
             if choice.finish_reason:
                 if choice.finish_reason in ("error", "abort"):
                     cause = f"the server ended the request with finish reason {choice.finish_reason}"
@@ -170,6 +173,8 @@ class Stream(Exchange):
         reply, delta = self.reply, choice.delta
         text, reasons = _text_and_reasoning(delta) if delta else ("", False)
         answers = bool(text or (delta and (delta.tool_calls or delta.function_call or delta.refusal)))
+        if delta and not choice.index:
+            self._keep_parsed(delta)
         if reasons:
             reply.reasoned = True
         if reasons and not answers:
@@ -186,6 +191,14 @@ class Stream(Exchange):
             self._seen.blanks.append(Blank(time, choice.index or 0, place, (usage and usage.completion_tokens) or 0))
         return None
 
+    def _keep_parsed(self, delta: _Delta) -> None:
+        if reasoning := delta.reasoning or delta.reasoning_content:
+            self._reasoning.append(str(reasoning))
+        calls = delta.tool_calls if isinstance(delta.tool_calls, list) else []
+        for function in (delta.function_call, *(call.get("function") for call in calls if isinstance(call, dict))):
+            if isinstance(function, dict):  # a call's id is random, and no part of the output
+                self._tool_calls += [str(function.get(key) or "") for key in ("name", "arguments")]
+
     def _read_usage(self, usage: _Usage) -> None:
         reply, seen = self.reply, self._seen
         details = usage.completion_tokens_details
@@ -201,9 +214,9 @@ class Stream(Exchange):
     def _end(self, failure: Failure | None) -> None:
         reply = self.reply
         settle(reply, self._seen, self._samples, self._limit)
-        if self._text is not None:
-            reply.text = "".join(self._text)
-            reply.token_ids = None if self._seen.chunks_without_ids or not self._ids else self._ids
+        reply.text, *reply.other_texts = map("".join, self._texts.values())
+        reply.reasoning, reply.tool_calls = "".join(self._reasoning), "".join(self._tool_calls)
+        reply.token_ids = None if self._seen.chunks_without_ids else self._ids or None
         if failure and failure.cause is Cause.CANCELLED:
             reply.finish("cancelled")
         elif self.status not in (0, 200):
@@ -218,3 +231,11 @@ class Stream(Exchange):
         else:
             reply.finish("error", "the stream ended with no finish reason", Cause.OTHER)
         self._deliver(reply)
+
+
+def exchange_for(
+    reply: Reply, request: Request, deliver: Callable[[Reply], None], redactor: Redactor, path: str
+) -> Stream | Embedding:
+    if request.embeds:
+        return Embedding(reply, deliver, redactor, path)
+    return Stream(reply, request, deliver, redactor, path)

@@ -42,7 +42,7 @@ async def _adapters_on_all(pools: Sequence[Pool]) -> list[str]:
     return sorted(set.intersection(*names))
 
 
-async def run_command(pools: Sequence[Pool], command: Command) -> Any:
+async def run_command(pools: Sequence[Pool], command: Command, has_images: bool = False) -> Any:
     if call := worker_call(command):
         return await call_workers(pools, call)
     match command:
@@ -50,6 +50,9 @@ async def run_command(pools: Sequence[Pool], command: Command) -> Any:
             answers = await _call_all(pools, f"/reset_prefix_cache?reset_running_requests={str(running).lower()}")
             if not all(answer["success"] for answer in answers):
                 raise JobError("the engine refused the reset_cache command", Cause.BUSY)
+            if has_images:
+                await _call_all(pools, "/reset_mm_cache")
+                await _call_all(pools, "/reset_encoder_cache")
         case records.LoadAdapter(name, path):
             await _call_all(pools, "/v1/load_lora_adapter", {"lora_name": name, "lora_path": path})
         case records.UnloadAdapter(name):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import msgspec
 
-from llm_bench.backends.base import SAMPLING_OPTIONS, Backend, EngineError
+from llm_bench.backends.base import SAMPLING_OPTIONS, Backend, EngineError, Traffic
 from llm_bench.backends.vllm import footprint
 from llm_bench.backends.vllm.compat import version_warning
 from llm_bench.backends.vllm.offline import OfflineMode
@@ -18,10 +18,12 @@ from llm_bench.backends.vllm.workers import Worker, totals
 from llm_bench.host import machine
 from llm_bench.host.model import Model
 from llm_bench.records import Command, Finding, Footprint, Reading, Reply, Request, now, unused_key
+from llm_bench.records.params import ALL_FIELDS, CHAT_ROUTE_FIELDS, CONSTRAINT_FIELDS, TOOL_CHOICE_FIELDS
 
 # A mode builds the engine from the specification, carries jobs to it, and can call its workers.
 Mode = OfflineMode | OnlineMode | ServerMode
 _MODES: dict[str, type[Mode]] = {"offline": OfflineMode, "online": OnlineMode, "server": ServerMode}
+_NO_MODEL = "the simulated device has no model"
 
 
 class VllmBackend(Backend):
@@ -34,7 +36,7 @@ class VllmBackend(Backend):
         self.takes_clients = self.mode.takes_clients
         self.prompt_form = self.mode.prompt_form
         self.simulated = self.spec.simulated
-        self.speculative = bool(options.engine_args.get("speculative_config"))
+        self.speculative = self.spec.speculative
         # The simulated device has no model to give log-probabilities.
         self.sampling_supported = self.mode.sampling_supported & ({"n"} if self.simulated else SAMPLING_OPTIONS)
         self._workers: list[Worker] = []
@@ -46,6 +48,31 @@ class VllmBackend(Backend):
 
     def why_not(self, command: type[Command]) -> str:
         return self.spec.why_not(command)
+
+    @property
+    def params_supported(self) -> frozenset[str]:  # type: ignore[override]
+        params = self.mode.params_supported if isinstance(self.mode, ServerMode) else ALL_FIELDS - CHAT_ROUTE_FIELDS
+        return params - CONSTRAINT_FIELDS - TOOL_CHOICE_FIELDS if self.simulated else params
+
+    def why_not_param(self, name: str) -> str:
+        if name not in CHAT_ROUTE_FIELDS:
+            return _NO_MODEL
+        if name == "reasoning_effort":
+            return "only vLLM's chat route takes it. Set backend.serving_mode=server and backend.endpoint=chat."
+        return "vLLM ignores it. Use tools and tool_choice."
+
+    def why_no_embeddings(self) -> str:
+        return _NO_MODEL if self.simulated else ""
+
+    def why_no_images(self) -> str:
+        return _NO_MODEL if self.simulated else ""
+
+    def plan_for(self, traffic: Traffic) -> None:
+        self.spec.traffic = traffic
+        self.mode.plan_for(traffic)
+        self.prompt_form = "messages" if traffic.is_chat else self.mode.prompt_form
+        if traffic.is_chat and isinstance(self.mode, ServerMode):
+            self.sampling_supported -= {"prompt_logprobs"}
 
     def caveats(self) -> Sequence[Finding]:
         options, version, found = self.options, machine.vllm_version(), []

@@ -18,6 +18,9 @@ _SERIES = {
     "vllm:num_requests_running": "requests_running",
     "vllm:num_requests_waiting": "requests_waiting",
     "vllm:num_preemptions_total": "preemptions",
+    "vllm:spec_decode_num_drafts_total": "drafts",
+    "vllm:spec_decode_num_draft_tokens_total": "drafted_tokens",
+    "vllm:spec_decode_num_accepted_tokens_total": "accepted_tokens",
 }
 WHOLE_PAGE = "/metrics"
 # Without the slash, another route answers, which ignores the filter and renders every histogram.
@@ -40,10 +43,12 @@ def _over_ranks(gauge: str, values: Iterable[float]) -> float:
 class GaugeLogger:
     """A vLLM stat logger. It keeps ten readings per second and each new peak, so no peak falls between samples."""
 
-    def __init__(self, ranks: int = 1) -> None:
+    def __init__(self, ranks: int = 1, speculative: bool = False) -> None:
         self._ranks_expected = ranks
         self._ranks: dict[int, _Levels] = {}  # the latest of each data-parallel rank
         self._preemptions = 0
+        self._speculative = speculative
+        self._drafts = self._drafted_tokens = self._accepted_tokens = 0
         self._forget()
 
     def _forget(self) -> None:
@@ -56,6 +61,10 @@ class GaugeLogger:
         self._preemptions += preempted(scheduler_stats, iteration_stats)
         if scheduler_stats is None:
             return
+        if self._speculative and (drafted := scheduler_stats.spec_decoding_stats):
+            self._drafts += drafted.num_drafts
+            self._drafted_tokens += drafted.num_draft_tokens
+            self._accepted_tokens += drafted.num_accepted_tokens
         usage = scheduler_stats.kv_cache_usage
         running, waiting = scheduler_stats.num_running_reqs, scheduler_stats.num_waiting_reqs
         if self._ranks_expected > 1:
@@ -76,7 +85,11 @@ class GaugeLogger:
             for gauge, value in levels._asdict().items()
         ]
         self._forget()
-        return [*readings, Reading(now(), "preemptions", self._preemptions, "engine")]
+        counters = {"preemptions": self._preemptions}
+        if self._speculative:
+            counters["drafts"] = self._drafts
+            counters |= {"drafted_tokens": self._drafted_tokens, "accepted_tokens": self._accepted_tokens}
+        return [*readings, *(Reading(now(), name, count, "engine") for name, count in counters.items())]
 
     def log(self) -> None: ...
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import os
+from collections.abc import Callable
 from typing import Any, Literal
 
 from llm_bench import records
@@ -12,38 +12,13 @@ from llm_bench.backends.base import JobError, Needs
 from llm_bench.backends.vllm import arguments
 from llm_bench.backends.vllm.all_ranks import call_all_ranks
 from llm_bench.backends.vllm.gauges import GaugeLogger
+from llm_bench.backends.vllm.inputs import Inputs
 from llm_bench.backends.vllm.spec import IMPORTED_ENV, EngineSpec, WorkerCall, worker_call
-from llm_bench.records import Cause, Command, Reading, Reply, Request, Sampling, now
-
-
-def open_reply(id: int, request: Request) -> Reply:
-    return Reply(id, sent=now(), prompt_tokens=len(request.prompt), token_ids=[] if request.keep_output else None)
-
-
-def add_output(reply: Reply, output: Any, time: float, samples: int) -> None:
-    """Add one of the engine's deltas to a reply. A delta may hold several steps' tokens."""
-    # Later samples find the first one's prompt in the cache. vLLM's server reports the first output's count too.
-    if reply.cached_tokens is None:
-        reply.cached_tokens = output.num_cached_tokens
-    for sample in output.outputs:
-        if tokens := sample.token_ids:
-            reply.times.append(time)
-            reply.counts.append(len(tokens))
-            if samples > 1:
-                reply.choices.append(sample.index)
-            if reply.token_ids is not None and sample.index == 0:
-                reply.token_ids += tokens
-
-
-def conclude(reply: Reply, output: Any) -> None:
-    """Take what only the last delta has. Raises JobError if the engine gave the request up."""
-    reply.finish_reason = output.outputs[-1].finish_reason if output.outputs else None
-    if reply.finish_reason in ("abort", "error"):
-        raise JobError(f"the engine ended the request with finish reason {reply.finish_reason}")
+from llm_bench.records import Cause, Command, Reading, Request, now
 
 
 class InProcessEngine:
-    """Imports vLLM, builds `llm`, and puts requests and commands into its terms.
+    """Imports vLLM, builds `llm`, and puts commands into its terms.
 
     `LLMEngine` and `AsyncLLMEngine` have the same methods for commands. Those of the second return something to await.
     """
@@ -52,7 +27,6 @@ class InProcessEngine:
         os.environ.update(spec.environment())
         import vllm
         from vllm.lora.request import LoRARequest
-        from vllm.sampling_params import RequestOutputKind, SamplingParams
         from vllm.usage.usage_lib import UsageContext
 
         keywords: dict[str, Any] = {}
@@ -65,37 +39,20 @@ class InProcessEngine:
         args = spec.engine_args(needs)
 
         self._spec = spec
-        self._params_class, self._lora_class = SamplingParams, LoRARequest
-        self._delta = RequestOutputKind.DELTA
-        # Building these costs more than the rest of sending a request. vLLM copies them, so requests can share them.
-        self.params = functools.lru_cache(maxsize=4096)(self._build_params)
+        self._lora_class = LoRARequest
         self._adapters: dict[str, Any] = {}
         self._adapter_ids = itertools.count(1)
-        self._gauges = None if args.get("disable_log_stats") else GaugeLogger(spec.data_parallel_size)
+        self._gauges = None if args.get("disable_log_stats") else GaugeLogger(spec.data_parallel_size, spec.speculative)
         if self._gauges:
             keywords["stat_loggers"] = [lambda *_, **__: self._gauges]
         # vLLM's default scheduler limits depend on the entry point. Naming the server's gives all modes the same.
         self.llm = engine_class.from_engine_args(
             arguments.for_engine(args_class, args), usage_context=UsageContext.OPENAI_API_SERVER, **keywords
         )
+        self.inputs = Inputs(self.llm)
 
     def readings(self) -> list[Reading]:
         return self._gauges.drain() if self._gauges else []
-
-    def prompt(self, request: Request) -> dict[str, Any]:
-        return {"type": "token", "prompt_token_ids": request.prompt}
-
-    def _build_params(self, sampling: Sampling, output_len: int) -> Any:
-        return self._params_class(
-            max_tokens=output_len,
-            temperature=sampling.temperature,
-            top_p=sampling.top_p,
-            n=sampling.n,
-            logprobs=sampling.logprobs,
-            prompt_logprobs=sampling.prompt_logprobs,
-            ignore_eos=sampling.ignore_eos,
-            output_kind=self._delta,
-        )
 
     def lora(self, request: Request) -> Any:
         if not request.adapter:
@@ -132,6 +89,11 @@ class InProcessEngine:
                 return self.llm.wake_up(tags=[part] if part else None)
             case records.Profile(start):
                 return self.llm.start_profile() if start else self.llm.stop_profile()
+
+    def image_cache_resets(self, command: Command) -> list[Callable[[], Any]]:
+        """What to call besides. An image that vLLM has seen is neither processed nor encoded again."""
+        is_due = isinstance(command, records.ResetCache) and self._spec.traffic.has_images
+        return [self.llm.reset_mm_cache, self.llm.reset_encoder_cache] if is_due else []
 
     def interpret(self, command: Command, answer: Any) -> Any:
         """The command's result, from the engine's answer."""

@@ -10,7 +10,8 @@ from concurrent.futures import InvalidStateError
 from typing import Any
 
 from llm_bench.backends.base import SAMPLING_OPTIONS, Backend, EngineError, JobError, fail, sleep_until
-from llm_bench.backends.vllm.inprocess import InProcessEngine, add_output, conclude, open_reply
+from llm_bench.backends.vllm.deltas import Deltas, deltas_for
+from llm_bench.backends.vllm.inprocess import InProcessEngine
 from llm_bench.backends.vllm.spec import EngineSpec, WorkerCall
 from llm_bench.errors import describe
 from llm_bench.records import Cause, Command, Reading, Reply, Request, now
@@ -42,8 +43,7 @@ class OfflineMode(Backend):
     def __init__(self, spec: EngineSpec) -> None:
         self.spec = spec
         self._started = False
-        # Each request's reply and its number of samples. A named tuple is slower to unpack, once for every token.
-        self._running: dict[str, tuple[Reply, int]] = {}
+        self._running: dict[str, Deltas] = {}
         self._replies: list[Reply] = []
 
     def start(self) -> Mapping[str, object]:
@@ -64,14 +64,18 @@ class OfflineMode(Backend):
 
     def submit(self, id: int, job: Request | Command) -> None:
         engine = self.engine
-        reply = open_reply(id, job) if isinstance(job, Request) else Reply(id, sent=now())
         try:
             if isinstance(job, Request):
-                params = engine.params(job.sampling, job.output_len)
-                engine.llm.add_request(str(id), engine.prompt(job), params, lora_request=engine.lora(job))
-                self._running[str(id)] = (reply, job.sampling.n)
+                deltas = deltas_for(id, job)
+                reply = deltas.reply
+                prompt, params = engine.inputs.prompt(job, reply), engine.inputs.params(job)
+                engine.llm.add_request(str(id), prompt, params, lora_request=engine.lora(job))
+                self._running[str(id)] = deltas
             else:
+                reply = Reply(id, sent=now())
                 reply.result = engine.interpret(job, engine.invoke(job))
+                for reset in engine.image_cache_resets(job):
+                    reset()
                 self._replies.append(reply.finish())
         except JobError as error:
             self._replies.append(fail(reply, error))
@@ -100,22 +104,21 @@ class OfflineMode(Backend):
         stamp = now()
         replies = []
         for output in outputs:
-            reply, samples = self._running[output.request_id]
-            add_output(reply, output, stamp, samples)
+            deltas = self._running[output.request_id]
+            deltas.add(output, stamp)
             if output.finished:
                 del self._running[output.request_id]
                 try:
-                    conclude(reply, output)
-                    replies.append(reply.finish())
+                    deltas.conclude(output)
+                    replies.append(deltas.reply.finish())
                 except JobError as error:
-                    replies.append(fail(reply, error))
+                    replies.append(fail(deltas.reply, error))
         return replies
 
     def cancel(self, id: int) -> None:
-        if running := self._running.pop(str(id), None):
+        if deltas := self._running.pop(str(id), None):
             self.engine.llm.abort_request([str(id)])
-            reply, _ = running
-            self._replies.append(reply.finish("cancelled"))
+            self._replies.append(deltas.reply.finish("cancelled"))
 
     def stop(self) -> None:
         if not self._started:

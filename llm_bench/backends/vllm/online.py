@@ -7,7 +7,9 @@ from typing import Any
 
 from llm_bench.backends.base import SAMPLING_OPTIONS, EngineError, JobError
 from llm_bench.backends.loop import LoopBackend
-from llm_bench.backends.vllm.inprocess import InProcessEngine, add_output, conclude, open_reply
+from llm_bench.backends.vllm.deltas import Deltas, deltas_for
+from llm_bench.backends.vllm.inprocess import InProcessEngine
+from llm_bench.backends.vllm.inputs import is_chat
 from llm_bench.backends.vllm.spec import EngineSpec, WorkerCall
 from llm_bench.errors import RunError, describe
 from llm_bench.records import Command, Reading, Reply, Request, now
@@ -41,25 +43,30 @@ class OnlineMode(LoopBackend):
 
     def submit(self, id: int, job: Request | Command) -> None:
         if isinstance(job, Request):
-            reply = open_reply(id, job)
-            self.spawn(reply, self._generate(reply, job))
+            deltas = deltas_for(id, job)
+            self.spawn(deltas.reply, self._serve(deltas, job))
         else:
             self.spawn(Reply(id, sent=now()), self._command(job))
 
-    async def _generate(self, reply: Reply, request: Request) -> None:
-        engine, samples = self.engine, request.sampling.n
-        params = engine.params(request.sampling, request.output_len)
-        outputs = engine.llm.generate(engine.prompt(request), params, str(reply.id), lora_request=engine.lora(request))
+    async def _serve(self, deltas: Deltas, request: Request) -> None:
+        engine, inputs, reply = self.engine, self.engine.inputs, deltas.reply
+        prompt = await inputs.chat_prompt(request, reply) if is_chat(request) else inputs.prompt(request, reply)
+        serve = engine.llm.encode if request.embeds else engine.llm.generate
+        outputs = serve(prompt, inputs.params(request), str(reply.id), lora_request=engine.lora(request))
+        add = deltas.add
         try:
             async for output in outputs:
-                add_output(reply, output, now(), samples)
+                add(output, now())
         except Exception as error:
             raise self._classify(error.__cause__ or error) from error
-        conclude(reply, output)
+        deltas.conclude(output)
 
     async def _command(self, command: Command) -> Any:
         try:
-            return self.engine.interpret(command, await self.engine.invoke(command))
+            result = self.engine.interpret(command, await self.engine.invoke(command))
+            for reset in self.engine.image_cache_resets(command):
+                await reset()
+            return result
         except Exception as error:
             raise self._classify(error) from None
 

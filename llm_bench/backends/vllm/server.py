@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from llm_bench.backends.base import Traffic
+from llm_bench.backends.http import dialects
 from llm_bench.backends.http.client import HttpBackend
 from llm_bench.backends.http.supervisor import Supervisor
 from llm_bench.backends.vllm import admin, gauges
 from llm_bench.backends.vllm.replicas import start_replicas
 from llm_bench.backends.vllm.spec import EngineSpec, WorkerCall
 from llm_bench.records import Command, Reading, Reply, Request, now
+from llm_bench.records.params import TEMPLATE_FIELDS, for_bare_engine
 
 _SCRAPE_S = {gauges.FILTERED_PAGE: 0.25, gauges.WHOLE_PAGE: 1.0}  # the whole page costs the server more
 _ANSWER_S = 5
@@ -22,10 +26,25 @@ class ServerMode(HttpBackend):
     def __init__(self, spec: EngineSpec) -> None:
         super().__init__(spec.options.endpoint, spec.options.routing, vllm_fields=True, extra_body={})
         self.spec = spec
+        self.dialect = dialects.named("vllm", self.is_chat)
         self._supervisor = Supervisor(self)
         self._readings: list[Reading] = []
         self._gauge_page = gauges.FILTERED_PAGE
         self._commands: set[int] = set()  # the ids of those in flight
+
+    def plan_for(self, traffic: Traffic) -> None:
+        self.is_chat = traffic.is_chat or self.spec.options.endpoint == "chat"
+        self.prompt_form = "messages" if self.is_chat else "ids"
+        super().plan_for(traffic)
+
+    def prepare(self, request: Request) -> Request:
+        """Without a tool parser, the chat route refuses to choose a tool. It then gets what the other modes get."""
+        params = request.params
+        if self.is_chat and params and "tools" in params and not self.spec.options.engine_args.get("tool_call_parser"):
+            in_template = {name: params[name] for name in TEMPLATE_FIELDS & params.keys()}
+            bare = dataclasses.replace(request, params=for_bare_engine(params) | in_template | {"tool_choice": "none"})
+            return dataclasses.replace(super().prepare(bare), params=params)
+        return super().prepare(request)
 
     def start(self) -> Mapping[str, object]:
         args = self.spec.engine_args(self.needs)
@@ -70,7 +89,7 @@ class ServerMode(HttpBackend):
     def submit(self, id: int, job: Request | Command) -> None:
         if isinstance(job, Command) and type(job) in self.spec.commands:
             self._commands.add(id)
-            self.spawn(Reply(id, sent=now()), admin.run_command(self.pools, job))
+            self.spawn(Reply(id, sent=now()), admin.run_command(self.pools, job, self.spec.traffic.has_images))
         else:
             super().submit(id, job)
 

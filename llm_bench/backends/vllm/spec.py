@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from llm_bench import records
-from llm_bench.backends.base import EngineError, Needs
+from llm_bench.backends.base import EngineError, Needs, Traffic
 from llm_bench.backends.vllm.model_sizes import largest_layer
 from llm_bench.backends.vllm.options import Options
 from llm_bench.errors import Unsupported, UsageError
@@ -55,6 +55,8 @@ class EngineSpec:
     def __init__(self, options: Options) -> None:
         self.options = options
         self.simulated = options.device == "simulated"
+        self.speculative = bool(options.engine_args.get("speculative_config"))
+        self.traffic = Traffic()
 
     @cached_property
     def device(self) -> Device:
@@ -154,6 +156,9 @@ class EngineSpec:
         folder = fetch(options.model, weights=needs_weights, revision=args.get("revision"), token=args.get("hf_token"))
         tokenizer = fetch(args["tokenizer"], token=args.get("hf_token")) if args.get("tokenizer") else None
         model = Model(folder, tokenizer=tokenizer, trust_remote_code=bool(args.get("trust_remote_code")))
+        model.is_as_declared = not (
+            args.get("runner") == "generate" or "architectures" in str(args.get("hf_overrides"))
+        )
         # hf_overrides may change the config's limit, and max_model_len may be "auto". Then only the engine knows.
         declared = None if args.get("hf_overrides") else model.declared_len
         limit = args.get("max_model_len") or declared
@@ -214,6 +219,8 @@ class EngineSpec:
         args: dict[str, Any] = {"served_model_name": [Path(options.model).name], "generation_config": "vllm", "seed": 0}
         if options.no_weights or self.simulated:
             args["load_format"] = "dummy"
+        if self.traffic.embeds:
+            args["runner"] = "pooling"
         return args
 
     def _gpu_share(self, needs: Needs, is_sized: bool) -> dict[str, float]:

@@ -21,10 +21,11 @@ _MOST_PANELS = 12
 _LOADS = {"rate": "offered rate (requests/s)", "concurrency": "concurrency", "batch_size": "batch size"}
 _OF_A_LOOP = (
     (catalog.TTFT, "p99"), (catalog.TPOT, "p99"), (catalog.E2E_LATENCY, "p99"), (catalog.OUTPUT_THROUGHPUT, "value"),
-    (catalog.SLO_ATTAINMENT, "value"), (catalog.TTFT, "p50"),
+    (catalog.PROMPT_THROUGHPUT, "value"), (catalog.SLO_ATTAINMENT, "value"), (catalog.TTFT, "p50"),
 )  # fmt: skip
 _OF_A_BATCH = tuple(
-    (each, "value") for each in (catalog.OUTPUT_THROUGHPUT, catalog.PREFILL_LATENCY, catalog.DECODE_LATENCY)
+    (each, "value")
+    for each in (catalog.OUTPUT_THROUGHPUT, catalog.PROMPT_THROUGHPUT, catalog.PREFILL_LATENCY, catalog.DECODE_LATENCY)
 )
 _OF_RESOURCES = (catalog.ENERGY_PER_TOKEN, catalog.GPU_MEMORY, catalog.HOST_MEMORY)
 
@@ -131,7 +132,7 @@ def resources(overview: Overview) -> Chart | None:
 
 def phases(overview: Overview) -> Chart | None:
     panels, drawn = [], []
-    for metric in (catalog.STARTUP_TIME, catalog.CYCLE_TIME):
+    for metric in (catalog.STARTUP_TIME, catalog.CYCLE_TIME, catalog.JOB_TIME):
         rows = [row for row in overview.rows if row.cell(metric)]
         for row, label in _labels(overview, rows).items():
             own = {key.phase: cell for key, cell in row.cells.items() if key.phase and cell.metric is metric}

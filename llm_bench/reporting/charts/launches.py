@@ -105,7 +105,7 @@ def _timeline(title: str, timeline: Timeline, most: int) -> Panel:
 
     data = [
         bars("waiting", _WAITING, ok, due, first),
-        bars("decoding", _DECODING, ok, first, end),
+        bars("decoding", _DECODING, ok & (first < end), first, end),
         bars("failed", parts.MISSED, ~ok & ~cancelled, due, end),
         bars("cancelled", parts.GREY, cancelled, due, end),
     ]
@@ -149,6 +149,7 @@ def over_time(overview: Overview) -> Chart | None:
     unit, per_unit = ("min", 60) if table["end_s"].max() > 600 else ("s", 1)
     figures = [
         (catalog.OUTPUT_THROUGHPUT, "value"),
+        (catalog.PROMPT_THROUGHPUT, "value"),
         (catalog.TTFT, "p50"),
         (catalog.TTFT, "p99"),
         (catalog.TPOT, "p50"),

@@ -11,6 +11,7 @@ A new format goes in one of three places:
 from __future__ import annotations
 
 import csv
+import dataclasses
 import gc
 import zlib
 from collections.abc import Callable
@@ -22,10 +23,10 @@ from llm_bench.workloads.formats.column_map import ColumnMap, ColumnsOption, Tim
 from llm_bench.workloads.formats.containers import read_container
 from llm_bench.workloads.formats.errors import FileError
 from llm_bench.workloads.formats.parquet import is_parquet, read_parquet
-from llm_bench.workloads.formats.rows import Rows
+from llm_bench.workloads.formats.rows import ReadOptions, Rows
 from llm_bench.workloads.formats.source import Source
 
-__all__ = ["ColumnMap", "ColumnsOption", "Rows", "TimeUnit", "read_workload"]
+__all__ = ["ColumnMap", "ColumnsOption", "ReadOptions", "Rows", "TimeUnit", "read_workload"]
 
 
 def read_workload(
@@ -33,17 +34,19 @@ def read_workload(
     time_unit: TimeUnit | None = None,
     columns: ColumnsOption | None = None,
     block_size: int | None = None,
+    options: ReadOptions | None = None,
 ) -> Rows:
     column_map = ColumnMap.of(columns or {})
     column_map.refuse_other_unit(time_unit)
     file = Path(path).expanduser()
+    options = dataclasses.replace(options or ReadOptions(), folder=file.parent)
     unit_of_place = "line"
     gc.disable()  # The collector would walk a million new rows again and again, and find nothing.
     try:
         if not is_parquet(file):
-            return _read_text(Source(file), lambda: RowsBuilder(column_map, time_unit, block_size))
+            return _read_text(Source(file), lambda: RowsBuilder(column_map, time_unit, block_size, options))
         unit_of_place = "row"
-        rows = RowsBuilder(column_map, time_unit, block_size)
+        rows = RowsBuilder(column_map, time_unit, block_size, options)
         read_parquet(file, rows)
         return rows.build()
     except FileError as error:

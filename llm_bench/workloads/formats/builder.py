@@ -18,17 +18,21 @@ from llm_bench.workloads.formats.errors import FileError, listed
 from llm_bench.workloads.formats.layout import Layout, has_aiperf_prompt
 from llm_bench.workloads.formats.numbers import Marks
 from llm_bench.workloads.formats.origin import BAILIAN, BLOCK_TRACE, MOONCAKE, block_trace_format, format_name
-from llm_bench.workloads.formats.rows import UNKNOWN, Content, Rows, Turn
+from llm_bench.workloads.formats.rows import UNKNOWN, Content, ReadOptions, Rows, Turn
 from llm_bench.workloads.formats.times import AIPERF_UNIT, TimeColumn, UsualUnit, start_times_s
 
 _MEDIA = ("image", "images", "audio", "audios", "video", "videos")
 _UNUSED_SHOWN = 200
 # Whether these are used depends on their values, so a reader reports each use.
-_USED_BY_VALUE = (Role.SYSTEM, Role.TOOLS, Role.SESSION, Role.DELAY)
+_USED_BY_VALUE = (Role.SYSTEM, Role.TOOLS, Role.IMAGES, Role.SESSION, Role.DELAY)
 
 
 class RowsBuilder:
-    def __init__(self, column_map: ColumnMap, time_unit: TimeUnit | None, block_size: int | None) -> None:
+    def __init__(
+        self, column_map: ColumnMap, time_unit: TimeUnit | None, block_size: int | None, options: ReadOptions
+    ) -> None:
+        self.options = options
+        self.fields: dict[str, int] = {}
         self.column_map = column_map
         self.time_unit = time_unit
         self.notes: list[str] = []
@@ -156,9 +160,10 @@ class RowsBuilder:
             content=self._contents,
             has_blocks=Role.BLOCKS in self.columns,
             doubts=self.doubts,
+            fields=self.fields,
         )
         if media := [name for name in unused if normalised(name) in _MEDIA]:
-            rows.doubts.append(f"only text is sent, so the requests lack their {listed(media)}")
+            rows.doubts.append(f"the requests are sent without their {listed(media)}")
         block_trace = None
         if rows.has_blocks:
             counts = sample_counts(rows)

@@ -43,6 +43,10 @@ def structured_ids(cell: Any) -> Any:
     return structured(cell)
 
 
+def is_list_of(value: Any, kind: type | tuple[type, ...]) -> bool:
+    return isinstance(value, list) and bool(value) and all(isinstance(item, kind) for item in value)
+
+
 def is_absent(value: Any) -> bool:
     """Data frames write null or NaN for a key that a record lacks."""
     return value is None or (isinstance(value, float) and value != value)

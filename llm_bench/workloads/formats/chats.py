@@ -6,9 +6,11 @@ import json
 from typing import Any
 
 from llm_bench.records import Message
+from llm_bench.workloads.formats.builder import RowsBuilder
 from llm_bench.workloads.formats.cells import structured
 from llm_bench.workloads.formats.errors import FileError
-from llm_bench.workloads.formats.rows import Turn
+from llm_bench.workloads.formats.image_parts import is_image, part_of
+from llm_bench.workloads.formats.rows import PARTS, Turn
 
 _CHAT_ROLE_OF_SPEAKER = {
     "system": "system",
@@ -40,8 +42,8 @@ def chat_role(speaker: Any) -> str | None:
     return _CHAT_ROLE_OF_SPEAKER.get(str(speaker).strip().lower())
 
 
-def parse_messages(entries: Any, line: int, unused: dict[str, None]) -> list[Message] | None:
-    """None if an entry has an unknown speaker, or content that is not text. `unused` takes the keys left out."""
+def parse_messages(entries: Any, line: int, rows: RowsBuilder) -> list[Message] | None:
+    """None if an entry has an unknown speaker, or content that is neither text nor images."""
     if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
         raise FileError("messages must be a list of objects with a role and content", line)
     messages: list[Message] = []
@@ -64,13 +66,15 @@ def parse_messages(entries: Any, line: int, unused: dict[str, None]) -> list[Mes
             role = "tool"
             if messages and (calls := messages[-1].get("tool_calls")) and _has_id(calls):
                 others.setdefault("tool_call_id", calls[0]["id"])
+        if text is not None and isinstance(content, list) and any(map(is_image, content)):
+            others[PARTS] = [part_of(part, line, rows) if is_image(part) else _text_part(part) for part in content]
         only_calls = content is None and _calls_of(others)
         if role is None or (text is None and not only_calls):
             return None
         messages.append({"role": role, "content": text and without_lone_surrogates(text), **others})
         for name in fields:
             if name not in _SPEAKER_AND_TEXT and name not in _OTHER_FIELDS:
-                unused[f"a message's {name}"] = None
+                rows.unused[f"a message's {name}"] = None
     return messages
 
 
@@ -113,10 +117,16 @@ def _text_of(content: Any) -> str | None:
         return None
     texts = []
     for part in content:
+        if isinstance(part, dict) and is_image(part):
+            continue
         if not isinstance(part, dict) or not isinstance(part.get("text"), str):
             return None
         texts.append(part["text"])
     return "\n".join(texts)
+
+
+def _text_part(part: dict[str, Any]) -> dict[str, Any]:
+    return {"type": "text", "text": without_lone_surrogates(part["text"])}
 
 
 def without_lone_surrogates(text: str) -> str:

@@ -24,6 +24,7 @@ _MEANINGS = {
     "conversations": Role.CONVERSATION,
     "turns": Role.TURNS,
     "tools": Role.TOOLS,
+    "images": Role.IMAGES,
     "input_ids": Role.IDS,
     "attention_mask": Role.MASK,
     "input_len": Role.INPUT,
@@ -46,6 +47,7 @@ _OTHER_SPELLINGS = {
     Role.REPLY: ("response", "reference", "completion"),
     Role.SESSION: ("session", "conversation_id"),
     Role.DELAY: ("delay",),
+    Role.IMAGES: ("image",),
 }
 _ROLE_OF_MEANING = {
     **{normalised(name): role for table in (NAMES, _OTHER_SPELLINGS) for role in table for name in table[role]},

@@ -26,6 +26,7 @@ class Role(StrEnum):
     SESSION = "session"
     DELAY = "delay"  # from the reply before it to a later turn
     TOOLS = "tools"
+    IMAGES = "images"
 
 
 # A file's own name for each role that it has.
@@ -72,27 +73,13 @@ FALLBACK_NAMES = {
     Role.SESSION: ("session_id",),
     Role.DELAY: ("delay_s", "delay_ms", "delay"),
     Role.TOOLS: ("tools",),
+    Role.IMAGES: ("images", "image", "image_files", "image_paths", "image_path", "image_urls", "image_url"),
 }
 # guidellm's other names for a prompt. They could hold anything, so one counts only if nothing else gives a request.
 VAGUE_PROMPT_NAMES = ("input", "context", "content")
-# Keys of a request's body that change the prompt or constrain the reply. Sampling is for the workload's keys to set.
-BODY_FIELDS = (
-    "tool_choice",
-    "parallel_tool_calls",
-    "functions",
-    "function_call",
-    "response_format",
-    "structured_outputs",
-    "guided_json",
-    "guided_regex",
-    "guided_choice",
-    "guided_grammar",
-    "chat_template_kwargs",
-    "reasoning_effort",
-)
 # A record's key that holds a request's body, as in an OpenAI batch file, or more fields for it, as aiperf's `extra`.
 BODY_KEYS = ("body", "payload")
-EXTRA_KEYS = ("extra", "extra_body")
+EXTRA_KEYS = ("extra", "extra_body", "params", "sampling_params")
 # The end of the message for a file whose names are unknown.
 ACCEPTED = (
     "Accepted: start_s, input_len, output_len; Azure's TIMESTAMP, ContextTokens, GeneratedTokens; the names in "

@@ -6,12 +6,13 @@ import itertools
 from typing import Any
 
 from llm_bench.workloads.formats.builder import RowsBuilder
+from llm_bench.workloads.formats.cells import is_list_of
 from llm_bench.workloads.formats.columns import ROLE_AND_RANK, normalised
 from llm_bench.workloads.formats.errors import FileError, excerpt
 from llm_bench.workloads.formats.json_stream import json_values
 from llm_bench.workloads.formats.records import RecordReader
+from llm_bench.workloads.formats.rows import Record
 from llm_bench.workloads.formats.source import Source
-from llm_bench.workloads.formats.turns import Record, is_list_of
 
 # A list of texts under any other key may be a question's choices or a row's tags.
 _LISTS_OF_PROMPTS = ("prompts", "questions", "instructions", "inputs", "requests", "data", "samples", "examples")

@@ -9,7 +9,6 @@ from functools import cached_property
 
 from llm_bench.workloads.formats.column_map import ColumnMap
 from llm_bench.workloads.formats.columns import (
-    BODY_FIELDS,
     BODY_KEYS,
     EXTRA_KEYS,
     ROLE_AND_RANK,
@@ -21,6 +20,7 @@ from llm_bench.workloads.formats.columns import (
     normalised,
 )
 from llm_bench.workloads.formats.errors import FileError
+from llm_bench.workloads.params import FIELDS
 
 # Each of these gives a request by itself. In a record that has several, the first counts.
 _KINDS = (Role.CONVERSATION, Role.MESSAGES, Role.PROMPT, Role.IDS, Role.TURNS, Role.PAYLOADS, Role.INPUT)
@@ -29,16 +29,17 @@ _KINDS_IN_TABLE = (Role.PROMPT, Role.IDS, Role.INPUT, Role.CONVERSATION, Role.ME
 _ALWAYS_USED = (Role.TIME, Role.OUTPUT)
 _OF_SESSIONS = (Role.SESSION, Role.DELAY)
 _USED_BESIDE = {
-    Role.CONVERSATION: (Role.SYSTEM, Role.TOOLS),
-    Role.MESSAGES: (Role.SYSTEM, Role.TOOLS, Role.REPLY),
-    Role.PROMPT: (Role.SYSTEM, Role.TOOLS, Role.REPLY),
+    Role.CONVERSATION: (Role.SYSTEM, Role.TOOLS, Role.IMAGES),
+    Role.MESSAGES: (Role.SYSTEM, Role.TOOLS, Role.IMAGES, Role.REPLY),
+    Role.PROMPT: (Role.SYSTEM, Role.TOOLS, Role.IMAGES, Role.REPLY),
     Role.IDS: (Role.REPLY, Role.MASK),
-    Role.TURNS: (Role.SYSTEM, Role.TOOLS),
+    Role.TURNS: (Role.SYSTEM, Role.TOOLS, Role.IMAGES),
     Role.PAYLOADS: (),
     Role.INPUT: (Role.BLOCKS,),
 }
 _LENGTHS = (Role.INPUT, Role.OUTPUT)
-_FIELD_OF_NAME = {normalised(name): name for name in BODY_FIELDS}
+_FIELD_OF_NAME = {normalised(name): name for name in FIELDS if name != "tools"}  # tools have a role
+_ALSO_OF_A_TRACE = ("stop", "seed")  # beside lengths in a table, these are a time and a label
 _NUMBERED = re.compile(r"(prompt|turn|outputtokenscount)(\d{1,4})")  # guidellm's columns for a conversation
 _IN_BODY = 100  # added to the rank of a name inside a body, so that the record's own name counts first
 
@@ -158,13 +159,16 @@ def find_layout(
         columns |= _single_names(found, _OF_SESSIONS, line)
     if in_table and Role.TIME in columns and Role.DELAY not in columns and Role.SESSION not in column_map.names:
         columns.pop(Role.SESSION, None)  # Every row is sent at its own time.
+    not_fields = {*columns.values(), *joined}
+    if in_table and kind == Role.INPUT:
+        not_fields.update(_named(names, *_ALSO_OF_A_TRACE))
     return Layout(
         kind,
         columns,
         leading=tuple(leading),
         joined=tuple(joined),
         numbered=numbered,
-        fields=_fields(names),
+        fields=_fields([name for name in names if name not in not_fields]),
         is_vague=is_vague,
         is_aiperf=is_aiperf,
     )

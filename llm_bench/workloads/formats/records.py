@@ -5,13 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
-from llm_bench.records import Message
 from llm_bench.workloads.formats.builder import RowsBuilder
-from llm_bench.workloads.formats.cells import is_absent, looks_like_list, structured
-from llm_bench.workloads.formats.chats import chat_role, is_message, without_lone_surrogates
-from llm_bench.workloads.formats.column_map import unit_in_name
+from llm_bench.workloads.formats.cells import is_absent, is_list_of, looks_like_list, structured
+from llm_bench.workloads.formats.chats import is_message, without_lone_surrogates
 from llm_bench.workloads.formats.columns import (
     ACCEPTED,
     BODY_KEYS,
@@ -22,16 +18,16 @@ from llm_bench.workloads.formats.columns import (
     is_named,
     normalised,
 )
-from llm_bench.workloads.formats.errors import FileError, SkippedRow, excerpt, listed
+from llm_bench.workloads.formats.errors import FileError, SkippedRow, listed
+from llm_bench.workloads.formats.fields import FieldReader, for_its_route
+from llm_bench.workloads.formats.inner_turns import inner_turns
 from llm_bench.workloads.formats.layout import Layout, find_kind, find_layout
-from llm_bench.workloads.formats.numbers import parse_block_ids, parse_delay, parse_length
-from llm_bench.workloads.formats.rows import UNKNOWN, Turn
-from llm_bench.workloads.formats.sessions import Link, Sessions, delay_unit
-from llm_bench.workloads.formats.times import AIPERF_UNIT, checked_unit, unit_note
-from llm_bench.workloads.formats.turns import Record, is_list_of, turns_of, with_context
+from llm_bench.workloads.formats.numbers import parse_block_ids, parse_length
+from llm_bench.workloads.formats.rows import UNKNOWN, Record, Turn
+from llm_bench.workloads.formats.sessions import Link, Sessions
+from llm_bench.workloads.formats.turns import turns_of, with_context
 
 _CHATS = ("conversation", "conversations", "messages")
-_SPEAKER_KEYS = ("role", "speaker", "from")
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +53,7 @@ class RecordReader:
         self._in_table = table is not None
         self._in_aiperf = table is not None and table.is_aiperf
         self._sessions = Sessions(rows)
+        self._fields = FieldReader(rows, in_table=self._in_table)
         # Nearly all records of a file have the same names, so each set of names is looked up once.
         self._layouts: dict[tuple[str, ...], Layout] = {}
         self._layouts_of_turns: dict[tuple[str, ...], Layout] = {}
@@ -117,7 +114,6 @@ class RecordReader:
             if layout.is_plain and len(flat) == len(record) and flat.keys() == record.keys():
                 roles = (Role.TIME, Role.INPUT, Role.OUTPUT, Role.PROMPT, Role.BLOCKS, Role.SESSION)
                 self._plain_keys[tuple(record)] = _PlainKeys(*map(layout.columns.get, roles))
-            _refuse_other_routes(flat)
             if self._in_table and layout.kind == Role.PROMPT:
                 name = layout.columns[Role.PROMPT]
                 flat[name] = self._prompt_in_cell(flat[name], name)
@@ -128,7 +124,10 @@ class RecordReader:
                 is_aiperf=layout.is_aiperf or bool(_listed_records(flat, layout)),
                 is_whole=_is_whole(layout),
             )
-            for request in _one_for_each_prompt(flat, layout):
+            requests = _one_for_each_prompt(flat, layout)
+            if len(requests) > 1:
+                self._rows.note("where a body lists several prompts, each is sent as a request of its own")
+            for request in requests:
                 turns, time = self._turns_and_time(request, layout, line)
                 self._sessions.add(line, turns, time, link)
         except SkippedRow as skipped:
@@ -161,7 +160,7 @@ class RecordReader:
 
     def _read_names(self, record: Record, line: int, *, is_turn: bool = False) -> tuple[Record, Layout]:
         """The record's keys that hold something, and what they give."""
-        whole = self._flattened(record)
+        whole = for_its_route(self._flattened(record), embeds=self._rows.options.embeds)
         flat = self._without_false_leads(
             {name: value for name, value in whole.items() if not self._is_empty(name, value)}
         )
@@ -175,6 +174,7 @@ class RecordReader:
             self._rows.names |= dict.fromkeys(whole)
             if layout.kind is None or lacks_lengths:
                 self._refuse(whole, line)
+            self._fields.check_names(names, layout, line)
             self._rows.note_layout(
                 names, layout, line, empty=[name for name in empty if bare(name) not in ROLE_AND_RANK]
             )
@@ -212,7 +212,6 @@ class RecordReader:
         return is_aiperf and layout.used == set(names)
 
     def _refuse(self, record: Record, line: int) -> None:
-        _refuse_other_routes(record)
         names = tuple(record)
         kind = find_kind(names, self._map, in_table=self._in_table)
         if kind in (Role.MESSAGES, Role.CONVERSATION, Role.TURNS, Role.PAYLOADS):
@@ -240,11 +239,13 @@ class RecordReader:
         time = record[columns[Role.TIME]] if Role.TIME in columns else None
         if inner := _listed_records(record, layout):
             self._rows.is_aiperf = True
-            turns, first_time = self._inner_turns(inner, line, are_bodies=layout.kind == Role.PAYLOADS)
+            turns, first_time = inner_turns(
+                inner, self._read_turn, line, self._rows, are_bodies=layout.kind == Role.PAYLOADS
+            )
             time = first_time if time is None else time
         else:
             turns = turns_of(record, layout, line, self._rows)
-        turns = with_context(turns, record, layout, line, self._rows)
+        turns = with_context(turns, record, layout, self._fields.read(record, layout, line), line, self._rows)
         if Role.OUTPUT in columns:
             name = columns[Role.OUTPUT]
             output_len = parse_length(record[name], name, line, self._rows.grouping_marks)
@@ -253,51 +254,9 @@ class RecordReader:
             raise SkippedRow("no response, as for a failed request")
         return turns, time
 
-    def _inner_turns(self, entries: list[Record], line: int, *, are_bodies: bool) -> tuple[list[Turn], Any]:
-        """aiperf's conversations, in which each turn is a record of its own. Also gives the time of the first."""
-        turns: list[Turn] = []
-        times: list[Any] = []
-        before: list[Message] = []  # what is said before the user first speaks
-        for entry in entries:
-            role, entry = _role_and_rest(entry, line)
-            flat, layout = self._read_names({"payload": entry} if are_bodies else entry, line, is_turn=True)
-            (turn, *more), time = self._turns_and_time(flat, layout, line)
-            if role != "user":
-                for name in filter(None, map(layout.columns.get, (Role.TIME, Role.DELAY))):
-                    self._rows.unused[name] = None
-                _add_other_speaker(role, turn, turns, before, line)
-                continue
-            if before and not turns:
-                if not turn.messages:
-                    raise FileError("the turns of one conversation must be all texts or all lengths", line)
-                turn = replace(turn, messages=[*before, *turn.messages])
-            if delay_name := layout.columns.get(Role.DELAY):
-                delay = parse_delay(flat[delay_name], delay_name, line)
-                unit = delay_unit(self._rows, delay_name, line, is_aiperf=True)
-                turn = replace(turn, delay_s=delay if unit == "s" else delay / 1000)
-            is_whole = are_bodies or layout.kind in (Role.MESSAGES, Role.IDS)
-            turn = replace(turn, is_whole=is_whole, raw=turn.raw and is_whole)
-            if turns and time is not None and turn.delay_s is None:
-                turn = replace(turn, gap_s=self._gap_s(times[-1], time, layout.columns[Role.TIME], line))
-            if turns and turn.input_len:
-                self._rows.note("a later turn adds its length to the history of prompts and replies")
-            turns += [turn, *more]
-            times.append(time)
-        if not turns:
-            raise SkippedRow("no user turn")
-        return turns, times[0]
-
-    def _gap_s(self, earlier: Any, later: Any, name: str, line: int) -> float:
-        if earlier is None:
-            raise FileError(f"a turn has a {name}, but the turn before it has none", line)
-        gap = parse_delay(later, name, line) - parse_delay(earlier, name, line)
-        if gap < 0:
-            raise FileError(f"{name} is {excerpt(later)}, which is before the turn before it", line)
-        unit = self._rows.time_unit or self._map.unit(Role.TIME) or unit_in_name(name)
-        if unit is None:
-            unit = checked_unit(name, AIPERF_UNIT, np.array([parse_delay(earlier, name, line)]), line)
-            self._rows.note(unit_note(name, AIPERF_UNIT))
-        return gap if unit == "s" else gap / 1000
+    def _read_turn(self, record: Record, line: int) -> tuple[Record, Layout, list[Turn], Any]:
+        flat, layout = self._read_names(record, line, is_turn=True)
+        return flat, layout, *self._turns_and_time(flat, layout, line)
 
 
 def _listed_records(record: Record, layout: Layout) -> list[Record]:
@@ -308,54 +267,14 @@ def _listed_records(record: Record, layout: Layout) -> list[Record]:
     return inner if is_list_of(inner, dict) and not is_message(inner[0]) else []
 
 
-def _role_and_rest(entry: Record, line: int) -> tuple[str, Record]:
-    """Who speaks in a turn, and the turn's other keys."""
-    key = next((key for key in entry if key.lower() in _SPEAKER_KEYS and entry[key] is not None), None)
-    if key is None:
-        return "user", entry
-    role = chat_role(entry[key])
-    if role is None or role not in ("system", "user", "assistant"):
-        cause = f"a turn's {key} is {excerpt(entry[key])}, which could be the user or the model"
-        raise FileError(f"{cause}. Write system, user or assistant.", line)
-    return role, {name: value for name, value in entry.items() if name != key}
-
-
-def _add_other_speaker(role: str, spoken: Turn, turns: list[Turn], before: list[Message], line: int) -> None:
-    """What the user does not say is the reply to the last of `turns`, or is added to `before` if there is none."""
-    if not spoken.raw or not spoken.messages:
-        raise FileError(f"a turn of the {role} must be a text", line)
-    text = spoken.messages[-1]["content"]
-    if not turns:
-        before.append({"role": role, "content": text})
-    elif role == "system":
-        raise FileError(
-            "a turn of the system follows one of the user, so it could be an instruction or the model's reply. "
-            "Write assistant for a reply, or put the instruction first.",
-            line,
-        )
-    else:
-        last = turns[-1]
-        reference = text if last.reference is None else f"{last.reference}\n{text}"
-        turns[-1] = replace(last, reference=reference, output_len=last.output_len or spoken.output_len)
-
-
 def _is_whole(layout: Layout) -> bool:
     """Whether a record that continues a session holds its whole prompt. Otherwise it adds to the history."""
     adds = layout.kind in (Role.INPUT, Role.TURNS) or is_named(layout.columns, Role.PROMPT, "text_input")
     return not adds
 
 
-def _refuse_other_routes(record: Record) -> None:
-    """A batch file may also ask for embeddings or scores."""
-    url = next((value for name, value in record.items() if normalised(name) == "url"), None)
-    if not isinstance(url, str) or not any(name.lower().startswith("body.") for name in record):
-        return
-    if not url.partition("?")[0].strip("/ ").lower().endswith("completions"):
-        raise SkippedRow(f"a request to {excerpt(url)}, which is no route for completions")
-
-
 def _one_for_each_prompt(record: Record, layout: Layout) -> list[Record]:
-    """The body of a completions request may list several prompts."""
+    """The body of a request may list several prompts."""
     name = layout.columns.get(Role.PROMPT, "")
     if bare(name) != normalised(name) and is_list_of(record[name], (str, list)):
         return [{**record, name: prompt} for prompt in record[name]]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from array import array
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,6 +15,20 @@ from llm_bench.records import Message
 
 UNKNOWN = -1  # a length that the file does not give
 MOONCAKE_BLOCK_SIZE = 512
+# A message with images has its texts and images in order under this key. Its `content` is only the text.
+PARTS = "parts"
+
+Record: TypeAlias = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """What the workload's other keys mean for its rows."""
+
+    embeds: bool = False
+    params: Mapping[str, Any] = field(default_factory=dict)  # for the rows that lack them
+    left_out: frozenset[str] = frozenset()  # fields that are not to be read
+    folder: Path = Path()  # where the paths of images start
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +51,10 @@ class Turn:
     def wait_s(self) -> float | None:
         return self.gap_s if self.delay_s is None else self.delay_s
 
+    @property
+    def has_images(self) -> bool:
+        return any(PARTS in message for message in self.messages)
+
 
 # A prompt's text, a trace's block ids, None for a trace that has only lengths, or turns for anything else.
 Content: TypeAlias = "str | list[Turn] | array[int] | None"
@@ -56,6 +75,7 @@ class Rows:
     block_size: int = MOONCAKE_BLOCK_SIZE
     has_blocks: bool = False
     doubts: list[str] = field(default_factory=list)  # warnings that the requests may not be what the file means
+    fields: dict[str, int] = field(default_factory=dict)  # the further fields of its requests, with their first lines
 
     def __len__(self) -> int:
         return len(self.line)

@@ -9,15 +9,16 @@ from typing import Any
 
 from llm_bench.records import Message
 from llm_bench.workloads.formats.builder import RowsBuilder
-from llm_bench.workloads.formats.cells import structured
+from llm_bench.workloads.formats.cells import is_list_of, structured
 from llm_bench.workloads.formats.chats import parse_messages, split_into_turns, without_lone_surrogates
 from llm_bench.workloads.formats.columns import Role, bare
 from llm_bench.workloads.formats.errors import FileError, SkippedRow, excerpt
+from llm_bench.workloads.formats.image_parts import with_column
 from llm_bench.workloads.formats.layout import Layout
 from llm_bench.workloads.formats.numbers import is_number, parse_block_ids, parse_length, parse_token_ids
-from llm_bench.workloads.formats.rows import Turn
+from llm_bench.workloads.formats.rows import Record, Turn
+from llm_bench.workloads.params import merged
 
-Record = dict[str, Any]
 _BETWEEN_TEXTS = "\n\n"
 
 
@@ -45,17 +46,19 @@ def turns_of(record: Record, layout: Layout, line: int, rows: RowsBuilder) -> li
     if bare(name) == "texts":  # aiperf's named texts, as in [{"name": "query", "contents": ["..."]}]
         texts = [text for entry in value for text in _as_list(entry.get("contents"))]
         return [Turn([_user(texts, name, line)], raw=True)]
-    messages = parse_messages(structured(value), line, rows.unused)
+    messages = parse_messages(structured(value), line, rows)
     if messages is None:
-        raise SkippedRow("a role other than system, user, assistant and tool, or content that is not text")
+        raise SkippedRow("a role other than system, user, assistant and tool, or content that is not text or an image")
     turns = split_into_turns(messages, at_every_reply=layout.kind in (Role.CONVERSATION, Role.TURNS))
     if not turns:
         raise SkippedRow("no user turn")
     return turns
 
 
-def with_context(turns: list[Turn], record: Record, layout: Layout, line: int, rows: RowsBuilder) -> list[Turn]:
-    """Adds what a record says of all its turns: the system prompt, the reply, the tools and other fields."""
+def with_context(
+    turns: list[Turn], record: Record, layout: Layout, params: Record, line: int, rows: RowsBuilder
+) -> list[Turn]:
+    """Adds what a record says of all its turns: the system prompt, the reply, the images and further fields."""
     columns = layout.columns
     if Role.SYSTEM in columns:
         system = record[columns[Role.SYSTEM]]
@@ -75,19 +78,16 @@ def with_context(turns: list[Turn], record: Record, layout: Layout, line: int, r
                 line,
             )
         turns = [*turns[:-1], replace(turns[-1], reference=without_lone_surrogates(str(record[name])))]
-    params = {field: structured(record[name]) for field, name in layout.fields}
-    if Role.TOOLS in columns:
-        tools = structured(record[columns[Role.TOOLS]])
-        if is_list_of(tools, dict):
-            params = {"tools": [_as_tool(tool) for tool in tools], **params}
-            rows.used.add(columns[Role.TOOLS])
-        elif tools:
-            rows.unused[columns[Role.TOOLS]] = None
+    if name := columns.get(Role.IMAGES, ""):
+        turns = with_column(turns, name, record[name], line, rows)
     if not params:
         return turns
     # Only a chat template can write tools into a prompt.
     has_tools = "tools" in params
-    return [replace(turn, params={**params, **(turn.params or {})}, raw=turn.raw and not has_tools) for turn in turns]
+    return [
+        replace(turn, params=merged(params, turn.params) if turn.params else params, raw=turn.raw and not has_tools)
+        for turn in turns
+    ]
 
 
 def _note_system(name: str, rows: RowsBuilder) -> None:
@@ -96,17 +96,8 @@ def _note_system(name: str, rows: RowsBuilder) -> None:
         rows.note(f"{name} is sent as a system prompt, before the prompt. If not, set \"workload.columns.system=''\".")
 
 
-def is_list_of(value: Any, kind: type | tuple[type, ...]) -> bool:
-    return isinstance(value, list) and bool(value) and all(isinstance(item, kind) for item in value)
-
-
 def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
-
-
-def _as_tool(tool: Record) -> Record:
-    """Fine-tuning datasets list bare functions."""
-    return {"type": "function", "function": tool} if "name" in tool and "type" not in tool else tool
 
 
 def _user(text: Any, name: str, line: int) -> Message:

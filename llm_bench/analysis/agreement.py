@@ -1,0 +1,178 @@
+"""Whether two launches gave the same outputs to the same requests."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from llm_bench.analysis import catalog
+from llm_bench.analysis.figures import Figure
+from llm_bench.records import Point
+from llm_bench.records.outputs import EMPTY_TEXT_HASH
+from llm_bench.store.output_hashes import Hashes, LaunchOutputs
+from llm_bench.store.run_record import RunRecord
+from llm_bench.store.table import Array
+
+BATCHING = "Batching alone can change a token, and with it the rest of a reply."
+SIMULATED = "the simulated device has no model, so its outputs mean nothing"
+SAMPLED = "the outputs are sampled, so they differ by chance. Set workload.temperature=0."
+RANDOM_WEIGHTS = "the weights are random, and not the same on both sides. Set backend.no_weights=false."
+OTHER_REQUESTS = "the two did not get the same requests"
+_FRESH_PROMPTS = f"{OTHER_REQUESTS}, since a running server gets new prompts. Set workload.seed, or interleave=true."
+_NO_OUTPUT = "a backend gives no output unless workload.save_outputs is set"
+_OTHER_FORMS = "one side gives plain text, and the other token ids, or reasoning and tool calls apart"
+# Each backend draws its random weights from a fixed seed, tensor by tensor. These decide what it then draws.
+_SHAPE_OF_WEIGHTS = ("device", "dtype", "quantization", "tensor_parallel_size", "weights_bytes")
+
+
+class Differing(NamedTuple):
+    request: int
+    base_request: int
+    source_line: int | None
+
+    def __str__(self) -> str:
+        if self.source_line is not None:
+            return f"line {self.source_line} of the file (request {self.request})"
+        against = "" if self.request == self.base_request else f" (the base's {self.base_request})"
+        return f"request {self.request}{against}"
+
+
+@dataclass
+class Agreement:
+    """Of one launch with one of the base, at one point."""
+
+    run_id: str
+    base_id: str
+    point: Point
+    why_unknown: str = ""
+    agreed: int = 0
+    compared: int = 0
+    failed: int = 0  # the requests that only the base served
+    first: Differing | None = None
+    by_trial: dict[int, tuple[int, int]] = field(default_factory=dict)  # how many agreed, and of how many
+
+    def figure(self, trial: int | None = None) -> Figure:
+        if self.why_unknown:
+            return Figure(catalog.OUTPUT_AGREEMENT, note=self.why_unknown)
+        agreed, compared = (self.agreed, self.compared) if trial is None else self.by_trial[trial]
+        return Figure(catalog.OUTPUT_AGREEMENT, agreed, over=compared, n=compared, is_of_survivors=self.failed > 0)
+
+
+class Total(NamedTuple):
+    """Of several launches or points."""
+
+    agreed: int
+    compared: int
+    failed: int
+    first: Differing | None
+    why_unknown: str
+
+    @classmethod
+    def of(cls, parts: Sequence[Agreement]) -> Total:
+        return cls(
+            agreed=sum(each.agreed for each in parts),
+            compared=sum(each.compared for each in parts),
+            failed=sum(each.failed for each in parts),
+            first=next((each.first for each in parts if each.first), None),
+            why_unknown=next((each.why_unknown for each in parts if each.why_unknown), ""),
+        )
+
+
+class Read(NamedTuple):
+    launch: LaunchOutputs
+    hashes: Mapping[Point, Hashes]
+
+    @classmethod
+    def of(cls, launch: LaunchOutputs) -> Read:
+        return cls(launch, launch.read())
+
+
+def counterpart(launch: LaunchOutputs, of_base: Sequence[LaunchOutputs]) -> LaunchOutputs:
+    """Made-up prompts differ from one repeat to the next."""
+    return next((each for each in of_base if each.record.keys.repeat == launch.record.keys.repeat), of_base[0])
+
+
+def at_point(base: Read, candidate: Read, point: Point) -> Agreement | None:
+    """None if the base has no launch that was meant to get these requests."""
+    old, new = base.launch.record, candidate.launch.record
+    agreement = Agreement(candidate.launch.run_id, base.launch.run_id, point, _why_meaningless(old, new))
+    if agreement.why_unknown:
+        return agreement
+    if not base.hashes:
+        return None
+    ours = candidate.hashes[point]
+    theirs = base.hashes.get(point) or Hashes.joined(list(base.hashes.values()))
+    if not np.isin(ours.request_hash, theirs.request_hash).any():
+        is_fresh = old.seed != new.seed and (old.is_remote or new.is_remote) and not old.config["workload"].get("path")
+        agreement.why_unknown = _FRESH_PROMPTS if is_fresh else OTHER_REQUESTS
+        return agreement if old.keys.repeat == new.keys.repeat else None
+    _count(agreement, *_paired(theirs.only(theirs.status == "ok"), ours))
+    return agreement
+
+
+def between(base: Sequence[LaunchOutputs], candidate: Sequence[LaunchOutputs]) -> Iterator[Agreement]:
+    """For each launch of one case against another case, at each of its points."""
+    for launch in candidate if base else ():
+        theirs, ours = Read.of(counterpart(launch, base)), Read.of(launch)
+        yield from filter(None, (at_point(theirs, ours, point) for point in ours.hashes))
+
+
+def _why_meaningless(old: RunRecord, new: RunRecord) -> str:
+    if old.simulated or new.simulated:
+        return SIMULATED
+    if any(record.config["workload"].get("temperature") for record in (old, new)):
+        return SAMPLED
+    return RANDOM_WEIGHTS if _random_weights(old) != _random_weights(new) else ""
+
+
+def _random_weights(record: RunRecord) -> list[Any]:
+    if not record.no_weights:
+        return []
+    settings = dict.fromkeys(_SHAPE_OF_WEIGHTS) | (record.settings or {})
+    if isinstance(settings["weights_bytes"], int):
+        settings["weights_bytes"] //= (settings.get("replicas") or 1) * (settings.get("data_parallel_size") or 1)
+    drawn_by = record.config["backend"].get("_target_"), record.versions.get("torch")
+    return [*drawn_by, record.case.get("backend.model"), *(settings[key] for key in _SHAPE_OF_WEIGHTS)]
+
+
+def _paired(theirs: Hashes, ours: Hashes) -> tuple[Hashes, Hashes]:
+    """Where a request was sent several times, its first outputs are paired, then its second, and so on."""
+    order, own_order = (np.argsort(side.request_hash, kind="stable") for side in (theirs, ours))
+    ordered, own_ordered = theirs.request_hash[order], ours.request_hash[own_order]
+    earlier = np.empty(len(own_order), int)
+    earlier[own_order] = np.arange(len(own_order)) - own_ordered.searchsorted(own_ordered)
+    first, end = ordered.searchsorted(ours.request_hash), ordered.searchsorted(ours.request_hash, "right")
+    is_shared = first < end
+    return theirs.only(order[np.minimum(first + earlier, end - 1)[is_shared]]), ours.only(is_shared)
+
+
+def _count(agreement: Agreement, theirs: Hashes, ours: Hashes) -> None:
+    served = ours.status == "ok"
+    agreement.failed = int((~served & (ours.status != "cancelled")).sum())
+    theirs, ours = theirs.only(served), ours.only(served)
+    agreement.why_unknown = _why_not_comparable(theirs, ours)
+    if agreement.why_unknown:
+        return
+    same = theirs.output_hash == ours.output_hash
+    agreement.agreed, agreement.compared = int(same.sum()), len(same)
+    trials, places = np.unique(ours.trial, return_inverse=True)
+    counts = zip(np.bincount(places, same).astype(int).tolist(), np.bincount(places).tolist(), strict=True)
+    agreement.by_trial = dict(zip(trials.tolist(), counts, strict=True))
+    if not same.all():
+        place = int(same.argmin())
+        line = None if np.isnan(ours.source_line[place]) else int(ours.source_line[place])
+        agreement.first = Differing(int(ours.request[place]), int(theirs.request[place]), line)
+
+
+def _why_not_comparable(theirs: Hashes, ours: Hashes) -> str:
+    if not len(ours.request):
+        return "no request succeeded on both sides"
+    hashes: Array = np.concatenate([theirs.output_hash, ours.output_hash])
+    if np.isnan(hashes).any():
+        return _NO_OUTPUT
+    if set(theirs.output_form) != set(ours.output_form):
+        return _OTHER_FORMS
+    return "the outputs have no text" if (hashes == EMPTY_TEXT_HASH).all() else ""

@@ -1,0 +1,78 @@
+"""A request in the terms of an engine in this process: its prompt and its parameters. It imports vLLM when made."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from llm_bench.backends.base import JobError
+from llm_bench.records import Cause, Reply, Request, Sampling
+from llm_bench.records.params import CONSTRAINT_FIELDS, capped, constraint_of, for_bare_engine
+
+
+class Inputs:
+    def __init__(self, llm: Any) -> None:
+        import vllm.sampling_params
+
+        self._llm, self._vllm = llm, vllm
+        # Building these costs more than the rest of sending a request. vLLM copies them, so requests can share them.
+        self._plain_params = functools.lru_cache(maxsize=4096)(self._sampling_params)
+
+    def params(self, request: Request) -> Any:
+        if request.embeds:
+            return self._vllm.PoolingParams(task="embed", **(request.params or {}))
+        if not request.params:
+            return self._plain_params(request.sampling, request.output_len)
+        fields = for_bare_engine(capped(request.params, request.output_len))
+        more = {name: value for name, value in fields.items() if name not in CONSTRAINT_FIELDS}
+        if constraint := constraint_of(fields):
+            more["structured_outputs"] = self._vllm.sampling_params.StructuredOutputsParams(**constraint)
+        if biases := fields.get("logit_bias"):  # vLLM's server clamps them likewise
+            more["logit_bias"] = {int(token): min(100.0, max(-100.0, bias)) for token, bias in biases.items()}
+        return self._sampling_params(request.sampling, request.output_len, **more)
+
+    def _sampling_params(self, sampling: Sampling, output_len: int, **more: Any) -> Any:
+        return self._vllm.SamplingParams(
+            max_tokens=output_len,
+            temperature=sampling.temperature,
+            top_p=sampling.top_p,
+            n=sampling.n,
+            logprobs=sampling.logprobs,
+            prompt_logprobs=sampling.prompt_logprobs,
+            ignore_eos=sampling.ignore_eos,
+            output_kind=self._vllm.sampling_params.RequestOutputKind.DELTA,
+            **more,
+        )
+
+    def prompt(self, request: Request, reply: Reply) -> Any:
+        """It gives the reply its `prompt_tokens`. Messages go through vLLM's own renderer, as they do in its server."""
+        if not is_chat(request):
+            reply.prompt_tokens = len(request.prompt)
+            return {"type": "token", "prompt_token_ids": request.prompt}
+        _, (prompt,) = self._llm.renderer.render_chat([request.prompt], _chat_params(request))
+        return self._counted(prompt, request, reply)
+
+    async def chat_prompt(self, request: Request, reply: Reply) -> Any:
+        _, (prompt,) = await self._llm.renderer.render_chat_async([request.prompt], _chat_params(request))
+        return self._counted(prompt, request, reply)
+
+    def _counted(self, prompt: Any, request: Request, reply: Reply) -> Any:
+        """Only now are the images' tokens known. The engine would cut the output short without a word."""
+        tokens, limit = len(prompt["prompt_token_ids"]), self._llm.model_config.max_model_len
+        if tokens + request.output_len > limit:
+            lengths = f"{tokens} prompt and {request.output_len} output tokens"
+            raise JobError(f"{lengths} are beyond the model's limit of {limit}", Cause.REJECTED)
+        reply.prompt_tokens = tokens
+        return prompt
+
+
+def is_chat(request: Request) -> bool:
+    return bool(request.prompt) and isinstance(request.prompt[0], dict)
+
+
+def _chat_params(request: Request) -> Any:
+    from vllm.renderers import ChatParams
+
+    params = request.params or {}
+    keys = {"add_generation_prompt": True, **params.get("chat_template_kwargs", {})}
+    return ChatParams(chat_template_kwargs=keys | {"tools": params.get("tools"), "tokenize": False})

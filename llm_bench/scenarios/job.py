@@ -1,0 +1,94 @@
+"""A whole workload once, from a cold start, as a batch job would run it."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from llm_bench.backends.base import Needs
+from llm_bench.bench import Bench
+from llm_bench.config.limits import AtOnce, Processes, Total
+from llm_bench.config.options import Positive
+from llm_bench.errors import UsageError
+from llm_bench.load.backlog import Pace
+from llm_bench.load.plan import Plan
+from llm_bench.records import Finding, Load, Point
+from llm_bench.scenarios.base import OUTPUT_HEADLINE, Scenario, needs_clients
+from llm_bench.scenarios.cold_caches import empty_caches
+
+_MADE_UP_REQUESTS = 100
+_FEWEST_SLOTS = 256
+_MOST_PREBUILT = 10_000
+
+
+@dataclass
+class Job(Scenario):
+    headline_metrics = (
+        "job_time", "prompt_tokens", "output_tokens", "output_throughput", "request_throughput", "requests_failed",
+        "job_energy", "job_cost", *OUTPUT_HEADLINE, "gpu_memory", "host_memory",
+    )  # fmt: skip
+    brief_metrics = (
+        "job_time", "output_agreement", "valid_output_rate", "output_tokens", "job_energy", "job_cost",
+        "acceptance_rate",
+    )  # fmt: skip
+    gated_metrics = ("job_time",)
+
+    timeout_s: Positive = 3600.0  # a request waits in the engine's queue for most of its time
+    num_requests: Total | None = None
+    concurrency: AtOnce | None = None
+    cold_caches: bool = True
+    clients: Processes = 1
+
+    def prepare(self, bench: Bench) -> Needs:
+        if len(bench.workload.points()) > 1:
+            raise UsageError("a launch runs one job, so it takes one input_len and one output_len. Sweep them with -m.")
+        bench.workload.check_waits(last_due_s=None)
+        for finding in _unlike_a_real_job(bench):
+            bench.finding(*finding)
+        if self.cold_caches and bench.backend.local:
+            empty_caches(bench)
+        return needs_clients(bench, self.clients)
+
+    def start(self, bench: Bench) -> None:
+        """With no pause for the idle power, and no warm-up."""
+        bench.start()
+
+    def measure(self, bench: Bench) -> None:
+        workload = bench.workload
+        (shape,) = workload.points()
+        requests = self.num_requests or (None if workload.size else _MADE_UP_REQUESTS)
+        tasks = (dataclasses.replace(task, due_s=None) for task in itertools.islice(bench.tasks(shape), requests))
+        plan = Plan(
+            tasks,
+            Load.CLOSED,
+            slots=self.concurrency or _slots_that_fill(bench),
+            max_requests=requests,
+            keeps_done=False,
+            pace=Pace(math.inf, _MOST_PREBUILT),
+        )
+        of_file = round(workload.size * workload.turns_each) if workload.size else math.inf
+        window = bench.trial(plan, Point(shape), total=int(min(of_file, requests or math.inf)))
+        if window.was_starved:
+            detail = (
+                f"{window.late_prompts:,} of {window.finished:,} requests had to wait for their prompt to be built, "
+                "so job_time includes tokenising"
+            )
+            bench.finding("prompts_late", "warning", detail)
+
+
+def _slots_that_fill(bench: Bench) -> int:
+    """Twice what the engine runs at once, so that its queue is never empty."""
+    at_once = math.prod(bench.settings.get(key) or 1 for key in ("max_num_seqs", "replicas", "data_parallel_size"))
+    return max(_FEWEST_SLOTS, 2 * at_once)
+
+
+def _unlike_a_real_job(bench: Bench) -> Iterator[Finding]:
+    workload = bench.workload
+    if workload.timed:
+        yield Finding("trace_times_ignored", "info", "a job sends its rows as fast as it can, whatever their times")
+    if workload.has_text and workload.ignore_eos and not (workload.extras.embeds or bench.context.no_weights):
+        detail = "replies run on past their end, to their full length. For a real job, set workload.ignore_eos=false."
+        yield Finding("lengths_forced", "warning", detail)

@@ -1,0 +1,65 @@
+"""Whether a backend and its model can serve a workload. What they cannot is refused or said before the run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from llm_bench.backends.base import Backend, Traffic
+from llm_bench.errors import UsageError
+from llm_bench.host.model import Model
+from llm_bench.records import Finding
+from llm_bench.records.params import EMBEDDING_FIELDS, TEMPLATE_FIELDS, is_constrained, may_stop_early
+from llm_bench.workloads.base import Workload
+
+
+def traffic_of(workload: Workload, backend: Backend, model: Model) -> Traffic:
+    extras = workload.extras
+    if extras.embeds:
+        if why_not := backend.why_no_embeddings():
+            raise UsageError(f"workload.task=embed is unsupported: {why_not}")
+        return Traffic(embeds=True)
+    if model.only_embeds:
+        raise UsageError("this is an embedding model, which generates no text. Set workload.task=embed.")
+    why_no_images = "the model takes only text" if model.takes_only_text else backend.why_no_images()
+    if why_no_images and extras.images:
+        raise UsageError(f"workload.images is unsupported: {why_no_images}")
+    if why_no_images:
+        workload.leave_out_images(why_no_images)
+    has_images = bool(extras.images) or workload.has_images
+    needs_template = bool(TEMPLATE_FIELDS & extras.params.keys()) and not workload.has_only_messages
+    return Traffic(has_images=has_images, is_chat=has_images or needs_template)
+
+
+def findings(workload: Workload, backend: Backend, traffic: Traffic) -> Iterator[Finding]:
+    """It raises for a field of the config. A file may serve many backends, so its fields are left out instead."""
+    extras = workload.extras
+    # These are the released names of `sampling_needed` and `sampling_supported`, which a user's class may set.
+    if missing := workload.shapes_needed - backend.shapes:
+        raise UsageError(f"workload.{min(missing)} is unsupported by this backend, device or endpoint")
+    for name in extras.params:
+        if why_not := _why_not(name, backend, traffic):
+            raise UsageError(f"workload.params.{name} is unsupported: {why_not}")
+    if traffic.is_chat and backend.prompt_form != "messages":
+        name = min(TEMPLATE_FIELDS & extras.params.keys())
+        raise UsageError(
+            f"workload.params.{name} needs a chat template, which plain prompts do not pass through. "
+            "Set backend.endpoint=chat, or use a file of messages."
+        )
+    for name, line in list(workload.fields_in_rows.items()):
+        if why_not := _why_not(name, backend, traffic):
+            workload.leave_out_field(name)
+            yield Finding("fields_not_sent", "warning", f"the file's {name} (line {line}) is not sent: {why_not}")
+    yield from workload.doubts()
+    yield from backend.doubts_about([*extras.params, *workload.fields_in_rows])
+    if workload.ignore_eos and any(map(may_stop_early, workload.all_params())):
+        cause = "its format is complete" if any(map(is_constrained, workload.all_params())) else "it meets a stop"
+        yield Finding("may_stop_early", "info", f"a reply ends when {cause}, so its length is not forced")
+    if backend.speculative and not (workload.has_text or backend.simulated):
+        detail = "the prompts are made up, so acceptance_rate and the speed-up say little of real text. Use a file."
+        yield Finding("made_up_drafts", "warning", detail)
+
+
+def _why_not(name: str, backend: Backend, traffic: Traffic) -> str:
+    if (name in EMBEDDING_FIELDS) != traffic.embeds:
+        return f"it does not apply to workload.task={'embed' if traffic.embeds else 'generate'}"
+    return "" if name in backend.params_supported else backend.why_not_param(name)

@@ -6,6 +6,7 @@ from hypothesis import settings
 
 import llm_bench
 from tests import gpu_summary, tiny_model
+from tests.answering_server import Answering
 from tests.browser import chromium
 from tests.helpers import QUIET, ROOT, Paced, need_program
 from tests.scripted_server import Scripted
@@ -20,6 +21,29 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session")
 def model(tmp_path_factory):
     return tiny_model.build(tmp_path_factory.mktemp("models") / "tiny")
+
+
+@pytest.fixture(scope="session")
+def vision_model(model):
+    return tiny_model.with_vision(model, model.with_name("vision"))
+
+
+@pytest.fixture(scope="session")
+def encoder(model):
+    return tiny_model.as_encoder(model, model.with_name("encoder"))
+
+
+@pytest.fixture
+def answering(model):
+    servers = []
+
+    def start(**keys):
+        servers.append(Answering(**{"model": model, **keys}))
+        return servers[-1]
+
+    yield start
+    for server in servers:
+        server.stop()
 
 
 @pytest.fixture

@@ -118,6 +118,18 @@ def in_process(folder, *overrides, backend=None, config=None, swept=()):
     return llm_bench.read(folder)
 
 
+def file_of(folder, *records):
+    """Overrides for a workload of these records."""
+    folder.mkdir(exist_ok=True)
+    (folder / "rows.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+    return "workload=file", f"workload.path={folder / 'rows.jsonl'}"
+
+
+def saved_outputs(results, run=0):
+    path = results.output_dir / "runs" / results.runs["run_id"][run] / "outputs.jsonl"
+    return sorted(map(json.loads, path.read_bytes().splitlines()), key=lambda line: line["request"])
+
+
 def rows(table, metric, stat=None, **labels):
     """Rows of one metric. A breakdown that is not named must be empty."""
     mask = table["metric"] == metric

@@ -12,6 +12,7 @@ from tests.helpers import QUIET, ROOT, figure, need_module, rows, small_vllm
 
 EXAMPLES = ROOT / "examples"
 RUN_ELSEWHERE = {"startup", "own_backend", "vllm_and_llama_cpp"}
+RUN_ELSEWHERE |= {"job", "structured_outputs", "speculative", "images", "embeddings"}  # in test_vllm_requests.py
 ON_VLLM = {"lora": "cycle_time", "weight_sync": "sync_bandwidth", "perf_gate": "output_throughput"}
 
 ON_THE_PAGE = {

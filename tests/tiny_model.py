@@ -10,7 +10,7 @@ TEMPLATE = (
     "{% for m in messages %}<s>{{ m.role }} {{ m.content }}</s>{% endfor %}"
     "{% if add_generation_prompt %}<s>assistant{% endif %}"
 )
-VISION_TEMPLATE = TEMPLATE.replace(
+VISION_TEMPLATE = "{% for tool in tools or [] %}<s>{% endfor %}" + TEMPLATE.replace(
     "{{ m.content }}",
     "{% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}"
     "{{ part.text if part.type == 'text' else '<image>' }}{% endfor %}{% endif %}",

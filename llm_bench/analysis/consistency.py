@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
-from llm_bench.analysis import circumstances
+from llm_bench.analysis import circumstances, jobs
 from llm_bench.analysis.findings import CheckRow
 from llm_bench.analysis.naming import names_of
 from llm_bench.store.run_record import RunRecord
@@ -57,6 +57,7 @@ def of_experiment(records: Mapping[str, RunRecord]) -> Iterator[CheckRow]:
         first = first_of_model.setdefault(str(record.keys.backend.model), record)
         yield from _differences(run_id, record, first, names[first.variant_id].label)
     yield from _shared_devices(started)
+    yield from (CheckRow.of(run_id, finding) for run_id, finding in jobs.colder_starts(records))
 
 
 def _differences(run_id: str, record: RunRecord, first: RunRecord, first_label: str) -> Iterator[CheckRow]:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 
 from llm_bench.analysis import catalog, energy
 from llm_bench.analysis.figures import Breakdown, Figure
 from llm_bench.analysis.metrics import PAUSED
-from llm_bench.records import JOULES_PER_KWH, TrialKind
+from llm_bench.records import JOULES_PER_KWH, Finding, Sized, TrialKind
 from llm_bench.store.run_record import RunRecord
 from llm_bench.store.stored import Run, Trial
 
@@ -46,17 +47,17 @@ def _of_phase(run: Run, trials: list[Trial], part: Breakdown) -> Iterator[Figure
         yield dataclasses.replace(joules, metric=catalog.JOB_COST, amount=cost)
 
 
-def why_not_compared(metric: str, records: Iterable[RunRecord]) -> str:
-    """A job drops its weights from the disk's cache, but the first launch may also have had to read vLLM itself."""
-    if metric not in (catalog.JOB_TIME.name, catalog.JOB_ENERGY.name, catalog.JOB_COST.name):
-        return ""
-    by_model: dict[object, list[int]] = {}
-    for record in records:
-        if record.load_read_bytes is not None:
+def colder_starts(records: Mapping[str, RunRecord]) -> Iterator[tuple[str, Sized]]:
+    """A job drops its weights from the disk's cache, but a launch may also have had to read vLLM itself."""
+    by_model: dict[str, dict[str, int]] = defaultdict(dict)
+    for run_id, record in records.items():
+        if record.is_job and record.load_read_bytes is not None:
             model = record.model, record.no_weights, record.config["scenario"].get("cold_caches")
-            by_model.setdefault(str(model), []).append(record.load_read_bytes)
-    for read in by_model.values():
-        if max(read) - min(read) > max(_UNLIKE_BYTES, _UNLIKE_SHARE * max(read)):
-            more = (max(read) - min(read)) >> 20
-            return f"one start read {more:,} MiB more from the disk than another. Run again with resume=false."
-    return ""
+            by_model[str(model)][run_id] = record.load_read_bytes
+    for read_bytes in by_model.values():
+        least = min(read_bytes.values())
+        for run_id, size in read_bytes.items():
+            if size - least > max(_UNLIKE_BYTES, _UNLIKE_SHARE * least):
+                mib = (size - least) >> 20
+                detail = f"the start read {mib:,} MiB more from the disk than another, which lengthens its job_time"
+                yield run_id, Finding("cold_disk", "warning", detail).sized(mib)

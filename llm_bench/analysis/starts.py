@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
-from llm_bench.analysis import catalog, jobs
+from llm_bench.analysis import catalog
 from llm_bench.records import Finding, Sized
 from llm_bench.store.run_record import RunRecord
 
@@ -30,8 +30,8 @@ def findings(record: RunRecord) -> Iterator[Finding | Sized]:
         yield Finding("cold_disk", "info", detail).sized(mib)
 
 
-def why_not_compared(metric: str, records: Sequence[RunRecord]) -> str:
+def why_not_compared(metric: str, records: Iterable[RunRecord]) -> str:
     """Nothing if this metric of these launches can be compared."""
     if metric in METRICS and len(set(map(found_disk_cold, records))) > 1:
         return "the starts were not alike, since only some found the disk's cache cold. Use scenario=startup."
-    return jobs.why_not_compared(metric, records)
+    return ""

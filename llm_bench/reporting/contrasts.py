@@ -151,7 +151,6 @@ def _why_not(pair: Pair, row: Row, base: Row, column: Column) -> str:
     key = FigureKey(row.point, column.metric, column.stat)
     return (
         side_effects.why_not_compared(column.metric, records)
-        or starts.why_not_compared(column.metric, records)
         or unloading.why_not_compared(column.metric, records)
         or shorter_replies(key, pair)
         or shorter_replies(key, Pair(pair.candidate, pair.base), side="base")

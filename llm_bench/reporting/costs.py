@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 
 from llm_bench.analysis import catalog
 from llm_bench.records import Metric
-from llm_bench.reporting import phrases
 from llm_bench.reporting.overview import Column, Row, Series
 from llm_bench.reporting.row_phrases import said
 
@@ -85,8 +84,10 @@ def _jobs(rows: Sequence[Row]) -> Iterator[str]:
         yield f"{text}: {load.number} to load and {work.number} to work." if load and work else f"{text}."
         counts = [(catalog.PROMPT_TOKENS, "prompt"), (catalog.OUTPUT_TOKENS, "output")]
         tokens = [f"{cell.number} {side} tokens" for metric, side in counts if (cell := row.cell(metric))]
-        spent = [(catalog.JOB_ENERGY, "uses"), (catalog.JOB_COST, "costs")]
         parts = [f"has {' and '.join(tokens)}"] if tokens else []
-        parts += [f"{verb} {cell.text}" for metric, verb in spent if (cell := row.cell(metric))]
+        if energy := row.cell(catalog.JOB_ENERGY):
+            cost = row.cell(catalog.JOB_COST)
+            price = f", which costs {cost.number.removesuffix(' currency')} at meters.price_per_kwh" if cost else ""
+            parts.append(f"uses {energy.text}{price}")
         if parts:
-            yield f"It {phrases.listed(parts)}."
+            yield f"It {', and '.join(parts)}."

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 
@@ -18,4 +19,6 @@ def empty_caches(bench: Bench) -> None:
     if sys.platform == "linux":
         for path in (*in_folder, *bench.backend.other_weight_files()):
             with path.open("rb") as file:
+                with contextlib.suppress(OSError):  # a read-only file system may refuse
+                    os.fsync(file.fileno())  # a file that has just been downloaded stays cached until it is written
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

@@ -15,13 +15,14 @@ from llm_bench.errors import UsageError
 from llm_bench.host.model import RefusedConversation
 from llm_bench.load.backlog import Task
 from llm_bench.records import Finding, Request, unused_key
-from llm_bench.records.params import Params
+from llm_bench.records.params import Params, forces_a_call
 from llm_bench.workloads import file_limits
 from llm_bench.workloads.base import Shape, Workload
 from llm_bench.workloads.conversation import Conversation, Sized, content_hash, size_turns
 from llm_bench.workloads.extras import Extras
 from llm_bench.workloads.formats import ColumnMap, ColumnsOption, ReadOptions, Rows, TimeUnit, read_workload
 from llm_bench.workloads.formats.rows import UNKNOWN, Content, Turn
+from llm_bench.workloads.params import check_alone
 from llm_bench.workloads.prompts import Prompter, salt
 from llm_bench.workloads.synthetic import Synthetic
 from llm_bench.workloads.unsent import Unsent
@@ -91,12 +92,16 @@ class File(Workload):
 
     def read(self) -> None:
         self.chosen  # noqa: B018 - reads the file and checks the window
-        if self.extras.embeds:
+        if self.extras.embeds or forces_a_call(self.extras.params):
             for index in self.chosen:
-                turns = self.rows.content[index]
-                if isinstance(turns, list) and (len(turns) > 1 or (turns[0].messages and not turns[0].raw)):
-                    place = f"{self.path}, line {self.rows.line[index]}"
-                    raise UsageError(f"{place}: workload.task=embed takes plain texts, and no chat or image")
+                self._check_row(self.rows.content[index], place=f"{self.path}, line {self.rows.line[index]}: ")
+
+    def _check_row(self, content: Content, place: str) -> None:
+        turns = content if isinstance(content, list) else [Turn([])]
+        if self.extras.embeds and (len(turns) > 1 or (turns[0].messages and not turns[0].raw)):
+            raise UsageError(f"{place}workload.task=embed takes plain texts, and no chat or image")
+        if not all(turn.params for turn in turns):  # the others were checked as they were read
+            check_alone(self.extras.params, place)
 
     def _due_s(self) -> np.ndarray:
         assert self.rows.start_s is not None

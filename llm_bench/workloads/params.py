@@ -113,6 +113,14 @@ def of_config(given: Params) -> dict[str, Any]:
     return params
 
 
+def check_alone(params: Params, where: str = "") -> None:
+    """For a request that has only the config's fields. `of_config` lets a file's rows bring the tools."""
+    try:
+        check_together(params)
+    except BadField as error:
+        raise UsageError(f"{where}bad value workload.params.{error}") from None
+
+
 def suggestion(unknown: str) -> str:
     close = difflib.get_close_matches(unknown, FIELDS, n=1, cutoff=0.8)
     return f"Did you mean {close[0]}?" if close else ""

@@ -17,6 +17,7 @@ from llm_bench.errors import RunError, UsageError
 from llm_bench.load.backlog import Task
 from llm_bench.records import Finding, Reply, Request, unused_key
 from llm_bench.workloads.base import Shape, Workload
+from llm_bench.workloads.params import check_alone
 from llm_bench.workloads.prompts import Prompter, salt
 
 # The longest length that is drawn, in standard deviations above the mean. The uniform distribution ends there.
@@ -50,6 +51,7 @@ class Synthetic(Workload):
             self.output_len = 1  # Scoring a sequence generates nothing of interest.
         if self.extras.embeds and self.turns > 1:
             raise UsageError("workload.turns does not apply to workload.task=embed, which generates nothing")
+        check_alone(self.extras.params)
         if (least := self.extras.params.get("min_tokens", 0)) > min(each(self.output_len)):
             raise UsageError(f"workload.params.min_tokens={least} is more than workload.output_len")
         for side in ("input", "output"):

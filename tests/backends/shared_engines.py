@@ -3,7 +3,7 @@
 import os
 from unittest import mock
 
-from llm_bench.backends.base import Needs
+from llm_bench.backends.base import Needs, Traffic
 from llm_bench.backends.vllm import Vllm
 from tests.helpers import need_module
 
@@ -15,7 +15,7 @@ MODES = {
 }
 
 
-def engine(model, mode, needs=None, engine_args=None, **keys):
+def engine(model, mode, needs=None, engine_args=None, traffic=None, **keys):
     need_module("vllm")
     args = {
         "dtype": "float32",
@@ -26,6 +26,7 @@ def engine(model, mode, needs=None, engine_args=None, **keys):
     }
     backend = Vllm(model=str(model), no_weights=True, engine_args=args, **MODES[mode], **keys).create()
     backend.needs = needs or Needs()
+    backend.plan_for(traffic or Traffic())
     # Even an eager engine compiles its log-probability kernel, which takes a minute on a CPU.
     with mock.patch.dict(os.environ, TORCH_COMPILE_DISABLE="1"):
         try:

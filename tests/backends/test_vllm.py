@@ -5,6 +5,7 @@ import pytest
 
 from llm_bench.backends.base import Needs
 from llm_bench.records import Profile
+from tests.backends.request_fields import SamplingFields
 from tests.backends.shared_engines import engine
 from tests.contract import VllmContract, collect
 from tests.helpers import DATA, error_of, figure, found, in_process, measured_requests, raw, rows
@@ -14,7 +15,7 @@ pytestmark = pytest.mark.engine
 SHORT = "workload.input_len=16", "workload.output_len=96"
 
 
-class TestModes(VllmContract):
+class TestModes(VllmContract, SamplingFields):
     @pytest.fixture(scope="class", params=["offline", "online", "server"])
     @classmethod
     def backend(cls, request, model):

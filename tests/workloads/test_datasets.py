@@ -135,9 +135,9 @@ def test_an_unknown_or_doubtful_shape_is_refused(saved, content, words):
 
 def test_every_unused_key_is_named(saved):
     body = {"messages": [{**USER[0], "weight": 1}], "temperature": 1}
-    rows = read_workload(saved(lines({"prompt": "a", "input_len": 3}, {"prompt": "a", "image": "x"}, {"body": body})))
-    assert rows.notes == ["keys not used: input_len, image, body.temperature, a message's weight"]
-    assert rows.doubts == ["only text is sent, so the requests lack their image"]
+    rows = read_workload(saved(lines({"prompt": "a", "input_len": 3}, {"prompt": "a", "audio": "x"}, {"body": body})))
+    assert rows.notes == ["keys not used: input_len, audio, body.temperature, a message's weight"]
+    assert rows.doubts == ["the requests are sent without their audio"]
 
 
 def save_parquet(path, records):

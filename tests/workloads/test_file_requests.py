@@ -66,13 +66,13 @@ def test_tools_and_calls_go_through_the_chat_template(model, tmp_path):
     )
     (task,), notes = drawn(FILES / "messages_tool_results.jsonl", folder, "text")
     assert task.job.prompt == "get_tide;When is high tide in Brest?|0 arguments|14:05|"
-    assert (task.job.params, notes) == (None, "")
+    assert (list(task.job.params), notes) == (["tools"], "")
 
 
 @pytest.mark.slow
 def test_fields_that_can_have_no_effect_are_findings(model):
     _, notes = drawn(FILES / "messages_tools.jsonl", model)
-    assert "the file's tool_choice can have no effect" in notes and "template ignores the file's tools" in notes
+    assert "template ignores the tools" in notes
 
 
 def test_a_system_prompt_leads_the_text_or_is_a_message(tmp_path):

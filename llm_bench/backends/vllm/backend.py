@@ -8,7 +8,7 @@ import msgspec
 
 from llm_bench.backends.base import SAMPLING_OPTIONS, Backend, EngineError, Traffic
 from llm_bench.backends.vllm import footprint
-from llm_bench.backends.vllm.compat import version_warning
+from llm_bench.backends.vllm.compat import refused_with_drafts, version_warning
 from llm_bench.backends.vllm.offline import OfflineMode
 from llm_bench.backends.vllm.online import OnlineMode
 from llm_bench.backends.vllm.options import Options
@@ -52,11 +52,13 @@ class VllmBackend(Backend):
     @property
     def params_supported(self) -> frozenset[str]:  # type: ignore[override]
         params = self.mode.params_supported if isinstance(self.mode, ServerMode) else ALL_FIELDS - CHAT_ROUTE_FIELDS
+        if self.speculative:
+            params -= refused_with_drafts(machine.vllm_version())
         return params - CONSTRAINT_FIELDS - TOOL_CHOICE_FIELDS if self.simulated else params
 
     def why_not_param(self, name: str) -> str:
         if name not in CHAT_ROUTE_FIELDS:
-            return _NO_MODEL
+            return _NO_MODEL if self.simulated else "this vLLM refuses it with speculative decoding"
         if name == "reasoning_effort":
             return "only vLLM's chat route takes it. Set backend.serving_mode=server and backend.endpoint=chat."
         return "vLLM ignores it. Use tools and tool_choice."

@@ -23,6 +23,11 @@ def version_warning(version: str) -> str | None:
     )
 
 
+def refused_with_drafts(version: str | None) -> set[str]:
+    """The fields of a request that vLLM refuses while it decodes speculatively."""
+    return {"min_p", "logit_bias"} if (version or "").startswith("0.32.") else set()
+
+
 class KvCacheHooks:
     """How a worker describes its cache: 0.32 asks for specs, 0.35 for layer configs."""
 

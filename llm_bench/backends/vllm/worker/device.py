@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import Any, Protocol
 
@@ -33,13 +34,19 @@ def _is_packed(layer: Any) -> bool:
     return hasattr(layer, "cpu_linear") and not layer.weight.numel()
 
 
+def _sizes(layer: Any) -> tuple[int, int]:
+    """Of a linear layer's input and output on this worker. A replicated layer has no partitions."""
+    inputs = getattr(layer, "input_size_per_partition", layer.input_size)
+    return inputs, getattr(layer, "output_size_per_partition", layer.output_size)
+
+
 def _live_tensors(model: Any) -> Iterator[Any]:
     seen = set()  # Tied weights count once.
     for layer in model.modules():
         for name, tensor in layer.named_parameters(recurse=False):
             if name == "weight" and _is_packed(layer):
                 # Multiplying the identity by the packed copy reads it back exactly.
-                identity = torch.eye(layer.input_size_per_partition, dtype=layer.params_dtype)
+                identity = torch.eye(_sizes(layer)[0], dtype=layer.params_dtype)
                 yield layer.cpu_linear(identity, tensor, None)
                 continue
             storage = (tensor.data_ptr(), tensor.numel())
@@ -65,8 +72,7 @@ class RealDevice:
         total_bytes = sum(bytes_at_address.values())
         for layer in model.modules():
             if _is_packed(layer):
-                values = layer.input_size_per_partition * layer.output_size_per_partition
-                total_bytes += values * layer.params_dtype.itemsize
+                total_bytes += math.prod(_sizes(layer)) * layer.params_dtype.itemsize
         return int(total_bytes)
 
     def bytes_in_use(self) -> int:

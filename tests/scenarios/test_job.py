@@ -1,0 +1,72 @@
+"""A job on an engine whose every time is exact."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import llm_bench
+from tests.helpers import edit_info, error_of, figure, file_of, found, in_process, raw, rows, said
+from tests.virtual import VirtualEngine
+
+TRACE = [{"start_s": 1000 * place, "input_len": 10, "output_len": 7} for place in range(6)]
+
+
+class SlowToLoad(VirtualEngine):
+    def start(self):
+        self.block(20)
+        return {}
+
+
+@pytest.fixture
+def job(tmp_path):
+    """Three waves of two requests, each of 0.4 + 6 x 0.1 s."""
+    engine = SlowToLoad(ttft_s=0.4, tpot_s=0.1, slots=2)
+    return engine, in_process(tmp_path / "out", "scenario=job", *file_of(tmp_path, *TRACE), backend=engine)
+
+
+def test_every_row_is_sent_once_with_no_warm_up_and_no_wait(job):
+    engine, results = job
+    assert [figure(results, "job_time", phase=phase) for phase in (None, "load", "work")] == pytest.approx([23, 20, 3])
+    assert [len(engine.seen), figure(results, "prompt_tokens"), figure(results, "output_tokens")] == [6, 60, 42]
+    assert "The job takes 23 s: 20 s to load and 3 s to work. It has 60 prompt tokens and 42 output" in said(results)
+    assert set(results.checks["check"]) <= {"trace_times_ignored", "no_weights", "workload_file"}
+
+
+def test_its_energy_and_cost_cover_the_load_too(job):
+    _, results = job
+    folder = results.output_dir / "runs" / results.runs["run_id"][0]
+    times = np.arange(-1, raw(results, "trials.csv")["end_s"].max() + 1, 0.5)
+    samples = {"time_s": times, "meter": "cpu_energy", "value": 100 * times, "method": "rapl", "device": "", "note": ""}
+    pd.DataFrame(samples).to_csv(folder / "samples.csv", index=False)
+    edit_info(folder, lambda info: info["config"]["meters"].update(energy=True, price_per_kwh=0.36, min_window_s=5))
+    results = llm_bench.read(results.output_dir)
+    assert [figure(results, "job_energy"), figure(results, "job_energy", phase="load")] == pytest.approx([2300, 2000])
+    assert figure(results, "job_cost") == pytest.approx(2300 / 3.6e6 * 0.36)
+    assert np.isnan(figure(results, "job_energy", phase="work"))  # alone, it is too short for the sensors
+
+
+def test_a_running_server_has_no_load_and_a_failure_marks_the_time(answering, tmp_path):
+    server = answering(answer=lambda body: None if body["prompt"] == "b" else "ba")
+    keys = *server.overrides, "scenario=job", "backend.prompt_form=text", "scenario.max_failure_rate=0.5"
+    results = in_process(tmp_path / "out", *keys, *file_of(tmp_path, {"prompt": "a"}, {"prompt": "b"}))
+    assert np.isnan(figure(results, "job_time", phase="load"))
+    assert rows(results.summary, "job_time")[["method", "note"]].values.tolist() == [
+        ["work_only", "only of the requests that succeeded"]
+    ]
+    assert len(found(results, "lengths_forced")) == 1
+
+
+def test_a_start_that_read_more_than_the_others_is_named(tmp_path):
+    for repeat in range(3):
+        results = in_process(
+            tmp_path, "scenario=job", "scenario.num_requests=1", f"repeat={repeat}", backend=VirtualEngine()
+        )
+    for run_id, mib in zip(results.records, (800, 300, 310), strict=True):
+        edit_info(tmp_path / "runs" / run_id, lambda info, mib=mib: info.update(load_read_bytes=mib << 20))
+    (row,) = found(llm_bench.read(tmp_path), "cold_disk").itertuples()
+    assert row.run_id.endswith("-r0") and "500 MiB more" in row.detail
+
+
+def test_a_launch_runs_only_one_job(tmp_path):
+    results = in_process(tmp_path, "scenario=job", "workload.input_len=[4,8]", backend=VirtualEngine())
+    assert "Sweep them with -m" in error_of(results)

@@ -28,9 +28,12 @@ $(INSTALLED): pyproject.toml scripts/install.sh $(wildcard constraints/*)
 	sh scripts/install.sh $(PYTHON) .venv-latest gpu
 	touch $@
 
+# Starting an engine keeps one core busy, so two start at once. The tests that time a server run alone.
+TWO_AT_ONCE := --numprocesses 2 --dist loadscope
 test: $(INSTALLED)
-	$(BIN)/pytest $(ARGS)
-	$(BIN)/pytest -m simulated
+	$(BIN)/pytest -m "not engine and not simulated and not gpu" $(ARGS)
+	$(BIN)/pytest -m "engine and not simulated and not gpu" $(TWO_AT_ONCE) $(ARGS)
+	$(BIN)/pytest -m simulated $(TWO_AT_ONCE)
 
 FAST := "not engine and not slow and not simulated and not gpu"
 test-fast: $(INSTALLED)
@@ -41,14 +44,14 @@ NEWEST_PYTHON ?= python3.13
 test-base: $(INSTALLED)
 	$(BIN)/uv venv --quiet --clear --python $(NEWEST_PYTHON) .venv-base
 	$(BIN)/uv pip install --quiet --python .venv-base --compile-bytecode --constraints constraints/gpu.txt --group test --editable .
-	.venv-base/bin/pytest -m $(FAST) $(ARGS)
+	.venv-base/bin/pytest -m $(FAST) --numprocesses 2 --dist loadfile $(ARGS)
 
 test-gpu: $(INSTALLED)
 	$(BIN)/pytest -m gpu $(ARGS)
 
 # The newest official vLLM, on the simulated device.
 test-latest: .venv-latest/.installed
-	.venv-latest/bin/pytest -m simulated $(ARGS)
+	.venv-latest/bin/pytest -m simulated $(TWO_AT_ONCE) $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -28,6 +28,12 @@ def _append(path: Path, data: bytes) -> None:
             file.write(data)
 
 
+def _size(path: Path) -> int:
+    """It makes the file if there is none."""
+    with path.open("ab") as file:
+        return file.tell()
+
+
 class RunFiles:
     """Appends to the raw tables of one launch. Times are stored in seconds since `origin`.
 
@@ -90,11 +96,8 @@ class OpenTrial:
         self.is_open = True
         self.requests = self._chunks = self._commands = 0
         self._saves_outputs = saves_outputs
-        written = [*_WRITTEN_EARLY]
-        if saves_outputs:
-            (self._folder / layout.OUTPUTS).touch()
-            written.append(layout.OUTPUTS)
-        self._sizes = {name: (self._folder / name).stat().st_size for name in written}
+        written = (*_WRITTEN_EARLY, layout.OUTPUTS) if saves_outputs else _WRITTEN_EARLY
+        self._sizes = {name: _size(self._folder / name) for name in written}
 
     def add(self, jobs: Sequence[Done], after_each: Callable[[Done], None] = lambda done: None) -> None:
         """`after_each` gets each request once its lines are made."""

@@ -219,7 +219,8 @@ def over_http(events, cut, may_be_plain):
 
 WITH_IDS = {"choices": [{"text": "ab", "token_ids": [1, 2]}]}
 ODD = [BLANK, FINISH, chunk("a", "stop"), chunk("a", usage=3), chunk("a", reasoning="hm"), usage(5), {"error": "x"}]
-ODD += [chunk(text) for text in ("", "longer", 'a "quote"', "back\\", "new\nline", 'a", "reasoning": "b')]
+ODD += [chunk(text) for text in ("", "longer", 'a "quote"', "back\\", "new\nline", 'a", "reasoning": "b', '","', "é😀")]
+ODD += [chunk("a", tool_calls=[{"function": {"name": "f"}}])]
 
 
 @given(st.sampled_from([A, WITH_IDS]), st.integers(0, 45), st.sampled_from([*ODD, A, WITH_IDS]), st.integers(0, 99))
@@ -232,4 +233,4 @@ def test_the_fast_path_gives_the_same_reply_as_the_general_one(usual, place, odd
 def test_the_middle_of_an_ordinary_stream_takes_the_fast_path():
     with mock.patch.object(Stream, "_read", autospec=True, side_effect=Stream._read) as general_path:
         reply = over_http([A] * 63 + [FINISH], cut=None, may_be_plain=True)
-    assert list(reply.times) == list(range(1, 64)) and general_path.call_count == 3
+    assert list(reply.times) == list(range(1, 64)) and general_path.call_count == 3 and reply.text == "a" * 63

@@ -19,7 +19,6 @@ _END = b"\n\n\r\n"  # of the event, and of the chunk
 _LONGEST_REMEMBERED = 4096
 _STRING = rb'(?:[^"\\\r\n]++|\\[^\r\n])++'  # what stands between the quotes in JSON
 _TEXT = re.compile(rb'"(?:content|text)": ?"(%b)"' % _STRING)
-_TEXTS = re.compile(rb"%b(?:\n%b)*+" % (_STRING, _STRING))
 
 
 class _Delta(msgspec.Struct, gc=False):
@@ -44,7 +43,7 @@ class _Event(msgspec.Struct, gc=False):
 
 
 _decode = msgspec.json.Decoder(list[_Event]).decode
-_decode_text = msgspec.json.Decoder(str).decode
+_decode_texts = msgspec.json.Decoder(list[_Text]).decode
 
 
 class _Starts(dict[int, bytes]):
@@ -91,12 +90,13 @@ def _text_if_alike(pieces: Sequence[bytes]) -> str | None:
     if not (has_before and all(map(bytes.endswith, pieces, itertools.repeat(after)))):
         return None
     texts = b"\n".join(map(operator.itemgetter(slice(found.start(1), -len(after))), pieces))
-    if texts.count(b"\n") != len(pieces) - 1 or not _TEXTS.fullmatch(texts):
+    if texts.count(b"\n") != len(pieces) - 1:
         return None
     try:
-        return _decode_text(b'"%b"' % texts.replace(b"\n", b""))
+        decoded = _decode_texts(b'["%b"]' % texts.replace(b"\n", b'","'))
     except ValueError:
         return None
+    return "".join(decoded) if len(decoded) == len(pieces) else None
 
 
 def _decoded(pieces: Sequence[bytes]) -> Plain | None:

@@ -87,7 +87,8 @@ class Stream(Exchange):
         self._limit = request.output_len * self._samples
         self._unfinished = set(range(self._samples))
         self._feed = EventReader().feed
-        self._texts: dict[int, list[str]] = {sample: [] for sample in range(self._samples)}
+        self._text: list[str] = []
+        self._other_texts: dict[int, list[str]] = {}  # of the samples after the first
         self._reasoning: list[str] = []
         self._tool_calls: list[str] = []
         self._ids: list[int] | None = [] if request.keep_output else None
@@ -126,10 +127,13 @@ class Stream(Exchange):
             self._may_be_plain = False  # so that a server with other habits is not decoded twice
             return False
         counts = plain.id_counts
-        self._texts[0].append(plain.text)
         without_ids = counts.count(0)
-        self.reply.times.extend(times)
-        self.reply.counts.extend(_ONE * without_ids if without_ids == len(counts) else [count or 1 for count in counts])
+        self._text.append(plain.text)
+        self.reply.times.fromlist(list(times))
+        if without_ids == len(counts) or counts.count(1) == len(counts):
+            self.reply.counts.extend(_ONE * len(counts))
+        else:
+            self.reply.counts.extend([count or 1 for count in counts])
         self._seen.chunks_without_ids += without_ids
         return True
 
@@ -155,10 +159,12 @@ class Stream(Exchange):
                         self._seen.running_totals.append(usage.completion_tokens or 0)
                 if self._samples > 1:
                     reply.choices.append(choice.index or 0)
-                if text:
-                    self._texts.setdefault(choice.index or 0, []).append(text)
-                if ids and self._ids is not None and not choice.index:
-                    self._ids += ids
+                if choice.index:
+                    self._other_texts.setdefault(choice.index, []).append(text or "")
+                else:
+                    self._text.append(text or "")
+                    if self._ids is not None:
+                        self._ids += ids or ()
             if choice.finish_reason:
                 if choice.finish_reason in ("error", "abort"):
                     cause = f"the server ended the request with finish reason {choice.finish_reason}"
@@ -214,7 +220,9 @@ class Stream(Exchange):
     def _end(self, failure: Failure | None) -> None:
         reply = self.reply
         settle(reply, self._seen, self._samples, self._limit)
-        reply.text, *reply.other_texts = map("".join, self._texts.values())
+        reply.text = "".join(self._text)
+        if self._samples > 1:
+            reply.other_texts = ["".join(self._other_texts.get(sample, ())) for sample in range(1, self._samples)]
         reply.reasoning, reply.tool_calls = "".join(self._reasoning), "".join(self._tool_calls)
         reply.token_ids = None if self._seen.chunks_without_ids else self._ids or None
         if failure and failure.cause is Cause.CANCELLED:

@@ -11,6 +11,8 @@ backend:
     enforce_eager: ${cpu_or_gpu:true,false}
     max_model_len: 4096
     limit_mm_per_prompt: {image: 1}
+    mm_processor_kwargs:
+      do_image_splitting: ${cpu_or_gpu:false,true} # its 13 tiles would take a CPU a minute
 
 scenario:
   batch_size: ${cpu_or_gpu:1,8}

@@ -12,6 +12,7 @@ import pytest
 
 import llm_bench
 from llm_bench.config import command_lines
+from llm_bench.host.model import Model
 from tests import tiny_gguf, tiny_model
 from tests.helpers import (
     COMMAND,
@@ -19,6 +20,7 @@ from tests.helpers import (
     cli,
     error_of,
     figure,
+    file_of,
     found,
     in_process,
     measured_requests,
@@ -26,6 +28,7 @@ from tests.helpers import (
     need_program,
     raw,
     rows,
+    saved_outputs,
     snapshot,
     spec_of,
     wait_for,
@@ -166,6 +169,25 @@ def test_llama_cpp_fails_none_of_200_and_its_log_has_the_same_counts(model, gguf
     assert sorted(requests["prompt_tokens"] - requests["cached_tokens"]) == logged("prompt eval")
     assert results.runs["server"].tolist() == ["llamacpp"]
     assert not {"wrong_length", "counts_clash", "not_forced"} & set(results.checks["check"])
+
+
+@pytest.mark.engine
+def test_llama_cpp_honours_the_fields_of_its_dialect(model, gguf, tmp_path):
+    text = f"{need_program('llama-server')} -m {gguf} --host 127.0.0.1 --port {{port}} -np 1 -c 1024 -t 1"
+    a, b = (Model(model).encode(letter)[0] for letter in "ab")
+    only_a = {"logit_bias": {a: 60, b: 50}}
+    schema = {"type": "json_schema", "json_schema": {"schema": {"const": 7}}}
+    fields = (
+        only_a,
+        only_a | {"stop": "aaa"},
+        only_a | {"repetition_penalty": 2},
+        {"response_format": schema, "max_tokens": 200},
+    )
+    file = file_of(tmp_path, *({"prompt": "do", "max_tokens": 8} | each for each in fields))
+    keys = *command(text), f"backend.model={model}", "backend.endpoint=chat", "scenario=job", *file
+    results = in_process(tmp_path / "out", *keys, "workload.save_outputs=true", "scenario.cold_caches=false")
+    plain, stopped, penalised, formatted = (line["text"] for line in saved_outputs(results))
+    assert (plain, stopped, formatted.strip()) == ("a" * 8, "", "7") and "b" in penalised
 
 
 @pytest.mark.engine

@@ -19,11 +19,13 @@ from llm_bench.store.table import Array
 BATCHING = "Batching alone can change a token, and with it the rest of a reply."
 SIMULATED = "the simulated device has no model, so its outputs mean nothing"
 SAMPLED = "the outputs are sampled, so they differ by chance. Set workload.temperature=0."
+SAMPLED_BY_SERVER = "the outputs may be sampled, since the server was not sent a temperature of 0"
 RANDOM_WEIGHTS = "the weights are random, and not the same on both sides. Set backend.no_weights=false."
 OTHER_REQUESTS = "the two did not get the same requests"
 _FRESH_PROMPTS = f"{OTHER_REQUESTS}, since a running server gets new prompts. Set workload.seed, or interleave=true."
 _NO_OUTPUT = "a backend gives no output unless workload.save_outputs is set"
-_OTHER_FORMS = "one side gives plain text, and the other token ids, or reasoning and tool calls apart"
+OTHER_FORMS = "one side gives plain text, and the other token ids, or reasoning and tool calls apart"
+_LEAST_COVERED = 0.9  # timed trials end at other requests, so a few of each side have no counterpart
 # Each backend draws its random weights from a fixed seed, tensor by tensor. These decide what it then draws.
 _SHAPE_OF_WEIGHTS = ("device", "dtype", "quantization", "tensor_parallel_size", "weights_bytes")
 
@@ -50,35 +52,64 @@ class Agreement:
     why_unknown: str = ""
     agreed: int = 0
     compared: int = 0
+    expected: int = 0  # how many would have been compared, had both sides served the same requests
     failed: int = 0  # the requests that only the base served
+    unlike: int = 0  # the outputs whose form only one side has
     first: Differing | None = None
     by_trial: dict[int, tuple[int, int]] = field(default_factory=dict)  # how many agreed, and of how many
 
     def figure(self, trial: int | None = None) -> Figure:
-        if self.why_unknown:
-            return Figure(catalog.OUTPUT_AGREEMENT, note=self.why_unknown)
+        if why_unknown := self.why_unknown or Total.of([self]).why_too_few:
+            return Figure(catalog.OUTPUT_AGREEMENT, note=why_unknown)
         agreed, compared = (self.agreed, self.compared) if trial is None else self.by_trial[trial]
-        return Figure(catalog.OUTPUT_AGREEMENT, agreed, over=compared, n=compared, is_of_survivors=self.failed > 0)
+        note = f"without {self.unlike:,} output(s) for which {OTHER_FORMS}" if self.unlike else ""
+        return Figure(
+            catalog.OUTPUT_AGREEMENT, agreed, over=compared, n=compared, note=note, is_of_survivors=self.failed > 0
+        )
 
 
 class Total(NamedTuple):
-    """Of several launches or points."""
+    """Of several launches or points. It is unknown only if all of them are."""
 
-    agreed: int
-    compared: int
-    failed: int
-    first: Differing | None
     why_unknown: str
+    agreed: int = 0
+    compared: int = 0
+    expected: int = 0
+    failed: int = 0
+    unlike: int = 0
+    first: Differing | None = None
 
     @classmethod
     def of(cls, parts: Sequence[Agreement]) -> Total:
         return cls(
+            why_unknown=parts[0].why_unknown if all(each.why_unknown for each in parts) else "",
             agreed=sum(each.agreed for each in parts),
             compared=sum(each.compared for each in parts),
+            expected=sum(max(each.expected, each.compared) for each in parts),
             failed=sum(each.failed for each in parts),
+            unlike=sum(each.unlike for each in parts),
             first=next((each.first for each in parts if each.first), None),
-            why_unknown=next((each.why_unknown for each in parts if each.why_unknown), ""),
         )
+
+    @property
+    def share(self) -> float:
+        return self.agreed / self.compared
+
+    @property
+    def why_too_few(self) -> str:
+        """Nothing if the requests that were compared can stand for all."""
+        if self.compared >= _LEAST_COVERED * self.expected:
+            return ""
+        return f"only {self.compared:,} of {self.expected:,} requests could be compared, and {self.agreed:,} agreed"
+
+
+def all_of(count: int) -> str:
+    return "the one request" if count == 1 else f"all {count:,} requests"
+
+
+def with_batching(text: str, agreed: int) -> str:
+    """Batching changes a few outputs, and so does not explain that none agrees."""
+    return f"{text} {BATCHING}" if agreed else text
 
 
 class Read(NamedTuple):
@@ -98,19 +129,26 @@ def counterpart(launch: LaunchOutputs, of_base: Sequence[LaunchOutputs]) -> Laun
 def at_point(base: Read, candidate: Read, point: Point) -> Agreement | None:
     """None if the base has no launch that was meant to get these requests."""
     old, new = base.launch.record, candidate.launch.record
+    ours = candidate.hashes[point]
     agreement = Agreement(candidate.launch.run_id, base.launch.run_id, point, _why_meaningless(old, new))
+    agreement.expected = _ended(ours)
     if agreement.why_unknown:
         return agreement
     if not base.hashes:
         return None
-    ours = candidate.hashes[point]
     theirs = base.hashes.get(point) or Hashes.joined(list(base.hashes.values()))
     if not np.isin(ours.request_hash, theirs.request_hash).any():
         is_fresh = old.seed != new.seed and (old.is_remote or new.is_remote) and not old.config["workload"].get("path")
         agreement.why_unknown = _FRESH_PROMPTS if is_fresh else OTHER_REQUESTS
         return agreement if old.keys.repeat == new.keys.repeat else None
+    # A job is meant to send every request. Elsewhere, the faster side gets further in its time.
+    agreement.expected = (max if old.is_job and new.is_job else min)(_ended(theirs), _ended(ours))
     _count(agreement, *_paired(theirs.only(theirs.status == "ok"), ours))
     return agreement
+
+
+def _ended(requests: Hashes) -> int:
+    return int((requests.status != "cancelled").sum())
 
 
 def between(base: Sequence[LaunchOutputs], candidate: Sequence[LaunchOutputs]) -> Iterator[Agreement]:
@@ -123,8 +161,12 @@ def between(base: Sequence[LaunchOutputs], candidate: Sequence[LaunchOutputs]) -
 def _why_meaningless(old: RunRecord, new: RunRecord) -> str:
     if old.simulated or new.simulated:
         return SIMULATED
-    if any(record.config["workload"].get("temperature") for record in (old, new)):
-        return SAMPLED
+    for record in (old, new):
+        extra_body = record.config["backend"].get("extra_body") or {}
+        if extra_body.get("temperature") or "temperature" in (record.setting("not_forced") or ""):
+            return SAMPLED_BY_SERVER
+        if record.config["workload"].get("temperature"):
+            return SAMPLED
     return RANDOM_WEIGHTS if _random_weights(old) != _random_weights(new) else ""
 
 
@@ -156,6 +198,10 @@ def _count(agreement: Agreement, theirs: Hashes, ours: Hashes) -> None:
     agreement.why_unknown = _why_not_comparable(theirs, ours)
     if agreement.why_unknown:
         return
+    if set(theirs.output_form) != set(ours.output_form):  # perhaps only one side has a parser
+        alike = theirs.output_form == ours.output_form
+        agreement.unlike = int((~alike).sum())
+        theirs, ours = theirs.only(alike), ours.only(alike)
     same = theirs.output_hash == ours.output_hash
     agreement.agreed, agreement.compared = int(same.sum()), len(same)
     trials, places = np.unique(ours.trial, return_inverse=True)
@@ -173,6 +219,6 @@ def _why_not_comparable(theirs: Hashes, ours: Hashes) -> str:
     hashes: Array = np.concatenate([theirs.output_hash, ours.output_hash])
     if np.isnan(hashes).any():
         return _NO_OUTPUT
-    if set(theirs.output_form) != set(ours.output_form):
-        return _OTHER_FORMS
+    if (theirs.output_form != ours.output_form).all():
+        return OTHER_FORMS
     return "the outputs have no text" if (hashes == EMPTY_TEXT_HASH).all() else ""

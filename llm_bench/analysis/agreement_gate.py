@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 
-from llm_bench.analysis import agreement, catalog, failures
+from llm_bench.analysis import agreement, catalog, failures, matching
 from llm_bench.analysis.agreement import Agreement, Total
 from llm_bench.analysis.judging import Judgement, without_figure
 from llm_bench.analysis.matching import Case, Pair
 from llm_bench.analysis.stats import Verdict
 from llm_bench.records import Point
 from llm_bench.store.run_record import Damaged
+
+_ONLY_ABOUT_SPEED = ("no_max_rate", "shared_device", "unplanned_cache_hits")
 
 
 def judgements(pair: Pair, tolerance: float) -> Iterator[Judgement]:
@@ -32,7 +34,7 @@ def judgements(pair: Pair, tolerance: float) -> Iterator[Judgement]:
     for point, parts in by_point.items():
         yield _judged(pair, point, Total.of(parts), len(parts), tolerance)
     if not by_point:
-        yield _judged(pair, Point(), Total(0, 0, 0, None, why_none), 0, tolerance)
+        yield _judged(pair, Point(), Total(why_none), 0, tolerance)
 
 
 def _why_no_hashes(case: Case) -> str:
@@ -42,7 +44,8 @@ def _why_no_hashes(case: Case) -> str:
 
 
 def _judged(pair: Pair, point: Point, total: Total, launches: int, tolerance: float) -> Judgement:
-    judgement = without_figure(pair, tolerance, [*pair.faults, *filter(None, [total.why_unknown])])
+    faults = matching.faults(pair.base, pair.candidate, but=_ONLY_ABOUT_SPEED)
+    judgement = without_figure(pair, tolerance, [*faults, *filter(None, [total.why_unknown])])
     judgement.agreement = total
     row, metric = judgement.row, catalog.OUTPUT_AGREEMENT
     row.point, row.metric, row.stat = point.name, metric.name, metric.main_stat
@@ -50,17 +53,30 @@ def _judged(pair: Pair, point: Point, total: Total, launches: int, tolerance: fl
     if total.why_unknown:
         return judgement
     row.base, row.base_runs, row.candidate_runs = 1.0, launches, launches
-    row.candidate = row.ratio = total.agreed / total.compared
+    if not total.why_too_few:
+        row.candidate = row.ratio = total.share
     if judgement.obstacles:
         return judgement
     differing = total.compared - total.agreed
     if differing:
         row.reason = f"{differing:,} of {total.compared:,} outputs differ, first that of {total.first}"
-    if differing > tolerance * total.compared + 1e-9:
+    if _is_beyond(differing, total.expected if total.why_too_few else total.compared, tolerance):
         row.verdict = Verdict.REGRESSION.value
-    elif total.failed > failures.MARGIN * total.compared:
-        judgement.obstacles = [f"{total.failed:,} requests that the base served failed, and have no output"]
-        row.reason = judgement.obstacles[0]
+    elif why_not := _why_no_pass(total, tolerance):
+        judgement.obstacles, row.reason = [why_not], why_not
     else:
         row.verdict = Verdict.PASS.value
     return judgement
+
+
+def _is_beyond(count: int, among: int, tolerance: float) -> bool:
+    return count > tolerance * among + 1e-9
+
+
+def _why_no_pass(total: Total, tolerance: float) -> str:
+    if total.failed > failures.MARGIN * total.compared:
+        return f"{total.failed:,} request(s) that the base served failed, and have no output"
+    served = total.compared + total.unlike
+    if total.unlike and _is_beyond(served - total.agreed, served, tolerance):
+        return f"for {total.unlike:,} request(s), {agreement.OTHER_FORMS}"
+    return total.why_too_few

@@ -92,6 +92,10 @@ def tokens_per_reply(case: Case, point: Point) -> float:
     return sum(launch.output_tokens for launch in launches) / replies if replies else math.nan
 
 
+def requests_per_launch(case: Case, point: Point) -> set[int]:
+    return {launch.ok + launch.failed for launch in _counts(case).get(point, ())}
+
+
 def outcomes(pair: Pair) -> dict[Point, Outcomes]:
     """At each point that both sides have. A capacity probe is meant to fail, and is left out."""
     if pair.base is None or pair.candidate is None:

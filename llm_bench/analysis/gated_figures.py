@@ -51,6 +51,7 @@ def gated_figures(pair: Pair, asked: Sequence[Selector]) -> Iterator[GatedFigure
         obstacle = obstacle or side_effects.why_not_compared(key.metric, records)
         obstacle = obstacle or starts.why_not_compared(key.metric, records)
         obstacle = obstacle or unloading.why_not_compared(key.metric, records)
+        obstacle = obstacle or unlike_jobs(key, pair)
         yield GatedFigure(
             key=key,
             unit=unit,
@@ -119,6 +120,16 @@ def shorter_replies(key: FigureKey, pair: Pair, side: str = "candidate") -> str:
     base, candidate = (failures.tokens_per_reply(case, key.point) for case in (pair.base, pair.candidate))
     if candidate < _SHORTER_REPLIES * base:
         return f"the {side}'s replies are shorter: {candidate:.3g} tokens against {base:.3g}"
+    return ""
+
+
+def unlike_jobs(key: FigureKey, pair: Pair) -> str:
+    """A job that skips rows is over sooner, and is no faster for that."""
+    if pair.base is None or pair.candidate is None or not pair.base.record.is_job:
+        return ""
+    sizes = [failures.requests_per_launch(case, key.point) for case in (pair.base, pair.candidate)]
+    if all(sizes) and max(sizes[0]) != max(sizes[1]):
+        return f"the jobs are not the same: one has {max(sizes[1]):,} request(s), and the other {max(sizes[0]):,}"
     return ""
 
 

@@ -65,7 +65,6 @@ class Pair:
     paired: bool = False  # launches with the same `repeat` ran side by side, or had the same random traffic
     differences: list[str] = field(default_factory=list)
     obstacles: list[str] = field(default_factory=list)  # why it has no verdict
-    faults: list[str] = field(default_factory=list)  # those of `obstacles` that are about one side alone
     reservations: list[str] = field(default_factory=list)  # why it cannot pass, though it can be a regression
 
 
@@ -133,8 +132,7 @@ def _base_value(key: str, values: Sequence[str], baseline: str | None) -> str:
 def pair_of(base: Case | None, candidate: Case | None, swept: bool) -> Pair:
     """`swept`: the two come from one experiment, and the user named the key that they differ in."""
     pair = Pair(base, candidate, paired=swept)
-    pair.faults = [*_faults(base, "base"), *_faults(candidate, "candidate")]
-    pair.obstacles += pair.faults
+    pair.obstacles += faults(base, candidate)
     if base is None or candidate is None:
         return pair
     old, new = base.record, candidate.record
@@ -184,13 +182,19 @@ def _other_model(old: RunRecord, new: RunRecord) -> Iterator[str]:
             return
 
 
-def _faults(case: Case | None, side: str) -> Iterator[str]:
+def faults(base: Case | None, candidate: Case | None, but: Sequence[str] = ()) -> list[str]:
+    """The obstacles that are about one side alone. `but` names the findings that do not count."""
+    return [*_faults(base, "base", but), *_faults(candidate, "candidate", but)]
+
+
+def _faults(case: Case | None, side: str, but: Sequence[str]) -> Iterator[str]:
     if case is None:
         yield f"the case is missing from the {side}"
         return
     grave = (row for row in case.checks if row.severity == "error" or row.check == "run_unsupported")
     for check, detail in _first_details(grave).items():
-        yield f"{side} {check}: {detail}"
+        if check not in but:
+            yield f"{side} {check}: {detail}"
 
 
 def changed_keys(old: RunRecord, new: RunRecord) -> list[str]:

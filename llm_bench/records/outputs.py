@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import json
+import re
 from collections.abc import Mapping, Sequence
 from enum import StrEnum
 from typing import Any, NamedTuple, NoReturn
@@ -49,11 +50,16 @@ class Output(NamedTuple):
         return hash_of(*self)
 
     def count_valid(self, schema: Mapping[str, Any]) -> int | None:
-        """How many of its samples are JSON that meets the schema. None if it has no answer in text."""
+        """How many of its samples are JSON that meets the schema. None if it has no answer in text, or if a pattern of
+        the schema is one that Python cannot match.
+        """
         if not self.texts or self.tool_calls:
             return None
         validator = validator_of(_encode(schema))
-        return sum(_is_valid(text, validator) for text in self.texts)
+        try:
+            return sum(_is_valid(text, validator) for text in self.texts)
+        except re.error:
+            return None
 
 
 EMPTY_TEXT_HASH = Output([""]).hash

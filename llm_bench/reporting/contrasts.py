@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from llm_bench.analysis import matching, pairing, side_effects, starts, stats, unloading
-from llm_bench.analysis.gated_figures import shorter_replies
+from llm_bench.analysis.gated_figures import shorter_replies, unlike_jobs
 from llm_bench.analysis.matching import Case, Pair
 from llm_bench.analysis.pairing import FigureKey
 from llm_bench.records import Better
@@ -152,6 +152,7 @@ def _why_not(pair: Pair, row: Row, base: Row, column: Column) -> str:
     return (
         side_effects.why_not_compared(column.metric, records)
         or unloading.why_not_compared(column.metric, records)
+        or unlike_jobs(key, pair)
         or shorter_replies(key, pair)
         or shorter_replies(key, Pair(pair.candidate, pair.base), side="base")
     )

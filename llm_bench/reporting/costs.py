@@ -91,3 +91,4 @@ def _jobs(rows: Sequence[Row]) -> Iterator[str]:
             parts.append(f"uses {energy.text}{price}")
         if parts:
             yield f"It {', and '.join(parts)}."
+        yield from (f"It {detail}." for detail in row.case.details_of(["rows_skipped"]))

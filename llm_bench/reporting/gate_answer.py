@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from llm_bench.analysis.agreement import BATCHING
+from llm_bench.analysis.agreement import all_of, with_batching
 from llm_bench.analysis.comparison import Comparison
 from llm_bench.analysis.judging import Judgement
 from llm_bench.analysis.stats import Verdict
@@ -38,17 +38,18 @@ def _of_outputs(comparison: Comparison) -> str:
         candidate, base = phrases.names(deciding[0])
         why = deciding[0].obstacles[0].rstrip(".")
         return f"whether {candidate} gives the same outputs as {base} is not known ({why})"
-    worst = min(deciding, key=lambda each: each.row.candidate)
-    assert worst.agreement
-    if worst.agreement.first is None:
+    totals = [(each.agreement, each) for each in deciding if each.agreement]
+    total, worst = min(totals, key=lambda item: item[0].share)
+    if total.first is None:
         candidate, base = _names(deciding)
-        compared = sum(each.agreement.compared for each in deciding if each.agreement)
-        return f"{candidate} gave the same output as {base} for all {compared:,} requests that were compared"
+        compared = sum(each.compared for each, _ in totals)
+        return f"{candidate} gave the same output as {base} for {all_of(compared)} that could be compared"
     candidate, base = phrases.names(worst)
     side = "within" if comparison.verdict == Verdict.PASS else "beyond"
-    return (
-        f"{candidate} gave the same output as {base} for {worst.agreement.agreed:,} of {worst.agreement.compared:,} "
-        f"requests, which is {side} the tolerance of {worst.row.tolerance * 100:g}%. {BATCHING}"
+    return with_batching(
+        f"{candidate} gave the same output as {base} for {total.agreed:,} of {total.compared:,} requests, which is "
+        f"{side} the tolerance of {worst.row.tolerance * 100:g}%.",
+        total.agreed,
     )
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 
 from llm_bench.analysis import catalog
-from llm_bench.analysis.agreement import Agreement, Total
+from llm_bench.analysis.agreement import Agreement, Total, all_of
 from llm_bench.reporting import phrases
 from llm_bench.reporting.overview import Overview, point_names
 
@@ -23,8 +23,8 @@ def _agreement(overview: Overview) -> list[str]:
         name, base = (results.names[results.records[id].variant_id].label for id in (each.run_id, each.base_id))
         by_names[name, base].append(each)
     totals = {names: Total.of(parts) for names, parts in by_names.items()}
-    known = {names: total for names, total in totals.items() if not total.why_unknown}
-    differing = sorted((names for names in known if known[names].first), key=lambda names: _share(known[names]))
+    known = {names: total for names, total in totals.items() if not (total.why_unknown or total.why_too_few)}
+    differing = sorted((names for names in known if known[names].first), key=lambda names: known[names].share)
     same = [names for names in known if not known[names].first]
     found = []
     if differing:
@@ -37,13 +37,10 @@ def _agreement(overview: Overview) -> list[str]:
         found.append(_all_the_same({names: known[names] for names in same}))
     unknown = [names for names in totals if names not in known]
     if unknown and (found or any(record.is_job for record in results.records.values())):
-        (name, base), why = unknown[0], phrases.in_short(totals[unknown[0]].why_unknown)
+        (name, base), total = unknown[0], totals[unknown[0]]
+        why = phrases.in_short(total.why_unknown or total.why_too_few)
         found.append(f"Whether {name} gave the same outputs as {base} is not known ({why}).")
     return found
-
-
-def _share(total: Total) -> float:
-    return total.agreed / total.compared
 
 
 def _all_the_same(totals: dict[tuple[str, str], Total]) -> str:
@@ -51,8 +48,8 @@ def _all_the_same(totals: dict[tuple[str, str], Total]) -> str:
     subject = phrases.listed(names) if len(names) <= _MOST_NAMES else f"{len(names)} cases"
     base = bases.pop() if len(bases) == 1 else "the first case with the same requests"
     counts = {total.compared for total in totals.values()}
-    requests = f"all {counts.pop():,} requests" if len(counts) == 1 else "all the requests"
-    served = "that both served" if any(total.failed for total in totals.values()) else "that were compared"
+    requests = all_of(counts.pop()) if len(counts) == 1 else "all the requests"
+    served = "that both served" if any(total.failed for total in totals.values()) else "that could be compared"
     return f"{subject} gave the same output as {base} for {requests} {served}."
 
 

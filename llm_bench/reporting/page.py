@@ -125,7 +125,9 @@ def _searches(overview: Overview) -> dict[str, list[RateTried]]:
 
 
 def _metrics(overview: Overview) -> dict[str, Metric]:
-    shown = [*(cell.metric for row in overview.rows for cell in row.cells.values()), *_CHARTED]
+    only_embeds = all(record.embeds for record in overview.results.records.values())
+    charted = [catalog.E2E_LATENCY] if only_embeds else _CHARTED
+    shown = [*(cell.metric for row in overview.rows for cell in row.cells.values()), *charted]
     return dict(sorted({metric.name: metric for metric in shown}.items()))
 
 

@@ -15,7 +15,7 @@ from llm_bench.config.options import Positive
 from llm_bench.errors import UsageError
 from llm_bench.load.backlog import Pace
 from llm_bench.load.plan import Plan
-from llm_bench.records import Finding, Load, Point
+from llm_bench.records import Finding, Load, Point, unused_key
 from llm_bench.scenarios.base import OUTPUT_HEADLINE, Scenario, needs_clients
 from llm_bench.scenarios.cold_caches import empty_caches
 
@@ -46,6 +46,8 @@ class Job(Scenario):
         if len(bench.workload.points()) > 1:
             raise UsageError("a launch runs one job, so it takes one input_len and one output_len. Sweep them with -m.")
         bench.workload.check_waits(last_due_s=None)
+        if self.num_requests and bench.workload.size and self.num_requests > _requests_in_file(bench):
+            bench.finding(*unused_key("scenario.num_requests", "a job sends each row once, and the file has fewer"))
         for finding in _unlike_a_real_job(bench):
             bench.finding(*finding)
         if self.cold_caches and bench.backend.local:
@@ -69,14 +71,18 @@ class Job(Scenario):
             keeps_done=False,
             pace=Pace(math.inf, _MOST_PREBUILT),
         )
-        of_file = round(workload.size * workload.turns_each) if workload.size else math.inf
-        window = bench.trial(plan, Point(shape), total=int(min(of_file, requests or math.inf)))
+        window = bench.trial(plan, Point(shape), total=int(min(_requests_in_file(bench), requests or math.inf)))
         if window.was_starved:
             detail = (
                 f"{window.late_prompts:,} of {window.finished:,} requests had to wait for their prompt to be built, "
                 "so job_time includes tokenising"
             )
             bench.finding("prompts_late", "warning", detail)
+
+
+def _requests_in_file(bench: Bench) -> float:
+    workload = bench.workload
+    return round(workload.size * workload.turns_each) if workload.size else math.inf
 
 
 def _slots_that_fill(bench: Bench) -> int:

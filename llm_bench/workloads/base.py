@@ -70,7 +70,7 @@ class Workload(ABC):
         return Extras(
             embeds=key("task", "") == "embed",
             params=request_params.of_config(params),
-            left_out=frozenset(name for name, value in params.items() if value is None),
+            left_out=request_params.left_out_by(params),
             images=key("images", 0),
             image_size=Size.of(key("image_size", _IMAGE_SIZE)),
             save_outputs=key("save_outputs", False),

@@ -33,6 +33,11 @@ def content_hash(content: str | list[Message], prompter: Prompter) -> int:
     )
 
 
+def later_hash(earlier: Request, added: object) -> int:
+    """The `content_hash` of a later turn. It leaves out the replies, so that two launches that diverge still match."""
+    return hash_of(earlier.prompt if earlier.content_hash is None else earlier.content_hash, added)
+
+
 def size_turns(
     turns: Sequence[Turn], prompter: Prompter | None, default_output_len: int, default_params: Params
 ) -> list[Sized]:
@@ -107,7 +112,8 @@ class Conversation:
                 next_request = self._continued(request, reply, following)
             elif not turn.is_whole:
                 messages = [*history, {"role": "assistant", "content": self.prompter.text_of(reply)}, *turn.messages]
-                next_request = self._with_messages(next_request, messages, turn)
+                own_hash = later_hash(request, content_hash(turn.messages, self.prompter))
+                next_request = self._with_messages(replace(next_request, content_hash=own_hash), messages, turn)
             task = self._task(following, next_request, messages)
             task.due_s = self._wait_s(turn, reply)
             return task
@@ -115,7 +121,6 @@ class Conversation:
         return Task(replace(request, keep_output=not turn.is_whole), then=follow)
 
     def _with_messages(self, request: Request, messages: list[Message], turn: Turn) -> Request:
-        request = replace(request, content_hash=content_hash(messages, self.prompter))
         if self.prompter.form == "messages":
             return replace(request, prompt=messages, input_len=None)
         prompt, input_len = self.prompter.from_messages(messages, {**self.default_params, **(turn.params or {})})
@@ -124,10 +129,11 @@ class Conversation:
     def _continued(self, earlier: Request, reply: Reply, place: int) -> Request:
         units = self.units_of(place)
         prompt = self.prompter.continued(earlier.prompt, reply, units)
+        request = replace(self.requests[place], prompt=prompt, content_hash=later_hash(earlier, units))
         if self.prompter.form != "ids":  # The server tokenises text again, and may join or split the reply's tokens.
-            return replace(self.requests[place], prompt=prompt, input_len=None, planned_cached=None)
+            return replace(request, input_len=None, planned_cached=None)
         shared_len = len(prompt) - len(units)
-        return replace(self.requests[place], prompt=prompt, input_len=len(prompt), planned_cached=shared_len)
+        return replace(request, input_len=len(prompt), planned_cached=shared_len)
 
     def _wait_s(self, turn: Turn, reply: Reply) -> float:
         if turn.delay_s is not None:

@@ -355,7 +355,7 @@ class File(Workload):
         if 0 < measured < usable:
             detail = (
                 f"no more than the first {measured} of the file's {usable} rows were measured. "
-                "scenario=serve sends them all, unless scenario.num_requests or scenario.duration_s stops it."
+                "The scenarios serve and job send them all, unless scenario.num_requests or .duration_s stops them."
             )
             yield Finding("rows_unused", "info", detail)
 

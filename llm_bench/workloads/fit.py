@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from llm_bench.backends.base import Backend, Traffic
+from llm_bench.config.options import each
 from llm_bench.errors import UsageError
 from llm_bench.host.model import Model
 from llm_bench.records import Finding
 from llm_bench.records.params import EMBEDDING_FIELDS, TEMPLATE_FIELDS, is_constrained, may_stop_early
 from llm_bench.workloads.base import Workload
+from llm_bench.workloads.params import token_ids_in
 
 
 def traffic_of(workload: Workload, backend: Backend, model: Model) -> Traffic:
@@ -20,6 +22,7 @@ def traffic_of(workload: Workload, backend: Backend, model: Model) -> Traffic:
         return Traffic(embeds=True)
     if model.only_embeds:
         raise UsageError("this is an embedding model, which generates no text. Set workload.task=embed.")
+    _check_token_ids(workload, model)
     why_no_images = "the model takes only text" if model.takes_only_text else backend.why_no_images()
     if why_no_images and extras.images:
         raise UsageError(f"workload.images is unsupported: {why_no_images}")
@@ -28,6 +31,18 @@ def traffic_of(workload: Workload, backend: Backend, model: Model) -> Traffic:
     has_images = bool(extras.images) or workload.has_images
     needs_template = bool(TEMPLATE_FIELDS & extras.params.keys()) and not workload.has_only_messages
     return Traffic(has_images=has_images, is_chat=has_images or needs_template)
+
+
+def _check_token_ids(workload: Workload, model: Model) -> None:
+    size = model.config.get("vocab_size")
+    if not size:
+        return
+    for params in workload.all_params():
+        for name, highest in token_ids_in(params):
+            if highest >= size:
+                in_config = params is workload.extras.params
+                place = f"workload.params.{name}" if in_config else f"the file's {name}"
+                raise UsageError(f"{place} holds the token id {highest}, beyond the model's vocabulary of {size}")
 
 
 def findings(workload: Workload, backend: Backend, traffic: Traffic) -> Iterator[Finding]:
@@ -49,6 +64,9 @@ def findings(workload: Workload, backend: Backend, traffic: Traffic) -> Iterator
         if why_not := _why_not(name, backend, traffic):
             workload.leave_out_field(name)
             yield Finding("fields_not_sent", "warning", f"the file's {name} (line {line}) is not sent: {why_not}")
+    if any("\\n" in stop for stop in each(extras.params.get("stop") or [])):
+        detail = 'workload.params.stop holds a backslash and an n. For a line break, write "\\n" in a YAML config.'
+        yield Finding("stop_escaped", "warning", detail)
     yield from workload.doubts()
     yield from backend.doubts_about([*extras.params, *workload.fields_in_rows])
     if workload.ignore_eos and any(map(may_stop_early, workload.all_params())):

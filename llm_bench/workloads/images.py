@@ -68,7 +68,7 @@ def loaded(source: str) -> str:
 
 
 def check(source: str) -> None:
-    """Raises BadImage. Of a file, only the header is read."""
+    """Raises BadImage."""
     if source.startswith("data:"):
         head, _, text = source.partition(",")
         try:
@@ -77,22 +77,26 @@ def check(source: str) -> None:
             data = b""
         if not data:
             raise BadImage("is not a data URL in Base64")
-        _media_type(io.BytesIO(data))
+        _media_type(io.BytesIO(data), whole=True)
         return
     try:
         if not Path(source).is_file():
             raise BadImage("does not exist")
         with Path(source).open("rb") as file:
-            _media_type(file)
+            _media_type(file, whole=True)
     except OSError as error:
         raise BadImage(f"cannot be read: {error.strerror}") from None
 
 
-def _media_type(file: Any) -> str:
+def _media_type(file: Any, whole: bool = False) -> str:
+    """Only with `whole` does it read beyond the header."""
     from PIL import Image
 
     try:
         with Image.open(file) as image:
+            if whole:
+                image.draft(None, (1, 1))  # a JPEG is then decoded at an eighth of its size
+                image.load()
             return Image.MIME.get(image.format or "", "image/png")
-    except (OSError, ValueError, Image.DecompressionBombError):
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
         raise BadImage("is not an image that can be opened") from None

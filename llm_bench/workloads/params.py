@@ -15,7 +15,14 @@ import msgspec
 from llm_bench.config.options import Count, Positive, Share, Text, Whole
 from llm_bench.errors import UsageError
 from llm_bench.records.outputs import validator_of
-from llm_bench.records.params import ALL_FIELDS, CONSTRAINT_FIELDS, Params, constraint_of, forces_a_call
+from llm_bench.records.params import (
+    ALL_FIELDS,
+    CONSTRAINT_FIELDS,
+    Params,
+    constraint_of,
+    for_bare_engine,
+    forces_a_call,
+)
 
 # vLLM now ignores these older names without a word. Each stands for a key of `structured_outputs`.
 OLDER_NAMES = {"guided_json": "json", "guided_regex": "regex", "guided_choice": "choice", "guided_grammar": "grammar"}
@@ -113,6 +120,19 @@ def of_config(given: Params) -> dict[str, Any]:
     return params
 
 
+def left_out_by(given: Params) -> frozenset[str]:
+    """The names that the nulls in `workload.params` take out of a file's rows."""
+    names = {name for name, value in given.items() if value is None}
+    return frozenset(names | set(OLDER_NAMES) if "structured_outputs" in names else names)
+
+
+def token_ids_in(params: Params) -> Iterator[tuple[str, int]]:
+    """Each field that names tokens, with the highest id."""
+    for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
+        if params.get(name):
+            yield name, max(map(int, params[name]))
+
+
 def check_alone(params: Params, where: str = "") -> None:
     """For a request that has only the config's fields. `of_config` lets a file's rows bring the tools."""
     try:
@@ -129,12 +149,18 @@ def suggestion(unknown: str) -> str:
 def checked(given: Params) -> dict[str, Any]:
     """The fields as they are sent. Raises BadField."""
     params = {}
-    for name, value in given.items():
-        if name in OLDER_NAMES:
-            name, value = "structured_outputs", {OLDER_NAMES[name]: value}
+    for written, value in given.items():
+        name = written
+        if written in OLDER_NAMES:
+            name, value = "structured_outputs", {OLDER_NAMES[written]: value}
         if name in params:
             raise BadField(f"{name}: it is also given under an older name. Keep one.")
-        params[name] = _checked_value(name, value)
+        try:
+            params[name] = _checked_value(name, value)
+        except BadField as error:
+            if written == name:
+                raise
+            raise BadField(f"{written}:{str(error).partition(':')[2]}") from None
     return params
 
 
@@ -155,6 +181,7 @@ def check_together(params: Params) -> None:
     choice = params["tool_choice"]
     if not names or (choice != "required" and choice["function"]["name"] not in names):
         raise BadField(f"tool_choice: it needs one of the request's tools, which are: {', '.join(names) or 'none'}")
+    _check_schema("tools: the parameters of the forced call", for_bare_engine(params)["structured_outputs"]["json"])
 
 
 def _checked_value(name: str, value: Any) -> Any:
@@ -165,8 +192,11 @@ def _checked_value(name: str, value: Any) -> Any:
     except msgspec.ValidationError as error:
         problem = str(error).replace("`", "").replace("- at $.", "at ").replace("- at $", "at ")
         raise BadField(f"{name}: {problem[0].lower()}{problem[1:]}") from None
-    if isinstance(value, float) and not math.isfinite(value):
+    numbers = value.values() if name == "logit_bias" else [value]
+    if any(isinstance(number, float) and not math.isfinite(number) for number in numbers):
         raise BadField(f"{name}: expected a finite number")
+    if isinstance(value, float) and value.is_integer():  # 1 and 1.0 ask for the same output
+        return int(value)
     if name == "structured_outputs":
         return _checked_constraint({key: inner for key, inner in value.items() if inner is not None})
     if name == "response_format" and value["type"] == "json_schema":
@@ -187,13 +217,19 @@ def _checked_constraint(constraint: dict[str, Any]) -> dict[str, Any]:
             raise BadField(f"structured_outputs.json: it is not JSON: {error}") from None
     if "json" in constraint:
         _check_schema("structured_outputs.json", constraint["json"])
-    # vLLM's engines know Unicode classes and named groups in a spelling that Python does not.
-    if "regex" in constraint and not re.search(r"\\[pP]|\(\?<\w", constraint["regex"]):
+    if "regex" in constraint:
         try:
-            re.compile(constraint["regex"])
+            _is_regex(constraint["regex"])
         except re.error as error:
             raise BadField(f"structured_outputs.regex: {error}") from None
     return constraint
+
+
+def _is_regex(pattern: object) -> bool:
+    """Raises re.error. vLLM's engines know Unicode classes and named groups in a spelling that Python does not."""
+    if isinstance(pattern, str) and not re.search(r"\\[pP]|\(\?<\w", pattern):
+        re.compile(pattern)
+    return True
 
 
 def _check_schema(name: str, schema: Any) -> None:
@@ -208,9 +244,11 @@ def _fault_of_schema(schema_json: bytes) -> str:
     import referencing.exceptions
     import referencing.jsonschema
 
+    formats = jsonschema.FormatChecker(())
+    formats.checks("regex", raises=re.error)(_is_regex)
     try:
         validator = validator_of(schema_json)
-        validator.check_schema(validator.schema)
+        validator.check_schema(validator.schema, format_checker=formats)
     except jsonschema.SchemaError as error:
         return f"at {error.json_path}, {error.message[:200]}"
     except (TypeError, AttributeError):  # the libraries read `$schema` and `$id` before they check them
@@ -226,7 +264,8 @@ def _fault_of_schema(schema_json: bytes) -> str:
 
 def _references(resource: Any, resolver: Any) -> Iterator[tuple[Any, str]]:
     if isinstance(resource.contents, dict):
-        if "$ref" in resource.contents:
-            yield resolver, resource.contents["$ref"]
+        for key in ("$ref", "$dynamicRef"):
+            if isinstance(target := resource.contents.get(key), str):
+                yield resolver, target
         for inner in resource.subresources():
             yield from _references(inner, resolver.in_subresource(inner))

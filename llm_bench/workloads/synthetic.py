@@ -17,6 +17,7 @@ from llm_bench.errors import RunError, UsageError
 from llm_bench.load.backlog import Task
 from llm_bench.records import Finding, Reply, Request, unused_key
 from llm_bench.workloads.base import Shape, Workload
+from llm_bench.workloads.conversation import later_hash
 from llm_bench.workloads.params import check_alone
 from llm_bench.workloads.prompts import Prompter, salt
 
@@ -173,6 +174,7 @@ class Synthetic(Workload):
                 input_len=len(prompt) if countable else None,
                 planned_cached=len(prompt) - len(units) if countable else None,
                 keep_output=bool(later),
+                content_hash=later_hash(request, units),
             )
             task = self._turn_task(prompter, next_request, later, seed=seed, stream=stream)
             task.due_s = self.think_s

@@ -86,6 +86,9 @@ def test_a_repeated_request_is_paired_in_order(sides):
     "keys, own_keys, records, words",
     [
         (["workload.temperature=0.5"], [(), ()], ROWS, "sampled"),
+        (["backend.extra_body.temperature=0.8"], [(), ()], ROWS, "may be sampled"),
+        ([], [(), ["backend.extra_body.temperature=null"]], ROWS, "may be sampled"),
+        ([], [(), ["scenario.num_requests=1"]], ROWS, "only 1 of 10 requests could be compared"),
         ([], [(), ["workload.params.stop=x"]], ROWS, "did not get the same requests"),
         ([], [(), ["backend.endpoint=chat"]], ROWS, "did not get the same requests"),
         (["scenario.num_requests=2"], [(), ()], None, "Set workload.seed"),
@@ -125,13 +128,57 @@ def test_a_call_counts_by_its_name_and_arguments_and_is_not_compared_with_plain_
         (echo, [], 0, "for all 10 requests"),
         (wrong_at(3), [], 1, "9 of 10 requests, which is beyond the tolerance of 5%"),
         (wrong_at(3), ["--tolerance", "output_agreement=10%"], 0, "first that of line 3"),
-        (wrong_at(3, instead=None), [], 3, "1 requests that the base served failed"),
+        (wrong_at(3, instead=None), [], 3, "1 request(s) that the base served failed"),
     ],
 )
 def test_the_gate_across_two_folders(sides, capsys, tmp_path, answer, flags, status, words):
     sides(echo, answer, keys=["scenario.max_failure_rate=1"], apart=True)
     found_status, printed = gate(capsys, tmp_path / "0", tmp_path / "1", *flags)
     assert found_status == status and words in printed
+
+
+@pytest.mark.parametrize("records", [[{"turns": ["row 1", "more", "again"]}], None])
+def test_the_later_turns_of_a_conversation_that_diverged_count_as_differing(sides, records):
+    keys = ["backend.endpoint=chat"] + (
+        [] if records else ["workload.turns=3", "workload.seed=1", "scenario.num_requests=3"]
+    )
+    results = sides(lambda body: "ba", lambda body: "di", keys=[*keys, "scenario.concurrency=1"], records=records)
+    assert rows(results.metrics, "output_agreement")[["value", "n"]].values.tolist() == [[0, 3]]
+    assert "Batching" not in found(results, "outputs_differ")["detail"].item()
+
+
+def test_a_first_case_that_served_little_hides_no_difference_between_the_others(sides):
+    answers = wrong_at(*range(2, 11), instead=None), echo, wrong_at(5)
+    results = sides(*answers, keys=["scenario.max_failure_rate=1"])
+    assert agreement(results)["value"].fillna(-1).tolist() == [-1, 0.9]
+    assert "side=2 gave the same output as side=1 for 9 of 10 requests." in said(results)
+
+
+def test_one_call_leaves_the_other_outputs_compared_but_cannot_pass(sides, capsys, tmp_path):
+    def one_call(body):
+        call = [{"tool_calls": [{"id": "a", "function": {"name": "f", "arguments": "{}"}}]}]
+        return call if body["messages"][0]["content"] == "row 2" else echo(body)
+
+    results = sides(echo, one_call, keys=["backend.endpoint=chat"])
+    assert figure(results, "output_agreement") == 1 and "without 1 output(s)" in agreement(results)["note"].item()
+    assert gate(capsys, tmp_path / "out", "--by", "tags.side")[0] == 3
+    assert gate(capsys, tmp_path / "out", "--by", "tags.side", "--tolerance", "10%")[0] == 0
+
+
+def test_a_whole_number_is_the_same_field_in_either_spelling(sides):
+    own_keys = [["workload.params.presence_penalty=1"], ["workload.params.presence_penalty=1.0"]]
+    assert figure(sides(echo, echo, own_keys=own_keys), "output_agreement") == 1
+
+
+def test_a_fault_of_the_timing_leaves_the_verdict_on_the_outputs(sides, capsys, tmp_path):
+    results = sides(echo, echo)
+    for run_id in results.records:
+        folder = results.output_dir / "runs" / run_id
+        with (folder / "findings.csv").open("a") as file:
+            file.write(",no_max_rate,error,none\n")
+        edit_info(folder, lambda info: info["sizes"].pop("findings.csv"))
+    assert len(found(llm_bench.read(results.output_dir), "no_max_rate")) == 2
+    assert gate(capsys, tmp_path / "out", "--by", "tags.side")[0] == 0
 
 
 def test_a_baseline_file_cannot_pass(sides, capsys, tmp_path):

@@ -67,6 +67,17 @@ class TestModes(VllmContract):
         assert sorted(requests["cached_tokens"]) == [0] + [64] * 11
         assert figure(results, "cache_hit_rate") == figure(results, "planned_cache_hit_rate") == 11 * 64 / (12 * 96)
 
+    def test_tools_pass_through_the_chat_template_and_a_stop_is_accepted(self, backend, tmp_path):
+        def run(count):
+            tools = ",".join(f"{{type:function,function:{{name:f{place}}}}}" for place in range(count))
+            fields = f"workload.params.tools=[{tools}]", "workload.params.stop=never", "workload.output_len=4"
+            once = "scenario.batch_size=1", "scenario.iterations=1", "scenario.warmup=0"
+            return in_process(tmp_path / str(count), *once, *fields, backend=backend).requests.iloc[0]
+
+        one, three = run(1), run(3)
+        assert three["prompt_tokens"] - one["prompt_tokens"] == 2  # the template writes one token for each
+        assert one["output_tokens"] == 4
+
     def test_what_needs_a_model_is_unsupported(self, backend, tmp_path):
         assert in_process(tmp_path, "scenario=lora", backend=backend).runs["status"][0] == "unsupported"
 

@@ -17,6 +17,13 @@ class SlowToLoad(VirtualEngine):
         return {}
 
 
+class Limited(VirtualEngine):
+    def open_model(self):
+        model = super().open_model()
+        model.max_len = self.max_len
+        return model
+
+
 @pytest.fixture
 def job(tmp_path):
     """Three waves of two requests, each of 0.4 + 6 x 0.1 s."""
@@ -65,6 +72,28 @@ def test_a_start_that_read_more_than_the_others_is_named(tmp_path):
         edit_info(tmp_path / "runs" / run_id, lambda info, mib=mib: info.update(load_read_bytes=mib << 20))
     (row,) = found(llm_bench.read(tmp_path), "cold_disk").itertuples()
     assert row.run_id.endswith("-r0") and "500 MiB more" in row.detail
+
+
+def test_a_job_that_skipped_rows_is_not_called_faster(tmp_path):
+    file = file_of(tmp_path, TRACE[0], *[{**row, "input_len": 100} for row in TRACE[1:]])
+    for repeat in range(2):
+        for limit in (200, 50):
+            engine = Limited(ttft_s=0.4, tpot_s=0.1, slots=1)
+            engine.max_len = limit
+            keys = "scenario=job", *file, f"tags.limit={limit}", f"repeat={repeat}"
+            results = in_process(tmp_path / "out", *keys, backend=engine, swept=["tags.limit"])
+    assert "the jobs are not the same" in said(results) and "%" not in said(results).partition("not the same")[0]
+    comparison = llm_bench.compare(tmp_path / "out", by="tags.limit", baseline="200")
+    assert comparison.verdict == "inconclusive"
+    assert "one has 1 request(s), and the other 6" in comparison.table["reason"].item()
+
+
+def test_more_requests_than_the_file_has_are_said_to_be_unused(tmp_path):
+    keys = "scenario=job", "scenario.num_requests=7", *file_of(tmp_path, *TRACE)
+    assert (
+        "the file has fewer"
+        in found(in_process(tmp_path / "out", *keys, backend=VirtualEngine()), "unused_key")["detail"].item()
+    )
 
 
 def test_a_launch_runs_only_one_job(tmp_path):

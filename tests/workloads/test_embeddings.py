@@ -42,11 +42,12 @@ def test_an_answer_with_no_embedding_is_a_failure(answering, tmp_path):
 def test_a_batch_files_inputs(answering, tmp_path):
     server = answering()
     records = [{"url": "/v1/embeddings", "body": {"input": text, "dimensions": 2}} for text in ("a", ["b", "c"])]
-    file = file_of(tmp_path, *records, {"url": "/v1/completions", "body": {"prompt": "d"}})
+    bare = {"input": ["e"], "dimensions": 2}
+    file = file_of(tmp_path, *records, {"url": "/v1/completions", "body": {"prompt": "d"}}, bare)
     in_process(
         tmp_path / "out", *server.overrides, "workload.task=embed", "scenario=job", "backend.prompt_form=text", *file
     )
-    assert sorted((body["input"], body["dimensions"]) for body in server.bodies) == [("a", 2), ("b", 2), ("c", 2)]
+    assert sorted((body["input"], body["dimensions"]) for body in server.bodies) == [(text, 2) for text in "abce"]
 
 
 @pytest.mark.parametrize(

@@ -27,6 +27,11 @@ BAD = [
     ({"response_format": {"type": "json_schema"}}, "needs the key json_schema"),
     ({"response_format": {"type": "json_object"}, "guided_regex": "a"}, "Keep one"),
     ({"tools": [{"function": {"name": "f"}}], "tool_choice": {"function": {"name": "g"}}}, "which are: f"),
+    ({"guided_choice": "a"}, "guided_choice: expected array"),
+    ({"guided_json": {"$dynamicRef": "#none"}}, "#none names nothing"),
+    ({"guided_json": {"pattern": "(a"}}, "is not a 'regex'"),
+    ({"logit_bias": {"5": float("nan")}}, "logit_bias: expected a finite number"),
+    ({"tools": [{"function": {"name": "f", "parameters": {"type": "x"}}}], "tool_choice": "required"}, "forced call"),
     ({"tool_choice": "required"}, "which are: none"),
 ]
 
@@ -60,6 +65,7 @@ def test_an_unknown_field_of_a_body_is_refused_until_it_is_left_out(answering, t
     [
         ('prompt,top_k,stop,min_p\na,5,"[""x"", ""y""]",\n', {"top_k": 5, "stop": ["x", "y"]}),
         ("prompt,stop,skip_special_tokens\na,12,False\n", {"stop": "12", "skip_special_tokens": False}),
+        ('prompt,stop\na,"\n"\n', {"stop": "\n"}),
         ('{"prompt": "a", "seed": 3.0, "params": {"stop": "[1]"}}', {"seed": 3, "stop": "[1]"}),
         ('{"prompt": "a", "seed": "the text that it grew from"}', None),
     ],
@@ -108,6 +114,33 @@ def test_the_share_of_valid_outputs_leaves_out_the_rows_with_no_schema(answering
     )
     assert figure(results, "valid_output_rate") == 1 / 5
     assert Output(["{}", "1", "{}"]).count_valid(SCHEMA) == 2
+
+
+@pytest.mark.parametrize(
+    "label",
+    [{"dimensions": "10x20cm"}, {"functions": "add, sub"}, {"stop": 12.5}, {"image": "python:3.11"}, {"image": 7}],
+)
+def test_a_label_with_the_name_of_a_field_is_left_out_with_a_warning(tmp_path, label):
+    file_of(tmp_path, {"prompt": "a", **label})
+    rows = read_workload(tmp_path / "rows.jsonl")
+    assert not rows.fields and len(rows) == 1 and next(iter(label)) in rows.doubts[0]
+
+
+def test_a_pattern_that_only_the_engine_knows_is_sent_and_gives_no_verdict():
+    schema = {"type": "string", "pattern": r"\p{L}+"}
+    assert Synthetic(params={"guided_json": schema}).extras.params == {"structured_outputs": {"json": schema}}
+    assert Output(['"a"']).count_valid(schema) is None
+
+
+def test_fields_that_would_not_do_what_they_seem_to(answering, tmp_path):
+    server = answering()
+    keys = *server.overrides, *JOB, *file_of(tmp_path, {"prompt": "a", "guided_regex": "a", "top_k": 5})
+    odd = 'workload.params.stop=["\\n"]', "workload.params.structured_outputs=null", "backend.extra_body.top_k=9"
+    results = in_process(tmp_path / "a", *keys, *odd)
+    assert len(found(results, "stop_escaped")) == 1 and "structured_outputs" not in server.bodies[0]
+    assert found(results, "unused_key")["detail"].str.contains("backend.extra_body has it too").any()
+    beyond = in_process(tmp_path / "b", *keys, "workload.params.stop_token_ids=[9999999]")
+    assert "workload.params.stop_token_ids holds the token id 9999999" in error_of(beyond)
 
 
 def test_all_of_a_schema_counts_in_the_id_and_none_of_it_is_masked(answering, tmp_path):

@@ -23,7 +23,7 @@ from llm_bench.config.secrets import Redactor
 from llm_bench.errors import RunError, UsageError
 from llm_bench.host.download import fetch
 from llm_bench.host.model import Model
-from llm_bench.records import Cause, Command, Finding, Reply, Request, now
+from llm_bench.records import Cause, Command, Finding, Reply, Request, now, unused_key
 
 _MOST_CHARACTERS = 500  # of what a server says of itself
 _OWN_FIELDS = {"model", "prompt", "messages", "stream", "max_tokens", "max_completion_tokens", "n"}
@@ -260,11 +260,14 @@ class AnyServer(HttpBackend):
     # Saying what was sent
 
     def doubts_about(self, params: Sequence[str]) -> Sequence[Finding]:
-        unusual = [name for name in dict.fromkeys(params) if name not in dialects.named("openai", chat=True).params]
-        if not (unusual and self.pools and self.dialect.name == dialects.UNKNOWN.name):
-            return []
-        detail = f"this kind of server is not known, and may ignore {', '.join(unusual)}. Set backend.dialect."
-        return [Finding("fields_unconfirmed", "warning", detail)]
+        names = list(dict.fromkeys(params))
+        overruled = [name for name in names if name in self._extra_body]
+        found = [unused_key(f"the workload's {name}", "backend.extra_body has it too") for name in overruled]
+        unusual = [name for name in names if name not in dialects.named("openai", chat=True).params]
+        if unusual and self.pools and self.dialect.name == dialects.UNKNOWN.name:
+            detail = f"this kind of server is not known, and may ignore {', '.join(unusual)}. Set backend.dialect."
+            found.append(Finding("fields_unconfirmed", "warning", detail))
+        return found
 
     def learned(self) -> Learned:
         if self._example is None:

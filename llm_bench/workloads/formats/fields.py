@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,6 +26,8 @@ _OTHER_API_FIELDS = (
 )
 _KNOWN = {*map(normalised, (*_OTHER_API_FIELDS.split(), *params.FIELDS)), *ROLE_AND_RANK}
 _TEXT_FIELDS = ("stop", "guided_regex", "guided_grammar", "reasoning_effort")
+# Outside a body, these are everyday words too, and a value of another type shows that they are meant so.
+_AS_A_LABEL: dict[str, tuple[type, ...]] = {"stop": (int, float), "dimensions": (str, list), "functions": (str, int)}
 _MOST_REMEMBERED = 1024
 
 
@@ -53,6 +56,9 @@ class FieldReader:
             value = self._value(field, record[name])
             if field in rows.options.left_out or (name == "seed" and isinstance(value, str)):  # a seed text
                 rows.unused[name] = None
+            elif isinstance(value, _AS_A_LABEL.get(name.lower(), ())):
+                rows.unused[name] = None
+                rows.doubt(f"where {name} is not what the API's field of that name takes, it is not sent")
             else:
                 given[field] = value
         if name := layout.columns.get(Role.TOOLS, ""):
@@ -73,7 +79,9 @@ class FieldReader:
                 own = self._checked[key] = params.checked(given)
                 params.check_together(params.merged(self._rows.options.params, own))
             except params.BadField as error:
-                raise FileError(f"bad value {error}", line) from None
+                field = re.split("[.:]", str(error))[0]
+                remedy = f"To leave it out, set workload.params.{field}=null."
+                raise FileError(f"bad value {str(error).rstrip('.')}. {remedy}", line) from None
             for name in own:
                 self._rows.fields.setdefault(name, line)
         return self._checked[key]
@@ -103,4 +111,9 @@ def for_its_route(record: Record, *, embeds: bool) -> Record:
             raise SkippedRow(f"a request to {excerpt(url)}, which is no route for {wanted}")
     if not embeds:
         return record
-    return {"body.prompt" if "." in name and bare(name) == "input" else name: record[name] for name in record}
+    return {"body.prompt" if _is_input(name, record[name]) else name: record[name] for name in record}
+
+
+def _is_input(name: str, value: Any) -> bool:
+    """Outside a body, a single text under that name is read as it is for any task."""
+    return bare(name) == "input" and ("." in name or is_list_of(value, (str, list)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mimetypes
 import os
 from dataclasses import replace
 from typing import Any
@@ -65,6 +66,8 @@ def with_column(turns: list[Turn], name: str, cell: Any, line: int, rows: RowsBu
     try:
         pictures = [part_of(value, line, rows) for value in values]
     except FileError as error:
+        if all(_is_a_label(value, rows) for value in values):
+            return turns  # the column is then named as unused, with a warning
         raise FileError(f"{error}. If {name} holds no images, set \"workload.columns.images=''\".", line) from None
     message = first.messages[place]
     texts = message["content"].split(_PLACEHOLDER)
@@ -80,6 +83,14 @@ def with_column(turns: list[Turn], name: str, cell: Any, line: int, rows: RowsBu
     messages[place] = {**message, "content": "".join(texts), PARTS: parts}
     rows.used.add(name)
     return [replace(first, messages=messages, raw=False), *turns[1:]]
+
+
+def _is_a_label(value: Any, rows: RowsBuilder) -> bool:
+    """Such as a number, or a container's image."""
+    if not isinstance(value, str):
+        return isinstance(value, int | float)
+    is_file = os.path.isfile(rows.options.folder / value)
+    return not (is_file or value.startswith("data:") or (mimetypes.guess_type(value)[0] or "").startswith("image/"))
 
 
 def _text_parts(text: str) -> list[dict[str, Any]]:

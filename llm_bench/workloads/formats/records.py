@@ -202,7 +202,9 @@ class RecordReader:
     def _is_empty(self, name: str, value: Any) -> bool:
         if isinstance(value, list):
             return not value and bare(name) != "hashids"
-        return is_absent(value) or (self._in_table and isinstance(value, str) and not value.strip())
+        if self._in_table and isinstance(value, str):
+            return not (value.strip(" ") if bare(name) == "stop" else value.strip())  # a line break is a usual stop
+        return is_absent(value)
 
     def _has_lengths(self, names: tuple[str, ...], layout: Layout) -> bool:
         """aiperf's traces may leave the output length out. Beside an unknown key, it more likely has another name."""

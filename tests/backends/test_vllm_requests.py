@@ -14,7 +14,7 @@ from llm_bench.host.model import Model
 from tests import tiny_model
 from tests.backends.request_fields import ONCE, Texts
 from tests.backends.shared_engines import engine
-from tests.helpers import ROOT, error_of, figure, file_of, in_process, need_module, rows, said, saved_outputs
+from tests.helpers import ROOT, error_of, figure, file_of, found, in_process, need_module, rows, said, saved_outputs
 
 pytestmark = pytest.mark.engine
 MODES = ["offline", "online", "server"]
@@ -100,7 +100,12 @@ class TestGeneration(Texts):
         results = in_process(tmp_path / "out", "scenario=serve", "scenario.max_failure_rate=1", *file, backend=backend)
         without, having, _ = results.requests["prompt_tokens"]
         assert having - without == tiny_model.IMAGE_TOKENS
-        assert results.requests["status"].tolist() == ["ok", "ok", "error"] and "1024" in results.requests["error"][2]
+        if backend.options.serving_mode == "server":  # its chat route cuts the reply to fit
+            assert results.requests["output_tokens"][2] == 1024 - results.requests["prompt_tokens"][2]
+            assert len(found(results, "wrong_length")) == 1
+        else:
+            assert results.requests["status"].tolist() == ["ok", "ok", "error"]
+            assert "1024" in results.requests["error"][2]
 
     def test_the_example_job_agrees_with_the_modes_before_it(self, backend, jobs):
         mode = backend.options.serving_mode

@@ -5,7 +5,7 @@ pin() {
     file=constraints/$1.txt
     shift
     .venv/bin/uv pip compile --quiet --no-header --no-annotate --python-version 3.11 --python-platform x86_64-manylinux_2_34 \
-        --extra train --extra ray --extra slurm --extra parquet --group test --group lint --constraints constraints/limits.txt \
+        --extra train --extra ray --extra slurm --extra parquet --extra tune --group test --group lint --constraints constraints/limits.txt \
         --output-file "$file" pyproject.toml "$@"
     # A local version, such as +cpu, is not on PyPI.
     sed -i 's/+[a-z0-9.]*$//' "$file"

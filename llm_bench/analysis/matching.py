@@ -11,7 +11,9 @@ from typing import Any
 
 from llm_bench.analysis import circumstances, draws
 from llm_bench.analysis.consistency import differing
+from llm_bench.analysis.naming import point_keys
 from llm_bench.analysis.tables import Results
+from llm_bench.config.options import each
 from llm_bench.config.overrides import in_full
 from llm_bench.errors import UsageError
 from llm_bench.store.run_record import RunRecord
@@ -98,25 +100,48 @@ def across(base: Results, candidate: Results) -> Iterator[Pair]:
 def within(results: Results, key: str, baseline: str | None) -> Iterator[Pair]:
     """Each other value of `key` against the baseline's, which is by default the first in the sweep."""
     key = in_full(key)
-    swept = list(dict.fromkeys(name for record in results.records.values() for name in record.swept))
+    every_case = cases(results)
+    swept = _varied_keys([case.record for case in every_case])
     if key not in swept:
         listed = ", ".join(swept) or "nothing"
         raise UsageError(f"--by {key}: this experiment does not sweep that key. It sweeps: {listed}")
-    # The cases of a group differ in nothing but the key, unless some launches were set apart.
-    groups: dict[str, dict[str, Case]] = defaultdict(dict)
-    for case in cases(results):
-        other_values = str([case.record.swept_value(name) for name in swept if name != key])
-        value = str(case.record.swept_value(key))
-        groups[case.record.variant_id if value in groups[other_values] else other_values][value] = case
-    values = list(dict.fromkeys(value for group in groups.values() for value in group))
-    base_value = _base_value(key, values, baseline)
-    candidate_values = [value for value in values if value != base_value]
-    for group in groups.values():
-        if not candidate_values:
-            yield pair_of(group[base_value], None, swept=True)
-        for value in candidate_values:
-            if base_value in group or value in group:
-                yield pair_of(group.get(base_value), group.get(value), swept=True)
+    by_value: dict[str, list[Case]] = defaultdict(list)
+    others: dict[Case, dict[str, str]] = {}
+    for case in every_case:
+        if case.record.has_key(key):
+            by_value[str(case.record.swept_value(key))].append(case)
+            own_keys = [name for name in swept if name != key and case.record.has_key(name)]
+            others[case] = {name: str(case.record.swept_value(name)) for name in own_keys}
+
+    def are_alike(one: Case, other: Case) -> bool:
+        """A key that only one has does not count. A launch that was set apart has no counterpart."""
+        is_set_apart = "-" in one.record.variant_id + other.record.variant_id
+        return not is_set_apart and all(others[other].get(name, value) == value for name, value in others[one].items())
+
+    bases = by_value.pop(_base_value(key, list(by_value), baseline))
+    matched: set[Case] = set()
+    for base in bases:
+        if not by_value:
+            yield pair_of(base, None, swept=True)
+        for candidates in by_value.values():
+            alike = [case for case in candidates if are_alike(base, case)]
+            matched.update(alike)
+            yield from (
+                (pair_of(base, case, swept=True) for case in alike) if alike else [pair_of(base, None, swept=True)]
+            )
+    for candidates in by_value.values():
+        yield from (pair_of(None, case, swept=True) for case in candidates if case not in matched)
+
+
+def _varied_keys(records: Sequence[RunRecord]) -> list[str]:
+    """Those that were swept, and those by which a later command has added a backend or a mode."""
+    keys = [name for record in records for name in record.swept]
+    if len({record.swept_value("backend") for record in records}) > 1:
+        keys.append("backend")
+    for key in ("backend.serving_mode", "backend.core"):
+        if len({record.swept_value(key) for record in records if record.has_key(key)}) > 1:
+            keys.append(key)
+    return list(dict.fromkeys(keys))
 
 
 def _base_value(key: str, values: Sequence[str], baseline: str | None) -> str:
@@ -139,7 +164,7 @@ def pair_of(base: Case | None, candidate: Case | None, swept: bool) -> Pair:
     for key in changed_keys(old, new):
         old_value, new_value = old.swept_value(key), new.swept_value(key)
         text = f"{key}: {old_value} against {new_value}" if old_value != new_value else f"{key}: other contents"
-        if key.startswith(SUBJECT) and not swept:
+        if key.startswith(SUBJECT) and not (swept or _share_a_point(key, old, new)):
             pair.obstacles.append(text)
         else:
             pair.differences.append(text)
@@ -148,6 +173,15 @@ def pair_of(base: Case | None, candidate: Case | None, swept: bool) -> Pair:
     pair.differences += _other_differences(old, new)
     pair.paired = swept or draws.are_shared(old, new)
     return pair
+
+
+def _share_a_point(key: str, old: RunRecord, new: RunRecord) -> bool:
+    """A key such as `scenario.batch_size` lists points, and each point is judged by itself."""
+    if key not in point_keys(old) & point_keys(new):
+        return False
+    group, _, name = key.partition(".")
+    before, after = (each(record.config[group].get(name)) for record in (old, new))
+    return any(value in after for value in before)
 
 
 def _other_method(base: Case, candidate: Case) -> Iterator[str]:

@@ -58,7 +58,7 @@ def _by_swept_keys(cases: Mapping[str, RunRecord]) -> dict[str, str]:
     names = {}
     for variant, record in cases.items():
         words = [backends[variant]] if names_backend else []
-        words += [f"{short[key]}={_shown(record.swept_value(key))}" for key in keys]
+        words += [f"{short[key]}={_shown(record.swept_value(key))}" for key in keys if record.has_key(key)]
         if set_apart := re.search(r"\(\d+\)$", record.label):  # see consistency.set_unlike_launches_apart
             words.append(set_apart[0])
         names[variant] = " ".join(words)
@@ -77,7 +77,7 @@ def _shown(value: Any) -> str:
     return "null" if value is None else str(value)
 
 
-def _point_keys(record: RunRecord) -> set[str]:
+def point_keys(record: RunRecord) -> set[str]:
     return {
         f"{group.name}.{key}"
         for group in (SCENARIO, WORKLOAD)
@@ -96,7 +96,7 @@ def _told_apart(name: str, cases: Mapping[str, RunRecord], is_alone: bool) -> di
         for key in every_key
         if not key.startswith(_NO_PART_OF_A_CASE) and len({str(config.get(key)) for config in configs.values()}) > 1
     ]
-    of_points = set.intersection(*map(_point_keys, cases.values()))
+    of_points = set.intersection(*map(point_keys, cases.values()))
     is_one_series = of_points.issuperset(differing) and _share_no_point(list(configs.values()), differing)
     short = _short_keys(differing)
     names = {}

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from llm_bench.config.options import Positive
-from llm_bench.records import Done
+from llm_bench.records import Done, Finding
+
+# Hardly anyone would wait this long, so such a limit is more likely meant in milliseconds.
+_IMPLAUSIBLE_S = {"ttft": 20, "tpot": 2, "e2e_latency": 200}
 
 
 @dataclass(frozen=True)
@@ -20,6 +24,12 @@ class Slo:
 
     def __bool__(self) -> bool:
         return bool(self.ttft or self.tpot or self.e2e_latency)
+
+    def doubts(self) -> Iterator[Finding]:
+        for name, implausible_s in _IMPLAUSIBLE_S.items():
+            if (limit_s := getattr(self, name) or 0) >= implausible_s:
+                detail = f"scenario.slo.{name}={limit_s:g} is in seconds. For {limit_s:g} ms, write {limit_s / 1000:g}."
+                yield Finding("slo_in_seconds", "warning", detail)
 
     def met(self, ok: Any, ttft: Any, tpot: Any, e2e_latency: Any, one_piece: Any = False) -> Any:
         """For single values or arrays.

@@ -1,10 +1,12 @@
-"""The one module that touches Hydra's internals: composing configs, reading sweeps, and calling a launcher."""
+"""Composing configs, reading sweeps and calling a launcher, through Hydra's internals."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import itertools
+import json
+import math
 import os
 import re
 import warnings
@@ -19,7 +21,9 @@ from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.config_store import ConfigStore
+from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
 from hydra.core.plugins import Plugins
 from hydra.core.utils import setup_globals
 from hydra.errors import HydraException
@@ -27,15 +31,18 @@ from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
+from llm_bench.config import hints, hydra_keys, pasted_json
 from llm_bench.config.choices import GROUPS
 from llm_bench.config.limits import check_launches
 from llm_bench.config.options import defaults, flatten, refuse_unknown
-from llm_bench.config.overrides import is_for_hydra, key_of, lenient, value_of
+from llm_bench.config.overrides import is_for_hydra, key_of, lenient, spelled, value_of
 from llm_bench.config.schema import Root
 from llm_bench.config.secrets import Redactor
+from llm_bench.config.space import Between, Dimension, Listed
 from llm_bench.errors import UsageError
 
 _HYDRA_ERRORS = (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError, AssertionError)
+_ONLY_BASIC_SWEEPER = "only Hydra's basic sweeper is supported. To search for the best settings, use `llm-bench tune`."
 
 
 @functools.cache
@@ -62,19 +69,46 @@ def plain_errors(overrides: Sequence[str]) -> Iterator[None]:
     except (UsageError, *_HYDRA_ERRORS) as error:
         message = str(error).partition("Config search path")[0].partition("See https://")[0]
         if unknown := re.match(r"Could not override '(\w+)'", message):
+            hints.refuse_misplaced_at_top({unknown[1]} - defaults(Root).keys())
             refuse_unknown([unknown[1]], defaults(Root), "")
+        if "hydra/sweeper/" in message:
+            raise UsageError(_ONLY_BASIC_SWEEPER) from None
+        if launcher := re.search(r"Could not find 'hydra/launcher/(ray|submitit)", message):
+            extra = "ray" if launcher[1] == "ray" else "slurm"
+            raise UsageError(f"that launcher is not installed. Run: pip install 'llm-bench[{extra}]'") from None
         given = {key_of(override): value_of(override).strip("'\"") for override in overrides}
         message = Redactor(given).text(f"{message} {error.__cause__ or ''}")
         raise UsageError(" ".join(message.split())) from None
 
 
-def _check_grammar(override: str) -> None:
+def _in_grammar(override: str) -> str:
+    """As Hydra reads it. JSON is rewritten, since Hydra's grammar has no quotes around a key."""
+    key, (start, _, text) = key_of(override), override.partition("=")
     try:
-        OverridesParser.create().parse_override(override)
+        parsed = OverridesParser.create().parse_override(override)
     except HydraException:
-        key = key_of(override)
-        hint = "A value with commas, brackets or other signs needs quotes that the shell passes on"
-        raise UsageError(f"Hydra cannot parse the override of {key}. {hint}: \"{key}='...'\"") from None
+        try:
+            return f"{start}={','.join(_from_json(key, value) for value in json.loads(f'[{text}]'))}"
+        except ValueError:
+            hint = "A value with commas, brackets or other signs needs quotes that the shell passes on"
+            example = f"\"{key}='...'\", or for JSON '{key}={{\"name\": 1}}'"
+            raise UsageError(f"Hydra cannot parse the override of {key}. {hint}: {example}") from None
+    if parsed.is_choice_sweep() and "{" in text:
+        values = [getattr(value, "text", value) for value in parsed.sweep_iterator()]
+    else:
+        values = [parsed.value()]
+    read = [pasted_json.in_text(key, value) for value in values]
+    return override if read == values else f"{start}={','.join(_from_json(key, value) for value in read)}"
+
+
+def _from_json(key: str, value: Any) -> str:
+    try:
+        read_back = OverridesParser.create().parse_override(f"key={spelled(value)}").value()
+        if json.dumps(read_back) == json.dumps(value):
+            return spelled(value)
+    except HydraException:
+        pass
+    raise UsageError(f"Hydra's command line cannot spell a name in the JSON of {key}. Put it in a config file.")
 
 
 @functools.lru_cache(maxsize=1024)
@@ -88,71 +122,108 @@ def resolved_keys(config: DictConfig) -> dict[str, Any]:
     return dict(OmegaConf.to_container(own, resolve=True, throw_on_missing=True))  # type: ignore[arg-type]
 
 
+def written_keys(config: DictConfig) -> dict[str, Any]:
+    """The same with dotted keys, and with the interpolations unresolved."""
+    own = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
+    return flatten(OmegaConf.to_container(own, resolve=False))  # type: ignore[arg-type]
+
+
 class Composer:
-    """One command's config file and overrides. `_master` is their composition, before any sweep is expanded."""
+    """One command's config file and overrides. `master` is their composition, before any sweep is expanded."""
 
     def __init__(self, config_name: str, config_dir: str | Path | None, overrides: Sequence[str]) -> None:
         _register()
-        self._config_name = config_name
-        self._overrides = [lenient(override) for override in overrides]
-        for override in self._overrides:
-            _check_grammar(override)
+        self.config_name = config_name
+        self.overrides = [_in_grammar(lenient(override)) for override in overrides]
         search_path = create_config_search_path("pkg://llm_bench.conf")
         self.import_paths = [os.getcwd()]  # where a user's own `_target_` is looked for
         if config_dir is not None:
             folder = str(Path(config_dir).resolve())
             self.import_paths.append(folder)
             search_path.prepend("command-line", f"file://{folder}", anchor=SearchPathQuery(provider="schema"))
-        self._loader = ConfigLoaderImpl(search_path)
-        self._master = self._loader.load_configuration(config_name, self._overrides, RunMode.MULTIRUN)
-        if not str(self._master.hydra.sweeper._target_).endswith("BasicSweeper"):
-            raise UsageError("only Hydra's basic sweeper is supported, since launches must alternate between cases")
+        self.loader = ConfigLoaderImpl(search_path)
+        self.master = self.loader.load_configuration(config_name, self.overrides, RunMode.MULTIRUN)
+        hydra = self.master.hydra
+        self.import_paths += [
+            os.path.abspath(path.removeprefix("file://")) for path in hydra.searchpath if "pkg:" not in path
+        ]
+        if not str(hydra.sweeper._target_).endswith("BasicSweeper"):
+            raise UsageError(_ONLY_BASIC_SWEEPER)
+        hydra_keys.refuse_ignored(self.master, self.launcher is not None, self._is_changed)
+
+    def _is_changed(self, group: str) -> bool:
+        hydra = self.master.hydra
+        file = self.loader.repository.load_config(f"hydra/{group}/{hydra.runtime.choices.get(f'hydra/{group}')}")
+        return file is None or OmegaConf.to_container(file.config) != OmegaConf.to_container(hydra[group])
+
+    @property
+    def is_multirun(self) -> bool:
+        """Whether the config asks for it."""
+        return bool(self.master.hydra.mode == RunMode.MULTIRUN)
+
+    @property
+    def batch_size(self) -> int | None:
+        """The most jobs to hand a launcher at once."""
+        size = self.master.hydra.sweeper.get("max_batch_size")
+        return size if size and size > 0 else None
+
+    @staticmethod
+    @contextlib.contextmanager
+    def current(config: DictConfig) -> Iterator[None]:
+        """Meanwhile `${hydra:...}` reads this config. The caller may be a Hydra application with one of its own."""
+        holder = HydraConfig.instance()
+        before, holder.cfg = holder.cfg, config  # type: ignore[assignment]
+        try:
+            yield
+        finally:
+            holder.cfg = before
 
     @property
     def launcher(self) -> str | None:
         """The class of the cluster launcher. None if the launches run on this machine."""
-        name = str(self._master.hydra.launcher._target_).rpartition(".")[2]
+        name = str(self.master.hydra.launcher._target_).rpartition(".")[2]
         return None if name.endswith("BasicLauncher") else name
 
-    def written_keys(self) -> dict[str, Any]:
-        """Every dotted key as it was written, with its interpolations unresolved."""
-        return flatten(OmegaConf.to_container(self._master, resolve=False))  # type: ignore[arg-type]
+    def hydra_node(self) -> dict[str, Any]:
+        """Without the parts that repeat the overrides, and so their secrets."""
+        node: Any = OmegaConf.to_container(self.master.hydra, resolve=False, enum_to_str=True)
+        del node["overrides"], node["job"]["override_dirname"], node["help"], node["hydra_help"]
+        return dict(node)
 
-    def hydra_yaml(self) -> str:
-        """Hydra's own node, without the parts that repeat the overrides."""
-        items = self._master.hydra.items_ex(resolve=False)
-        return OmegaConf.to_yaml({"hydra": {key: value for key, value in items if key not in ("overrides", "job")}})
+    def _by_key(self) -> dict[str, Override]:
+        """The command line replaces the file's sweep."""
+        parser = OverridesParser.create(self.loader)
+        return {each.key_or_group: each for each in parser.parse_overrides([*self._in_file(), *self.overrides])}
+
+    def _in_file(self) -> list[str]:
+        params = self.master.hydra.sweeper.get("params") or {}
+        return [_in_grammar(lenient(f"{key}={value}")) for key, value in params.items()]
 
     def axes(self, multirun: bool) -> dict[str, list[str]]:
-        """For each overridden key, an override for each of its values. The command line replaces the file's sweep."""
-        in_file = [lenient(f"{key}={value}") for key, value in (self._master.hydra.sweeper.get("params") or {}).items()]
-        may_sweep = multirun or self._master.hydra.mode == RunMode.MULTIRUN
-        return self._axes_of(in_file, may_sweep=True) | self._axes_of(self._overrides, may_sweep)
-
-    def _axes_of(self, lines: list[str], may_sweep: bool) -> dict[str, list[str]]:
+        """For each overridden key, an override for each of its values."""
         axes = {}
-        for override in OverridesParser.create(self._loader).parse_overrides(lines):
-            key = override.key_or_group
+        for key, override in self._by_key().items():
             if not override.is_sweep_override():
                 axes[key] = [override.input_line or ""]
             elif not override.is_discrete_sweep():
-                raise UsageError(f"{key} needs a list of values or a range, not an interval")
-            elif not may_sweep:
+                raise UsageError(f"{key} needs a list of values or a range. Only `llm-bench tune` takes an interval.")
+            elif not (multirun or self.is_multirun or override.input_line not in self.overrides):
                 raise UsageError(f"{key} has several values. Add -m to sweep them, or write a list as [a,b].")
             else:
-                sweep: Any = override.value()
-                if override.is_range_sweep() and sweep.step:
-                    check_launches((sweep.stop - sweep.start) / sweep.step, f"the range of {key}")
-                axes[key] = [f"{override.get_key_element()}={value}" for value in override.sweep_string_iterator()]
-            if not axes[key]:
-                raise UsageError(f"{key} sweeps over no values")
+                axes[key] = [f"{override.get_key_element()}={value}" for value in _values(override)]
         return axes
+
+    def dimensions(self) -> dict[str, tuple[str, Dimension]]:
+        """The same for a search: for each overridden key, what stands before its value, and its values."""
+        return {key: _dimension(override) for key, override in self._by_key().items()}
 
     def compose(self, overrides: list[str]) -> DictConfig:
         """The config for one value of each axis."""
-        if overrides == self._overrides:  # nothing is swept, and composing is slow
-            return self._master
-        return self._loader.load_configuration(self._config_name, overrides, RunMode.RUN)
+        if overrides == self.overrides:  # nothing is swept, and composing is slow
+            return self.master
+        config = self.loader.load_configuration(self.config_name, overrides, RunMode.RUN)
+        config.hydra.mode = self.master.hydra.mode
+        return config
 
     @staticmethod
     def set_value(config: DictConfig, override: str) -> None:
@@ -161,32 +232,72 @@ class Composer:
         OmegaConf.update(config, parsed.key_or_group, parsed.value(), force_add=True)
 
     def launch(
-        self, task: Callable[[DictConfig], Any], overrides: Sequence[Sequence[str]], folder: Path
+        self, task: Callable[[DictConfig], Any], overrides: Sequence[Sequence[str]], folder: Path, first_number: int
     ) -> list[Any | Exception]:
         """Run `task` on the cluster for each list of overrides, and give what each call returned or raised.
 
         The launcher keeps its own files in `folder`.
         """
-        hydra = self._master.hydra
+        hydra = self.master.hydra
         fixed = [f"hydra.sweep.dir='{folder}'", "hydra.output_subdir=null", "hydra.job.chdir=false"]
-        with open_dict(self._master):
+        with open_dict(self.master):
             hydra.sweep.dir = str(folder)
             hydra.output_subdir = None
-            hydra.overrides.hydra = [*hydra.overrides.hydra, *fixed]
+            hydra.overrides.hydra = list(dict.fromkeys([*hydra.overrides.hydra, *fixed]))
         if (ray := OmegaConf.select(hydra, "launcher.ray.init")) is not None:
             with open_dict(ray):  # the launcher would set a size, which Ray refuses for a cluster that is running
                 ray.setdefault("object_store_memory", None)
-        context = HydraContext(config_loader=self._loader, callbacks=Callbacks(self._master))
+        callbacks = Callbacks(self.master)
+        context = HydraContext(config_loader=self.loader, callbacks=callbacks)
         launcher = Plugins.instance().instantiate_launcher(
-            hydra_context=context, task_function=task, config=self._master
+            hydra_context=context, task_function=task, config=self.master
         )
         outcomes = []
-        for returned in launcher.launch(overrides, 0):
+        callbacks.on_multirun_start(config=self.master, config_name=self.config_name)
+        for returned in launcher.launch(overrides, first_number):
             try:
                 outcomes.append(returned.return_value)
             except Exception as error:
                 outcomes.append(error)
+        callbacks.on_multirun_end(config=self.master, config_name=self.config_name)
         return outcomes
+
+
+def _values(override: Override) -> list[str]:
+    sweep: Any = override.value()
+    if override.is_range_sweep() and sweep.step:
+        check_launches((sweep.stop - sweep.start) / sweep.step, f"the range of {override.key_or_group}")
+    if not (values := list(override.sweep_string_iterator())):
+        raise UsageError(f"{override.key_or_group} sweeps over no values")
+    return values
+
+
+def _dimension(override: Override) -> tuple[str, Dimension]:
+    if not override.is_sweep_override():
+        return "", Listed((override.input_line or "",), is_ordered=False)
+    key, start = override.key_or_group, f"{override.get_key_element()}="
+    sweep: Any = override.value()
+    tags = getattr(sweep, "tags", set())
+    if tags - {"log"}:
+        raise UsageError(f"{key} has the tag {min(tags - {'log'})}, but the only one that a search knows is log")
+    step: int | None
+    if override.is_interval_sweep():
+        low, high = sweep.start, sweep.end
+        step = 1 if isinstance(low, int) and isinstance(high, int) else None
+    elif (
+        override.is_range_sweep()
+        and isinstance(steps := sweep.range(), range)
+        and steps[1:]
+        and not (tags and steps.step != 1)
+    ):
+        low, high, step = min(steps[0], steps[-1]), max(steps[0], steps[-1]), abs(steps.step)
+    else:
+        return start, Listed.of(_values(override))
+    if not -math.inf < low < high < math.inf:
+        raise UsageError(f"the interval of {key} must go from a lower number to a higher one")
+    if tags and low <= 0:
+        raise UsageError(f"tag(log, ...) needs values above 0, but {key} starts at {low:g}")
+    return start, Between(low, high, step, is_log=bool(tags))
 
 
 class Configs:
@@ -198,7 +309,9 @@ class Configs:
         self._composed: dict[tuple[str, ...], DictConfig] = {}
 
     def of(self, overrides: list[str]) -> DictConfig:
-        """For one value of each axis. It holds until the next call."""
+        """For one value of each axis, or of only some. It holds until the next call."""
+        if len(overrides) < len(self._is_plain):
+            return self._composed.setdefault(("", *overrides), self._composer.compose(overrides))
         others = tuple(line for line, is_plain in zip(overrides, self._is_plain, strict=True) if not is_plain)
         if others not in self._composed:
             self._composed[others] = self._composer.compose(overrides)

@@ -10,7 +10,12 @@ PACKAGED = Path(__file__).parent.parent / "conf"
 
 
 def check_config_name(config_name: str, config_dir: str | Path | None) -> None:
-    file = Path(config_name.removesuffix(".yaml") + ".yaml")
+    file = Path(config_name.removesuffix(".yaml").removesuffix(".yml") + ".yaml")
+    other_spelling = Path(config_dir or "", file.with_suffix(".yml"))
+    has_yaml = Path(config_dir or "", file).is_file() or (PACKAGED / file).is_file()
+    if config_name.endswith(".yml") or (other_spelling.is_file() and not has_yaml):
+        flags = f"--config-dir {other_spelling.parent} --config-name {file.stem}"
+        raise UsageError(f"Hydra reads only .yaml files. Rename {other_spelling} to {file.name}, and use {flags}")
     is_packaged = not file.is_absolute() and (PACKAGED / file).is_file()
     if file.is_absolute() or (file.is_file() and not config_dir and not is_packaged):
         raise UsageError(f"--config-name takes no path. Use --config-dir {file.parent} --config-name {file.stem}")

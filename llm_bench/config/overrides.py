@@ -39,6 +39,8 @@ def lenient(override: str) -> str:
     """Lets a key be set whether or not the config file lists it. `validate` knows which keys exist."""
     key = key_of(override)
     deletes = key.startswith("~") or "=" not in override
+    if key == "space":  # no config lists this group among its defaults
+        return f"+{override.lstrip('+')}"
     chooses_group = "/" in key or "@" in key or ("." not in key and key not in _PLAIN_TOP_KEYS)
     if deletes or chooses_group or is_for_hydra(override):
         return override
@@ -57,9 +59,14 @@ def _as_text(value: str) -> str:
 def spelled(value: Any) -> str:
     """A value in Hydra's override grammar."""
     if isinstance(value, Mapping):
-        return "{" + ",".join(f"{key}:{spelled(inner)}" for key, inner in value.items()) + "}"
+        return "{" + ",".join(f"{_escaped(str(key))}:{spelled(inner)}" for key, inner in value.items()) + "}"
     if isinstance(value, list | tuple):
         return "[" + ",".join(map(spelled, value)) + "]"
     if isinstance(value, str | Path):
-        return "'" + str(value).replace("'", "\\'") + "'"
+        text = re.sub(r"(\\+)(?='|\Z)", r"\1\1", str(value))  # only before a quote does a backslash escape
+        return "'" + text.replace("'", "\\'") + "'"
     return "null" if value is None else str(value)
+
+
+def _escaped(name: str) -> str:
+    return re.sub(r"[\\()\[\]{}:=, \t]", r"\\\g<0>", name)

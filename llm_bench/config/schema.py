@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from llm_bench.config import hints, pasted_json
 from llm_bench.config.choices import GROUPS, Group
 from llm_bench.config.limits import check_tokens_at_once
 from llm_bench.config.meters import Meters
@@ -60,6 +62,12 @@ def _complete(group: Group, node: dict[str, Any]) -> dict[str, Any]:
     if name != choice.name and name in group.choices:
         raise UsageError(f"to choose another {group.name}, write {group.name}={name}, not {group.name}.name")
     node = {**node, "_target_": choice.target}
+    hints.refuse_misplaced(group, choice, (key for key in node if key not in LABELS))
+    if node.get("rate") == math.inf or (isinstance(node.get("rate"), list) and math.inf in node["rate"]):
+        raise UsageError(
+            "bad value scenario.rate=inf: expected a finite number. To send as fast as the engine answers, leave it "
+            "out and set scenario.concurrency=N. To send all requests at once, use scenario=batch or scenario=job."
+        )
     labels = {key: node[key] for key in LABELS if key in node}
     return {"name": choice.name, **labels, **dataclasses.asdict(instantiate(node, group.name))}
 
@@ -74,7 +82,8 @@ def _tags(tree: Mapping[str, Any]) -> dict[str, str]:
 
 def validate(keys: Mapping[str, Any]) -> dict[str, Any]:
     """The whole config, with every default filled in. Imports no engine."""
-    config = dataclasses.asdict(convert(keys, Root))
+    hints.refuse_misplaced_at_top(key for key in keys if key not in Root.__dataclass_fields__)
+    config = dataclasses.asdict(convert(pasted_json.in_config(keys), Root))
     for group in GROUPS:
         config[group.name] = _complete(group, config[group.name])
     config["tags"] = _tags(config["tags"])

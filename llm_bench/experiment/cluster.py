@@ -15,7 +15,8 @@ from pathlib import Path
 from omegaconf import DictConfig
 
 from llm_bench.config import urls
-from llm_bench.config.hydra_api import resolved_keys
+from llm_bench.config.hydra_api import resolved_keys, written_keys
+from llm_bench.config.mixed import Mix
 from llm_bench.config.overrides import key_of, value_of
 from llm_bench.config.secret_names import is_secret
 from llm_bench.errors import UsageError, describe
@@ -41,12 +42,14 @@ class _WorkerTask:
     swept: tuple[str, ...]
     import_paths: tuple[str, ...]  # the first is the command's working folder
     command: str | None
+    mix: Mix
 
     def __call__(self, config: DictConfig) -> bytes:
         """Where the worker cannot see the experiment's folder, the launch comes back as a zip."""
         if os.path.isdir(self.import_paths[0]):
             os.chdir(self.import_paths[0])
-        spec = replace(LaunchSpec.of(resolved_keys(config), self.swept, self.import_paths), command=self.command)
+        keys = self.mix.own_part(resolved_keys(config))
+        spec = replace(LaunchSpec.of(keys, self.swept, self.import_paths), command=self.command)
         home = run_folder(self.folder, spec.run_id)
         findings = [_ON_CLUSTER] if spec.interleave else []
         manifest = read_manifest(self.folder)
@@ -61,7 +64,7 @@ class _WorkerTask:
 
 def _refuse_written_secrets(sweep: Sweep) -> None:
     """Launchers pickle the config and log the overrides, so a secret may travel only as a variable's name."""
-    written = sweep.composer.written_keys()
+    written = written_keys(sweep.composer.master)
     for lines in sweep.overrides.values():
         written |= {key_of(line): value_of(line) for line in lines}
     for key, value in written.items():
@@ -76,11 +79,14 @@ def _launch_all(sweep: Sweep, launches: Sequence[LaunchSpec], folder: Path) -> d
     """Returns, by run id, why the launcher has no result for a launch."""
     manifest = read_manifest(folder)
     assert manifest, "the folder has been claimed"
-    task = _WorkerTask(folder, manifest.id, launches[0].swept, launches[0].import_paths, launches[0].command)
+    task = _WorkerTask(
+        folder, manifest.id, launches[0].swept, launches[0].import_paths, launches[0].command, sweep.cases.mix
+    )
     overrides = [sweep.overrides[launch.run_id] for launch in launches]
     causes = {}
     try:
-        for launch, outcome in zip(launches, sweep.composer.launch(task, overrides, folder / "launcher"), strict=True):
+        outcomes = sweep.composer.launch(task, overrides, folder / "launcher", manifest.runs.index(launches[0].run_id))
+        for launch, outcome in zip(launches, outcomes, strict=True):
             if isinstance(outcome, Exception):
                 causes[launch.run_id] = describe(outcome)
             elif outcome:
@@ -97,8 +103,11 @@ def run_on_cluster(sweep: Sweep, launches: Sequence[LaunchSpec], folder: Path, p
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     for launch in launches:
         set_aside(folder, launch.run_id)
-    progress.say(f"Sending {len(launches)} job(s) to {sweep.composer.launcher}")
-    causes = _launch_all(sweep, launches, folder)
+    causes: dict[str, str] = {}
+    size = sweep.batch_size or len(launches)
+    for batch in (launches[start : start + size] for start in range(0, len(launches), size)):
+        progress.say(f"Sending {len(batch)} job(s) to {sweep.composer.launcher}")
+        causes |= _launch_all(sweep, batch, folder)
     for launch in launches:
         if not (home := run_folder(folder, launch.run_id)).exists():
             recorder = Recorder(launch, home)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from llm_bench.analysis.circumstances import Difference, shown
 from llm_bench.config.identity import digest
+from llm_bench.config.secrets import Redactor
 from llm_bench.errors import UsageError
 from llm_bench.experiment.changes import Changes
 from llm_bench.launch.spawn import versions_in
@@ -135,19 +136,34 @@ def _adopt(folder: Path, launches: Sequence[LaunchSpec], left: Sequence[LaunchSp
             set_aside(folder, run_id)
     earlier = [run_id for run_id in manifest.runs if any(variant in run_id for variant in held)]
     ours = [launch.run_id for launch in launches]
-    # The first case is the baseline of the report, so running a part of an experiment keeps its order.
-    order = earlier + ours if planned.keys() < held.keys() else ours + earlier
+    # The first case is the baseline of the report, so running a part of an experiment, or adding to it, keeps its order.
+    order = ours + earlier if held.keys() <= planned.keys() else earlier + ours
     Manifest(id=manifest.id, runs=list(dict.fromkeys(order))).write(folder)
 
 
 def _refuse_other_cases(folder: Path, held: Mapping[str, RunRecord], planned: Mapping[str, LaunchSpec]) -> None:
     if held.keys() <= planned.keys() or planned.keys() <= held.keys():
         return
+    added = [planned[variant] for variant in planned.keys() - held.keys()]
+    if all(any(_is_other_engine(launch, record) for record in held.values()) for launch in added):
+        return
     theirs = held[min(held.keys() - planned.keys())]
     raise UsageError(
         f"output_dir {folder} holds another experiment ({theirs.run_id} is not in this one). "
-        "Nothing was changed. Set another output_dir."
+        "Nothing was changed. Set another output_dir, or to add cases, sweep over the old values and the new."
     )
+
+
+def _is_other_engine(launch: LaunchSpec, record: RunRecord) -> bool:
+    """Whether it does the same work on the same model, with another backend or in another mode."""
+    ours, theirs = launch.public["backend"], record.config["backend"]
+    if ours.get("model") != theirs.get("model") and None not in (ours.get("model"), theirs.get("model")):
+        return False
+    case = Redactor(launch.config).tree(launch.identity.case)
+    changed = {key for key in case | record.case if case.get(key) != record.case.get(key)}
+    if ours["name"] != theirs["name"]:
+        return all(key.startswith("backend.") for key in changed)
+    return bool(changed) and changed <= {f"backend.{key}" for key in launch.backend_options.label_keys}
 
 
 def _refuse_other_circumstances(folder: Path, differences: Sequence[Difference]) -> None:

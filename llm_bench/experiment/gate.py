@@ -14,6 +14,7 @@ from llm_bench.analysis.judging import Judgement
 from llm_bench.analysis.stats import Level
 from llm_bench.analysis.tables import read
 from llm_bench.config.choices import SCENARIO
+from llm_bench.config.hydra_keys import environment_with
 from llm_bench.config.overrides import in_full, key_of, value_of
 from llm_bench.errors import UsageError
 from llm_bench.experiment import folder as folders
@@ -119,14 +120,14 @@ class _Measured:
         folders.plan_only(self._folder, self._launched, GateRecord(self._key, self._criteria, *level))
 
 
-def run_gate(gate: Gate, budget_s: float, began: float, quiet: bool = False) -> GateOutcome:
+def run_gate(gate: Gate, budget_s: float, began: float, quiet: bool = False, causes: bool = True) -> GateOutcome:
     """`began` is when the budget started to run."""
     if not 0 < budget_s < math.inf:
         raise UsageError(f"the budget must be a positive number of seconds, not {budget_s:g}")
     budget = Budget(budget_s, gate.launch_limit)
     folder = folders.choose_new(f"{gate.sweep.name}-gate", gate.sweep.launches)
-    progress = ProgressDisplay(None, quiet)
-    with folders.claim(folder, gate.sweep.launches):
+    progress = ProgressDisplay(None, quiet, causes)
+    with environment_with(gate.sweep.cases.variables), folders.claim(folder, gate.sweep.launches):
         measured = _Measured(gate, folder, progress)
         try:
             level = settle(measured, budget, now, began)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from llm_bench.experiment.launch_status import LaunchStatus
 from llm_bench.experiment.screen import Screen
@@ -22,6 +22,11 @@ def announce_size(launches: int, cases: int) -> None:
     """Composing and checking a large sweep takes a while, and its size may be a slip."""
     if launches >= _LARGE_SWEEP:
         Screen().say(f"This sweep is {launches:,} launches of {cases:,} case(s).")
+
+
+def announce_left_out(keys: Mapping[str, Iterable[str]]) -> None:
+    for choice, names in keys.items():
+        Screen().say(f"{choice} does not have {', '.join(names)}, which only the other cases get.")
 
 
 class _Follower(Listener):
@@ -45,10 +50,10 @@ class _Follower(Listener):
 
 
 class ProgressDisplay:
-    """`total` counts the launches, if that is known."""
+    """`total` counts the launches, if that is known. A command that ends by printing the failures needs no `causes`."""
 
-    def __init__(self, total: int | None, quiet: bool) -> None:
-        self._total, self._quiet = total, quiet
+    def __init__(self, total: int | None, quiet: bool, causes: bool = True) -> None:
+        self._total, self._quiet, self._causes = total, quiet, causes
         self.screen = Screen()
         self.status: LaunchStatus | None = None  # of the launch whose turn it is
         self._period_s = _REDRAW_S if self.screen.is_terminal else _LOG_S
@@ -109,7 +114,7 @@ class ProgressDisplay:
             return
         for record in records:
             who = f"{record.label}: " if len(records) > 1 else ""
-            cause = f": {record.error}" if record.error else ""
+            cause = f": {record.error}" if record.error and self._causes else ""
             self.say(f"  {who}{record.status} after {_seconds(record):.0f} s{cause}")
 
 

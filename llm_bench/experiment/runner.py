@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from llm_bench.config.hydra_keys import environment_with
 from llm_bench.errors import BenchError, UsageError
 from llm_bench.experiment import folder as folders
 from llm_bench.experiment.changes import Changes
@@ -21,12 +22,19 @@ if TYPE_CHECKING:
     from llm_bench.analysis.tables import Results
 
 
-def run_sweep(sweep: Sweep, quiet: bool = False) -> Results:
+def run_sweep(sweep: Sweep, quiet: bool = False, causes: bool = True) -> Results:
     """Raises UsageError, after writing the tables, if every launch was refused for bad input."""
+    with environment_with(sweep.cases.variables):
+        results = _run(sweep, quiet, causes)
+    raise_if_all_refused(results, sweep.launches)
+    return results
+
+
+def _run(sweep: Sweep, quiet: bool, causes: bool) -> Results:
     changes = Changes(sweep.launches, on_cluster=sweep.composer.launcher is not None)
     folder = folders.choose(sweep.name, sweep.launches, changes)
     with folders.claim(folder, sweep.launches, changes) as left:
-        progress = ProgressDisplay(len(left), quiet)
+        progress = ProgressDisplay(len(left), quiet, causes)
         to_run = {launch.run_id for launch in left}
         if complete := [launch for launch in sweep.launches if launch.run_id not in to_run]:
             progress.say(
@@ -49,9 +57,7 @@ def run_sweep(sweep: Sweep, quiet: bool = False) -> Results:
         # Imported late: pandas would delay the first request.
         from llm_bench.reporting.files import report
 
-        results = report(folder)
-    raise_if_all_refused(results, sweep.launches)
-    return results
+        return report(folder)
 
 
 def report_interrupted(folder: Path, progress: ProgressDisplay) -> None:

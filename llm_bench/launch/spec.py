@@ -16,6 +16,7 @@ from llm_bench.config.schema import validate
 from llm_bench.config.secrets import Redactor
 from llm_bench.errors import UsageError
 from llm_bench.scenarios.base import Scenario
+from llm_bench.store.run_record import has_key
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,8 @@ class LaunchSpec:
         """The name of its case: the backend's own words, and each swept key that nothing else shows."""
         shown = {"backend", *(f"backend.{key}" for key in self.backend_options.label_keys), *self._point_keys()}
         words = [self.backend_options.label(self.public["backend"])]
-        words += [f"{key.rpartition('.')[2]}={self.value_of(key)}" for key in self.swept if key not in shown]
+        keys = [key for key in self.swept if key not in shown and has_key(self.config, key)]
+        words += [f"{key.rpartition('.')[2]}={self.value_of(key)}" for key in keys]
         return " ".join(words)
 
     def _point_keys(self) -> list[str]:

@@ -98,6 +98,10 @@ class Scenario(ABC):
         if bench.workload.extras.embeds:
             self._check_for_embeddings()
         bench.timeout_s = self.timeout_s
+        if isinstance(slo := getattr(self, "slo", None), Slo):
+            for finding in slo.doubts():
+                bench.warn(finding.detail)
+                bench.finding(*finding)
         bench.open()
         for finding in (*self.unused_keys(), *bench.workload.unused_keys()):
             bench.finding(*finding)

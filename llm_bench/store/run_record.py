@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Mapping
 from enum import StrEnum
 from functools import cached_property
 from pathlib import Path
@@ -229,6 +230,10 @@ class RunRecord(msgspec.Struct, kw_only=True, dict=True):
     def setting(self, name: str) -> Any:
         return (self.settings or {}).get(name)
 
+    def has_key(self, key: str) -> bool:
+        """In a sweep over several backends, scenarios or workloads, each has only its own."""
+        return has_key(self.config, key)
+
     def swept_value(self, key: str) -> Any:
         """The value of a dotted key, as a table's cell holds it. A group stands as its name."""
         if key in ("backend", "scenario", "workload"):
@@ -251,6 +256,11 @@ class RunRecord(msgspec.Struct, kw_only=True, dict=True):
 
     def write(self, folder: Path) -> None:
         write_json(folder / RECORD, self.as_dict())
+
+
+def has_key(config: Mapping[str, Any], key: str) -> bool:
+    group, name, *_ = f"{key}.".split(".")
+    return group not in ("backend", "scenario", "workload") or name in ("", "python", *config[group])
 
 
 _STORED_KEYS = frozenset(RunRecord.__struct_encode_fields__) - {"extra"}

@@ -1,7 +1,7 @@
 """How close `llm-bench tune` comes to the known best setting of a made-up engine, against a random search.
 
-It runs the search's own choices, with no processes. Each launch gives the engine's true throughput, with noise. The winner is
-the setting that measured best, and it is judged by its true value.
+It runs the search's own choices, with no processes. Each launch gives the engine's true throughput, with noise. The
+winner is the setting that measured best, and it is judged by its true value.
 """
 
 from __future__ import annotations

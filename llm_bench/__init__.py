@@ -14,7 +14,8 @@ if TYPE_CHECKING:
     from llm_bench.analysis.comparison import Comparison, compare
     from llm_bench.analysis.history import History
     from llm_bench.analysis.tables import Results, read
-    from llm_bench.api import gate, run
+    from llm_bench.analysis.tuning import Tuning
+    from llm_bench.api import gate, run, tune
     from llm_bench.backends.base import Backend, EngineError
     from llm_bench.errors import RunError, UsageError
     from llm_bench.records import Command, Reply, Request
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "Backend", "Command", "Comparison", "EngineError", "History", "Reply", "Request", "Results", "RunError",
-    "UsageError", "compare", "gate", "history", "read", "report", "run",
+    "Tuning", "UsageError", "compare", "gate", "history", "read", "report", "run", "tune",
 ]  # fmt: skip
 _HOMES = {
     "Backend": "backends.base",
@@ -36,6 +37,7 @@ _HOMES = {
     "Request": "records",
     "Results": "analysis.tables",
     "RunError": "errors",
+    "Tuning": "analysis.tuning",
     "UsageError": "errors",
     "compare": "analysis.comparison",
     "gate": "api",
@@ -43,6 +45,7 @@ _HOMES = {
     "read": "analysis.tables",
     "report": "reporting.files",
     "run": "api",
+    "tune": "api",
 }
 
 keep_released_modules_importable()

@@ -15,6 +15,7 @@ from llm_bench.store.manifest import Criteria
 if TYPE_CHECKING:
     from llm_bench.analysis.comparison import Comparison
     from llm_bench.analysis.tables import Results
+    from llm_bench.analysis.tuning import Tuning
 
 
 def run(
@@ -58,6 +59,31 @@ def gate(
     criteria = Criteria(tolerance, dict(tolerances or {}), tuple(metrics))
     composed = compose_gate(sides, config_name, config_dir, _lines(overrides, output_dir), criteria)
     return run_gate(composed, budget_s, began, quiet).comparison
+
+
+def tune(
+    config_name: str = "default",
+    overrides: Sequence[str] | Mapping[str, Any] = (),
+    *,
+    maximize: str | None = None,
+    minimize: str | None = None,
+    limits: Sequence[str] = (),
+    launches: int = 30,
+    parallel: int | None = None,
+    seed: int = 0,
+    config_dir: str | Path | None = None,
+    output_dir: str | Path | None = None,
+    quiet: bool = False,
+) -> Tuning:
+    """Search the keys that have several values, and measure the winner afresh against the starting settings.
+
+    The space is in `overrides` as strings, or in the config. `limits` are written as `ttft:p99<=0.5`.
+    """
+    from llm_bench.experiment.tune import run_tune
+    from llm_bench.experiment.tune_plan import Options, TunePlan
+
+    options = Options(maximize, minimize, [limits] if isinstance(limits, str) else limits, launches, parallel, seed)
+    return run_tune(TunePlan(config_name, config_dir, _lines(overrides, output_dir), options), quiet)
 
 
 def _lines(overrides: Sequence[str] | Mapping[str, Any], output_dir: str | Path | None) -> list[str]:

@@ -50,6 +50,7 @@ def _can_run() -> Iterator[Ability]:
     for choice in BACKEND.choices.values():
         yield from choice.options.abilities()
     yield package_ability("scenario.trainer", package="peft", extra="train")
+    yield package_ability("llm-bench tune", package="optuna", extra="tune")
     yield package_ability("hydra/launcher=ray", package="hydra-ray-launcher", extra="ray")
     yield package_ability("hydra/launcher=submitit_slurm", package="hydra-submitit-launcher", extra="slurm")
 

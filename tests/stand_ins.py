@@ -183,3 +183,16 @@ class Restless(SteadyBackend):
                     other.kill()
             time.sleep(0.3)
         super().submit(id, job)
+
+
+class Tunable(SteadyBackend):
+    """Its steps are shortest at size=6, and it runs out of memory above size=8."""
+
+    def __init__(self, step_ms=5.0, size=1):
+        super().__init__(step_ms + 4 * abs(size - 6))
+        self.size = size
+
+    def start(self):
+        if self.size > 8:
+            raise MemoryError("out of memory")
+        return {"variable": os.environ.get("OF_HYDRA")}

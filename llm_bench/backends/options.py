@@ -55,6 +55,11 @@ class BackendOptions(ABC):
         return None
 
     @classmethod
+    def serve_command(cls, keys: Mapping[str, Any]) -> list[str]:
+        """The words of a command that serves the engine of these keys, which are masked. Empty if there is none."""
+        return []
+
+    @classmethod
     def abilities(cls) -> Iterable[Ability]:
         """What it can do on this machine. It must import no engine."""
         return ()

@@ -22,10 +22,9 @@ def _report(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
     parser.add_argument("folders", metavar="DIR", nargs="+")
     parser.add_argument("--output", metavar="DIR", help="write one page and one set of tables for all of them here")
     args = parser.parse_intermixed_args(argv)
-    from llm_bench.reporting.console import as_console_text
-    from llm_bench.reporting.files import report
+    from llm_bench.reporting.files import console_text, report
 
-    print(as_console_text(report(*args.folders, output=args.output)))
+    print(console_text(report(*args.folders, output=args.output)))
     return 0
 
 
@@ -80,6 +79,32 @@ def _gate(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
     comparison, folder = run_gate(gate, args.budget_s, began, causes=False)
     print_at_end(f"{as_console_text(comparison)}\nResults: {folder} (comparison.md, report.html)")
     return _EXIT_STATUS[comparison.verdict]
+
+
+def _tune(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
+    """Search the keys that have several values for the best settings, and measure their gain over the starting ones."""
+    add_run_arguments(parser)
+    parser.add_argument("--maximize", metavar="METRIC[:STAT]", help="what to make as high as it can be")
+    parser.add_argument("--minimize", metavar="METRIC[:STAT]", help="or as low")
+    parser.add_argument("--limit", action="append", default=[], metavar="LIMIT", help="such as 'ttft:p99<=0.5'")
+    parser.add_argument("--launches", type=int, default=30, metavar="N", help="the most for the search (default: 30)")
+    parser.add_argument("--parallel", type=int, metavar="N", help="launches at once on a cluster (default: 4)")
+    parser.add_argument("--seed", type=int, default=0, metavar="N", help="of the search (default: 0)")
+    add_cfg_arguments(parser, "the starting config")
+    args = parse_run_arguments(parser, argv)
+    from llm_bench.experiment.sweep import Sweep
+    from llm_bench.experiment.tune import run_tune
+    from llm_bench.experiment.tune_plan import Options, TunePlan
+    from llm_bench.reporting.tuning import as_console_text
+
+    options = Options(args.maximize, args.minimize, args.limit, args.launches, args.parallel, args.seed)
+    plan = TunePlan(args.config_name, args.config_dir, args.overrides, options)
+    if args.cfg:
+        print(config_yaml(Sweep.of(plan.cases, [plan.start]), args.cfg, args.package), end="")
+        return 0
+    tuning = run_tune(plan)
+    print_at_end(as_console_text(tuning))
+    return 0 if tuning.chosen and any(entry.score.is_measured for entry in tuning.others) else 1
 
 
 def _compare(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
@@ -152,6 +177,7 @@ def _doctor(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
 
 SUBCOMMANDS = {
     "gate": _gate,
+    "tune": _tune,
     "report": _report,
     "history": _history,
     "compare": _compare,

@@ -277,7 +277,7 @@ def _dimension(override: Override) -> tuple[str, Dimension]:
         return "", Listed((override.input_line or "",), is_ordered=False)
     key, start = override.key_or_group, f"{override.get_key_element()}="
     sweep: Any = override.value()
-    tags = getattr(sweep, "tags", set())
+    tags: set[str] = getattr(sweep, "tags", set())
     if tags - {"log"}:
         raise UsageError(f"{key} has the tag {min(tags - {'log'})}, but the only one that a search knows is log")
     step: int | None

@@ -30,7 +30,7 @@ class Cases:
     """`axes` has, for each overridden key, an override for each of its values, or for some examples of them."""
 
     def __init__(self, composer: Composer, axes: Mapping[str, list[str]], multirun: bool) -> None:
-        self.composer = composer
+        self.composer, self.axes = composer, axes
         self.swept = [key for key, lines in axes.items() if len(lines) > 1]
         for key in self.swept:
             if is_secret(key, "any value"):

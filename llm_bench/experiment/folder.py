@@ -6,7 +6,7 @@ import contextlib
 import fcntl
 import itertools
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from llm_bench.analysis.circumstances import Difference, shown
@@ -16,16 +16,20 @@ from llm_bench.errors import UsageError
 from llm_bench.experiment.changes import Changes
 from llm_bench.launch.spawn import versions_in
 from llm_bench.launch.spec import LaunchSpec
+from llm_bench.store import layout
 from llm_bench.store.layout import BASELINE, MANIFEST, run_folder, stored_run_ids
 from llm_bench.store.manifest import GateRecord, Manifest, read_manifest
 from llm_bench.store.run_record import Damaged, RunRecord, read_record
+from llm_bench.store.tuning import is_tuning
 
 _OUR_NAMES = ("runs", "summary.csv", "metrics.csv", "runs.csv", "checks.csv", "report.html")
 _IN_NAME = ("llm_bench", "python", "vllm", "torch", "transformers")  # the versions that a default name depends on
 _DERIVED_FILES = (*_OUR_NAMES[1:], "over_time.csv", BASELINE, "comparison.csv", "comparison.md", "comparison.xml")
 
 
-def choose(name: str, launches: Sequence[LaunchSpec], changes: Changes) -> Path:
+def choose(
+    name: str, launches: Sequence[LaunchSpec], changes: Changes, is_finished: Callable[[Path], bool] | None = None
+) -> Path:
     """By default a name that only the same cases get in the same circumstances, so that the same command resumes."""
     if chosen := launches[0].output_dir:
         return Path(chosen).expanduser()
@@ -35,7 +39,8 @@ def choose(name: str, launches: Sequence[LaunchSpec], changes: Changes) -> Path:
     if all(launch.backend_options.starts_engine for launch in launches):
         folders = itertools.chain([plain], folders)
     else:  # a server may have changed in ways that it does not tell, so a finished experiment is measured again
-        folders = (folder for folder in folders if not all(is_complete(folder, launch) for launch in launches))
+        is_finished = is_finished or (lambda folder: all(is_complete(folder, launch) for launch in launches))
+        folders = itertools.filterfalse(is_finished, folders)
     return next(folder for folder in folders if not changes.since(_stored_records(folder).values()))
 
 
@@ -55,7 +60,9 @@ def plan_only(folder: Path, launches: Sequence[LaunchSpec], gate: GateRecord | N
 
 
 @contextlib.contextmanager
-def claim(folder: Path, launches: Sequence[LaunchSpec], changes: Changes | None = None) -> Iterator[list[LaunchSpec]]:
+def claim(
+    folder: Path, launches: Sequence[LaunchSpec], changes: Changes | None = None, afresh: bool = False
+) -> Iterator[list[LaunchSpec]]:
     """Lock the folder, and give the launches that are left to run."""
     with contextlib.ExitStack() as stack:
         try:
@@ -63,7 +70,7 @@ def claim(folder: Path, launches: Sequence[LaunchSpec], changes: Changes | None 
             _refuse_foreign_files(folder)
             # The system lets go of the lock when the command dies, so none is ever stale.
             fcntl.flock(stack.enter_context((folder / ".lock").open("a")), fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if not launches[0].resume:
+            if afresh or not launches[0].resume:
                 _start_afresh(folder)
             left = _left_to_run(folder, launches)
             _adopt(folder, launches, left, changes or Changes(launches))
@@ -91,6 +98,9 @@ def _start_afresh(folder: Path) -> None:
         set_aside(folder, run_id)
     for name in _DERIVED_FILES:  # an old verdict must not pass for this command's, however early it ends
         (folder / name).unlink(missing_ok=True)
+    if is_tuning(folder):
+        for name in (layout.TUNING, layout.TUNING_TABLE, layout.BEST, layout.SERVE_SCRIPT, layout.CONFIRMATION):
+            move_aside(folder, name)
 
 
 def _left_to_run(folder: Path, launches: Sequence[LaunchSpec]) -> list[LaunchSpec]:
@@ -136,7 +146,7 @@ def _adopt(folder: Path, launches: Sequence[LaunchSpec], left: Sequence[LaunchSp
             set_aside(folder, run_id)
     earlier = [run_id for run_id in manifest.runs if any(variant in run_id for variant in held)]
     ours = [launch.run_id for launch in launches]
-    # The first case is the baseline of the report, so running a part of an experiment, or adding to it, keeps its order.
+    # The first case is the baseline of the report, so a part of an experiment, or an addition, keeps its order.
     order = ours + earlier if held.keys() <= planned.keys() else earlier + ours
     Manifest(id=manifest.id, runs=list(dict.fromkeys(order))).write(folder)
 
@@ -192,8 +202,11 @@ def is_complete(folder: Path, launch: LaunchSpec) -> bool:
 
 def set_aside(folder: Path, run_id: str) -> None:
     """Move an earlier attempt out of the tables' sight, and keep it."""
-    attempt = run_folder(folder, run_id)
-    if attempt.exists():
+    move_aside(folder, run_folder(Path(), run_id))
+
+
+def move_aside(folder: Path, inner: str | Path) -> None:
+    if (path := folder / inner).exists():
         (folder / "attempts").mkdir(exist_ok=True)
-        names = (folder / "attempts" / f"{run_id}.{number}" for number in itertools.count(1))
-        attempt.rename(next(name for name in names if not name.exists()))
+        names = (folder / "attempts" / f"{path.name}.{number}" for number in itertools.count(1))
+        path.rename(next(name for name in names if not name.exists()))

@@ -62,11 +62,10 @@ def _run(sweep: Sweep, quiet: bool, causes: bool) -> Results:
 
 def report_interrupted(folder: Path, progress: ProgressDisplay) -> None:
     progress.say(f"Interrupted. Writing the tables, which `llm-bench report {folder}` can also do later.")
-    from llm_bench.reporting.console import as_console_text
-    from llm_bench.reporting.files import report
+    from llm_bench.reporting.files import console_text, report
 
     try:
-        progress.say(as_console_text(report(folder)))
+        progress.say(console_text(report(folder)))
     except BenchError as error:
         progress.say(str(error))
 

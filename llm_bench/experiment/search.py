@@ -156,7 +156,7 @@ def _ask(space: Space, history: Sequence[Tried], seed: int) -> Setting:
 def _as_told(space: Space, history: Sequence[Tried]) -> Iterator[tuple[float, tuple[float, ...]]]:
     """The score and the constraints of each setting, for Optuna.
 
-    Scores are shares of the best, so that the very poor ones do not make the differences among the good look like noise.
+    Scores are shares of the best, so that the poor ones do not make the differences among the good look like noise.
     A failure breaks a constraint of its own, and has the figures of its nearest neighbour. With a bad score instead, it
     would hide the best settings, which are often the last ones that still fit in memory.
     """

@@ -29,19 +29,19 @@ def as_console_text(results: Results) -> str:
     overview = Overview(results)
     contrasts = Contrasts(overview)
     blocks = [
-        _notices(notices.failures(overview), _FAILURE_LINES, "failure(s)"),
+        notice_lines(notices.failures(overview), _FAILURE_LINES, "failure(s)"),
         wrapped([*answer(contrasts), about_base(overview)]),
         _table(contrasts),
         _probes(overview),
         [
-            *_notices(notices.remarks(overview), _REMARK_LINES, "finding(s)"),
+            *notice_lines(notices.remarks(overview), _REMARK_LINES, "finding(s)"),
             printable(f"Results: {results.output_dir} (summary.csv, report.html)"),
         ],
     ]
     return "\n\n".join("\n".join(lines) for lines in blocks if lines)
 
 
-def _notices(found: Sequence[Notice], most_lines: int, kind: str) -> list[str]:
+def notice_lines(found: Sequence[Notice], most_lines: int, kind: str) -> list[str]:
     lines: list[str] = []
     for place, notice in enumerate(found):
         own = wrapped([str(notice)], indent="  ")

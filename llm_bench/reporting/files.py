@@ -10,13 +10,17 @@ from pathlib import Path
 from llm_bench.analysis.comparison import Comparison
 from llm_bench.analysis.other_sources import read_together
 from llm_bench.analysis.tables import Results, read
+from llm_bench.analysis.tuning import read_tuning
 from llm_bench.errors import RunError, UsageError
+from llm_bench.reporting import tuning
+from llm_bench.reporting.console import as_console_text
 from llm_bench.reporting.junit import as_junit
 from llm_bench.reporting.markdown import as_markdown
 from llm_bench.reporting.page import render
 from llm_bench.store.csv_file import write_csv
 from llm_bench.store.layout import is_experiment
 from llm_bench.store.text_files import write_atomically
+from llm_bench.store.tuning import is_tuning
 
 
 @contextlib.contextmanager
@@ -63,8 +67,16 @@ def _report_together(folders: list[str | Path], output: Path) -> Results:
 
 def _written(results: Results) -> Results:
     results.write()
-    write_atomically(results.output_dir / "report.html", render(results))
+    if is_tuning(results.output_dir):  # the usual page would name the luckiest launch as the best
+        tuning.write(read_tuning(results))
+    else:
+        write_atomically(results.output_dir / "report.html", render(results))
     return results
+
+
+def console_text(results: Results) -> str:
+    """What goes with `report`, for an experiment or for a search."""
+    return tuning.as_console_text(read_tuning(results)) if is_tuning(results.output_dir) else as_console_text(results)
 
 
 def write_comparison(comparison: Comparison, folder: Path) -> None:

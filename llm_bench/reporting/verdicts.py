@@ -99,8 +99,12 @@ def as_console_text(comparison: Comparison) -> str:
     notes = [f"Measured: {text}" for text in when_measured(comparison)]
     notes += [f"Differs: {text}" for text in differences(comparison)]
     notes += [f"Warning: {text}" for text in warnings(comparison)]
-    table = _table(verdict_lines(comparison))
-    lines = [*wrapped(gate_answer(comparison)), "", *table, *wrapped(notes, "  "), f"Verdict: {comparison.verdict}"]
+    answer, rows = gate_answer(comparison), verdict_lines(comparison)
+    for failure in {text for each in comparison.judgements for text in each.obstacles if "run_failed: " in text}:
+        if failure.rstrip(".") in answer[0]:
+            rows = [row._replace(note=row.note.replace(failure, "the failure above")) for row in rows]
+    table = _table(rows)
+    lines = [*wrapped(answer), "", *table, *wrapped(notes, "  "), f"Verdict: {comparison.verdict}"]
     return "\n".join(lines)
 
 

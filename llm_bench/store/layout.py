@@ -8,6 +8,13 @@ SCHEMA_VERSION = 2
 
 MANIFEST = "experiment.json"
 BASELINE = "baseline.json"
+# A search adds these to the experiment that holds its launches.
+TUNING = "tuning.json"
+TUNING_TABLE = "tuning.csv"
+BEST = "best.yaml"
+SERVE_SCRIPT = "serve.sh"
+CONFIRMATION = "confirmation"  # an experiment of its own
+# Those of each launch.
 RECORD = "run.json"
 LOG = "engine.log"
 TRIALS = "trials.csv"

@@ -7,11 +7,13 @@ import pytest
 import llm_bench
 from llm_bench.backends.base import Needs
 from llm_bench.backends.vllm import Vllm, arguments
+from llm_bench.backends.vllm.compat import server_arguments
 from llm_bench.backends.vllm.replicas import server_args
 from llm_bench.backends.vllm.spec import EngineSpec
 from llm_bench.config.options import instantiate
 from llm_bench.errors import UsageError
 from llm_bench.experiment.sweep import compose
+from llm_bench.experiment.tune_plan import Options, TunePlan
 from llm_bench.host.model import Model
 from tests.helpers import ROOT, need_module
 
@@ -70,6 +72,25 @@ def test_nested_and_abbreviated_arguments_become_vllms_own_types(model, mode):
     assert (args.structured_outputs_config.backend, args.profiler_config.torch_profiler_dir) == ("xgrammar", "/traces")
     assert args.compilation_config.cudagraph_capture_sizes == [1, 2]
     assert (args.hf_overrides, args.max_model_len) == ({"num_hidden_layers": 1}, 1024)
+
+
+def test_the_serve_command_gives_vllms_parser_the_arguments_that_were_measured(model):
+    given = {
+        "max_num_seqs": 7, "enable_prefix_caching": False, "enforce_eager": True, "disable_log_stats": False,
+        "quantization": None, "cudagraph_capture_sizes": [1, 2], "hf_overrides": {"a": "b c"}, "max_model_len": "1K",
+    }  # fmt: skip
+    _, _, name, *flags = Vllm.serve_command({"model": "org/name", "engine_args": given})
+    found = vars(server_arguments().make_arg_parser(arguments._parser()).parse_args(flags))
+    assert name == "org/name" and {key: found[key] for key in given} == given | {"max_model_len": 1024}
+
+
+def test_each_value_of_the_ready_space_is_accepted(model):
+    plan = TunePlan("default", None, ["space=vllm_scheduler"], Options("output_throughput", None, (), 2, None, 0))
+    for end in (0, -1):
+        launch = plan.plan({key: each.examples[end] for key, each in plan.space.items()}).launch
+        options = instantiate(launch.config["backend"], "backend")
+        args = parsed(spec_with(model, options), Needs(), "server")
+        assert len(options.engine_args) == 4 and options.engine_args.items() <= vars(args).items()
 
 
 @pytest.mark.parametrize("mode", ["offline", "server"])

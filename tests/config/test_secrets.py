@@ -94,7 +94,8 @@ def test_what_a_server_echoes_reaches_no_file_and_no_terminal(scripted, tmp_path
         ["backend.headers.Authorization=Bearer", "pw9Z"],
         ["http://bob:pw9Z@host"],
         ["Authorization: Bearer pw9Z"],
-        ["""backend.extra_body='{"api_key": "pw9Z"}'"""],
+        ["""backend.extra_body='{"api_key": "pw9Z",}'"""],
+        ['backend.extra_body={"api_key": "pw9Z", "ü": 1}'],
     ],
 )
 def test_a_config_error_prints_no_secret(capsys, args):
@@ -102,9 +103,16 @@ def test_a_config_error_prints_no_secret(capsys, args):
     assert "pw9Z" not in capsys.readouterr().err
 
 
+def test_a_secret_in_pasted_json_is_masked():
+    (launch,) = compose("default", None, ["backend=openai", 'backend.extra_body={"api_key": "pw9Z"}'], False).launches
+    assert (
+        launch.config["backend"]["extra_body"] == {"api_key": "pw9Z"}
+        and "pw9Z" not in f"{launch.public}{launch.command}"
+    )
+
+
 def test_a_mistaken_flags_value_is_not_printed(capsys):
-    with pytest.raises(SystemExit):
-        execute(["--api-key", "pw9Z"])
+    assert execute(["--api-key", "pw9Z"]) == 2
     error = capsys.readouterr().err
     assert "--api-key" in error and "pw9Z" not in error
 

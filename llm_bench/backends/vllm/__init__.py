@@ -6,13 +6,14 @@ two. `worker/` runs inside vLLM's own processes. vLLM itself is imported only wh
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from llm_bench.backends.options import Ability, BackendOptions
 from llm_bench.backends.vllm.compat import version_warning
 from llm_bench.backends.vllm.options import Options
+from llm_bench.backends.vllm.serve_command import serve_command
 from llm_bench.host import machine
 
 if TYPE_CHECKING:
@@ -25,6 +26,10 @@ class Vllm(Options, BackendOptions):
         from llm_bench.backends.vllm.backend import VllmBackend  # checking a config needs none of the modes
 
         return VllmBackend(self)
+
+    @classmethod
+    def serve_command(cls, keys: Mapping[str, Any]) -> list[str]:
+        return serve_command(keys)
 
     @classmethod
     def abilities(cls) -> Iterable[Ability]:

@@ -1,0 +1,148 @@
+"""What a search has found, in a few plain sentences. The console, the page and best.yaml all open with them."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+
+from llm_bench.analysis.confirmation import Confirmation, Side
+from llm_bench.analysis.key_effects import Effect
+from llm_bench.analysis.scores import Score, Status
+from llm_bench.analysis.tuning import Entry, Outcome, Tuning
+from llm_bench.records import Pooling
+from llm_bench.reporting import phrases
+from llm_bench.reporting.numbers import percent, show, show_ratio
+
+_STATUS_WORDS = {
+    Status.OVER_LIMIT: "broke a limit",
+    Status.FAILED: "failed",
+    Status.REFUSED: "had an invalid config",
+    Status.UNKNOWN: "lacked a figure",
+    Status.UNFINISHED: "did not finish",
+}
+
+
+def short_keys(tuning: Tuning) -> dict[str, str]:
+    uses = Counter(key.rpartition(".")[2] for key in tuning.keys)
+    return {key: last if uses[last := key.rpartition(".")[2]] == 1 else key for key in tuning.keys}
+
+
+def value_text(entry: Entry, key: str) -> str:
+    """Nothing if its case does not have the key."""
+    value, record = entry.value_of(key), entry.score.record
+    if value is None:
+        return "" if record and not record.has_key(key) else "default"
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def setting_text(tuning: Tuning, entry: Entry) -> str:
+    return " ".join(f"{name}={text}" for key, name in short_keys(tuning).items() if (text := value_text(entry, key)))
+
+
+def figure_text(score: Score, value: float) -> str:
+    sought = score.known(score.goal.selector)
+    return f"{sought.name} {show(value, sought.metric.unit)}{_marks(score)}"
+
+
+def _marks(score: Score) -> str:
+    sought = score.known(score.goal.selector)
+    is_mean = len(sought.at_points) > 1 and sought.metric.pooling != Pooling.PEAK
+    marks = [sought.method] if sought.method in ("simulated", "estimated", "chunks", "work_only") else []
+    marks += [f"geometric mean over {len(sought.at_points)} points"] if is_mean else []
+    return f" ({', '.join(marks)})" if marks else ""
+
+
+def answer(tuning: Tuning) -> list[str]:
+    fresh = tuning.confirmation
+    if tuning.verdict == Outcome.UNFINISHED:
+        sentences = ["The search has not finished, so there is no answer yet. The same command resumes it."]
+    elif fresh is None:
+        first = next((entry.score.why for entry in tuning.others), "each one gives the starting settings")
+        within = " within the limits" if tuning.goal.limits else ""
+        sentences = [f"No setting of the search gave a result{within} ({phrases.in_short(first)})."]
+    else:
+        sentences = [*_of_winner(tuning, fresh), *_of_limits(tuning, fresh)]
+    if tuning.chosen is tuning.start:
+        sentences.append("best.yaml keeps the starting settings.")
+    elif tuning.chosen and tuning.verdict == Outcome.NO_BETTER:
+        sentences.append("best.yaml holds the winner, whose mean was not the worse.")
+    if fresh and fresh.results.host_was_busy:
+        sentences.append(phrases.BUSY_HOST)
+    return sentences
+
+
+def _of_winner(tuning: Tuning, fresh: Confirmation) -> Iterator[str]:
+    assert tuning.winner
+    winner, start = setting_text(tuning, tuning.winner), f"the starting settings ({setting_text(tuning, tuning.start)})"
+    launches = len(fresh.winner.scores)
+    if fresh.winner.problem:
+        yield f"The search's winner, {winner}, did not hold up: {phrases.in_short(fresh.winner.problem)}."
+        return
+    example = fresh.winner.scores[0]
+    if fresh.start.problem:
+        yield f"{winner} gives {figure_text(example, fresh.winner.value)}, on {launches} fresh launches."
+        yield f"There is no gain to report, since {start} give no result: {phrases.in_short(fresh.start.problem)}."
+        return
+    if fresh.obstacle:
+        yield f"Whether {winner} is better than {start} is not known ({phrases.in_short(fresh.obstacle)})."
+        return
+    sought = example.known(tuning.goal.selector)
+    _, least, most = fresh.gain
+    if not fresh.winner.is_usable:
+        standing = f"The search's winner, {winner}, breaks a limit when it is measured again against {start}"
+    elif least > 0:
+        standing = f"{winner} is better than {start}"
+    elif not fresh.start.is_usable:
+        standing = f"{winner} is the best setting found within the limits, which {start} break"
+    else:
+        standing = f"The search's winner, {winner}, is {'worse' if most < 0 else 'no better'} than {start}"
+    if not fresh.ratio:
+        yield f"{standing}."
+    elif least > 0 or most < 0:
+        yield f"{standing}, with {sought.name} {phrases.change(tuning.ratio, tuning.ci_low, tuning.ci_high)}."
+    else:
+        ratio = show_ratio(tuning.ratio, tuning.ci_low, tuning.ci_high)
+        yield f"{standing}, as far as the noise shows: their ratio in {sought.name} is x{ratio} (95% interval)."
+    new, old = (show(side.value, sought.metric.unit) for side in (fresh.winner, fresh.start))
+    yield f"That is {new} against {old}{_marks(example)}, on {launches} fresh launches of each."
+
+
+def _of_limits(tuning: Tuning, fresh: Confirmation) -> Iterator[str]:
+    def standing(side: Side, words: dict[bool | None, str]) -> Iterator[str]:
+        for limit in () if side.problem else tuning.goal.limits:
+            if verb := words.get(side.keeps(limit)):
+                limited, (mean, reach) = side.scores[0].known(limit.selector), side.at_limit(limit)
+                value, spread, bound = (show(each, limited.metric.unit) for each in (mean, reach, limit.value))
+                yield f"{verb} the limit of {bound} on {limited.name}, with {value} ± {spread}."
+
+    yield from standing(
+        fresh.winner, {True: "The winner keeps", None: "The winner may or may not keep", False: "The winner breaks"}
+    )
+    yield from standing(fresh.start, {False: "The starting settings break"})
+
+
+def about_the_search(tuning: Tuning) -> list[str]:
+    counts = Counter(entry.score.status for entry in tuning.others)
+    bad = [f"{counts[status]} {words}" for status, words in _STATUS_WORDS.items() if counts[status]]
+    left = ", and found no other" if tuning.record.is_exhausted else ""
+    sentences = [f"The search tried {len(tuning.others)} setting(s){left}."]
+    sentences += [f"Of these, {phrases.listed(bad)}. tuning.csv says why."] if bad else []
+    if tuning.record.start_setting:
+        sentences.append("The config cannot run without the searched keys, so it starts from the first value of each.")
+    if (tuning.search.checks["check"] == "shared_device").any():
+        sentences.append("Some of its launches shared a device, which may have misled it. Give each job its own.")
+    return [*sentences, _of_keys(tuning)]
+
+
+def effect_text(effect: Effect) -> str:
+    return f"x{effect.factor:.2g}" if 2 <= effect.factor < 100 else percent(effect.factor - 1)
+
+
+def _of_keys(tuning: Tuning) -> str:
+    if not tuning.effects:
+        return "Too few settings were measured to say which keys mattered."
+    names = short_keys(tuning)
+    clear = [f"{names[effect.key]} (about {effect_text(effect)})" for effect in tuning.effects if effect.is_clear]
+    if not clear:
+        return "No key had an effect that stands out from the scatter."
+    return f"What mattered, from its worst value to its best, was {phrases.listed(clear)}."

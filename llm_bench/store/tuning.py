@@ -1,0 +1,91 @@
+"""tuning.json: what a search looks for, and the settings that it has chosen. Their launches hold the results."""
+
+from __future__ import annotations
+
+import math
+import re
+from pathlib import Path
+
+import msgspec
+
+from llm_bench.errors import UsageError
+from llm_bench.records import Selector
+from llm_bench.store.layout import TUNING
+from llm_bench.store.text_files import write_json
+
+_UNITS = {"": 1.0, "s": 1.0, "ms": 1e-3, "%": 1e-2, "GiB": 2.0**30, "MiB": 2.0**20}
+
+
+class Limit(msgspec.Struct, frozen=True):
+    selector: Selector
+    is_upper: bool
+    value: float
+
+    @classmethod
+    def parse(cls, text: str) -> Limit:
+        """From `NAME[:STAT]<=VALUE` or `>=VALUE`."""
+        match = re.fullmatch(r"\s*([\w:]+)\s*([<>])=?\s*([\d.e+-]+)\s*(\S*)\s*", text)
+        try:
+            if match and match[4] in _UNITS and math.isfinite(value := float(match[3]) * _UNITS[match[4]]):
+                return cls(Selector.parse(match[1]), match[2] == "<", value)
+        except ValueError:
+            pass
+        raise UsageError(f"--limit {text}: expected 'ttft:p99<=0.5' or 'output_throughput>=100', with the quotes")
+
+    def excess(self, value: float) -> float:
+        """How far `value` is beyond it, as a logarithm where it can be one. It is not above 0 if the limit is kept."""
+        above = math.log(value / self.value) if min(value, self.value) > 0 else value - self.value
+        return above if self.is_upper else -above
+
+    def __str__(self) -> str:
+        return f"{':'.join(filter(None, self.selector))}{'<=' if self.is_upper else '>='}{self.value:g}"
+
+
+class Goal(msgspec.Struct, frozen=True):
+    selector: Selector
+    maximize: bool
+    limits: tuple[Limit, ...] = ()
+
+
+class Question(msgspec.Struct, frozen=True):
+    """A search resumes only if this is the same."""
+
+    goal: Goal
+    space: dict[str, str]  # each key's values, as a text
+    start: str  # the run id of the starting settings
+    seed: int
+
+
+class Attempt(msgspec.Struct, frozen=True, omit_defaults=True):
+    """It has a launch or a refusal. Settings that give the same case share one launch."""
+
+    setting: dict[str, str]
+    run_id: str = ""
+    refusal: str = ""
+
+
+class TuningRecord(msgspec.Struct, kw_only=True):
+    question: Question
+    start_setting: dict[str, str]  # empty unless the config could not run without values from the space
+    attempts: list[Attempt] = []
+    is_searched: bool = False  # the launches were used up, or the space was
+    is_exhausted: bool = False
+    confirming: list[tuple[str, str]] = []  # for each repeat, the run ids of the starting settings and of the winner
+    # What best.yaml needs beyond a launch's config.
+    import_paths: list[str]
+    variables: dict[str, str]
+    secrets: dict[str, str]  # for a masked key, the interpolation that it was written as
+
+    def write(self, folder: Path) -> None:
+        write_json(folder / TUNING, msgspec.to_builtins(self))
+
+
+def is_tuning(folder: Path) -> bool:
+    return (folder / TUNING).is_file()
+
+
+def read_tuning_record(folder: Path) -> TuningRecord:
+    try:
+        return msgspec.json.decode((folder / TUNING).read_bytes(), type=TuningRecord)
+    except (OSError, ValueError) as error:
+        raise UsageError(f"{folder / TUNING} cannot be read: {error}. Set another output_dir.") from None

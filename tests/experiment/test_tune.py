@@ -1,0 +1,283 @@
+"""`llm-bench tune`, on engines whose best settings are known. Most have a virtual clock, and so exact figures."""
+
+import math
+import shlex
+import signal
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import pandas as pd
+import pytest
+import yaml
+
+import llm_bench
+from benchmarks import tuning as benchmark
+from llm_bench import UsageError
+from llm_bench.analysis.key_effects import effects
+from llm_bench.cli import execute
+from llm_bench.config.space import Between, Listed
+from llm_bench.experiment import scheduler
+from llm_bench.experiment.sweep import compose
+from llm_bench.experiment.tune_plan import Options, TunePlan
+from llm_bench.launch.parent import Launch
+from llm_bench.reporting.tuning import as_console_text
+from tests.helpers import COMMAND, QUIET, ChildHere, cli, need_module, own, snapshot, wait_for
+from tests.virtual import VirtualEngine
+
+SEQS = "backend.engine_args.max_num_seqs"
+BATCH = *QUIET, "scenario.batch_size=8", "scenario.iterations=1", "scenario.warmup=0", "scenario.duration_s=0"
+BATCH += "workload.output_len=10", "backend.no_weights=true"
+REAL = *own("tests.stand_ins.Tunable"), *BATCH[:-1], "repeat=range(2)", "--maximize", "output_throughput"
+
+
+class OutOfMemory(VirtualEngine):
+    def start(self):
+        raise MemoryError("out of memory")
+
+
+def waves(args, repeat):
+    """8 requests of 10 tokens run in waves of max_num_seqs, and a step takes 10 ms and 1 ms for each slot."""
+    seqs = args.get("max_num_seqs", 1)
+    step_s = 0.010 + 0.001 * seqs
+    return OutOfMemory() if seqs > 12 else VirtualEngine(ttft_s=step_s, tpot_s=step_s, slots=seqs)
+
+
+def throughput(seqs):
+    return 80 / (math.ceil(8 / seqs) * 10 * (0.010 + 0.001 * seqs))
+
+
+@pytest.fixture
+def tune(monkeypatch, tmp_path):
+    """`engine` makes each launch's backend from its engine arguments and its repeat."""
+    need_module("optuna")
+    launched = []
+
+    def run(*overrides, engine=waves, load=BATCH, **options):
+        class Here(Launch):
+            def __init__(self, spec, *more, **keys):
+                self.here, self.made = ChildHere(), engine(spec.config["backend"].get("engine_args", {}), spec.repeat)
+                launched.append(spec)
+                super().__init__(spec, *more, **keys, spawn=self.here.spawn)
+
+            def run(self):
+                with ThreadPoolExecutor(1) as thread:
+                    parent = thread.submit(super().run)
+                    self.here.obey(self.made)
+                    parent.result()
+
+        monkeypatch.setattr(scheduler, "Launch", Here)
+        goal = {} if "minimize" in options else {"maximize": "output_throughput"}
+        return llm_bench.tune("default", [*load, *overrides], output_dir=tmp_path / "out", quiet=True, **goal | options)
+
+    run.launched = launched
+    return run
+
+
+def said(tuning):
+    return " ".join(as_console_text(tuning).split())
+
+
+def plan_of(*overrides, name="default"):
+    return TunePlan(name, None, overrides, Options("output_throughput", None, (), 5, None, 0))
+
+
+@pytest.mark.parametrize(
+    "values, dimension",
+    [
+        ("range(8,513)", Between(8, 512, 1, False)),
+        ("range(64,0,-8)", Between(8, 64, 8, False)),
+        ("tag(log,range(8,513))", Between(8, 512, 1, True)),
+        ("tag(log,int(interval(8,512)))", Between(8, 512, 1, True)),
+        ("interval(0.5,0.9)", Between(0.5, 0.9, None, False)),
+        ("tag(log,interval(1,100))", Between(1, 100, None, True)),
+        ("range(0.5,1,0.25)", Listed(("0.5", "0.75"), True)),
+        ("2048,512,8192", Listed(("512", "2048", "8192"), True)),
+        ("choice(auto,fp8)", Listed(("auto", "fp8"), False)),
+        ('null,{"a": 1}', Listed(("null", "{a:1}"), False)),
+    ],
+)
+def test_the_space_is_in_hydras_grammar(values, dimension):
+    assert plan_of(f"backend.engine_args.x={values}", "scenario.batch_size=4").space == {
+        "backend.engine_args.x": dimension
+    }
+
+
+def test_the_ready_space_can_be_narrowed():
+    plan = plan_of("space=vllm_scheduler", f"{SEQS}=64", "backend.serving_mode=online,server")
+    assert len(plan.space) == 4 and plan.start.launch.config["backend"]["engine_args"] == {"max_num_seqs": 64}
+
+
+@pytest.mark.parametrize(
+    "args, words",
+    [
+        (f"{SEQS}=1,2", "--maximize METRIC or --minimize"),
+        ("--maximize ttft --minimize ttft", "either"),
+        ("--minimize ttft", "a key with several values"),
+        (f"{SEQS}=1,2 --minimize tftt", "tftt is not a metric"),
+        (f"{SEQS}=1,2 --minimize ttft:p42", "It has: mean, p50"),
+        (f"{SEQS}=1,2 --maximize max_rate", "needs scenario=capacity"),
+        (f"{SEQS}=1,2 --minimize energy_per_token meters.energy=false", "needs meters.energy=true"),
+        (f"{SEQS}=1,2 --minimize ttft --limit tpot=3", "ttft:p99<=0.5"),
+        (f"{SEQS}=1,2 --minimize ttft --launches 1", "at least 2"),
+        (f"{SEQS}=1,2 --minimize ttft --parallel 2", "needs a cluster"),
+        (f"{SEQS}=1,2 --minimize ttft repeat=1", "fresh launches"),
+        (f"{SEQS}=tag(log,range(0,9)) --minimize ttft", "above 0"),
+        (f"{SEQS}=tag(lg,range(1,9)) --minimize ttft", "the tag lg"),
+        (f"{SEQS}=interval(2,1) --minimize ttft", "lower number"),
+        ("backend.serving_mode=online,sever --minimize ttft", "sever"),
+        ("backend.thread=1,2 --minimize ttft", "Did you mean backend.threads"),
+    ],
+)
+def test_bad_input_is_refused_before_anything_runs(args, words, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert execute(["tune", *args.split()]) == 2
+    assert words in capsys.readouterr().err and not list(tmp_path.iterdir())
+
+
+def test_a_key_that_does_nothing_is_not_said_to_matter():
+    settings = [{"idle": str(place * 7 % 5), "size": str(1 + place)} for place in range(20)]
+    noise = [0.01 * math.sin(place**2) for place in range(20)]
+    size, idle = effects(
+        settings, [math.log(int(each["size"])) + error for each, error in zip(settings, noise, strict=True)]
+    )
+    assert (size.key, size.is_clear, idle.is_clear) == ("size", True, False) and size.factor == pytest.approx(
+        20, rel=0.05
+    )
+    assert not any(effect.is_clear for effect in effects(settings, noise))
+    assert effects(settings[:6], noise[:6]) == []
+
+
+@pytest.mark.slow
+class TestSearch:
+    def test_it_finds_the_best_learns_from_failures_and_writes_a_config_that_gives_the_same_case(self, tune, browser):
+        tuning = tune(f"{SEQS}=range(2,33)", launches=18)
+        table = pd.read_csv(tuning.output_dir / "tuning.csv")
+        assert tuning.best == {SEQS: 8} and len(table) == 18 and len(tune.launched) == 18 + 2 * 4
+        assert table["status"].tolist() == ["failed" if seqs > 12 else "ok" for seqs in table[SEQS]]
+        assert (table["status"][9:] == "failed").sum() <= 3 and "out of memory" in table["note"].dropna().iloc[0]
+        ok = table[table["status"] == "ok"]
+        assert ok["value"].tolist() == pytest.approx([throughput(seqs) for seqs in ok[SEQS].fillna(1)])
+        assert tuning.ratio == pytest.approx(throughput(8) / throughput(1)) and tuning.verdict == "better"
+        assert "max_num_seqs=8 is better than the starting settings" in said(tuning) and "389% higher" in said(tuning)
+        (launch,) = compose("best", tuning.output_dir, [], False).launches
+        assert launch.run_id == table.loc[table["role"] == "winner", "run_id"].item()
+        assert shlex.split((tuning.output_dir / "serve.sh").read_text())[3:] == ["--max-num-seqs", "8"]
+        (tuning.output_dir / "report.html").unlink()
+        llm_bench.report(tuning.output_dir)
+        browser.open(tuning.output_dir / "report.html")
+        assert "389% higher" in browser.text("#answer") and "--max-num-seqs 8" in browser.text("#serve")
+        assert "Throughput against latency" in browser.text("nav")
+
+    def test_a_lucky_winner_is_no_better_and_its_luck_is_in_no_figure(self, tune):
+        def lucky(args, repeat):
+            step_s = 0.005 if args and not repeat else 0.010 + 0.001 * ((repeat + bool(args)) % 2)
+            return VirtualEngine(ttft_s=step_s, tpot_s=step_s)
+
+        tuning = tune(f"{SEQS}=2,3", engine=lucky)
+        assert tuning.verdict == "no better" and tuning.ratio == pytest.approx(1) and tuning.ci_low < 0.9
+        assert "is no better than the starting settings" in said(tuning) and "and found no other" in said(tuning)
+        # The logarithms are +-ln(1.1) in turn, and Student's t for 3 degrees of freedom is 3.182.
+        assert tuning.ci_high == pytest.approx(math.exp(3.182 * math.log(1.1) / math.sqrt(3)), rel=1e-3)
+
+    def test_where_the_start_is_best_it_is_kept(self, tune):
+        tuning = tune(
+            "backend.engine_args.max_num_seqs=2,3",
+            maximize="tpot",
+            engine=lambda args, _: waves(args or {"max_num_seqs": 9}, 0),
+        )
+        assert "is worse than the starting settings" in said(tuning) and "keeps the starting settings" in said(tuning)
+        assert "engine_args" not in yaml.safe_load((tuning.output_dir / "best.yaml").read_text())["backend"]
+
+    def test_a_limit_holds_the_winner_back(self, tune):
+        tuning = tune(f"{SEQS}=2,4,8", limits=["tpot:p99<=15ms"])
+        assert tuning.best == {SEQS: 4} and "keeps the limit of 15 ms on tpot p99, with 14 ms" in said(tuning)
+        over = tuning.table[tuning.table["status"] == "over_limit"]
+        assert over[[SEQS, "tpot_p99"]].values.tolist() == [[8, pytest.approx(0.018)]]
+
+    def test_with_nothing_within_the_limits_there_is_no_config(self, tune):
+        tuning = tune(f"{SEQS}=2,4", limits=["tpot<=1ms"])
+        assert (tuning.verdict, tuning.best) == ("no winner", None) and not (tuning.output_dir / "best.yaml").exists()
+
+    @pytest.mark.parametrize(
+        "fails, words, best",
+        [
+            (lambda args, repeat: args and repeat == 2, "did not hold up: in 1 of 4 fresh launches", None),
+            (lambda args, repeat: not args, "There is no gain to report", 4),
+        ],
+    )
+    def test_a_side_that_fails_gives_no_gain(self, tune, fails, words, best):
+        tuning = tune(f"{SEQS}=2,4", engine=lambda *launch: OutOfMemory() if fails(*launch) else waves(*launch))
+        assert words in said(tuning) and math.isnan(tuning.ratio) and tuning.best == {SEQS: best}
+
+    def test_several_points_count_by_their_geometric_mean(self, tune):
+        tuning = tune(f"{SEQS}=4,8", "scenario.batch_size=[1,8]")
+        assert tuning.table.set_index(SEQS)["value"][8] == pytest.approx(math.sqrt(throughput(8) / 0.018))
+        assert "geometric mean over 2 points" in said(tuning)
+
+    def test_a_capacity_search_has_the_figures_of_its_probe_at_the_highest_rate(self, tune):
+        load = *QUIET, *BATCH[-2:], "scenario=capacity", "scenario.slo.ttft=0.05", "scenario.duration_s=5"
+        tuning = tune(f"{SEQS}=2,4", "repeat=range(2)", load=load, maximize="max_rate", limits=["tpot<=1"])
+        row = tuning.table.set_index(SEQS).loc[4]
+        assert row["value"] == pytest.approx(4 / 0.14, rel=0.06) and row["tpot_p50"] == pytest.approx(0.014)
+
+    def test_invalid_combinations_and_other_backends_keys_cost_no_launch(self, tune):
+        space = "backend=vllm,transformers", "backend.serving_mode=offline,server", "backend.replicas=1,2"
+        tuning = tune(*space, "repeat=range(2)")
+        assert tuning.table["status"].value_counts().to_dict() == {"ok": 4, "refused": 1}
+        assert len(tune.launched) == 4 + 2 * 2
+        assert tuning.table.query("backend == 'transformers'")["backend.serving_mode"].isna().all()
+
+    def test_a_figure_that_no_setting_has_stops_it_early(self, tune):
+        with pytest.raises(UsageError, match="acceptance_rate is unknown"):
+            tune(f"{SEQS}=range(2,12)", maximize="acceptance_rate")
+        assert len(tune.launched) == 3 and tune(f"{SEQS}=2,4", "repeat=range(2)").best == {SEQS: 4}
+
+    def test_more_launches_go_on_from_the_stored_ones_and_another_question_is_refused(self, tune):
+        first = tune(f"{SEQS}=range(2,33)", "repeat=range(2)", launches=3)
+        kept, tune.launched[:] = snapshot(first.output_dir / "runs"), []
+        second = tune(f"{SEQS}=range(2,33)", "repeat=range(2)", launches=9)
+        assert sum(launch.repeat == 0 for launch in tune.launched) == 6 and second.winner.setting != {}
+        assert kept.items() <= snapshot(first.output_dir / "runs").items()
+        assert llm_bench.read(first.output_dir / "confirmation").runs["case_id"].nunique() == 2
+        before = snapshot(first.output_dir)
+        with pytest.raises(UsageError, match="another config, space, goal or seed"):
+            tune(f"{SEQS}=range(2,33)", minimize="ttft")
+        assert snapshot(first.output_dir) == before
+        assert len(tune(f"{SEQS}=2,4", "resume=false", "repeat=range(2)", minimize="ttft").table) == 3
+
+    def test_no_file_holds_a_secret(self, tune, monkeypatch):
+        monkeypatch.setenv("OF_MINE", "abcdefgh12345")
+        secrets = "backend.engine_args.hf_token=${oc.env:OF_MINE}", "backend.engine_args.a_key=zyxwvuts98765"
+        tuning = tune(f"{SEQS}=2,4", "repeat=range(2)", *secrets)
+        every = b"".join(snapshot(tuning.output_dir).values())
+        assert b"abcdefgh12345" not in every and b"zyxwvuts98765" not in every
+        args = yaml.safe_load((tuning.output_dir / "best.yaml").read_text())["backend"]["engine_args"]
+        assert args == {"max_num_seqs": 4, "hf_token": "${oc.env:OF_MINE}", "a_key": "???"}
+
+    def test_it_is_ahead_of_a_random_search(self):
+        need_module("optuna")
+        shares = benchmark.shares_of_best(benchmark.ENGINES[0], launches=30, noise=0.02, seeds=1)
+        assert shares["tune"][0] > max(0.95, shares["random"][0])
+
+    def test_it_resumes_after_a_kill_and_its_best_config_runs_elsewhere(self, tmp_path):
+        need_module("optuna")
+        args = "tune", *map(str, REAL), "backend.size=3,6,9", "output_dir=out", "+hydra.job.env_set.OF_HYDRA=1"
+        with subprocess.Popen([*COMMAND, *args], cwd=tmp_path, stderr=subprocess.DEVNULL) as first:
+            wait_for(lambda: len(list(tmp_path.glob("out/runs/*/run.json"))) >= 3, 60)
+            first.send_signal(signal.SIGKILL)
+        done = cli(*args, cwd=tmp_path)
+        assert done.returncode == 0 and "launch(es) of this search are in out" in done.stderr, done.stderr
+        assert pd.read_csv(tmp_path / "out/tuning.csv")["status"].tolist().count("ok") == 3
+        assert len(list(tmp_path.glob("out/attempts/*"))) <= 1
+        assert cli("--config-dir", "out", "--config-name", "best", "output_dir=again", cwd=tmp_path).returncode == 0
+        (record,) = llm_bench.read(tmp_path / "again").records.values()
+        assert (record.config["backend"]["size"], record.settings) == (6, {"variable": "1"})
+
+    def test_a_launcher_runs_the_search_several_at_once_and_the_fresh_launches_alone(self, tmp_path):
+        need_module("optuna")
+        on_cluster = "hydra/launcher=submitit_local", "--parallel", "2", "output_dir=out"
+        done = cli("tune", *REAL, "backend.size=3,6,9", *on_cluster, cwd=tmp_path)
+        assert done.returncode == 0, done.stderr
+        assert [done.stderr.count(f"Sending {count} job(s)") for count in (2, 1)] == [2, 4]
+        assert yaml.safe_load((tmp_path / "out/best.yaml").read_text())["backend"]["size"] == 6
+        assert "shared_device" not in set(llm_bench.read(tmp_path / "out/confirmation").checks["check"])

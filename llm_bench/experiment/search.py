@@ -88,12 +88,24 @@ def all_values(dimension: Dimension) -> Sequence[str]:
 
 
 def _promising(space: Space, history: Sequence[Tried], chance: random.Random) -> Iterator[Setting]:
-    """Optuna's choice, and then its neighbours, since Optuna may choose one that has been tried."""
-    asked = _ask(space, history, chance.getrandbits(31))
-    yield asked
+    """Optuna's choice. Its neighbours follow, in case it has been tried. Among failures, those of the best do."""
+    centre = _ask(space, history, chance.getrandbits(31))
+    if _lies_among_failures(space, history, centre):
+        measured = [each for each in history if each.score is not None]
+        centre = max(measured, key=lambda each: (-max((0.0, *each.excess)), each.score)).setting
+    yield centre
     for _ in range(_TRIES):
         key = chance.choice(list(space))
-        yield {**asked, key: _near(space[key], asked[key], chance)}
+        neighbour = {**centre, key: _near(space[key], centre[key], chance)}
+        if not _lies_among_failures(space, history, neighbour):
+            yield neighbour
+
+
+def _lies_among_failures(space: Space, history: Sequence[Tried], setting: Setting) -> bool:
+    """A smooth model fits the edge of a failing region badly, and would go back into it again and again."""
+    ended = [each for each in history if not each.is_pending]
+    nearest = sorted(ended, key=lambda each: _distance(space, each.setting, setting))[:2]
+    return all(each.score is None for each in nearest)
 
 
 def _near(dimension: Dimension, value: str, chance: random.Random) -> str:

@@ -88,7 +88,7 @@ def _new_record(plan: TunePlan) -> TuningRecord:
     return TuningRecord(
         question=plan.question,
         start_setting=dict(plan.start_setting),
-        import_paths=list(start.import_paths),
+        import_paths=list(dict.fromkeys(start.import_paths)),
         variables=Redactor(start.config).tree(plan.cases.variables),
         secrets={key: text for key, text in written.items() if _FROM_A_VARIABLE.fullmatch(str(text))},
     )

@@ -73,7 +73,8 @@ def answer(tuning: Tuning) -> list[str]:
 
 def _of_winner(tuning: Tuning, fresh: Confirmation) -> Iterator[str]:
     assert tuning.winner
-    winner, start = setting_text(tuning, tuning.winner), f"the starting settings ({setting_text(tuning, tuning.start)})"
+    winner = setting_text(tuning, tuning.winner)
+    start = f"the starting settings ({setting_text(tuning, tuning.start)})".removesuffix(" ()")
     launches = len(fresh.winner.scores)
     if fresh.winner.problem:
         yield f"The search's winner, {winner}, did not hold up: {phrases.in_short(fresh.winner.problem)}."

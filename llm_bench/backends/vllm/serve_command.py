@@ -9,7 +9,7 @@ from typing import Any
 from llm_bench.config.masking import MASK
 
 # vLLM's other switches can be turned off with `--no-`.
-_ONLY_ON = ("disable_log_stats", "aggregate_engine_logging", "headless", "grpc")
+_ONLY_ON = ("disable_log_stats", "aggregate_engine_logging", "data_parallel_multi_port_external_lb", "headless", "grpc")
 
 
 def serve_command(keys: Mapping[str, Any]) -> list[str]:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from llm_bench.analysis import stats
-from llm_bench.analysis.gated_figures import gated_figures
-from llm_bench.analysis.matching import Case, pair_of
-from llm_bench.analysis.scores import Score, Status, centre, score_of
+from llm_bench.analysis.gated_figures import gated_figures, shorter_replies
+from llm_bench.analysis.matching import Case, Pair, pair_of
+from llm_bench.analysis.scores import Score, Status, geometric_mean, score_of
 from llm_bench.analysis.tables import Results, read
 from llm_bench.store.tuning import Goal, Limit
 
@@ -32,7 +32,7 @@ class Side:
 
     @property
     def value(self) -> float:
-        return centre(self.values)
+        return geometric_mean(self.values) or statistics.fmean(self.values)
 
     def at_limit(self, limit: Limit) -> tuple[float, float]:
         """The mean of the limited figure, and the half-width of its 95% interval."""
@@ -47,7 +47,13 @@ class Side:
         return kept.pop() if len(kept) == 1 else None
 
     @property
-    def is_usable(self) -> bool:
+    def is_within_limits(self) -> bool:
+        """By its means."""
+        limits = self.scores[0].goal.limits
+        return not self.problem and all(limit.excess(self.at_limit(limit)[0]) <= 0 for limit in limits)
+
+    @property
+    def may_be_within_limits(self) -> bool:
         return not self.problem and all(self.keeps(limit) is not False for limit in self.scores[0].goal.limits)
 
 
@@ -90,7 +96,17 @@ def read_confirmation(folder: Path, goal: Goal, pairs: Sequence[tuple[str, str]]
     base, candidate = (
         Case(results, {score.run_id: results.records[score.run_id] for score in scores}) for scores in (starts, winners)
     )
-    pair = pair_of(base, candidate, swept=True)
-    of_figures = [each.obstacle for each in gated_figures(pair, [goal.selector]) if each.base and each.candidate]
-    obstacles = [text.removeprefix("base ").removeprefix("candidate ") for text in pair.obstacles]
-    return Confirmation(results, Side(starts), Side(winners), next(filter(None, [*obstacles, *of_figures]), ""))
+    start, winner = Side(starts), Side(winners)
+    obstacles = _obstacles(pair_of(base, candidate, swept=True), goal, starts[0], winners[0])
+    return Confirmation(
+        results, start, winner, "" if start.problem or winner.problem else next(filter(None, obstacles), "")
+    )
+
+
+def _obstacles(pair: Pair, goal: Goal, start: Score, winner: Score) -> Iterator[str]:
+    yield from (text.removeprefix("base ").removeprefix("candidate ") for text in pair.obstacles)
+    yield from (each.obstacle for each in gated_figures(pair, [goal.selector]) if each.base and each.candidate)
+    for limit in goal.limits:
+        yield from (shorter_replies(each.key, pair, "winner") for each in gated_figures(pair, [limit.selector]))
+    if len(start.known(goal.selector).at_points) != len(winner.known(goal.selector).at_points):
+        yield "they have different numbers of points"

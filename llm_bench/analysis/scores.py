@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -20,6 +21,7 @@ from llm_bench.store.reader import read_run
 from llm_bench.store.run_record import Damaged, RunRecord, RunStatus, read_record
 from llm_bench.store.tuning import Goal, Limit
 
+_SKIPPED = re.compile(r"skipped (\d+) request\(s\) (.*) \(the first")
 _LEAST = 1e-12  # stands for 0, which has no logarithm
 
 
@@ -46,18 +48,26 @@ class Values:
         return self.metric.name if self.stat == "value" else f"{self.metric.name} {self.stat}"
 
     @property
+    def pooled_as(self) -> str:
+        """In a geometric mean, a gain of 10% counts the same at every point. A count or a share may well be 0."""
+        if self.metric.pooling == Pooling.PEAK:
+            return "highest"
+        return "mean" if self.metric.unit in ("count", "share") else "geometric mean"
+
+    @property
     def overall(self) -> float:
-        return max(self.at_points) if self.metric.pooling == Pooling.PEAK else centre(self.at_points)
+        if self.pooled_as == "geometric mean":
+            return geometric_mean(self.at_points)
+        return max(self.at_points) if self.pooled_as == "highest" else statistics.fmean(self.at_points)
 
     def worst(self, limit: Limit) -> float:
         return max(self.at_points, key=limit.excess)
 
 
-def centre(values: Sequence[float]) -> float:
-    """The geometric mean, in which a gain of 10% counts the same at every point. With a 0, the plain one."""
+def geometric_mean(values: Sequence[float]) -> float:
     if len(set(values)) == 1:
         return values[0]
-    return statistics.geometric_mean(values) if min(values) > 0 else statistics.fmean(values)
+    return statistics.geometric_mean(values) if min(values) > 0 else 0.0
 
 
 @dataclass
@@ -68,7 +78,8 @@ class Score:
     why: str = ""  # of any status but OK
     record: RunRecord | None = None
     by_point: dict[Point, list[Figure]] = field(default_factory=dict)
-    skipped_rows: bool = False
+    skipped: dict[str, int] = field(default_factory=dict)  # how many requests of the file, for each reason
+    passed_rate: float = 0.0  # the highest of its capacity probes
     outputs: LaunchOutputs | None = None
 
     @property
@@ -135,7 +146,10 @@ def score_of(folder: Path, run_id: str, goal: Goal, start: Score | None) -> Scor
         figures = figures_of(run)
         checks = list(findings.of_run(run, figures))
         score = Score(run_id, goal, Status.OK, "", record, dict(_results(figures.by_point)))
-        score.skipped_rows = any(row.check == "rows_skipped" for row in checks)
+        skips = (_SKIPPED.match(row.detail) for row in checks if row.check == "rows_skipped")
+        score.skipped = {match[2]: int(match[1]) for match in skips if match}
+        passed = [point["rate"] for point, own in figures.by_point.items() if point.is_probe and _has_passed(own)]
+        score.passed_rate = max(passed, default=0.0)
         score.outputs = LaunchOutputs.of(run, folder)
         if any(selector.metric == catalog.OUTPUT_AGREEMENT.name for selector in _selectors(goal)):
             score.by_point.setdefault(Point(), []).append(_agreement(score, start or score))
@@ -184,13 +198,20 @@ def _failed_share(score: Score | None) -> float:
     return failed / (ok + failed) if failed else 0.0
 
 
+def _skips_more(score: Score, start: Score) -> bool:
+    """For the same reason, such as the same limit, it skips the same rows, and has only got further in the file."""
+    return bool(score.skipped.keys() - start.skipped.keys()) and sum(score.skipped.values()) > sum(
+        start.skipped.values()
+    )
+
+
 def _judged(score: Score, errors: list[str], start: Score | None) -> tuple[Status, str]:
     """Doing less of the work must not be a way to win."""
     if errors:
         return Status.FAILED, errors[0]
     if start and _failed_share(score) > _failed_share(start) + failures.MARGIN:
         return Status.FAILED, f"{_failed_share(score):.1%} of its requests failed"
-    if start and start.outputs and score.skipped_rows and not start.skipped_rows:
+    if start and start.outputs and _skips_more(score, start):
         return Status.FAILED, "it skipped rows that the starting settings served"
     for selector in _selectors(score.goal):
         if score.values(selector) is None:

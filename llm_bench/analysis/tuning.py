@@ -25,6 +25,7 @@ from llm_bench.store.tuning import Goal, TuningRecord, read_tuning_record
 class Outcome(StrEnum):
     BETTER = "better"
     NO_BETTER = "no better"
+    NEEDED = "needed"  # it shows no gain, but the starting settings fail or break a limit
     UNKNOWN = "unknown"  # the two cannot be compared
     NO_WINNER = "no winner"  # no setting worked within the limits, or the winner did not when it was measured again
     UNFINISHED = "unfinished"
@@ -92,14 +93,16 @@ class Tuning:
         fresh = self.confirmation
         if not self.record.is_searched or (self.winner and not fresh):
             return Outcome.UNFINISHED
-        if not (fresh and fresh.winner.is_usable):
+        if not (fresh and fresh.winner.may_be_within_limits):
             return Outcome.NO_WINNER
-        if not fresh.start.is_usable:
-            return Outcome.BETTER
+        if fresh.start.problem:
+            return Outcome.NEEDED
         if fresh.obstacle:
             return Outcome.UNKNOWN
         _, least, _ = fresh.gain
-        return Outcome.BETTER if least > 0 else Outcome.NO_BETTER
+        if least > 0:
+            return Outcome.BETTER
+        return Outcome.NO_BETTER if fresh.start.is_within_limits else Outcome.NEEDED
 
     @cached_property
     def chosen(self) -> Entry | None:
@@ -107,9 +110,11 @@ class Tuning:
         fresh = self.confirmation
         if self.verdict == Outcome.UNFINISHED:
             return None
-        if fresh and (self.verdict == Outcome.BETTER or (self.verdict == Outcome.NO_BETTER and fresh.gain[0] > 0)):
+        has_better_mean = fresh and self.verdict == Outcome.NO_BETTER and fresh.gain[0] > 0
+        if has_better_mean or self.verdict in (Outcome.BETTER, Outcome.NEEDED):
             return self.winner
-        return self.start if (fresh.start.is_usable if fresh else self.start.score.status == Status.OK) else None
+        start_will_do = fresh.start.is_within_limits if fresh else self.start.score.status == Status.OK
+        return self.start if start_will_do else None
 
     @property
     def best(self) -> dict[str, Any] | None:

@@ -86,8 +86,11 @@ def refuse_misplaced(group: Group, choice: Choice, keys: Iterable[str]) -> None:
         if key in own:
             continue
         unknown = f"unknown key {group.name}.{key}"
-        if (others := _having(group, key)) and not (key in _INSTEAD and "engine_args" in own):
-            other = _likeliest(others)
-            raise UsageError(f"{unknown}: {group.name}={choice.name} does not have it. Add {group.name}={other}.")
-        if instead := instead_of(str(key)):
+        instead = instead_of(str(key))
+        is_of_engine = instead.startswith("backend.engine_args.")
+        if (others := _having(group, key)) and not (is_of_engine and "engine_args" in own):
+            other = f"{group.name}={_likeliest(others)}"
+            remedy = f"Add {other}." if choice.name == group.default else f"It is a key of {other}."
+            raise UsageError(f"{unknown}: {group.name}={choice.name} does not have it. {remedy}")
+        if instead and not (is_of_engine and group.name == "backend" and "engine_args" not in own):
             raise UsageError(f"{unknown}. Write {instead}")

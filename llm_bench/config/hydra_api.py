@@ -142,7 +142,12 @@ class Composer:
             self.import_paths.append(folder)
             search_path.prepend("command-line", f"file://{folder}", anchor=SearchPathQuery(provider="schema"))
         self.loader = ConfigLoaderImpl(search_path)
-        self.master = self.loader.load_configuration(config_name, self.overrides, RunMode.MULTIRUN)
+        try:
+            self.master = self.loader.load_configuration(config_name, self.overrides, RunMode.MULTIRUN)
+        except KeyError as error:
+            if isinstance(error, OmegaConfBaseException):
+                raise
+            raise UsageError(f"hydra.job.env_copy names the variable {error}, which is not set") from None
         hydra = self.master.hydra
         self.import_paths += [
             os.path.abspath(path.removeprefix("file://")) for path in hydra.searchpath if "pkg:" not in path

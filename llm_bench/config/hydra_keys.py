@@ -53,6 +53,8 @@ def refuse_ignored(config: DictConfig, on_cluster: bool, is_changed: Callable[[s
     refuse_if(is_changed("help"), "hydra.help", "Leave it out: --help is llm-bench's own.")
     if on_cluster:  # the launcher runs each job as Hydra does
         return
+    for key in set(hydra.launcher) - {"_target_"}:
+        raise UsageError(f"hydra.launcher.{key} needs a launcher, such as hydra/launcher=submitit_slurm")
     refuse_if(hydra.callbacks, "hydra.callbacks", "Call llm_bench.run from Python, and act on its results.")
     refuse_if(hydra.verbose, "hydra.verbose", _NO_LOG)
     for group in ("job_logging", "hydra_logging"):
@@ -65,11 +67,16 @@ def is_mentioned(text: str) -> bool:
     return "${hydra:" in text
 
 
-def experiment_folder(config: DictConfig, is_multirun: bool, own_keys: Mapping[str, Any]) -> str | None:
+def experiment_folder(
+    config: DictConfig, is_multirun: bool, own_keys: Mapping[str, Any], swept: Sequence[str]
+) -> str | None:
     """What stands in for `output_dir`, if anything does. `own_keys` are the others, dotted and unresolved."""
     kinds = ("sweep", "run") if is_multirun else ("run", "sweep")
     for kind in kinds:
-        if _written(config, f"hydra.{kind}.dir") != _DEFAULT_FOLDERS[kind]:
+        if (written := _written(config, f"hydra.{kind}.dir")) != _DEFAULT_FOLDERS[kind]:
+            for key in swept:
+                if f"${{{key}}}" in written:
+                    raise UsageError(f"hydra.{kind}.dir cannot hold {key}, which is swept: a sweep is one experiment")
             return str(config.hydra[kind].dir)
     is_used = any("${hydra:runtime.output_dir}" in str(value) for value in own_keys.values())
     return str(config.hydra[kinds[0]].dir) if is_used else None

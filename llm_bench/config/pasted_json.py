@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
+
+from llm_bench.errors import UsageError
 
 # The keys whose values are mappings. The values in the first three may be mappings or lists in their turn.
 _OF_ANY_VALUES = ("backend.engine_args", "backend.extra_body", "workload.params")
@@ -26,7 +29,9 @@ def in_text(key: str, value: Any) -> Any:
         return value
     try:
         parsed = json.loads(value)
-    except ValueError:
+    except ValueError as error:
+        if name != "stop" and re.match(r"""\s*\[?\s*\{\s*["']""", value):
+            raise UsageError(f"{key} is not valid JSON: {error}") from None
         return value
     if name == "stop" and not (isinstance(parsed, list) and parsed and all(isinstance(each, str) for each in parsed)):
         return value

@@ -47,7 +47,9 @@ class Cases:
             own_keys = written_keys(first)
             output_dir = own_keys.get("output_dir")
             if output_dir is None or "${hydra:runtime.output_dir}" in str(output_dir):
-                self._folder = hydra_keys.experiment_folder(first, multirun or composer.is_multirun, own_keys)
+                self._folder = hydra_keys.experiment_folder(
+                    first, multirun or composer.is_multirun, own_keys, self.swept
+                )
         self.mix = Mix()
         self.left_out: dict[str, dict[str, None]] = {}  # for a choice such as backend=vllm, the others' keys
         for group in (group.name for group in GROUPS if group.name in self.swept):

@@ -155,13 +155,19 @@ def _refuse_other_cases(folder: Path, held: Mapping[str, RunRecord], planned: Ma
     if held.keys() <= planned.keys() or planned.keys() <= held.keys():
         return
     added = [planned[variant] for variant in planned.keys() - held.keys()]
-    if all(any(_is_other_engine(launch, record) for record in held.values()) for launch in added):
+    if all(any(_is_other_engine(launch, record) for record in _nearest(launch, held)) for launch in added):
         return
     theirs = held[min(held.keys() - planned.keys())]
     raise UsageError(
         f"output_dir {folder} holds another experiment ({theirs.run_id} is not in this one). "
         "Nothing was changed. Set another output_dir, or to add cases, sweep over the old values and the new."
     )
+
+
+def _nearest(launch: LaunchSpec, held: Mapping[str, RunRecord]) -> list[RunRecord]:
+    """The cases of its own backend, if there are any."""
+    own = [record for record in held.values() if record.config["backend"]["name"] == launch.public["backend"]["name"]]
+    return own or list(held.values())
 
 
 def _is_other_engine(launch: LaunchSpec, record: RunRecord) -> bool:

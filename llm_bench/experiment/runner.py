@@ -17,6 +17,7 @@ from llm_bench.experiment.scheduler import Scheduler
 from llm_bench.experiment.sweep import Sweep
 from llm_bench.launch.spec import LaunchSpec
 from llm_bench.reporting.numbers import show_time
+from llm_bench.store.tuning import is_tuning
 
 if TYPE_CHECKING:
     from llm_bench.analysis.tables import Results
@@ -33,6 +34,8 @@ def run_sweep(sweep: Sweep, quiet: bool = False, causes: bool = True) -> Results
 def _run(sweep: Sweep, quiet: bool, causes: bool) -> Results:
     changes = Changes(sweep.launches, on_cluster=sweep.composer.launcher is not None)
     folder = folders.choose(sweep.name, sweep.launches, changes)
+    if is_tuning(folder) and sweep.launches[0].resume:
+        raise UsageError(f"output_dir {folder} holds a search. Nothing was changed. Set another output_dir.")
     with folders.claim(folder, sweep.launches, changes) as left:
         progress = ProgressDisplay(len(left), quiet, causes)
         to_run = {launch.run_id for launch in left}

@@ -89,7 +89,7 @@ def _new_record(plan: TunePlan) -> TuningRecord:
         question=plan.question,
         start_setting=dict(plan.start_setting),
         import_paths=list(dict.fromkeys(start.import_paths)),
-        variables=Redactor(start.config).tree(plan.cases.variables),
+        variables=Redactor(start.config).variables(plan.cases.variables),
         secrets={key: text for key, text in written.items() if _FROM_A_VARIABLE.fullmatch(str(text))},
     )
 
@@ -132,6 +132,7 @@ class _Searcher:
         if self._scores:
             progress.say(f"{len(self._scores)} launch(es) of this search are in {self.folder}, and are kept.")
         while batch := self._next_batch():
+            folders.move_aside(self.folder, BEST)  # of a shorter search
             self.record.is_searched, self.record.confirming = False, []
             self.record.write(self.folder)
             folders.plan_only(self.folder, [each.launch for each in self.planned.values()])
@@ -220,7 +221,8 @@ def _confirm(plan: TunePlan, searcher: _Searcher, progress: ProgressDisplay, qui
     if set(stored_run_ids(folder / CONFIRMATION)) - {run_id for pair in record.confirming for run_id in pair}:
         folders.move_aside(folder, CONFIRMATION)  # it is of an earlier winner
     record.write(folder)
-    report(folder)
+    if read_tuning(report(folder)).confirmation:  # all have ended, and one that failed is part of the answer
+        return
     progress.say(f"Measuring the winner against the starting settings, on {plan.repeats} fresh launches of each.")
     # Each side goes first in every other repeat, so that neither gains from a drift.
     in_order = [each for place, pair in enumerate(pairs) for each in (pair[::-1] if place % 2 else pair)]

@@ -7,18 +7,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from llm_bench.analysis import catalog
 from llm_bench.config.choices import SCENARIO
 from llm_bench.config.hydra_api import plain_errors
 from llm_bench.config.limits import check_launches
+from llm_bench.config.options import flatten
 from llm_bench.config.overrides import value_of
 from llm_bench.config.space import Dimension, Setting, Space
 from llm_bench.errors import UsageError
 from llm_bench.experiment.cases import Cases, Planned
 from llm_bench.experiment.command_line import config_flags, with_command
 from llm_bench.experiment.sweep import open_config
-from llm_bench.records import Selector
+from llm_bench.records import Metric, Selector
 from llm_bench.store.tuning import Goal, Limit, Question
 
 _REPEATS, _MOST_REPEATS = 4, 1000
@@ -49,7 +51,7 @@ class Options:
     @property
     def goal(self) -> Goal:
         sought = Selector.parse(self.maximize or self.minimize or "")
-        return Goal(sought, bool(self.maximize), tuple(map(Limit.parse, self.limits)))
+        return Goal(sought, bool(self.maximize), tuple(sorted(map(Limit.parse, self.limits), key=str)))
 
     @property
     def flags(self) -> list[str]:
@@ -135,11 +137,16 @@ class TunePlan:
         for tries_left in reversed(range(_COMPANIONS)):
             setting = {key: chance.choice(each.examples) for key, each in self.space.items()} | dict(fixed)
             try:
-                self.plan(setting)
+                launch = self.plan(setting).launch
                 break
             except UsageError:
                 if not tries_left:
                     raise
+        config, public = flatten(launch.config), flatten(launch.public)
+        for key, value in setting.items():  # tuning.json stores the values as they are written
+            is_masked = any(public[name] != config[name] for name in config if f"{name}.".startswith(f"{key}."))
+            if is_masked and "." in key and "${oc.env:" not in value:
+                raise UsageError(f"a value of {key} holds a secret. Put it in a variable, and write ${{oc.env:NAME}}.")
         return setting
 
     def _runnable_start(self) -> Setting:
@@ -160,13 +167,25 @@ class TunePlan:
                 raise UsageError(f"{name} is not a metric. docs/metric-reference.md lists them.")
             if stat not in ("", *metric.stats):
                 raise UsageError(f"{name} has no statistic {stat}. It has: {', '.join(metric.stats)}")
-            if name in catalog.ENERGY.names and not config["meters"]["energy"]:
-                raise UsageError(f"{name} needs meters.energy=true")
-            if (
-                metric is catalog.MAX_RATE
-                and "max_rate" not in SCENARIO.options_class(config["scenario"]).gated_metrics
-            ):
-                raise UsageError("max_rate needs scenario=capacity, with an SLO such as scenario.slo.ttft=0.5")
+            if need := _what_it_needs(metric, config):
+                raise UsageError(f"{name} needs {need}")
+        for limit in self.goal.limits:
+            if limit.unit not in ("", unit := catalog.BY_NAME[limit.selector.metric].unit):
+                raise UsageError(f"{limit.selector.metric} is in {unit}, so write its limit as a plain number of those")
+
+
+def _what_it_needs(metric: Metric, config: Mapping[str, Any]) -> str:
+    """Of the config, if it lacks it."""
+    meters, scenario = config["meters"], config["scenario"]
+    if metric.name in catalog.ENERGY.names and not meters["energy"]:
+        return "meters.energy=true"
+    if metric.unit == "currency" and meters["price_per_kwh"] is None:
+        return "meters.price_per_kwh"
+    if metric is catalog.MAX_RATE and metric.name not in SCENARIO.options_class(scenario).gated_metrics:
+        return "scenario=capacity, with an SLO such as scenario.slo.ttft=0.5"
+    if metric in (catalog.GOODPUT, catalog.SLO_ATTAINMENT) and not any((scenario.get("slo") or {}).values()):
+        return "scenario=serve, with an SLO such as scenario.slo.ttft=0.5"
+    return ""
 
 
 def _repeats(dimension: Dimension) -> int:

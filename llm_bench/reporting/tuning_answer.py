@@ -9,7 +9,6 @@ from llm_bench.analysis.confirmation import Confirmation, Side
 from llm_bench.analysis.key_effects import Effect
 from llm_bench.analysis.scores import Score, Status
 from llm_bench.analysis.tuning import Entry, Outcome, Tuning
-from llm_bench.records import Pooling
 from llm_bench.reporting import phrases
 from llm_bench.reporting.numbers import percent, show, show_ratio
 
@@ -46,9 +45,8 @@ def figure_text(score: Score, value: float) -> str:
 
 def _marks(score: Score) -> str:
     sought = score.known(score.goal.selector)
-    is_mean = len(sought.at_points) > 1 and sought.metric.pooling != Pooling.PEAK
     marks = [sought.method] if sought.method in ("simulated", "estimated", "chunks", "work_only") else []
-    marks += [f"geometric mean over {len(sought.at_points)} points"] if is_mean else []
+    marks += [f"{sought.pooled_as} over {len(sought.at_points)} points"] if sought.at_points[1:] else []
     return f" ({', '.join(marks)})" if marks else ""
 
 
@@ -57,18 +55,46 @@ def answer(tuning: Tuning) -> list[str]:
     if tuning.verdict == Outcome.UNFINISHED:
         sentences = ["The search has not finished, so there is no answer yet. The same command resumes it."]
     elif fresh is None:
-        first = next((entry.score.why for entry in tuning.others), "each one gives the starting settings")
-        within = " within the limits" if tuning.goal.limits else ""
-        sentences = [f"No setting of the search gave a result{within} ({phrases.in_short(first)})."]
+        sentences = [_why_no_winner(tuning)]
     else:
-        sentences = [*_of_winner(tuning, fresh), *_of_limits(tuning, fresh)]
+        sentences = [*_of_winner(tuning, fresh), *_of_limits(tuning, fresh), *_of_other_work(tuning)]
+    sentences += _of_unsettled(tuning)
     if tuning.chosen is tuning.start:
         sentences.append("best.yaml keeps the starting settings.")
     elif tuning.chosen and tuning.verdict == Outcome.NO_BETTER:
-        sentences.append("best.yaml holds the winner, whose mean was not the worse.")
+        sentences.append("best.yaml holds the winner, whose mean was the better.")
     if fresh and fresh.results.host_was_busy:
         sentences.append(phrases.BUSY_HOST)
     return sentences
+
+
+def _in_short(reason: str) -> str:
+    return phrases.in_short(reason.partition(" Log: ")[0])
+
+
+def _why_no_winner(tuning: Tuning) -> str:
+    if any(entry.score.is_measured for entry in tuning.others):
+        return f"No setting of the search kept {phrases.listed([str(limit) for limit in tuning.goal.limits])}."
+    reasons = Counter(_in_short(entry.score.why) for entry in tuning.others)
+    if not reasons:
+        return "The space has nothing but the starting settings."
+    return f"No setting of the search gave a result. Most often, {reasons.most_common(1)[0][0]}."
+
+
+def _of_other_work(tuning: Tuning) -> Iterator[str]:
+    assert tuning.winner
+    of_work = [key for key in tuning.keys if key.startswith("workload") or key == "scenario"]
+    if keys := [key for key in of_work if tuning.winner.value_of(key) != tuning.start.value_of(key)]:
+        yield f"The two differ in {phrases.listed(keys)}, so they do not do the same work."
+
+
+def _of_unsettled(tuning: Tuning) -> Iterator[str]:
+    """A capacity search that ran out of probes has no max_rate, however high the rates that it passed."""
+    reached = tuning.winner.score.passed_rate if tuning.winner else 0.0
+    if higher := [each for each in tuning.entries if not each.score.is_measured and each.score.passed_rate > reached]:
+        top = max(higher, key=lambda entry: entry.score.passed_rate)
+        rate, why = show(top.score.passed_rate, "requests/s"), _in_short(top.score.why)
+        yield f"{setting_text(tuning, top)} passed {rate}, and may be the best, but has no result: {why}."
 
 
 def _of_winner(tuning: Tuning, fresh: Confirmation) -> Iterator[str]:
@@ -77,33 +103,32 @@ def _of_winner(tuning: Tuning, fresh: Confirmation) -> Iterator[str]:
     start = f"the starting settings ({setting_text(tuning, tuning.start)})".removesuffix(" ()")
     launches = len(fresh.winner.scores)
     if fresh.winner.problem:
-        yield f"The search's winner, {winner}, did not hold up: {phrases.in_short(fresh.winner.problem)}."
+        yield f"The search's winner, {winner}, did not hold up: {_in_short(fresh.winner.problem)}."
         return
     example = fresh.winner.scores[0]
     if fresh.start.problem:
         yield f"{winner} gives {figure_text(example, fresh.winner.value)}, on {launches} fresh launches."
-        yield f"There is no gain to report, since {start} give no result: {phrases.in_short(fresh.start.problem)}."
+        yield f"There is no gain to report, since {start} give no result: {_in_short(fresh.start.problem)}."
         return
     if fresh.obstacle:
         yield f"Whether {winner} is better than {start} is not known ({phrases.in_short(fresh.obstacle)})."
         return
     sought = example.known(tuning.goal.selector)
     _, least, most = fresh.gain
-    if not fresh.winner.is_usable:
-        standing = f"The search's winner, {winner}, breaks a limit when it is measured again against {start}"
-    elif least > 0:
-        standing = f"{winner} is better than {start}"
-    elif not fresh.start.is_usable:
-        standing = f"{winner} is the best setting found within the limits, which {start} break"
-    else:
-        standing = f"The search's winner, {winner}, is {'worse' if most < 0 else 'no better'} than {start}"
+    standing = "better than" if least > 0 else "worse than" if most < 0 else "no better than"
+    if tuning.verdict == Outcome.NO_WINNER:
+        yield f"The search's winner, {winner}, breaks a limit when it is measured again."
+    elif tuning.verdict == Outcome.NEEDED:
+        yield f"{winner} is the best setting found within the limits."
+    subjects = {Outcome.BETTER: winner, Outcome.NO_BETTER: f"The search's winner, {winner},"}
+    claim = f"{subjects.get(tuning.verdict, 'Limits aside, it')} is {standing} {start}"
     if not fresh.ratio:
-        yield f"{standing}."
+        yield f"{claim}."
     elif least > 0 or most < 0:
-        yield f"{standing}, with {sought.name} {phrases.change(tuning.ratio, tuning.ci_low, tuning.ci_high)}."
+        yield f"{claim}, with {sought.name} {phrases.change(tuning.ratio, tuning.ci_low, tuning.ci_high)}."
     else:
         ratio = show_ratio(tuning.ratio, tuning.ci_low, tuning.ci_high)
-        yield f"{standing}, as far as the noise shows: their ratio in {sought.name} is x{ratio} (95% interval)."
+        yield f"{claim}, as far as the noise shows: their ratio in {sought.name} is x{ratio} (95% interval)."
     new, old = (show(side.value, sought.metric.unit) for side in (fresh.winner, fresh.start))
     yield f"That is {new} against {old}{_marks(example)}, on {launches} fresh launches of each."
 
@@ -119,7 +144,9 @@ def _of_limits(tuning: Tuning, fresh: Confirmation) -> Iterator[str]:
     yield from standing(
         fresh.winner, {True: "The winner keeps", None: "The winner may or may not keep", False: "The winner breaks"}
     )
-    yield from standing(fresh.start, {False: "The starting settings break"})
+    yield from standing(
+        fresh.start, {None: "The starting settings may or may not keep", False: "The starting settings break"}
+    )
 
 
 def about_the_search(tuning: Tuning) -> list[str]:

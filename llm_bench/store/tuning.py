@@ -13,24 +13,36 @@ from llm_bench.records import Selector
 from llm_bench.store.layout import TUNING
 from llm_bench.store.text_files import write_json
 
-_UNITS = {"": 1.0, "s": 1.0, "ms": 1e-3, "%": 1e-2, "GiB": 2.0**30, "MiB": 2.0**20}
+# For each unit that a limit may have, the metric's own and the factor.
+_UNITS = {
+    "s": ("s", 1.0),
+    "ms": ("s", 1e-3),
+    "%": ("share", 1e-2),
+    "MiB": ("bytes", 2.0**20),
+    "GiB": ("bytes", 2.0**30),
+}
 
 
 class Limit(msgspec.Struct, frozen=True):
     selector: Selector
     is_upper: bool
     value: float
+    unit: str = ""  # that the metric must have, if the limit was written with one
 
     @classmethod
     def parse(cls, text: str) -> Limit:
         """From `NAME[:STAT]<=VALUE` or `>=VALUE`."""
-        match = re.fullmatch(r"\s*([\w:]+)\s*([<>])=?\s*([\d.e+-]+)\s*(\S*)\s*", text)
+        match = re.fullmatch(rf"\s*([\w:]+)\s*([<>])=\s*([\d.e+-]+)\s*({'|'.join(_UNITS)})?\s*", text)
         try:
-            if match and match[4] in _UNITS and math.isfinite(value := float(match[3]) * _UNITS[match[4]]):
-                return cls(Selector.parse(match[1]), match[2] == "<", value)
+            if match and math.isfinite(number := float(match[3])):
+                unit, factor = _UNITS.get(match[4], ("", 1.0))
+                return cls(Selector.parse(match[1]), match[2] == "<", number * factor, unit)
         except ValueError:
             pass
-        raise UsageError(f"--limit {text}: expected 'ttft:p99<=0.5' or 'output_throughput>=100', with the quotes")
+        raise UsageError(
+            f"--limit {text}: expected <= or >=, in quotes, as in 'ttft:p99<=0.5'. The number may end in "
+            f"{', '.join(_UNITS)}."
+        )
 
     def excess(self, value: float) -> float:
         """How far `value` is beyond it, as a logarithm where it can be one. It is not above 0 if the limit is kept."""

@@ -64,6 +64,11 @@ def printed(capsys, *words):
         ("hydra/sweeper=optuna", "llm-bench tune"),
         ("-m backend.threads=interval(1,2)", "llm-bench tune"),
         ("-m +hydra.job.env_set.A=${backend.threads} backend.threads=1,2", "the same for every launch"),
+        ("hydra.job.env_copy=[NO_SUCH_VARIABLE]", "which is not set"),
+        ("+hydra.launcher.gpus_per_node=1", "needs a launcher"),
+        ("-m hydra.sweep.dir=${backend.threads} backend.threads=1,2", "one experiment"),
+        ("""backend.engine_args.x='{"a":True}'""", "not valid JSON"),
+        ("backend=transformers backend.max_num_seqs=4", "The keys here are: device"),
         ("--experimental-rerun x", "resumes"),
         ("--resolve", "needs --cfg"),
         ("--cfg job --package bakend", "Did you mean backend"),
@@ -184,7 +189,7 @@ def test_a_backend_or_a_mode_can_be_added_to_a_folder_and_compared(tmp_path):
     assert table["case"].tolist() == ["transformers against offline", "transformers against online"]
     assert table["ratio"].tolist() == pytest.approx([2, 4]) and set(table["verdict"]) == {"regression"}
     assert llm_bench.compare(tmp_path, by="mode", metrics=["ttft"]).table["ratio"].tolist() == pytest.approx([0.5])
-    for other in ("scenario.batch_size=3", "backend.model=other"):
+    for other in ("scenario.batch_size=3", "backend.model=other", "backend.engine_args.seed=1"):
         with pytest.raises(UsageError, match="holds another experiment"):
             add("backend.serving_mode=server", other)
 

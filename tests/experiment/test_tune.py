@@ -1,5 +1,6 @@
 """`llm-bench tune`, on engines whose best settings are known. Most have a virtual clock, and so exact figures."""
 
+import dataclasses
 import math
 import shlex
 import signal
@@ -13,7 +14,9 @@ import yaml
 import llm_bench
 from benchmarks import tuning as benchmark
 from llm_bench import UsageError
+from llm_bench.analysis import catalog
 from llm_bench.analysis.key_effects import effects
+from llm_bench.analysis.scores import Values
 from llm_bench.cli import execute
 from llm_bench.config.space import Between, Listed
 from llm_bench.experiment import scheduler
@@ -21,7 +24,7 @@ from llm_bench.experiment.sweep import compose
 from llm_bench.experiment.tune_plan import Options, TunePlan
 from llm_bench.launch.parent import Launch
 from llm_bench.reporting.tuning import as_console_text
-from tests.helpers import COMMAND, QUIET, ChildHere, cli, need_module, own, snapshot, wait_for
+from tests.helpers import COMMAND, QUIET, ChildHere, cli, file_of, need_module, own, snapshot, wait_for
 from tests.virtual import VirtualEngine
 
 SEQS = "backend.engine_args.max_num_seqs"
@@ -118,6 +121,11 @@ def test_the_ready_space_can_be_narrowed():
         (f"{SEQS}=1,2 --maximize max_rate", "needs scenario=capacity"),
         (f"{SEQS}=1,2 --minimize energy_per_token meters.energy=false", "needs meters.energy=true"),
         (f"{SEQS}=1,2 --minimize ttft --limit tpot=3", "ttft:p99<=0.5"),
+        (f"{SEQS}=1,2 --minimize ttft --limit requests_failed<1", "expected <= or >="),
+        (f"{SEQS}=1,2 --minimize ttft --limit tpot<=5GiB", "tpot is in s"),
+        (f"{SEQS}=1,2 --minimize cost_per_million_tokens", "needs meters.price_per_kwh"),
+        (f"{SEQS}=1,2 --maximize goodput", "with an SLO"),
+        ("backend.engine_args.x={api_key:abcdefgh},{a:1} --minimize ttft", "holds a secret"),
         (f"{SEQS}=1,2 --minimize ttft --launches 1", "at least 2"),
         (f"{SEQS}=1,2 --minimize ttft --parallel 2", "needs a cluster"),
         (f"{SEQS}=1,2 --minimize ttft repeat=1", "fresh launches"),
@@ -132,6 +140,13 @@ def test_bad_input_is_refused_before_anything_runs(args, words, capsys, tmp_path
     monkeypatch.chdir(tmp_path)
     assert execute(["tune", *args.split()]) == 2
     assert words in capsys.readouterr().err and not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "metric, overall", [(catalog.GOODPUT, 0), (catalog.SLO_ATTAINMENT, 0.5), (catalog.HOST_MEMORY, 1)]
+)
+def test_a_zero_at_one_point_does_not_change_the_kind_of_mean(metric, overall):
+    assert Values(metric, "value", [1, 0], "").overall == overall
 
 
 def test_a_key_that_does_nothing_is_not_said_to_matter():
@@ -208,6 +223,50 @@ class TestSearch:
     def test_a_side_that_fails_gives_no_gain(self, tune, fails, words, best):
         tuning = tune(f"{SEQS}=2,4", engine=lambda *launch: OutOfMemory() if fails(*launch) else waves(*launch))
         assert words in said(tuning) and math.isnan(tuning.ratio) and tuning.best == {SEQS: best}
+        assert words in said(tune(f"{SEQS}=2,4")) and len(tune.launched) == 3 + 8  # the same command launches no more
+
+    def test_a_start_that_is_over_a_limit_is_not_kept_however_fast_it_is(self, tune):
+        def engine(args, repeat):
+            return waves(args, 0) if args else VirtualEngine(ttft_s=0.01, tpot_s=[0.019, 0.014][repeat % 2])
+
+        tuning = tune(f"{SEQS}=2,3", engine=engine, limits=["tpot<=15ms"])
+        assert (tuning.verdict, tuning.best) == ("needed", {SEQS: 3})
+        assert "Limits aside, it is worse" in said(tuning) and "starting settings may or may not keep" in said(tuning)
+
+    def test_replies_that_end_early_keep_no_limit(self, tune):
+        class Curt(VirtualEngine):
+            def submit(self, id, job):
+                super().submit(id, dataclasses.replace(job, output_len=3) if hasattr(job, "prompt") else job)
+
+        def engine(args, _):
+            return (Curt if args else VirtualEngine)(ttft_s=0.02, tpot_s=0.02)
+
+        tuning = tune(f"{SEQS}=2,3", "workload.ignore_eos=false", engine=engine, limits=["e2e_latency<=0.1"])
+        assert (tuning.verdict, tuning.best) == ("unknown", None) and "replies are shorter" in said(tuning)
+
+    def test_skipping_more_rows_than_the_start_is_a_failure(self, tune, tmp_path):
+        class Limited(VirtualEngine):
+            def open_model(self):
+                model = super().open_model()
+                model.max_len = self.max_len
+                return model
+
+        def engine(args, _):
+            made = Limited()
+            made.max_len = args.get("max_model_len", 500)
+            return made
+
+        file = file_of(tmp_path, *({"input_len": length, "output_len": 2} for length in (10, 100, 900)))
+        load = *QUIET, BATCH[-1], "scenario=job", *file
+        tuning = tune("backend.engine_args.max_model_len=50,200", load=load, engine=engine, minimize="job_time")
+        assert tuning.table.set_index("backend.engine_args.max_model_len")["status"][[50, 200]].tolist() == [
+            "failed",
+            "ok",
+        ]
+
+    def test_other_work_is_said_to_be_so(self, tune):
+        assert "do not do the same work" in said(tune("workload.input_len=8,16", "repeat=range(2)"))
+        assert tune("scenario.batch_size=[1,2],[2,4]", "repeat=range(2)", "resume=false").verdict == "unknown"
 
     def test_several_points_count_by_their_geometric_mean(self, tune):
         tuning = tune(f"{SEQS}=4,8", "scenario.batch_size=[1,8]")
@@ -242,15 +301,18 @@ class TestSearch:
         before = snapshot(first.output_dir)
         with pytest.raises(UsageError, match="another config, space, goal or seed"):
             tune(f"{SEQS}=range(2,33)", minimize="ttft")
+        with pytest.raises(UsageError, match="holds a search"):
+            llm_bench.run("default", BATCH, output_dir=first.output_dir)
         assert snapshot(first.output_dir) == before
         assert len(tune(f"{SEQS}=2,4", "resume=false", "repeat=range(2)", minimize="ttft").table) == 3
 
     def test_no_file_holds_a_secret(self, tune, monkeypatch):
         monkeypatch.setenv("OF_MINE", "abcdefgh12345")
         secrets = "backend.engine_args.hf_token=${oc.env:OF_MINE}", "backend.engine_args.a_key=zyxwvuts98765"
+        secrets += ("+hydra.job.env_set.ARGS='--api-key mnopqrs4321'",)
         tuning = tune(f"{SEQS}=2,4", "repeat=range(2)", *secrets)
         every = b"".join(snapshot(tuning.output_dir).values())
-        assert b"abcdefgh12345" not in every and b"zyxwvuts98765" not in every
+        assert b"abcdefgh12345" not in every and b"zyxwvuts98765" not in every and b"mnopqrs4321" not in every
         args = yaml.safe_load((tuning.output_dir / "best.yaml").read_text())["backend"]["engine_args"]
         assert args == {"max_num_seqs": 4, "hf_token": "${oc.env:OF_MINE}", "a_key": "???"}
 

@@ -111,11 +111,11 @@ def _next_of(drawn: list[Setting], history: list[Tried]) -> Setting:
     return drawn[len(history)]
 
 
-def shares_of_best(engine: Engine, launches: int, noise: float, seeds: int) -> dict[str, list[float]]:
+def shares_of_best(engine: Engine, launches: int, noise: float, seeds: range) -> dict[str, list[float]]:
     settings = engine.settings()
     best = max(map(engine.true_value, settings))
     shares: dict[str, list[float]] = {"tune": [], "random": []}
-    for seed in range(seeds):
+    for seed in seeds:
         drawn = random.Random(seed).sample(settings, launches)
         searches: dict[str, Callable[[list[Tried]], Setting | None]] = {
             "tune": functools.partial(next_setting, engine.space, seed=seed),
@@ -130,11 +130,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--launches", type=int, default=30)
     parser.add_argument("--seeds", type=int, default=10)
+    parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--noise", type=float, default=0.02, help="of one launch, as a share")
     args = parser.parse_args()
+    seeds = range(args.first_seed, args.first_seed + args.seeds)
     for engine in ENGINES:
         print(f"{engine.name}, {len(engine.settings()):,} settings")
-        for name, shares in shares_of_best(engine, args.launches, args.noise, args.seeds).items():
+        for name, shares in shares_of_best(engine, args.launches, args.noise, seeds).items():
             near = sum(share >= _NEAR_ENOUGH for share in shares)
             of_best = f"median {statistics.median(shares):.1%} of the best, worst {min(shares):.1%}"
             print(f"  {name:6} within 5% for {near} of {args.seeds} seeds; {of_best}", flush=True)

@@ -22,7 +22,9 @@ from llm_bench.host import machine
 
 _SPREAD_OUT = 8  # the first settings, which cover the space evenly
 _MOST_LISTED = 10_000  # settings, in a space that is gone through whole to find one that is left
-_NEAR = 0.15  # of a key's range
+_POLISH_FROM = 18  # settings, after which every other one is a step from the best
+_STEP, _NEAR = 0.04, 0.15  # of a key's range
+_WEIGHT_OF_A_RANGE = 3  # its steps are shorter than a list's, and would otherwise always come last
 _TRIES = 100
 
 
@@ -42,12 +44,51 @@ def next_setting(space: Space, history: Sequence[Tried], seed: int) -> Setting |
     """One that has not been tried. None if there is none."""
     tried = [each.setting for each in history]
     chance = random.Random(f"{seed} {len(history)}")
-    is_early = len(history) < _SPREAD_OUT or not any(each.score is not None for each in history)
-    candidates = itertools.chain(
-        [_spread_out(space, len(history), seed)] if is_early else _promising(space, history, chance),
-        _any_settings(space, chance),
-    )
+    candidates = itertools.chain(_candidates(space, history, seed, chance), _any_settings(space, chance))
     return next((setting for setting in candidates if setting not in tried), None)
+
+
+def _candidates(space: Space, history: Sequence[Tried], seed: int, chance: random.Random) -> Iterator[Setting]:
+    if len(history) < _SPREAD_OUT or all(each.score is None for each in history):
+        yield _spread_out(space, len(history), seed)
+        return
+    if len(history) >= _POLISH_FROM and len(history) % 2 == 0:
+        yield from (
+            each for each in _steps_from_the_best(space, history) if not _lies_among_failures(space, history, each)
+        )
+    yield from _promising(space, history, chance)
+
+
+def _best(history: Sequence[Tried]) -> Setting:
+    """Within the limits, or else the nearest to them."""
+    measured = [each for each in history if each.score is not None]
+    return max(measured, key=lambda each: (-max((0.0, *each.excess)), each.score)).setting
+
+
+def _steps_from_the_best(space: Space, history: Sequence[Tried]) -> list[Setting]:
+    """Each changes one key a little, and the least explored come first. A model smooths over the last few percent."""
+    best = _best(history)
+
+    def unexplored(key: str, value: str) -> float:
+        """How far the step is from the nearest setting that changed this key in the same way."""
+        if isinstance(space[key], Listed):
+            alike, weight = [each.setting for each in history if each.setting[key] == value], 1
+        else:
+            change = float(value) - float(best[key])
+            alike = [each.setting for each in history if (float(each.setting[key]) - float(best[key])) * change > 0]
+            weight = _WEIGHT_OF_A_RANGE
+        return weight * min((_distance(space, each, {**best, key: value}) for each in alike), default=math.inf)
+
+    steps = [(key, value) for key in space for value in _next_to(space[key], best[key]) if value != best[key]]
+    return [{**best, key: value} for key, value in sorted(steps, key=lambda step: -unexplored(*step))]
+
+
+def _next_to(dimension: Dimension, value: str) -> Sequence[str]:
+    if isinstance(dimension, Between):
+        step = max(_STEP, 1 / dimension.size)
+        return [_value_at(dimension, _share_of(dimension, value) + change) for change in (-step, step)]
+    place = dimension.values.index(value)
+    return dimension.values[max(0, place - 1) : place + 2] if dimension.is_ordered else dimension.values
 
 
 def _spread_out(space: Space, place: int, seed: int) -> Setting:
@@ -65,7 +106,8 @@ def _setting_at(space: Space, shares: Sequence[float]) -> dict[str, str]:
 
 
 def _value_at(dimension: Dimension, share: float) -> str:
-    """`share` is from 0 up to, but without, 1."""
+    """`share` is of the way from its first value to its last."""
+    share = min(max(share, 0), 1 - 1e-9)
     if isinstance(dimension, Listed):
         return dimension.values[int(share * dimension.size)]
     low, end = dimension.low, dimension.high + (dimension.step or 0)
@@ -91,8 +133,7 @@ def _promising(space: Space, history: Sequence[Tried], chance: random.Random) ->
     """Optuna's choice. Its neighbours follow, in case it has been tried. Among failures, those of the best do."""
     centre = _ask(space, history, chance.getrandbits(31))
     if _lies_among_failures(space, history, centre):
-        measured = [each for each in history if each.score is not None]
-        centre = max(measured, key=lambda each: (-max((0.0, *each.excess)), each.score)).setting
+        centre = _best(history)
     yield centre
     for _ in range(_TRIES):
         key = chance.choice(list(space))
@@ -112,7 +153,7 @@ def _near(dimension: Dimension, value: str, chance: random.Random) -> str:
     if _is_unordered(dimension):
         return chance.choice(all_values(dimension))
     share = chance.gauss(_share_of(dimension, value), max(_NEAR, 1 / dimension.size))
-    return _value_at(dimension, min(max(share, 0), 1 - 1e-9))
+    return _value_at(dimension, share)
 
 
 def _is_unordered(dimension: Dimension) -> bool:

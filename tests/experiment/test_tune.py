@@ -318,7 +318,7 @@ class TestSearch:
 
     def test_it_is_ahead_of_a_random_search(self):
         need_module("optuna")
-        shares = benchmark.shares_of_best(benchmark.ENGINES[0], launches=30, noise=0.02, seeds=1)
+        shares = benchmark.shares_of_best(benchmark.ENGINES[0], launches=30, noise=0.02, seeds=range(1))
         assert shares["tune"][0] > max(0.95, shares["random"][0])
 
     def test_it_resumes_after_a_kill_and_its_best_config_runs_elsewhere(self, tmp_path):

@@ -196,3 +196,11 @@ class Tunable(SteadyBackend):
         if self.size > 8:
             raise MemoryError("out of memory")
         return {"variable": os.environ.get("OF_HYDRA")}
+
+
+class SlowToStart(SteadyBackend):
+    """A gate gives its first rounds a share of the time that the engines took to load."""
+
+    def start(self):
+        time.sleep(2.5)
+        return super().start()

@@ -7,10 +7,11 @@ import shutil
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 TEMPLATE = (
+    "{% for tool in tools or [] %}<s>{% endfor %}"
     "{% for m in messages %}<s>{{ m.role }} {{ m.content }}</s>{% endfor %}"
     "{% if add_generation_prompt %}<s>assistant{% endif %}"
 )
-VISION_TEMPLATE = "{% for tool in tools or [] %}<s>{% endfor %}" + TEMPLATE.replace(
+VISION_TEMPLATE = TEMPLATE.replace(
     "{{ m.content }}",
     "{% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}"
     "{{ part.text if part.type == 'text' else '<image>' }}{% endfor %}{% endif %}",

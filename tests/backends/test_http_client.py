@@ -192,7 +192,7 @@ def test_the_open_file_limit_is_raised_or_named(paced, tmp_path, limit):
     load = "scenario.num_requests=300", "scenario.concurrency=300", "workload.output_len=1", f"output_dir={tmp_path}"
     done = cli(*server.overrides, *TEN, *load, prefix=["sh", "-c", f'ulimit {limit} 128; exec "$@"', "sh"])
     if limit == "-n":
-        assert done.returncode == 1 and "ulimit -n is 128" in done.stderr
+        assert done.returncode == 1 and "ulimit -n is 128" in " ".join(done.stdout.split())
     else:
         assert done.returncode == 0 and np.ptp(server.log()["arrived"]) < 1.5  # all were open at once
 

@@ -99,7 +99,8 @@ def test_bad_input_is_refused_before_anything_runs(tmp_path, capsys, args, words
 
 @pytest.mark.slow
 def test_a_regression_fails_and_every_file_and_later_command_says_the_same(tmp_path):
-    done = cli("gate", "backend.step_ms=10,20", *own(), *QUICK, "--budget-s", 120, f"output_dir={tmp_path}")
+    engine = own("tests.stand_ins.SlowToStart")
+    done = cli("gate", "backend.step_ms=10,20", *engine, *QUICK, "--budget-s", 120, f"output_dir={tmp_path}")
     answer = done.stdout.splitlines()[0]
     assert done.returncode == 1 and answer.startswith("step_ms=20 is slower than step_ms=10, with ")
     assert "\nstep_ms=20 against step_ms=10, at " in done.stdout

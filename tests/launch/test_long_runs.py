@@ -84,7 +84,7 @@ def test_a_full_temporary_folder_is_named(tmp_path):
     prefix = need_program("unshare"), "--map-root-user", "--mount", "sh", "-c", script, "sh"
     keys = "backend.trouble=bad_load", "meters.energy=false", "output_dir=out"
     done = cli(*own("tests.stand_ins.Troubled"), *keys, prefix=prefix, cwd=tmp_path)
-    assert f"The temporary folder {tmp_path}/small is full" in done.stderr
+    assert f"The temporary folder {tmp_path}/small is full" in " ".join(done.stdout.split())
 
 
 def test_ctrl_z_holds_the_load_and_is_no_hang(paced, tmp_path):

@@ -71,11 +71,12 @@ class TestModes(VllmContract, SamplingFields):
     def test_a_conversation_finds_its_real_history_in_the_cache(self, backend, tmp_path):
         shape = "workload.input_len=100", "workload.output_len=40", "workload.turns=2"
         results = in_process(
-            tmp_path, "scenario=serve", "scenario.concurrency=2", "scenario.num_requests=4", *shape, backend=backend
+            tmp_path, "scenario=serve", "scenario.concurrency=2", "scenario.num_requests=8", *shape, backend=backend
         )
         second_turns = measured_requests(results).query("prompt_tokens == 240")
         # The cached 128 tokens reach 28 into the first reply.
-        assert second_turns["cached_tokens"].tolist() == [128, 128]
+        # If one slot runs ahead, the limit on the requests leaves two conversations with only their first turn.
+        assert second_turns["cached_tokens"].tolist() in ([128] * 4, [128] * 3)
 
     @pytest.mark.parametrize("shape, tokens", [("workload.logprobs=2", 32), ("workload.prompt_logprobs=1", 1)])
     def test_rollout_shapes(self, backend, tmp_path, shape, tokens):

@@ -40,7 +40,7 @@ def names_of(records: Iterable[RunRecord]) -> dict[str, CaseName]:
     return {variant: names[variant] for variant in cases}
 
 
-def _short_keys(keys: Sequence[str]) -> dict[str, str]:
+def short_keys(keys: Sequence[str]) -> dict[str, str]:
     """Each key's last part, unless another key ends in it too."""
     uses = Counter(key.rpartition(".")[2] for key in keys)
     return {key: last if uses[last := key.rpartition(".")[2]] == 1 else key for key in keys}
@@ -54,7 +54,7 @@ def _by_swept_keys(cases: Mapping[str, RunRecord]) -> dict[str, str]:
     keys = [key for key in shown if len({str(record.swept_value(key)) for record in cases.values()}) > 1]
     backends = {variant: _backend_words(record.label, shown) for variant, record in cases.items()}
     names_backend = not keys or len(set(backends.values())) > 1
-    short = _short_keys(keys)
+    short = short_keys(keys)
     names = {}
     for variant, record in cases.items():
         words = [backends[variant]] if names_backend else []
@@ -98,7 +98,7 @@ def _told_apart(name: str, cases: Mapping[str, RunRecord], is_alone: bool) -> di
     ]
     of_points = set.intersection(*map(point_keys, cases.values()))
     is_one_series = of_points.issuperset(differing) and _share_no_point(list(configs.values()), differing)
-    short = _short_keys(differing)
+    short = short_keys(differing)
     names = {}
     for variant, config in configs.items():
         words = [] if is_alone and differing else [name]

@@ -151,17 +151,13 @@ def score_of(folder: Path, run_id: str, goal: Goal, start: Score | None) -> Scor
         passed = [point["rate"] for point, own in figures.by_point.items() if point.is_probe and _has_passed(own)]
         score.passed_rate = max(passed, default=0.0)
         score.outputs = LaunchOutputs.of(run, folder)
-        if any(selector.metric == catalog.OUTPUT_AGREEMENT.name for selector in _selectors(goal)):
+        if any(selector.metric == catalog.OUTPUT_AGREEMENT.name for selector in goal.selectors):
             score.by_point.setdefault(Point(), []).append(_agreement(score, start or score))
     except Damaged as damage:
         return Score(run_id, goal, Status.UNFINISHED, str(damage))
     errors = [row.detail for row in checks if row.severity == "error"]
     score.status, score.why = _judged(score, errors, start)
     return score
-
-
-def _selectors(goal: Goal) -> list[Selector]:
-    return [goal.selector, *(limit.selector for limit in goal.limits)]
 
 
 def _results(by_point: dict[Point, list[Figure]]) -> Iterator[tuple[Point, list[Figure]]]:
@@ -200,9 +196,8 @@ def _failed_share(score: Score | None) -> float:
 
 def _skips_more(score: Score, start: Score) -> bool:
     """For the same reason, such as the same limit, it skips the same rows, and has only got further in the file."""
-    return bool(score.skipped.keys() - start.skipped.keys()) and sum(score.skipped.values()) > sum(
-        start.skipped.values()
-    )
+    has_other_reason = bool(score.skipped.keys() - start.skipped.keys())
+    return has_other_reason and sum(score.skipped.values()) > sum(start.skipped.values())
 
 
 def _judged(score: Score, errors: list[str], start: Score | None) -> tuple[Status, str]:
@@ -213,7 +208,7 @@ def _judged(score: Score, errors: list[str], start: Score | None) -> tuple[Statu
         return Status.FAILED, f"{_failed_share(score):.1%} of its requests failed"
     if start and start.outputs and _skips_more(score, start):
         return Status.FAILED, "it skipped rows that the starting settings served"
-    for selector in _selectors(score.goal):
+    for selector in score.goal.selectors:
         if score.values(selector) is None:
             return Status.UNKNOWN, score.why_unknown(selector)
     broken = [str(limit) for limit, excess in zip(score.goal.limits, score.excess, strict=True) if excess > 0]

@@ -88,6 +88,11 @@ class Tuning:
         best = best_of([entry.score for entry in self.others])
         return next((entry for entry in self.others if entry.score is best), None)
 
+    def role_of(self, entry: Entry) -> str:
+        if entry is self.start:
+            return "start"
+        return "winner" if entry is self.winner else ""
+
     @cached_property
     def verdict(self) -> Outcome:
         fresh = self.confirmation
@@ -141,7 +146,7 @@ class Tuning:
     @cached_property
     def trade_off(self) -> tuple[Selector, Selector]:
         """A throughput and a latency. If the goal names one, it is that."""
-        named = [self.goal.selector, *(limit.selector for limit in self.goal.limits)]
+        named = self.goal.selectors
         embeds = any(record.embeds for record in self.search.records.values())
         throughputs = [each for each in named if each.metric.endswith(("throughput", "goodput", "max_rate"))]
         latencies = [each for each in named if each.metric.endswith(("latency", "ttft", "tpot", "itl"))]
@@ -158,10 +163,9 @@ class Tuning:
 
     def _row(self, number: int, entry: Entry) -> dict[str, Any]:
         score = entry.score
-        role = "start" if entry is self.start else "winner" if entry is self.winner else None
         row: dict[str, Any] = {
             "setting": number,
-            "role": role,
+            "role": self.role_of(entry) or None,
             "status": score.status.value,
             "metric": self.goal.selector.metric,
         }

@@ -116,16 +116,18 @@ def _parsed(override: str) -> Any:
     return OverridesParser.create().parse_override(override)
 
 
+def _without_hydra(config: DictConfig) -> DictConfig:
+    return OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
+
+
 def resolved_keys(config: DictConfig) -> dict[str, Any]:
     """A composed config as plain values, without Hydra's own node."""
-    own = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
-    return dict(OmegaConf.to_container(own, resolve=True, throw_on_missing=True))  # type: ignore[arg-type]
+    return dict(OmegaConf.to_container(_without_hydra(config), resolve=True, throw_on_missing=True))  # type: ignore[arg-type]
 
 
 def written_keys(config: DictConfig) -> dict[str, Any]:
     """The same with dotted keys, and with the interpolations unresolved."""
-    own = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
-    return flatten(OmegaConf.to_container(own, resolve=False))  # type: ignore[arg-type]
+    return flatten(OmegaConf.to_container(_without_hydra(config), resolve=False))  # type: ignore[arg-type]
 
 
 class Composer:
@@ -212,7 +214,7 @@ class Composer:
                 axes[key] = [override.input_line or ""]
             elif not override.is_discrete_sweep():
                 raise UsageError(f"{key} needs a list of values or a range. Only `llm-bench tune` takes an interval.")
-            elif not (multirun or self.is_multirun or override.input_line not in self.overrides):
+            elif override.input_line in self.overrides and not (multirun or self.is_multirun):
                 raise UsageError(f"{key} has several values. Add -m to sweep them, or write a list as [a,b].")
             else:
                 axes[key] = [f"{override.get_key_element()}={value}" for value in _values(override)]
@@ -316,7 +318,10 @@ class Configs:
     def of(self, overrides: list[str]) -> DictConfig:
         """For one value of each axis, or of only some. It holds until the next call."""
         if len(overrides) < len(self._is_plain):
-            return self._composed.setdefault(("", *overrides), self._composer.compose(overrides))
+            partial = "", *overrides  # unlike any key below
+            if partial not in self._composed:
+                self._composed[partial] = self._composer.compose(overrides)
+            return self._composed[partial]
         others = tuple(line for line, is_plain in zip(overrides, self._is_plain, strict=True) if not is_plain)
         if others not in self._composed:
             self._composed[others] = self._composer.compose(overrides)

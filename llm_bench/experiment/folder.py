@@ -16,8 +16,7 @@ from llm_bench.errors import UsageError
 from llm_bench.experiment.changes import Changes
 from llm_bench.launch.spawn import versions_in
 from llm_bench.launch.spec import LaunchSpec
-from llm_bench.store import layout
-from llm_bench.store.layout import BASELINE, MANIFEST, run_folder, stored_run_ids
+from llm_bench.store.layout import BASELINE, MANIFEST, OF_A_SEARCH, run_folder, stored_run_ids
 from llm_bench.store.manifest import GateRecord, Manifest, read_manifest
 from llm_bench.store.run_record import Damaged, RunRecord, read_record
 from llm_bench.store.tuning import is_tuning
@@ -99,7 +98,7 @@ def _start_afresh(folder: Path) -> None:
     for name in _DERIVED_FILES:  # an old verdict must not pass for this command's, however early it ends
         (folder / name).unlink(missing_ok=True)
     if is_tuning(folder):
-        for name in (layout.TUNING, layout.TUNING_TABLE, layout.BEST, layout.SERVE_SCRIPT, layout.CONFIRMATION):
+        for name in OF_A_SEARCH:
             move_aside(folder, name)
 
 

@@ -27,7 +27,7 @@ from llm_bench.experiment.sweep import Sweep
 from llm_bench.experiment.tune_plan import TunePlan
 from llm_bench.reporting.files import report
 from llm_bench.reporting.tuning_answer import figure_text
-from llm_bench.store.layout import BEST, CONFIRMATION, SERVE_SCRIPT, TUNING_TABLE, stored_run_ids
+from llm_bench.store.layout import BEST, CONFIRMATION, OF_A_SEARCH, stored_run_ids
 from llm_bench.store.tuning import Attempt, TuningRecord, is_tuning
 
 _FROM_A_VARIABLE = re.compile(r"(Bearer )?\$\{oc\.env:\w+\}")
@@ -68,9 +68,9 @@ def _choose_folder(plan: TunePlan) -> Path:
 
 def _record_to_resume(folder: Path, plan: TunePlan) -> TuningRecord | None:
     """A search that has measured nothing, as for a mistyped model, starts again."""
-    for name in () if is_tuning(folder) else (TUNING_TABLE, BEST, SERVE_SCRIPT, CONFIRMATION):
-        if (folder / name).exists():
-            raise UsageError(f"output_dir {folder} already holds {name}, of no known search. Choose another.")
+    taken = [name for name in OF_A_SEARCH if (folder / name).exists()]
+    if taken and not is_tuning(folder):
+        raise UsageError(f"output_dir {folder} already holds {taken[0]}, of no known search. Choose another.")
     if not (plan.start.launch.resume and stored_run_ids(folder)):
         return None
     if is_tuning(folder):

@@ -161,7 +161,7 @@ class TunePlan:
         config = self.start.launch.config
         if not SCENARIO.with_target(config["scenario"]["_target_"]):  # a user's own may have any metric
             return
-        for name, stat in (self.goal.selector, *(limit.selector for limit in self.goal.limits)):
+        for name, stat in self.goal.selectors:
             metric = catalog.find(name)
             if metric is None:
                 raise UsageError(f"{name} is not a metric. docs/metric-reference.md lists them.")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from llm_bench.analysis.naming import short_keys
 from llm_bench.analysis.tuning import Entry, Tuning
 from llm_bench.config.masking import printable
 from llm_bench.records import Selector
@@ -14,7 +15,7 @@ from llm_bench.reporting.notices import Notice
 from llm_bench.reporting.numbers import show
 from llm_bench.reporting.overview import Overview
 from llm_bench.reporting.plain_text import wrapped
-from llm_bench.reporting.tuning_answer import about_the_search, answer, short_keys, value_text
+from llm_bench.reporting.tuning_answer import about_the_search, answer, value_text
 from llm_bench.store.csv_file import write_csv
 from llm_bench.store.layout import BEST, CONFIRMATION, SERVE_SCRIPT, TUNING_TABLE
 from llm_bench.store.text_files import write_atomically
@@ -69,7 +70,7 @@ def _ranked(tuning: Tuning) -> list[Entry]:
 def _table(tuning: Tuning, entries: list[Entry], with_reasons: bool) -> _Table:
     limits = {limit.selector: limit for limit in tuning.goal.limits}
     names: dict[Selector, str] = {}
-    for selector in (tuning.goal.selector, *limits, *tuning.trade_off):
+    for selector in (*tuning.goal.selectors, *tuning.trade_off):
         for entry in entries:
             if (values := entry.score.values(selector)) and values.name not in names.values():
                 names[selector] = values.name
@@ -83,13 +84,13 @@ def _table(tuning: Tuning, entries: list[Entry], with_reasons: bool) -> _Table:
 
     rows = []
     for entry in entries:
-        role = "start" if entry is tuning.start else "winner" if entry is tuning.winner else ""
+        role = tuning.role_of(entry)
         status = entry.score.status.replace("_", " ") if entry.score.why else ""
         remark = f"{status}: {entry.score.why}" if status and with_reasons else status
         rows.append(
             [role, *(value_text(entry, key) for key in tuning.keys), *(cell(entry, each) for each in names), remark]
         )
-    return _Table(["", *short_keys(tuning).values(), *names.values(), ""], rows)
+    return _Table(["", *short_keys(tuning.keys).values(), *names.values(), ""], rows)
 
 
 def _remarks(tuning: Tuning) -> list[Notice]:
@@ -118,7 +119,7 @@ def as_console_text(tuning: Tuning) -> str:
 
 def _page(tuning: Tuning) -> str:
     drawn, line = charts(tuning), _serve_line(tuning)
-    selectors = (tuning.goal.selector, *(limit.selector for limit in tuning.goal.limits), *tuning.trade_off)
+    selectors = (*tuning.goal.selectors, *tuning.trade_off)
     shown = [values.metric for entry in tuning.entries for values in map(entry.score.values, selectors) if values]
     files = [TUNING_TABLE, BEST, SERVE_SCRIPT, f"{CONFIRMATION}/report.html", "runs.csv", "summary.csv", "checks.csv"]
     records = tuning.search.records.values()

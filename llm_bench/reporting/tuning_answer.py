@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from llm_bench.analysis.confirmation import Confirmation, Side
 from llm_bench.analysis.key_effects import Effect
+from llm_bench.analysis.naming import short_keys
 from llm_bench.analysis.scores import Score, Status
 from llm_bench.analysis.tuning import Entry, Outcome, Tuning
 from llm_bench.reporting import phrases
@@ -21,11 +22,6 @@ _STATUS_WORDS = {
 }
 
 
-def short_keys(tuning: Tuning) -> dict[str, str]:
-    uses = Counter(key.rpartition(".")[2] for key in tuning.keys)
-    return {key: last if uses[last := key.rpartition(".")[2]] == 1 else key for key in tuning.keys}
-
-
 def value_text(entry: Entry, key: str) -> str:
     """Nothing if its case does not have the key."""
     value, record = entry.value_of(key), entry.score.record
@@ -35,7 +31,9 @@ def value_text(entry: Entry, key: str) -> str:
 
 
 def setting_text(tuning: Tuning, entry: Entry) -> str:
-    return " ".join(f"{name}={text}" for key, name in short_keys(tuning).items() if (text := value_text(entry, key)))
+    return " ".join(
+        f"{name}={text}" for key, name in short_keys(tuning.keys).items() if (text := value_text(entry, key))
+    )
 
 
 def figure_text(score: Score, value: float) -> str:
@@ -169,7 +167,7 @@ def effect_text(effect: Effect) -> str:
 def _of_keys(tuning: Tuning) -> str:
     if not tuning.effects:
         return "Too few settings were measured to say which keys mattered."
-    names = short_keys(tuning)
+    names = short_keys(tuning.keys)
     clear = [f"{names[effect.key]} (about {effect_text(effect)})" for effect in tuning.effects if effect.is_clear]
     if not clear:
         return "No key had an effect that stands out from the scatter."

@@ -14,6 +14,7 @@ TUNING_TABLE = "tuning.csv"
 BEST = "best.yaml"
 SERVE_SCRIPT = "serve.sh"
 CONFIRMATION = "confirmation"  # an experiment of its own
+OF_A_SEARCH = (TUNING, TUNING_TABLE, BEST, SERVE_SCRIPT, CONFIRMATION)
 # Those of each launch.
 RECORD = "run.json"
 LOG = "engine.log"

@@ -58,6 +58,11 @@ class Goal(msgspec.Struct, frozen=True):
     maximize: bool
     limits: tuple[Limit, ...] = ()
 
+    @property
+    def selectors(self) -> list[Selector]:
+        """The figure that is sought, and then those that have limits."""
+        return [self.selector, *(limit.selector for limit in self.limits)]
+
 
 class Question(msgspec.Struct, frozen=True):
     """A search resumes only if this is the same."""

@@ -6,13 +6,14 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from llm_bench.analysis.naming import short_keys
 from llm_bench.analysis.scores import Score, Status, Values
 from llm_bench.analysis.tuning import Entry, Tuning
 from llm_bench.records import Selector
 from llm_bench.reporting.charts import parts
 from llm_bench.reporting.charts.parts import Chart, Json, Look, Mark, Panel
 from llm_bench.reporting.numbers import show
-from llm_bench.reporting.tuning_answer import effect_text, figure_text, setting_text, short_keys, value_text
+from llm_bench.reporting.tuning_answer import effect_text, figure_text, setting_text, value_text
 
 _TRIED, _START, _WINNER = Look(0, "tried"), Look(9, "starting settings"), Look(18, "winner")
 _OVER, _FAILED = Look(7, "broke a limit"), Look(27, "no result")
@@ -100,7 +101,7 @@ def _fresh(tuning: Tuning) -> Chart | None:
 def _effects(tuning: Tuning) -> Chart | None:
     if not tuning.effects:
         return None
-    names = short_keys(tuning)
+    names = short_keys(tuning.keys)
     marks = [
         Mark(_TRIED, names[each.key], effect_text(each), 100 * (each.factor - 1))
         if each.is_clear
@@ -149,7 +150,7 @@ def _trade_off(tuning: Tuning, measured: Sequence[Entry]) -> Chart | None:
 def _by_key(tuning: Tuning, measured: Sequence[Entry]) -> Chart:
     factor, title = _sought(tuning, [entry.score for entry in measured])
     panels = []
-    for key, name in short_keys(tuning).items():
+    for key, name in short_keys(tuning.keys).items():
         entries = [entry for entry in tuning.entries if entry.value_of(key) is not None]
         numbers = [value for entry in entries if type(value := entry.value_of(key)) in (int, float)]
         is_numeric = bool(numbers) and len(numbers) == len(entries)

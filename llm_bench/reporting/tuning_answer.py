@@ -13,6 +13,7 @@ from llm_bench.analysis.tuning import Entry, Outcome, Tuning
 from llm_bench.reporting import phrases
 from llm_bench.reporting.numbers import percent, show, show_ratio
 
+_MARKED_METHODS = ("simulated", "estimated", "chunks", "work_only")
 _STATUS_WORDS = {
     Status.OVER_LIMIT: "broke a limit",
     Status.FAILED: "failed",
@@ -43,7 +44,7 @@ def figure_text(score: Score, value: float) -> str:
 
 def _marks(score: Score) -> str:
     sought = score.known(score.goal.selector)
-    marks = [sought.method] if sought.method in ("simulated", "estimated", "chunks", "work_only") else []
+    marks = [sought.method] if sought.method in _MARKED_METHODS else []
     marks += [f"{sought.pooled_as} over {len(sought.at_points)} points"] if sought.at_points[1:] else []
     return f" ({', '.join(marks)})" if marks else ""
 
@@ -137,7 +138,8 @@ def _of_limits(tuning: Tuning, fresh: Confirmation) -> Iterator[str]:
             if verb := words.get(side.keeps(limit)):
                 limited, (mean, reach) = side.scores[0].known(limit.selector), side.at_limit(limit)
                 value, spread, bound = (show(each, limited.metric.unit) for each in (mean, reach, limit.value))
-                yield f"{verb} the limit of {bound} on {limited.name}, with {value} ± {spread}."
+                method = f" ({limited.method})" if limited.method in _MARKED_METHODS else ""
+                yield f"{verb} the limit of {bound} on {limited.name}, with {value} ± {spread}{method}."
 
     yield from standing(
         fresh.winner, {True: "The winner keeps", None: "The winner may or may not keep", False: "The winner breaks"}

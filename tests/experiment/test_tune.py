@@ -209,6 +209,15 @@ class TestSearch:
         over = tuning.table[tuning.table["status"] == "over_limit"]
         assert over[[SEQS, "tpot_p99"]].values.tolist() == [[8, pytest.approx(0.018)]]
 
+    def test_a_limited_figure_says_how_it_was_obtained(self, tune):
+        def simulated(*launch):
+            engine = waves(*launch)
+            engine.simulated = True
+            return engine
+
+        tuning = tune(f"{SEQS}=2,4", "repeat=range(2)", engine=simulated, limits=["tpot<=15ms"])
+        assert "(simulated)" in said(tuning).partition("keeps the limit")[2].partition(". ")[0]
+
     def test_with_nothing_within_the_limits_there_is_no_config(self, tune):
         tuning = tune(f"{SEQS}=2,4", limits=["tpot<=1ms"])
         assert (tuning.verdict, tuning.best) == ("no winner", None) and not (tuning.output_dir / "best.yaml").exists()

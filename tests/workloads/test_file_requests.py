@@ -70,8 +70,10 @@ def test_tools_and_calls_go_through_the_chat_template(model, tmp_path):
 
 
 @pytest.mark.slow
-def test_fields_that_can_have_no_effect_are_findings(model):
-    _, notes = drawn(FILES / "messages_tools.jsonl", model)
+def test_fields_that_can_have_no_effect_are_findings(model, tmp_path):
+    folder = shutil.copytree(model, tmp_path / "model")
+    (folder / "chat_template.jinja").write_text("{% for m in messages %}{{ m.content }}|{% endfor %}")
+    _, notes = drawn(FILES / "messages_tools.jsonl", folder)
     assert "template ignores the tools" in notes
 
 

@@ -1,12 +1,10 @@
-"""Composing configs, reading sweeps and calling a launcher, through Hydra's internals."""
+"""Composing configs and calling a launcher, through Hydra's internals."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import itertools
-import json
-import math
 import os
 import re
 import warnings
@@ -31,14 +29,14 @@ from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from llm_bench.config import hints, hydra_keys, pasted_json
+from llm_bench.config import hints, hydra_keys
 from llm_bench.config.choices import GROUPS
-from llm_bench.config.limits import check_launches
+from llm_bench.config.hydra_grammar import dimension_of, in_grammar, parsed_override, values_of
 from llm_bench.config.options import defaults, flatten, refuse_unknown
-from llm_bench.config.overrides import is_for_hydra, key_of, lenient, spelled, value_of
+from llm_bench.config.overrides import is_for_hydra, key_of, lenient, value_of
 from llm_bench.config.schema import Root
 from llm_bench.config.secrets import Redactor
-from llm_bench.config.space import Between, Dimension, Listed
+from llm_bench.config.space import Dimension
 from llm_bench.errors import UsageError
 
 _HYDRA_ERRORS = (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError, AssertionError)
@@ -81,41 +79,6 @@ def plain_errors(overrides: Sequence[str]) -> Iterator[None]:
         raise UsageError(" ".join(message.split())) from None
 
 
-def _in_grammar(override: str) -> str:
-    """As Hydra reads it. JSON is rewritten, since Hydra's grammar has no quotes around a key."""
-    key, (start, _, text) = key_of(override), override.partition("=")
-    try:
-        parsed = OverridesParser.create().parse_override(override)
-    except HydraException:
-        try:
-            return f"{start}={','.join(_from_json(key, value) for value in json.loads(f'[{text}]'))}"
-        except ValueError:
-            hint = "A value with commas, brackets or other signs needs quotes that the shell passes on"
-            example = f"\"{key}='...'\", or for JSON '{key}={{\"name\": 1}}'"
-            raise UsageError(f"Hydra cannot parse the override of {key}. {hint}: {example}") from None
-    if parsed.is_choice_sweep() and "{" in text:
-        values = [getattr(value, "text", value) for value in parsed.sweep_iterator()]
-    else:
-        values = [parsed.value()]
-    read = [pasted_json.in_text(key, value) for value in values]
-    return override if read == values else f"{start}={','.join(_from_json(key, value) for value in read)}"
-
-
-def _from_json(key: str, value: Any) -> str:
-    try:
-        read_back = OverridesParser.create().parse_override(f"key={spelled(value)}").value()
-        if json.dumps(read_back) == json.dumps(value):
-            return spelled(value)
-    except HydraException:
-        pass
-    raise UsageError(f"Hydra's command line cannot spell a name in the JSON of {key}. Put it in a config file.")
-
-
-@functools.lru_cache(maxsize=1024)
-def _parsed(override: str) -> Any:
-    return OverridesParser.create().parse_override(override)
-
-
 def _without_hydra(config: DictConfig) -> DictConfig:
     return OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
 
@@ -136,7 +99,7 @@ class Composer:
     def __init__(self, config_name: str, config_dir: str | Path | None, overrides: Sequence[str]) -> None:
         _register()
         self.config_name = config_name
-        self.overrides = [_in_grammar(lenient(override)) for override in overrides]
+        self.overrides = [in_grammar(lenient(override)) for override in overrides]
         search_path = create_config_search_path("pkg://llm_bench.conf")
         self.import_paths = [os.getcwd()]  # where a user's own `_target_` is looked for
         if config_dir is not None:
@@ -204,7 +167,7 @@ class Composer:
 
     def _in_file(self) -> list[str]:
         params = self.master.hydra.sweeper.get("params") or {}
-        return [_in_grammar(lenient(f"{key}={value}")) for key, value in params.items()]
+        return [in_grammar(lenient(f"{key}={value}")) for key, value in params.items()]
 
     def axes(self, multirun: bool) -> dict[str, list[str]]:
         """For each overridden key, an override for each of its values."""
@@ -217,12 +180,12 @@ class Composer:
             elif override.input_line in self.overrides and not (multirun or self.is_multirun):
                 raise UsageError(f"{key} has several values. Add -m to sweep them, or write a list as [a,b].")
             else:
-                axes[key] = [f"{override.get_key_element()}={value}" for value in _values(override)]
+                axes[key] = [f"{override.get_key_element()}={value}" for value in values_of(override)]
         return axes
 
     def dimensions(self) -> dict[str, tuple[str, Dimension]]:
         """The same for a search: for each overridden key, what stands before its value, and its values."""
-        return {key: _dimension(override) for key, override in self._by_key().items()}
+        return {key: dimension_of(override) for key, override in self._by_key().items()}
 
     def compose(self, overrides: list[str]) -> DictConfig:
         """The config for one value of each axis."""
@@ -235,7 +198,7 @@ class Composer:
     @staticmethod
     def set_value(config: DictConfig, override: str) -> None:
         """Apply an override of a plain key, at a fraction of the cost of composing again."""
-        parsed = _parsed(override)
+        parsed = parsed_override(override)
         OmegaConf.update(config, parsed.key_or_group, parsed.value(), force_add=True)
 
     def launch(
@@ -270,43 +233,6 @@ class Composer:
         return outcomes
 
 
-def _values(override: Override) -> list[str]:
-    sweep: Any = override.value()
-    if override.is_range_sweep() and sweep.step:
-        check_launches((sweep.stop - sweep.start) / sweep.step, f"the range of {override.key_or_group}")
-    if not (values := list(override.sweep_string_iterator())):
-        raise UsageError(f"{override.key_or_group} sweeps over no values")
-    return values
-
-
-def _dimension(override: Override) -> tuple[str, Dimension]:
-    if not override.is_sweep_override():
-        return "", Listed((override.input_line or "",), is_ordered=False)
-    key, start = override.key_or_group, f"{override.get_key_element()}="
-    sweep: Any = override.value()
-    tags: set[str] = getattr(sweep, "tags", set())
-    if tags - {"log"}:
-        raise UsageError(f"{key} has the tag {min(tags - {'log'})}, but the only one that a search knows is log")
-    step: int | None
-    if override.is_interval_sweep():
-        low, high = sweep.start, sweep.end
-        step = 1 if isinstance(low, int) and isinstance(high, int) else None
-    elif (
-        override.is_range_sweep()
-        and isinstance(steps := sweep.range(), range)
-        and steps[1:]
-        and not (tags and steps.step != 1)
-    ):
-        low, high, step = min(steps[0], steps[-1]), max(steps[0], steps[-1]), abs(steps.step)
-    else:
-        return start, Listed.of(_values(override))
-    if not -math.inf < low < high < math.inf:
-        raise UsageError(f"the interval of {key} must go from a lower number to a higher one")
-    if tags and low <= 0:
-        raise UsageError(f"tag(log, ...) needs values above 0, but {key} starts at {low:g}")
-    return start, Between(low, high, step, is_log=bool(tags))
-
-
 class Configs:
     """The configs of a sweep's cases. Composing is slow, so cases that differ in plain values share one."""
 
@@ -339,4 +265,4 @@ def _sets_plain_values(key: str, axes: Mapping[str, list[str]]) -> bool:
     lines = axes[key]
     if not lines[0].startswith("++") or is_for_hydra(lines[0]):
         return False
-    return all(isinstance(_parsed(line).value(), bool | int | float | str | None) for line in lines)
+    return all(isinstance(parsed_override(line).value(), bool | int | float | str | None) for line in lines)

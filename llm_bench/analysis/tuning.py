@@ -159,7 +159,8 @@ class Tuning:
         first = ["setting", "role", *self.keys, "status", "metric", "stat", "unit", "value", "method"]
         figures = dict.fromkeys(name for row in rows for name in row if name not in (*first, "run_id", "note"))
         table = pd.DataFrame(rows, columns=[*first, *figures, "run_id", "note"], dtype=object)
-        return table.astype({"setting": int} | dict.fromkeys(["value", *figures], float))
+        numbers = ["value", *(name for name in figures if not name.endswith("_method"))]
+        return table.astype({"setting": int} | dict.fromkeys(numbers, float))
 
     def _row(self, number: int, entry: Entry) -> dict[str, Any]:
         score = entry.score
@@ -181,11 +182,11 @@ class Tuning:
                 "value": score.value,
                 "method": sought.method or None,
             }
-            row |= {
-                values.name.replace(" ", "_"): values.overall for values in map(score.values, self.trade_off) if values
-            }
-            for limit in self.goal.limits:
-                row[score.known(limit.selector).name.replace(" ", "_")] = score.known(limit.selector).worst(limit)
+            others = [(values, values.overall) for values in map(score.values, self.trade_off) if values]
+            others += [(known := score.known(limit.selector), known.worst(limit)) for limit in self.goal.limits]
+            for values, value in others:
+                column = values.name.replace(" ", "_")
+                row |= {column: value, f"{column}_method": values.method or None}
         return row
 
 

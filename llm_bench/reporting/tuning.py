@@ -15,7 +15,7 @@ from llm_bench.reporting.notices import Notice
 from llm_bench.reporting.numbers import show
 from llm_bench.reporting.overview import Overview
 from llm_bench.reporting.plain_text import wrapped
-from llm_bench.reporting.tuning_answer import about_the_search, answer, value_text
+from llm_bench.reporting.tuning_answer import about_the_search, answer, in_brackets, marked_methods, value_text
 from llm_bench.store.csv_file import write_csv
 from llm_bench.store.layout import BEST, CONFIRMATION, SERVE_SCRIPT, TUNING_TABLE
 from llm_bench.store.text_files import write_atomically
@@ -69,11 +69,12 @@ def _ranked(tuning: Tuning) -> list[Entry]:
 
 def _table(tuning: Tuning, entries: list[Entry], with_reasons: bool) -> _Table:
     limits = {limit.selector: limit for limit in tuning.goal.limits}
-    names: dict[Selector, str] = {}
+    headings: dict[Selector, str] = {}
     for selector in (*tuning.goal.selectors, *tuning.trade_off):
-        for entry in entries:
-            if (values := entry.score.values(selector)) and values.name not in names.values():
-                names[selector] = values.name
+        if known := [values for entry in entries if (values := entry.score.values(selector))]:
+            heading = known[0].name + in_brackets(marked_methods(known))
+            if heading not in headings.values():
+                headings[selector] = heading
 
     def cell(entry: Entry, selector: Selector) -> str:
         values = entry.score.values(selector)
@@ -88,9 +89,9 @@ def _table(tuning: Tuning, entries: list[Entry], with_reasons: bool) -> _Table:
         status = entry.score.status.replace("_", " ") if entry.score.why else ""
         remark = f"{status}: {entry.score.why}" if status and with_reasons else status
         rows.append(
-            [role, *(value_text(entry, key) for key in tuning.keys), *(cell(entry, each) for each in names), remark]
+            [role, *(value_text(entry, key) for key in tuning.keys), *(cell(entry, each) for each in headings), remark]
         )
-    return _Table(["", *short_keys(tuning.keys).values(), *names.values(), ""], rows)
+    return _Table(["", *short_keys(tuning.keys).values(), *headings.values(), ""], rows)
 
 
 def _remarks(tuning: Tuning) -> list[Notice]:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from llm_bench.analysis.confirmation import Confirmation, Side
 from llm_bench.analysis.key_effects import Effect
 from llm_bench.analysis.naming import short_keys
-from llm_bench.analysis.scores import Score, Status
+from llm_bench.analysis.scores import Score, Status, Values
 from llm_bench.analysis.tuning import Entry, Outcome, Tuning
 from llm_bench.reporting import phrases
 from llm_bench.reporting.numbers import percent, show, show_ratio
@@ -42,11 +42,20 @@ def figure_text(score: Score, value: float) -> str:
     return f"{sought.name} {show(value, sought.metric.unit)}{_marks(score)}"
 
 
+def marked_methods(figures: Iterable[Values]) -> list[str]:
+    """The methods that a reader must be told, since these figures were not plainly measured."""
+    return list(dict.fromkeys(values.method for values in figures if values.method in _MARKED_METHODS))
+
+
+def in_brackets(marks: list[str]) -> str:
+    return f" ({', '.join(marks)})" if marks else ""
+
+
 def _marks(score: Score) -> str:
     sought = score.known(score.goal.selector)
-    marks = [sought.method] if sought.method in _MARKED_METHODS else []
+    marks = marked_methods([sought])
     marks += [f"{sought.pooled_as} over {len(sought.at_points)} points"] if sought.at_points[1:] else []
-    return f" ({', '.join(marks)})" if marks else ""
+    return in_brackets(marks)
 
 
 def answer(tuning: Tuning) -> list[str]:
@@ -138,7 +147,7 @@ def _of_limits(tuning: Tuning, fresh: Confirmation) -> Iterator[str]:
             if verb := words.get(side.keeps(limit)):
                 limited, (mean, reach) = side.scores[0].known(limit.selector), side.at_limit(limit)
                 value, spread, bound = (show(each, limited.metric.unit) for each in (mean, reach, limit.value))
-                method = f" ({limited.method})" if limited.method in _MARKED_METHODS else ""
+                method = in_brackets(marked_methods([limited]))
                 yield f"{verb} the limit of {bound} on {limited.name}, with {value} ± {spread}{method}."
 
     yield from standing(

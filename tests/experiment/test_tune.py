@@ -209,7 +209,7 @@ class TestSearch:
         over = tuning.table[tuning.table["status"] == "over_limit"]
         assert over[[SEQS, "tpot_p99"]].values.tolist() == [[8, pytest.approx(0.018)]]
 
-    def test_a_limited_figure_says_how_it_was_obtained(self, tune):
+    def test_every_figure_says_how_it_was_obtained(self, tune, browser):
         def simulated(*launch):
             engine = waves(*launch)
             engine.simulated = True
@@ -217,6 +217,11 @@ class TestSearch:
 
         tuning = tune(f"{SEQS}=2,4", "repeat=range(2)", engine=simulated, limits=["tpot<=15ms"])
         assert "(simulated)" in said(tuning).partition("keeps the limit")[2].partition(". ")[0]
+        assert "output_throughput (simulated) tpot p50 (simulated)" in said(tuning)
+        methods = pd.read_csv(tuning.output_dir / "tuning.csv")[["method", "tpot_p50_method"]]
+        assert methods.values.tolist() == [["simulated", "simulated"]] * 3
+        browser.open(tuning.output_dir / "report.html")
+        assert "tpot p50 (ms, simulated)" in browser.text("#trade-off")
 
     def test_with_nothing_within_the_limits_there_is_no_config(self, tune):
         tuning = tune(f"{SEQS}=2,4", limits=["tpot<=1ms"])

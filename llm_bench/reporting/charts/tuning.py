@@ -13,7 +13,14 @@ from llm_bench.records import Selector
 from llm_bench.reporting.charts import parts
 from llm_bench.reporting.charts.parts import Chart, Json, Look, Mark, Panel
 from llm_bench.reporting.numbers import show
-from llm_bench.reporting.tuning_answer import effect_text, figure_text, setting_text, value_text
+from llm_bench.reporting.tuning_answer import (
+    effect_text,
+    figure_text,
+    in_brackets,
+    marked_methods,
+    setting_text,
+    value_text,
+)
 
 _TRIED, _START, _WINNER = Look(0, "tried"), Look(9, "starting settings"), Look(18, "winner")
 _OVER, _FAILED = Look(7, "broke a limit"), Look(27, "no result")
@@ -36,7 +43,7 @@ def charts(tuning: Tuning) -> list[Chart]:
 def _scale(values: Sequence[Values]) -> tuple[float, str]:
     """The factor, and the title of the axis."""
     factor, unit = parts.scale_of(values[0].metric.unit, max(each.overall for each in values))
-    return factor, f"{values[0].name} ({unit})"
+    return factor, values[0].name + in_brackets([unit, *marked_methods(values)])
 
 
 def _sought(tuning: Tuning, scores: Sequence[Score]) -> tuple[float, str]:

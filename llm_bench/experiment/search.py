@@ -22,8 +22,8 @@ from llm_bench.host import machine
 
 _SPREAD_OUT = 8  # the first settings, which cover the space evenly
 _MOST_LISTED = 10_000  # settings, in a space that is gone through whole to find one that is left
-_POLISH_FROM = 18  # settings, after which every other one is a step from the best
-_STEP, _NEAR = 0.04, 0.15  # of a key's range
+_POLISH_FROM = 18  # settings, after which at least every other one is a step from the best
+_STEP, _NEAR, _FAR = 0.04, 0.15, 0.35  # of a key's range
 _WEIGHT_OF_A_RANGE = 3  # its steps are shorter than a list's, and would otherwise always come last
 _TRIES = 100
 
@@ -52,11 +52,24 @@ def _candidates(space: Space, history: Sequence[Tried], seed: int, chance: rando
     if len(history) < _SPREAD_OUT or all(each.score is None for each in history):
         yield _spread_out(space, len(history), seed)
         return
-    if len(history) >= _POLISH_FROM and len(history) % 2 == 0:
+    promising = _promising(space, history, chance)
+    if len(history) >= _POLISH_FROM:
+        if len(history) % 2:
+            choice = next(promising)
+            if _is_far(space, choice, _best(history)):  # a long shot waits until the steps have been tried
+                promising = itertools.chain([choice], promising)
+            else:
+                yield choice
         yield from (
             each for each in _steps_from_the_best(space, history) if not _lies_among_failures(space, history, each)
         )
-    yield from _promising(space, history, chance)
+    yield from promising
+
+
+def _is_far(space: Space, one: Setting, other: Setting) -> bool:
+    """In the keys that are numbers. Another value of any other key is always one step away."""
+    ordered = {key: dimension for key, dimension in space.items() if not _is_unordered(dimension)}
+    return _distance(ordered, one, other) >= _FAR
 
 
 def _best(history: Sequence[Tried]) -> Setting:

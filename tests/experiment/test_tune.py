@@ -19,7 +19,7 @@ from llm_bench.analysis.key_effects import effects
 from llm_bench.analysis.scores import Values
 from llm_bench.cli import execute
 from llm_bench.config.space import Between, Listed
-from llm_bench.experiment import scheduler
+from llm_bench.experiment import scheduler, search
 from llm_bench.experiment.sweep import compose
 from llm_bench.experiment.tune_plan import Options, TunePlan
 from llm_bench.launch.parent import Launch
@@ -160,6 +160,16 @@ def test_a_key_that_does_nothing_is_not_said_to_matter():
     )
     assert not any(effect.is_clear for effect in effects(settings, noise))
     assert effects(settings[:6], noise[:6]) == []
+
+
+@pytest.mark.parametrize("choice, taken", [("60", ["60"]), ("100", ["46", "54"])])
+def test_late_in_a_search_a_long_shot_waits_for_the_steps_from_the_best(choice, taken, monkeypatch):
+    monkeypatch.setattr(search, "_ask", lambda *_: {"size": choice})
+    space = {"size": Between(0, 100, step=1, is_log=False)}
+    history = [search.Tried({"size": str(size)}, -abs(size - 50)) for size in (*range(18), 50)]
+    assert search.next_setting(space, history, seed=0)["size"] in taken
+    history += [search.Tried({"size": size}, -4) for size in ("46", "54")]
+    assert search.next_setting(space, history, seed=0) == {"size": choice}
 
 
 @pytest.mark.slow

@@ -54,7 +54,8 @@ def _candidates(space: Space, history: Sequence[Tried], seed: int, chance: rando
         return
     promising = _promising(space, history, chance)
     if len(history) >= _POLISH_FROM:
-        if len(history) % 2:
+        is_optunas_turn = len(history) % 2 == 1
+        if is_optunas_turn:
             choice = next(promising)
             if _is_far(space, choice, _best(history)):  # a long shot waits until the steps have been tried
                 promising = itertools.chain([choice], promising)

@@ -70,18 +70,24 @@ def _ranked(tuning: Tuning) -> list[Entry]:
 def _table(tuning: Tuning, entries: list[Entry], with_reasons: bool) -> _Table:
     limits = {limit.selector: limit for limit in tuning.goal.limits}
     headings: dict[Selector, str] = {}
+    mixed: set[Selector] = set()  # their settings differ in the method, so each cell says its own
     for selector in (*tuning.goal.selectors, *tuning.trade_off):
-        if known := [values for entry in entries if (values := entry.score.values(selector))]:
+        if known := [
+            values for entry in entries if entry.score.is_measured and (values := entry.score.values(selector))
+        ]:
             heading = known[0].name + in_brackets(marked_methods(known))
             if heading not in headings.values():
                 headings[selector] = heading
+            if len({values.method for values in known}) > 1:
+                mixed.add(selector)
 
     def cell(entry: Entry, selector: Selector) -> str:
         values = entry.score.values(selector)
         if values is None or not entry.score.is_measured:
             return ""
         is_limited = selector in limits and selector != tuning.goal.selector
-        return show(values.worst(limits[selector]) if is_limited else values.overall, values.metric.unit)
+        text = show(values.worst(limits[selector]) if is_limited else values.overall, values.metric.unit)
+        return text + in_brackets(marked_methods([values])) if selector in mixed else text
 
     rows = []
     for entry in entries:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 
 from llm_bench.analysis.confirmation import Confirmation, Side
 from llm_bench.analysis.key_effects import Effect
@@ -42,9 +42,10 @@ def figure_text(score: Score, value: float) -> str:
     return f"{sought.name} {show(value, sought.metric.unit)}{_marks(score)}"
 
 
-def marked_methods(figures: Iterable[Values]) -> list[str]:
+def marked_methods(figures: Sequence[Values]) -> list[str]:
     """The methods that a reader must be told, since these figures were not plainly measured."""
-    return list(dict.fromkeys(values.method for values in figures if values.method in _MARKED_METHODS))
+    counts = Counter(values.method for values in figures if values.method in _MARKED_METHODS)
+    return [method if count == len(figures) else f"partly {method}" for method, count in counts.items()]
 
 
 def in_brackets(marks: list[str]) -> str:

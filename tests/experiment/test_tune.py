@@ -162,14 +162,16 @@ def test_a_key_that_does_nothing_is_not_said_to_matter():
     assert effects(settings[:6], noise[:6]) == []
 
 
-@pytest.mark.parametrize("choice, taken", [("60", ["60"]), ("100", ["46", "54"])])
-def test_late_in_a_search_a_long_shot_waits_for_the_steps_from_the_best(choice, taken, monkeypatch):
-    monkeypatch.setattr(search, "_ask", lambda *_: {"size": choice})
-    space = {"size": Between(0, 100, step=1, is_log=False)}
-    history = [search.Tried({"size": str(size)}, -abs(size - 50)) for size in (*range(18), 50)]
-    assert search.next_setting(space, history, seed=0)["size"] in taken
-    history += [search.Tried({"size": size}, -4) for size in ("46", "54")]
-    assert search.next_setting(space, history, seed=0) == {"size": choice}
+@pytest.mark.parametrize("tried, size, is_taken", [(19, "60", True), (19, "100", False), (18, "60", False)])
+def test_late_in_a_search_the_steps_from_the_best_go_before_a_long_shot(tried, size, is_taken, monkeypatch):
+    choice = {"size": size, "mode": "b"}
+    monkeypatch.setattr(search, "_ask", lambda *_: choice)
+    space = {"size": Between(0, 100, step=1, is_log=False), "mode": Listed.of(["a", "b"])}
+    history = [search.Tried({"size": str(each), "mode": "a"}, -abs(each - 50)) for each in (*range(tried - 1), 50)]
+    steps = [{"size": "46", "mode": "a"}, {"size": "54", "mode": "a"}, {"size": "50", "mode": "b"}]
+    assert search.next_setting(space, history, seed=0) in ([choice] if is_taken else steps)
+    history[:3] = [search.Tried(step, -4) for step in steps]
+    assert search.next_setting(space, history, seed=0) == choice
 
 
 @pytest.mark.slow
@@ -225,13 +227,23 @@ class TestSearch:
             engine.simulated = True
             return engine
 
-        tuning = tune(f"{SEQS}=2,4", "repeat=range(2)", engine=simulated, limits=["tpot<=15ms"])
+        tuning = tune(f"{SEQS}=2,4", "repeat=range(2)", engine=simulated, limits=["tpot<=15ms", "ttft<=1"])
         assert "(simulated)" in said(tuning).partition("keeps the limit")[2].partition(". ")[0]
         assert "output_throughput (simulated) tpot p50 (simulated)" in said(tuning)
-        methods = pd.read_csv(tuning.output_dir / "tuning.csv")[["method", "tpot_p50_method"]]
+        methods = pd.read_csv(tuning.output_dir / "tuning.csv")[["method", "ttft_p50_method"]]
         assert methods.values.tolist() == [["simulated", "simulated"]] * 3
         browser.open(tuning.output_dir / "report.html")
         assert "tpot p50 (ms, simulated)" in browser.text("#trade-off")
+
+    def test_where_methods_differ_each_setting_says_its_own(self, tune):
+        def engine(args, repeat):
+            made = waves(args, repeat)
+            made.simulated = args.get("max_num_seqs") == 2
+            return made
+
+        text = said(tune(f"{SEQS}=2,4", "repeat=range(2)", engine=engine))
+        assert "output_throughput (partly simulated)" in text and "167 tokens/s (simulated)" in text
+        assert "286 tokens/s" in text and "286 tokens/s (" not in text
 
     def test_with_nothing_within_the_limits_there_is_no_config(self, tune):
         tuning = tune(f"{SEQS}=2,4", limits=["tpot<=1ms"])

@@ -13,6 +13,7 @@ import psutil
 from steady_backend import SteadyBackend
 
 from llm_bench import records
+from tests.processes import started_with
 from tests.virtual import VirtualEngine
 
 
@@ -178,8 +179,8 @@ class Restless(SteadyBackend):
     def submit(self, id, job):
         self.count += 1
         if self.kills and self.count == self.kills:
-            for other in psutil.Process().parent().children():
-                if other.pid != os.getpid() and "llm_bench.launch.child" in other.cmdline():
+            for other in started_with("llm_bench.launch.child", psutil.Process().parent().children()):
+                if other.pid != os.getpid():
                     other.kill()
             time.sleep(0.3)
         super().submit(id, job)

@@ -6,6 +6,7 @@ import pytest
 from llm_bench.backends.http.acks import DelayedAcks
 from tests.helpers import error_of, figure, in_process, measured_requests, wait_for
 from tests.launch.test_faults import alive, family, running
+from tests.processes import started_with
 from tests.virtual import VirtualEngine
 
 pytestmark = pytest.mark.slow
@@ -56,7 +57,7 @@ def test_a_client_that_dies_fails_the_launch_and_none_is_left_running(paced, tmp
     with running(*server.overrides, *SERVE, *keys) as command:
         wait_for(lambda: len(server.log()) > 10, 60)
         processes = family(command)
-        next(each for each in processes if "client_process" in " ".join(each.cmdline())).kill()
+        started_with("client_process", processes)[0].kill()
         assert command.wait(60) == 1 and not alive(processes)
     assert "of scenario.clients died" in (tmp_path / "runs.csv").read_text()
 

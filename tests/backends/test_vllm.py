@@ -9,6 +9,7 @@ from tests.backends.request_fields import SamplingFields
 from tests.backends.shared_engines import engine
 from tests.contract import VllmContract, collect
 from tests.helpers import DATA, error_of, figure, found, in_process, measured_requests, raw, rows
+from tests.processes import listening_addresses
 from tests.tiny_model import WEIGHTS_BYTES
 
 pytestmark = pytest.mark.engine
@@ -45,8 +46,7 @@ class TestModes(VllmContract, SamplingFields):
 
     def test_nothing_listens_beyond_loopback(self, backend):
         family = [psutil.Process(), *psutil.Process().children(recursive=True)]
-        addresses = {c.laddr.ip for p in family for c in p.net_connections() if c.status == "LISTEN"}
-        assert addresses <= {"127.0.0.1", "::1"}
+        assert listening_addresses(family) <= {"127.0.0.1", "::1"}
 
     def test_batch(self, backend, tmp_path):
         results = in_process(

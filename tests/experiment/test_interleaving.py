@@ -19,6 +19,7 @@ from llm_bench.experiment.interleaving import InterleavedRepeat, turn_orders
 from llm_bench.host import machine, memory
 from llm_bench.meters.host import Tree
 from tests.helpers import DATA, QUIET, ROOT, found, measured_requests, raw, rows, said
+from tests.processes import started_with
 
 BATCH = "scenario.batch_size=1", "scenario.iterations=4", "scenario.warmup=1", "workload.output_len=2"
 
@@ -44,7 +45,7 @@ def trials_of(results):
 
 
 def children():
-    return [child for child in psutil.Process().children() if "llm_bench.launch.child" in child.cmdline()]
+    return started_with("llm_bench.launch.child", psutil.Process().children())
 
 
 def test_orders_are_seeded_and_give_every_launch_every_place_equally_often():

@@ -13,6 +13,7 @@ import pytest
 
 import llm_bench
 from tests.helpers import COMMAND, QUIET, cli, need_module, need_program, own, rows, small_vllm, wait_for
+from tests.processes import started_with
 
 pytestmark = pytest.mark.slow
 SIGNALS = [signal.SIGINT, signal.SIGTERM, signal.SIGKILL]
@@ -117,7 +118,7 @@ def test_a_full_disk_is_named_and_finished_trials_are_kept(tmp_path):
 
 
 def core_of(command):
-    return next(process for process in family(command) if "EngineCore" in " ".join(process.cmdline()))
+    return started_with("EngineCore", family(command))[0]
 
 
 def endless(model, folder):
@@ -151,7 +152,7 @@ def test_a_hung_core_meets_its_deadline_and_a_killed_command_leaves_no_server(mo
         wait_for(lambda: not alive(processes), 10 + 15)
         wait_for(lambda: measuring(tmp_path, "server"), 300)
         processes = family(command)
-        scratch = next(p for p in processes if "llm_bench.launch.child" in p.cmdline()).environ()["TMPDIR"]
+        scratch = started_with("llm_bench.launch.child", processes)[0].environ()["TMPDIR"]
         command.kill()
         wait_for(lambda: not alive(processes) and not os.path.exists(scratch), 15)
     runs = llm_bench.read(tmp_path).runs
@@ -161,7 +162,7 @@ def test_a_hung_core_meets_its_deadline_and_a_killed_command_leaves_no_server(mo
 @pytest.mark.engine
 def test_ctrl_c_while_the_online_engine_loads_leaves_nothing(model, tmp_path):
     with running(*endless(model, tmp_path), "backend.serving_mode=online") as command:
-        wait_for(lambda: any("spawn_main" in " ".join(process.cmdline()) for process in alive(family(command))), 300)
+        wait_for(lambda: started_with("spawn_main", family(command)), 300)
         processes = family(command)
         os.killpg(command.pid, signal.SIGINT)
         wait_for(lambda: not alive(processes), 15)

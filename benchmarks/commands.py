@@ -14,7 +14,7 @@ from llm_bench.backends.base import Needs
 from llm_bench.backends.vllm import Vllm
 from llm_bench.bench import Bench, Context
 from llm_bench.launch.link import Link
-from llm_bench.load.arrivals import arrival_times
+from llm_bench.load.arrivals import arrivals
 from llm_bench.load.driver import Plan
 from llm_bench.records import LoadAdapter, UnloadAdapter, now
 from llm_bench.scenarios.canary import canary, chain
@@ -38,7 +38,7 @@ def swaps(bench: Bench, adapter: Path) -> None:
     print(f"the run's process after 0, 100 and 200 swaps: {', '.join(f'{size:.1f}' for size in sizes)} MiB")
 
 
-def arrivals(bench: Bench, adapter: Path) -> None:
+def arrivals_beside_commands(bench: Bench, adapter: Path) -> None:
     """In every other second, commands follow one another without a pause."""
     lags: dict[bool, list[float]] = {True: [], False: []}
     for turn in range(30):
@@ -46,7 +46,7 @@ def arrivals(bench: Bench, adapter: Path) -> None:
             job for i in range(40 * (turn % 2)) for job in (LoadAdapter(f"a{i}", str(adapter)), UnloadAdapter(f"a{i}"))
         ]
         tasks = at_times(
-            bench.tasks({"input_len": 8, "output_len": 1}, turn), arrival_times(40, 40, "poisson", 1, turn)
+            bench.tasks({"input_len": 8, "output_len": 1}, turn), list(arrivals(40, 40, "poisson", 1, turn))
         )
         window = bench.trial(Plan(tasks, "open", side=[chain(*commands)] if commands else []), {})
         until = max((done.end for done in window.commands), default=window.end)
@@ -70,7 +70,7 @@ def main() -> None:
             bench.open()
             bench.start()
             swaps(bench, adapter)
-            arrivals(bench, adapter)
+            arrivals_beside_commands(bench, adapter)
         finally:
             backend.stop()
 

@@ -20,7 +20,7 @@ from llm_bench.analysis.bursts import too_few_bursts
 from llm_bench.analysis.figures import distribution
 from llm_bench.analysis.summary import summarise
 from llm_bench.analysis.tidy import TidyTable
-from llm_bench.load.arrivals import arrival_seed, arrival_times
+from llm_bench.load.arrivals import arrival_seed, arrivals
 
 SHARES = {"p50": 0.5, "p99": 0.99}
 
@@ -56,8 +56,8 @@ def latencies(arrivals: np.ndarray) -> np.ndarray:
 def simulate(load: float, requests: int, launches: int, experiments: int) -> Simulation:
     table, warned = TidyTable(["run_id", "repeat", "variant_id", "point"]), set()
     for seed, repeat in itertools.product(range(experiments), range(launches)):
-        arrivals = arrival_times(requests, load, "poisson", 1.0, arrival_seed(seed, repeat, draw=0))
-        seen = latencies(np.array(arrivals))
+        due_s = list(arrivals(requests, load, "poisson", 1.0, arrival_seed(seed, repeat, draw=0)))
+        seen = latencies(np.array(due_s))
         if too_few_bursts(seen):
             warned.add(seed)
         labels = {"run_id": f"{seed}-{repeat}", "repeat": repeat, "variant_id": seed, "point": "{}"}

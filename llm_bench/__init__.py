@@ -8,8 +8,6 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from llm_bench.moved import keep_released_modules_importable
-
 if TYPE_CHECKING:
     from llm_bench.analysis.comparison import Comparison, compare
     from llm_bench.analysis.history import History
@@ -47,8 +45,6 @@ _HOMES = {
     "run": "api",
     "tune": "api",
 }
-
-keep_released_modules_importable()
 
 
 def __getattr__(name: str) -> Any:

@@ -18,7 +18,6 @@ from llm_bench.errors import BenchError, RunError, describe
 from llm_bench.host import process
 from llm_bench.launch.link import Link
 from llm_bench.launch.messages import Described, Measured, Progress, Stage, Started, Warn
-from llm_bench.launch.released_emit import CallbackLink, message_for
 from llm_bench.launch.trial_observer import TrialObserver
 from llm_bench.launch.turns import Turns
 from llm_bench.load.arrivals import arrival_seed
@@ -74,23 +73,20 @@ class Outcome:
 
 
 class Bench:
-    """It holds all that changes during a launch, so that a scenario's options need not.
-
-    `emit` is the link to the parent. It may also be a function `emit(event, **fields)`, as in the first release.
-    """
+    """It holds all that changes during a launch, so that a scenario's options need not."""
 
     def __init__(
         self,
         backend: Backend,
         workload: Workload,
         files: RunFiles,
-        emit: Link | Callable[..., None],
+        link: Link,
         context: Context,
         clock: Clock = SYSTEM_CLOCK,
     ) -> None:
         self.backend, self.workload, self.files = backend, workload, files
         self.context, self.clock = context, clock
-        self.link = emit if isinstance(emit, Link) else CallbackLink(emit)
+        self.link = link
         self.turns = Turns(self.link)
         self.timeout_s = 300.0
         self.settings: dict[str, Any] = {}
@@ -309,17 +305,11 @@ class Bench:
         return window
 
     def trial(
-        self,
-        plan: Plan,
-        point: Mapping[str, Any],
-        kind: TrialKind | str = TrialKind.MEASURE,
-        conclude: Callable[[Window], Iterable[Fact] | None] = lambda window: None,
-        total: int | None = None,
+        self, plan: Plan, point: Mapping[str, Any], kind: TrialKind | str = TrialKind.MEASURE, total: int | None = None
     ) -> Window:
-        """Run one timed window and store it. `conclude` may stand for the block of a `checked_trial`."""
+        """A `checked_trial` with nothing to check or add."""
         with self.checked_trial(plan, point, kind, total) as outcome:
-            outcome.facts.extend(conclude(outcome.window) or ())
-        return outcome.window
+            return outcome.window
 
     def span(self, kind: TrialKind | str, point: Mapping[str, Any], work: Callable[[], Any]) -> Window:
         """Store a trial with no jobs in it, so that the meters cover `work`."""
@@ -382,10 +372,6 @@ class Bench:
     def note_adapters(self, ranks: Mapping[str, int]) -> None:
         """Record each adapter's rank, which labels its rows in the tables."""
         self.link.send(Described(adapters=dict(ranks)))
-
-    def emit(self, event: str, **fields: Any) -> None:
-        """The first release's way to reach the parent. `emit("describe", key=value)` adds a key to run.json."""
-        self.link.send(message_for(event, fields))
 
 
 def _require_commands(window: Window) -> None:

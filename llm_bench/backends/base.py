@@ -12,12 +12,10 @@ from typing import Literal
 from llm_bench.errors import RunError, describe
 from llm_bench.host.download import fetch
 from llm_bench.host.model import Model
-from llm_bench.moved import OldName
 from llm_bench.records import Cause, Command, Finding, Footprint, Reading, Reply, Request, now
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SAMPLING_OPTIONS = frozenset({"n", "logprobs", "prompt_logprobs"})  # those that not every engine serves
-ALL_SHAPES = SAMPLING_OPTIONS  # its released name
 PromptForm = Literal["ids", "text", "messages"]
 
 
@@ -76,7 +74,6 @@ class Backend(ABC):
 
     commands: frozenset[type[Command]] = frozenset()  # what this engine, on this device, really does
     sampling_supported: frozenset[str] = frozenset()  # which of SAMPLING_OPTIONS it serves
-    shapes = OldName("sampling_supported")
     params_supported: frozenset[str] = frozenset()  # the fields of `Request.params` that it honours
     prompt_form: PromptForm = "ids"
     local = True  # the engine runs in this process tree, so local meters describe it

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from llm_bench.config.options import defaults
-from llm_bench.moved import current_target
+from llm_bench.store.older_formats import current_target
 
 
 @dataclass(frozen=True)
@@ -53,14 +53,14 @@ class Group:
 
     def with_target(self, target: str) -> Choice | None:
         """None for a user's own class."""
-        return next((choice for choice in self.choices.values() if choice.target == target), None)
+        return next((choice for choice in self.choices.values() if choice.target == current_target(target)), None)
 
     def options_class(self, node: Mapping[str, Any]) -> Any:
         """The class to ask about a config's node.
 
         Only the child imports a user's own class. The choice that has its name stands in for it, or the base class.
         """
-        choice = self.with_target(current_target(str(node.get("_target_")))) or self.choices.get(str(node["name"]))
+        choice = self.with_target(str(node.get("_target_"))) or self.choices.get(str(node["name"]))
         return choice.options if choice else pkgutil.resolve_name(self.base)
 
     def default_node(self, choice: Choice) -> dict[str, Any]:

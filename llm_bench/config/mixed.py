@@ -9,12 +9,11 @@ from typing import Any
 from llm_bench.config.choices import GROUPS, Choice, Group
 from llm_bench.config.hints import keys_of
 from llm_bench.config.options import LABELS
-from llm_bench.moved import current_target
 
 
 def _choice(group: Group, config: Mapping[str, Any]) -> Choice | None:
     node = config.get(group.name)
-    return group.with_target(current_target(str(node.get("_target_")))) if isinstance(node, dict) else None
+    return group.with_target(str(node.get("_target_"))) if isinstance(node, dict) else None
 
 
 @dataclass(frozen=True)

@@ -27,8 +27,6 @@ Positive = Annotated[float, msgspec.Meta(gt=0)]
 NonNegative = Annotated[float, msgspec.Meta(ge=0)]
 Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
 Text = Annotated[str, msgspec.Meta(min_length=1)]
-Counts = Count | Annotated[list[Count], msgspec.Meta(min_length=1)]
-Rates = Positive | Annotated[list[Positive], msgspec.Meta(min_length=1)]
 
 
 def each(value: Any) -> list[Any]:

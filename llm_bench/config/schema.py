@@ -16,7 +16,6 @@ from llm_bench.config.limits import check_tokens_at_once
 from llm_bench.config.meters import Meters
 from llm_bench.config.options import LABELS, Positive, Text, Whole, convert, flatten, instantiate
 from llm_bench.errors import UsageError
-from llm_bench.moved import current_target
 
 
 @dataclass
@@ -55,7 +54,7 @@ def _complete(group: Group, node: dict[str, Any]) -> dict[str, Any]:
     """A packaged target is checked here and gets its defaults. A user's is imported only in the launch's process."""
     node = _with_target(group, node)
     target = str(node["_target_"])
-    choice = group.with_target(current_target(target))
+    choice = group.with_target(target)
     if choice is None:
         return {**node, "name": node.get("name") or target.rpartition(".")[2]}
     name = node.get("name", choice.name)

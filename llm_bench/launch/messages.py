@@ -64,7 +64,6 @@ class Described(_Message):
 
     seed: int | None = None
     adapters: dict[str, int | str] = {}
-    extra: dict[str, Any] = {}
     settings: dict[str, Any] = {}  # to add to those of the start
 
 

@@ -84,7 +84,6 @@ class Recorder:
         self.record.adapters.update(described.adapters)
         if described.settings and self.record.settings is not None:
             self.record.settings |= self.redactor.tree(described.settings, ".settings")
-        self.record.extra.update(self.redactor.tree(described.extra))
         self._save()
 
     def started(self, started: Started, sampler: Sampler) -> None:

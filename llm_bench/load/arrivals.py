@@ -36,7 +36,3 @@ def arrivals(count: int, rate: float, arrival: Arrival, burstiness: float, seed:
             gaps = _gamma_gaps(rng, burstiness if arrival == "gamma" else 1.0, size)
         gaps *= size / rate / gaps.sum()
         yield from map(float, before / rate + np.cumsum(gaps))
-
-
-def arrival_times(count: int, rate: float, arrival: Arrival, burstiness: float, seed: int) -> list[float]:
-    return list(arrivals(count, rate, arrival, burstiness, seed))

@@ -37,8 +37,7 @@ class Task:
     job: Any
     due_s: float | None = None
     then: Callable[[Reply], Task | None] | None = None
-    # It is a canary, which checks an operation and stays out of the latencies. The field has its released name.
-    probe: bool = False
+    is_canary: bool = False  # it checks an operation, and stays out of the latencies
 
 
 class Pace(NamedTuple):

@@ -17,7 +17,7 @@ from llm_bench.load.follow_ups import CHECK_S, FollowUps
 from llm_bench.load.pauses import Pauses
 from llm_bench.load.plan import Plan
 from llm_bench.load.slots import Outage, Slots
-from llm_bench.records import SYSTEM_CLOCK, Cause, Clock, Command, Done, Load, Reply, Unfinished, Window
+from llm_bench.records import SYSTEM_CLOCK, Clock, Command, Done, Load, Reply, Unfinished, Window
 
 _BEAT_S = 0.25
 _OPEN_LOOP_STREAMS = 16  # how many an open loop will need is not known beforehand
@@ -291,12 +291,10 @@ class _Driver:
     def finish(self, reply: Reply) -> None:
         sent = self.in_flight.pop(reply.id)
         reply.done = reply.done or self.now()
-        done = Done.of(sent.task.job, reply, sent.due, sent.held_s, sent.task.probe)
+        done = Done.of(sent.task.job, reply, sent.due, sent.held_s, sent.task.is_canary)
         if self.timed_out(done):
             reply.status = "timeout"
             reply.error = f"not finished within scenario.timeout_s={self.timeout_s:g}"
-        elif reply.status == "error" and reply.cause is None:
-            reply.cause = Cause.of_text(reply.error, is_command=bool(done.command))
         self.expired.discard(reply.id)
         self.showed_life |= reply.status != "timeout"
         self.record(done)

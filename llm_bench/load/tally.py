@@ -90,7 +90,7 @@ class Tally:
             self._failed += 1
             self._hopeless += reply.cause in _HOPELESS
             self.first_error = self.first_error or reply.error
-        elif reply.status == "ok" and not done.probe:
+        elif reply.status == "ok" and not done.is_canary:
             self._tokens += (reply.prompt_tokens or 0) if done.embeds else reply.output_tokens
             ttft_s = None if done.first is None or done.embeds else done.first - done.due
             latencies = _Latencies(ttft_s, done.tpot, done.end - done.due)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from array import array
 from collections import defaultdict
 from collections.abc import Sequence
@@ -34,15 +33,6 @@ class Cause(StrEnum):
         if status in (408, 429):
             return cls.BUSY
         return cls.REJECTED if 300 <= status < 500 else cls.OTHER
-
-    @classmethod
-    def of_text(cls, error: str, is_command: bool) -> Cause:
-        """For a user's backend that names no cause. These are the words that the first release acted on."""
-        if is_command:
-            return cls.BUSY if "refused" in error else cls.OTHER
-        if status := re.match(r"HTTP (4\d\d)", error):
-            return cls.of_http_status(int(status[1]))
-        return cls.UNREACHABLE if error.startswith("cannot connect") else cls.OTHER
 
 
 @dataclass(slots=True)
@@ -122,7 +112,7 @@ class Done:
     reply: Reply
     due: float
     held_s: float = 0.0  # spent waiting for one of the client's own slots
-    probe: bool = False  # it is a canary: see `Task.probe`
+    is_canary: bool = False
     command: Command | None = None
     input_len: int | None = None
     output_len: int | None = None  # None where the model may stop early
@@ -138,16 +128,16 @@ class Done:
     schema: Params | None = None  # that the output is to meet
 
     @classmethod
-    def of(cls, job: Request | Command, reply: Reply, due: float, held_s: float, probe: bool) -> Done:
+    def of(cls, job: Request | Command, reply: Reply, due: float, held_s: float, is_canary: bool) -> Done:
         if isinstance(job, Command):
-            return cls(reply, due, held_s, probe, command=job)
+            return cls(reply, due, held_s, is_canary, command=job)
         samples, params = job.sampling.n, job.params
         is_forced = job.sampling.ignore_eos and not reply.may_stop_early and not (params and may_stop_early(params))
         return cls(
             reply,
             due,
             held_s,
-            probe,
+            is_canary,
             input_len=job.input_len,
             output_len=job.output_len * samples if is_forced else None,
             samples=samples,

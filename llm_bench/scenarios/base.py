@@ -55,7 +55,7 @@ class Scenario(ABC):
     def freeze(self) -> None:
         """Refuse every later assignment. A launch does this to a packaged scenario, whose state belongs on the bench.
 
-        `dataclass(frozen=True)` would force the same on users' scenarios, which the first release let keep state.
+        `dataclass(frozen=True)` would force the same on users' scenarios, which may keep state.
         """
         self._frozen = True
 
@@ -106,8 +106,6 @@ class Scenario(ABC):
         for finding in (*self.unused_keys(), *bench.workload.unused_keys()):
             bench.finding(*finding)
         with bench.workspace():
-            if not self._frozen:  # the first release gave these to a user's scenario as its own attributes
-                self.scratch, self.cleanup = bench.scratch, bench.cleanup
             bench.cleanup.callback(self._report_workload, bench)
             bench.cleanup.callback(bench.record_what_was_learned)
             trace = bench.files.folder / "profile"

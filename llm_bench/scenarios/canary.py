@@ -41,7 +41,7 @@ def chain(*jobs: Request | Command, due_s: float = 0.0) -> Task:
     """Jobs that run one after another. The requests among them are canaries."""
     first, *rest = jobs
     following = chain(*rest) if rest else None
-    return Task(first, due_s, lambda reply: following, probe=isinstance(first, Request))
+    return Task(first, due_s, lambda reply: following, is_canary=isinstance(first, Request))
 
 
 def in_sequence(*jobs: Request | Command) -> Plan:
@@ -51,5 +51,5 @@ def in_sequence(*jobs: Request | Command) -> Plan:
 
 def require_canary(window: Window) -> None:
     for done in window.requests:
-        if done.probe and done.reply.status != "ok":
+        if done.is_canary and done.reply.status != "ok":
             raise RunError(f"the first request after the command failed: {done.reply.error}")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Annotated, NamedTuple
 
@@ -199,14 +199,6 @@ class Capacity(Scenario):
         if all_missed and timings.is_whole and _none_overlap(timings.items):
             return None, probe
         return not failure, probe
-
-
-def search(
-    passes: Callable[[float], bool | None], rate: float, precision: float, probes: int
-) -> tuple[float | None, str]:
-    """The highest rate that passes, or None and why. It is `find_bracket` as the first release offered it."""
-    found = find_bracket(passes, rate, precision, probes)
-    return found.bracket.passed if found.bracket else None, found.why_not
 
 
 def _facts(found: Search) -> list[Fact]:

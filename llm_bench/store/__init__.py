@@ -1,5 +1,1 @@
 """A launch's raw files: their layout, the typed record in run.json, and how they are written and read."""
-
-from llm_bench.store.writer import RunFiles
-
-__all__ = ["RunFiles"]

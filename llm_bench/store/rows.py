@@ -81,7 +81,7 @@ class Rows:
             done.output_len,
             done.planned_cached,
             done.samples,
-            int(done.probe),
+            int(done.is_canary),
             reply.replica,
             done.adapter,
             done.conversation,

@@ -172,7 +172,7 @@ class RunRecord(msgspec.Struct, kw_only=True, dict=True):
     ended_at: UnixTime | None = None
     sizes: dict[str, int] = {}  # of the raw files, in bytes
 
-    extra: dict[str, Any] = {}  # what a user's scenario has added. In the file, these are further top-level keys.
+    extra: dict[str, Any] = {}  # further top-level keys, which a user's scenario could add to older files
 
     @cached_property
     def keys(self) -> _KnownKeys:

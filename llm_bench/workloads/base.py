@@ -14,7 +14,6 @@ from llm_bench.config.limits import Few, Wait
 from llm_bench.config.options import NonNegative, Whole
 from llm_bench.errors import UsageError
 from llm_bench.load.backlog import Task
-from llm_bench.moved import OldName
 from llm_bench.records import Finding, Sampling, unused_key
 from llm_bench.records.params import Params
 from llm_bench.workloads import params as request_params
@@ -59,21 +58,13 @@ class Workload(ABC):
 
     @cached_property
     def extras(self) -> Extras:
-        own_classes = [kind for kind in type(self).__mro__ if not kind.__module__.startswith("llm_bench.")]
-
-        def key(name: str, default: Any) -> Any:
-            """A user's class from the first release may have a key of this name, with another meaning."""
-            is_theirs = any(name in vars(kind).get("__annotations__", ()) for kind in own_classes)
-            return default if is_theirs else getattr(self, name, default)
-
-        params = key("params", {})
         return Extras(
-            embeds=key("task", "") == "embed",
-            params=request_params.of_config(params),
-            left_out=request_params.left_out_by(params),
-            images=key("images", 0),
-            image_size=Size.of(key("image_size", _IMAGE_SIZE)),
-            save_outputs=key("save_outputs", False),
+            embeds=self.task == "embed",
+            params=request_params.of_config(self.params),
+            left_out=request_params.left_out_by(self.params),
+            images=self.images,
+            image_size=Size.of(self.image_size),
+            save_outputs=self.save_outputs,
         )
 
     @property
@@ -96,8 +87,6 @@ class Workload(ABC):
             "prompt_logprobs": self.prompt_logprobs is not None,
         }
         return {name for name, is_used in used.items() if is_used}
-
-    shapes_needed = OldName("sampling_needed")
 
     def read(self) -> None:  # noqa: B027 - optional
         """Read any input file. Called first, so that a bad one is refused before anything loads."""

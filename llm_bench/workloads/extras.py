@@ -43,7 +43,7 @@ class Extras:
             return self._completed(following, urls) if following else None
 
         job = self._request(task.job, urls) if isinstance(task.job, Request) else task.job
-        return Task(job, task.due_s, follow if then else None, task.probe)
+        return Task(job, task.due_s, follow if then else None, task.is_canary)
 
     def _request(self, request: Request, new_urls: list[str]) -> Request:
         params = merged(self.params, request.params or {}) if self.params else request.params

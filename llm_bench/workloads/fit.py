@@ -48,8 +48,7 @@ def _check_token_ids(workload: Workload, model: Model) -> None:
 def findings(workload: Workload, backend: Backend, traffic: Traffic) -> Iterator[Finding]:
     """It raises for a field of the config. A file may serve many backends, so its fields are left out instead."""
     extras = workload.extras
-    # These are the released names of `sampling_needed` and `sampling_supported`, which a user's class may set.
-    if missing := workload.shapes_needed - backend.shapes:
+    if missing := workload.sampling_needed - backend.sampling_supported:
         raise UsageError(f"workload.{min(missing)} is unsupported by this backend, device or endpoint")
     for name in extras.params:
         if why_not := _why_not(name, backend, traffic):

@@ -7,7 +7,7 @@ import pytest
 
 import llm_bench
 from benchmarks.coverage import latencies, simulate, true_latency
-from llm_bench.load.arrivals import arrival_seed, arrival_times
+from llm_bench.load.arrivals import arrival_seed, arrivals
 from tests.helpers import edit_info, found, in_process, measured_requests, rows
 from tests.virtual import VirtualEngine
 
@@ -27,7 +27,7 @@ def test_each_repeat_has_new_draws_and_each_case_the_same(tmp_path):
 def test_a_launch_on_a_known_queue_gives_what_the_simulation_does(tmp_path):
     keys = "scenario=serve", "scenario.rate=0.6", "scenario.num_requests=200", "workload.output_len=1", "repeat=3"
     results = in_process(tmp_path, *keys, backend=VirtualEngine(ttft_s=1.0, slots=1))
-    simulated = latencies(np.array(arrival_times(200, 0.6, "poisson", 1.0, arrival_seed(0, 3, draw=0))))
+    simulated = latencies(np.array(list(arrivals(200, 0.6, "poisson", 1.0, arrival_seed(0, 3, draw=0)))))
     assert rows(results.summary, "e2e_latency", "p99")["value"].item() == pytest.approx(np.quantile(simulated, 0.99))
     assert len(found(results, "few_bursts")) == 1
 

@@ -21,10 +21,10 @@ from tests.helpers import figure, found, in_process, planted, rows, spec_of
 from tests.stand_ins import Remembering
 
 
-def request(id, times, counts=None, due=0.0, probe=False, samples=1, **fields):
+def request(id, times, counts=None, due=0.0, is_canary=False, samples=1, **fields):
     reply = Reply(id, due, max(times, default=due), prompt_tokens=100, **fields)
     reply.times, reply.counts = array("d", times), array("I", counts or [1] * len(times))
-    return Done(reply, due, probe=probe, samples=samples)
+    return Done(reply, due, is_canary=is_canary, samples=samples)
 
 
 def stored(folder, *trials, load="batch", overrides=()):
@@ -143,7 +143,7 @@ def test_goodput_needs_every_slo(tmp_path):
 def test_a_stall_is_the_longest_gap_beyond_the_usual(tmp_path):
     command = Done(Reply(2, 3.5, 6.0), 3.5, command=LoadAdapter("a", "path"))
     results = stored(
-        tmp_path, [request(0, [1, 2, 3, 7, 8, 9]), command, request(1, [8], due=6, probe=True)], load="background"
+        tmp_path, [request(0, [1, 2, 3, 7, 8, 9]), command, request(1, [8], due=6, is_canary=True)], load="background"
     )
     assert [figure(results, name, "p50") for name in ("load_adapter_latency", "swap_ttft", "stall", "ttft")] == [
         2.5,

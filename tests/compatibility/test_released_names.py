@@ -1,4 +1,4 @@
-"""What released versions promised. Names may be added to tests/data/public_names.json, and never taken out."""
+"""What released versions promised: their stored results, and the names in tests/data/public_names.json."""
 
 import dataclasses
 import inspect

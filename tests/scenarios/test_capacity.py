@@ -8,7 +8,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llm_bench.analysis.trend import keeps_rising, rises
-from llm_bench.scenarios.capacity import search
 from llm_bench.scenarios.rate_search import find_bracket
 from tests.helpers import figure, found, in_process, rows
 from tests.virtual import VirtualEngine
@@ -40,7 +39,6 @@ def test_one_false_probe_anywhere_does_not_move_the_answer(false_outcome):
 def test_a_search_that_finds_no_limit_gives_no_number(passes, why):
     found = find_bracket(lambda rate: passes, 1, 0.05, 6)
     assert found.bracket is None and why in found.why_not
-    assert search(lambda rate: passes, 1, 0.05, 6) == (None, found.why_not)
 
 
 @pytest.mark.parametrize("ttft_s", [0.12, 30])

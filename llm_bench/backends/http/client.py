@@ -178,8 +178,7 @@ class HttpBackend(LoopBackend):
             self.deliver(reply)
 
     def hand_over_to(self, take: Callable[[Reply], bool] | None) -> None:
-        if type(self).poll.__module__.startswith("llm_bench."):  # a user's own `poll` expects to see every reply
-            self._take = take
+        self._take = take
 
     def cancel(self, id: int) -> None:
         if id in self.streams:

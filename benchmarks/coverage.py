@@ -15,11 +15,11 @@ import numpy as np
 import pandas as pd
 from scipy.optimize import brentq
 
-from llm_bench.analysis import catalog
-from llm_bench.analysis.bursts import too_few_bursts
-from llm_bench.analysis.figures import distribution
-from llm_bench.analysis.summary import summarise
-from llm_bench.analysis.tidy import TidyTable
+from llm_bench.analysis.findings.steadiness import too_few_bursts
+from llm_bench.analysis.metrics import catalog
+from llm_bench.analysis.metrics.figure import distribution
+from llm_bench.analysis.results.cell import summarise
+from llm_bench.analysis.results.tables import TidyTable
 from llm_bench.load.arrivals import arrival_seed, arrivals
 
 SHARES = {"p50": 0.5, "p99": 0.99}

@@ -13,16 +13,16 @@ from typing import Any
 
 import numpy as np
 
-from llm_bench.analysis import judging
-from llm_bench.analysis.gated_figures import GatedFigure
-from llm_bench.analysis.matching import Pair
-from llm_bench.analysis.pairing import FigureKey, LaunchValue
-from llm_bench.analysis.stats import Level, Verdict
+from llm_bench.analysis.comparison.pairing import FigureKey, LaunchValue
+from llm_bench.analysis.comparison.pairs import Pair
+from llm_bench.analysis.comparison.ratio import Level, Verdict
+from llm_bench.analysis.comparison.rules import GatedFigure
+from llm_bench.analysis.comparison.verdict import Judgement, judge
 from llm_bench.experiment.extra_rounds import Allowance, RoundTimer
-from llm_bench.experiment.gate_loop import Budget, settle
 from llm_bench.experiment.interleaving import turn_orders
 from llm_bench.records import Better, Point
 from llm_bench.store.run_record import Interleaving
+from llm_bench.workflows.gate.loop import Budget, settle
 
 TOLERANCE = 0.05
 # The seconds of the prefill and the decode at the one point of the config `cpu_gate`.
@@ -97,10 +97,10 @@ class SimulatedGate:
             launch = LaunchValue(self.launches, value, together, dict(enumerate(rounds.tolist())))
             self._values[FigureKey(point, metric, "value")][side].append(launch)
 
-    def judge(self, level: Level) -> Sequence[judging.Judgement]:
+    def judge(self, level: Level) -> Sequence[Judgement]:
         pair = Pair(_CASE, _CASE, paired=True)
         figures = [GatedFigure(key, "", _METRICS[key.metric], "", *sides, "") for key, sides in self._values.items()]
-        return [judging.judge(pair, figure, TOLERANCE, len(figures), level) for figure in figures]
+        return [judge(pair, figure, TOLERANCE, len(figures), level) for figure in figures]
 
     def run(self) -> Verdict:
         level = settle(self, Budget(self.machine.budget_s), lambda: self.time, began=0.0)

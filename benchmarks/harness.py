@@ -15,7 +15,7 @@ from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 from benchmarks.common import scratch
-from llm_bench.analysis import stats
+from llm_bench.analysis.comparison.ratio import paired_ratio
 from llm_bench.backends.vllm import Vllm
 from llm_bench.bench import Bench, Context
 from llm_bench.experiment.interleaving import turn_orders
@@ -102,7 +102,7 @@ def main() -> None:
     for number in range(args.launches):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             logs.append(process.submit(launch, args, number).result())
-    ratio = stats.paired_ratio(logs)
+    ratio = paired_ratio(logs)
     print(f"{args.mode} on {args.device}: harness / bare = {ratio.value:.3f} [%.3f, %.3f]" % ratio.interval())
 
 

@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.common import LLM_BENCH, ROOT, cost_of, scratch
-from llm_bench.analysis.baselines import baseline_of
-from llm_bench.analysis.steps import course_of
+from llm_bench.analysis.results.baseline import baseline_of
 from llm_bench.store.layout import BASELINE
+from llm_bench.workflows.history.changes import course_of
 
 _NIGHTS, _NOISE, _STEP = 60, 0.02, 0.05
 _FIGURES = 12

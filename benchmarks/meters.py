@@ -15,7 +15,7 @@ import pandas as pd
 import psutil
 
 from benchmarks.common import LLM_BENCH, scratch
-from llm_bench.analysis import stats
+from llm_bench.analysis.comparison.ratio import ratio_of
 
 
 def main() -> None:
@@ -48,7 +48,7 @@ def main() -> None:
     whole = turn == np.searchsorted(bounds, trials["end_s"])
     means = (trials["end_s"] - trials["start_s"])[whole].groupby(turn[whole]).mean()
     pairs = [(means[on], means[on + 1]) for on in range(1, len(edges) - 1, 2) if on in means and on + 1 in means]
-    ratio = stats.ratio([on for on, _ in pairs], [off for _, off in pairs], paired=True)
+    ratio = ratio_of([on for on, _ in pairs], [off for _, off in pairs], paired=True)
     print(f"the parent while sampling: {cpu_s / args.pairs:.2%} of a core")
     print(f"throughput with meters / without: {ratio.value:.3f} [%.3f, %.3f]" % ratio.interval())
 

@@ -16,7 +16,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from llm_bench.config.space import Between, Listed, Setting, Space
-from llm_bench.experiment.search import Tried, all_values, next_setting
+from llm_bench.workflows.tune.search import Tried, all_values, next_setting
 
 _NEAR_ENOUGH = 0.95
 

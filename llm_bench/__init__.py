@@ -9,16 +9,16 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from llm_bench.analysis.comparison import Comparison, compare
-    from llm_bench.analysis.history import History
-    from llm_bench.analysis.tables import Results, read
-    from llm_bench.analysis.tuning import Tuning
+    from llm_bench.analysis.results.results import Results, read
     from llm_bench.api import gate, run, tune
     from llm_bench.backends.base import Backend, EngineError
     from llm_bench.errors import RunError, UsageError
     from llm_bench.records import Command, Reply, Request
     from llm_bench.reporting.files import report
-    from llm_bench.reporting.history import history
+    from llm_bench.workflows.gate.comparison import Comparison, compare
+    from llm_bench.workflows.history.report import history
+    from llm_bench.workflows.history.series import History
+    from llm_bench.workflows.tune.result import Tuning
 
 __version__ = "0.1.0"
 __all__ = [
@@ -28,19 +28,19 @@ __all__ = [
 _HOMES = {
     "Backend": "backends.base",
     "Command": "records",
-    "Comparison": "analysis.comparison",
+    "Comparison": "workflows.gate.comparison",
     "EngineError": "backends.base",
-    "History": "analysis.history",
+    "History": "workflows.history.series",
     "Reply": "records",
     "Request": "records",
-    "Results": "analysis.tables",
+    "Results": "analysis.results.results",
     "RunError": "errors",
-    "Tuning": "analysis.tuning",
+    "Tuning": "workflows.tune.result",
     "UsageError": "errors",
-    "compare": "analysis.comparison",
+    "compare": "workflows.gate.comparison",
     "gate": "api",
-    "history": "reporting.history",
-    "read": "analysis.tables",
+    "history": "workflows.history.report",
+    "read": "analysis.results.results",
     "report": "reporting.files",
     "run": "api",
     "tune": "api",

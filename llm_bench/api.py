@@ -13,9 +13,9 @@ from llm_bench.records import now
 from llm_bench.store.manifest import Criteria
 
 if TYPE_CHECKING:
-    from llm_bench.analysis.comparison import Comparison
-    from llm_bench.analysis.tables import Results
-    from llm_bench.analysis.tuning import Tuning
+    from llm_bench.analysis.results.results import Results
+    from llm_bench.workflows.gate.comparison import Comparison
+    from llm_bench.workflows.tune.result import Tuning
 
 
 def run(
@@ -54,7 +54,7 @@ def gate(
     The other arguments are those of `run` and `compare`.
     """
     began = now()
-    from llm_bench.experiment.gate import compose_gate, run_gate  # it imports pandas, which `run` puts off
+    from llm_bench.workflows.gate.run import compose_gate, run_gate
 
     criteria = Criteria(tolerance, dict(tolerances or {}), tuple(metrics))
     composed = compose_gate(sides, config_name, config_dir, _lines(overrides, output_dir), criteria)
@@ -79,8 +79,8 @@ def tune(
 
     The space is in `overrides` as strings, or in the config. `limits` are written as `ttft:p99<=0.5`.
     """
-    from llm_bench.experiment.tune import run_tune
-    from llm_bench.experiment.tune_plan import Options, TunePlan
+    from llm_bench.workflows.tune.plan import Options, TunePlan
+    from llm_bench.workflows.tune.run import run_tune
 
     options = Options(maximize, minimize, [limits] if isinstance(limits, str) else limits, launches, parallel, seed)
     return run_tune(TunePlan(config_name, config_dir, _lines(overrides, output_dir), options), quiet)

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from llm_bench.analysis import catalog
+from llm_bench.analysis.metrics import catalog
 from llm_bench.backends.base import Backend, EngineError, JobError, StartOver, Traffic
 from llm_bench.errors import BenchError, RunError, describe
 from llm_bench.host import process

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from llm_bench.analysis.catalog import TOPICS
+from llm_bench.analysis.metrics.catalog import TOPICS
 from llm_bench.config.choices import SCENARIO
 
 _INTRODUCTION = """\
 # Metric reference
 
-<!-- `make docs` writes this page from llm_bench/analysis/catalog.py. Make changes there. -->
+<!-- `make docs` writes this page from llm_bench/analysis/metrics/catalog.py. Make changes there. -->
 
 These are the values of the `metric` column. [Method and findings](metrics.md) explains the timestamps behind them, and
 [Energy and memory](meters.md) explains the meters. "Kind" says how the trials of a launch are pooled.

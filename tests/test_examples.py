@@ -5,7 +5,7 @@ import re
 import pytest
 
 import llm_bench
-from llm_bench.analysis.catalog import BY_NAME
+from llm_bench.analysis.metrics.catalog import BY_NAME
 from llm_bench.experiment.sweep import compose
 from llm_bench.reporting.numbers import show
 from tests.helpers import QUIET, ROOT, figure, need_module, rows, small_vllm

@@ -7,9 +7,10 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from llm_bench.analysis import catalog, starts
-from llm_bench.analysis.figures import Figure
-from llm_bench.analysis.trend import rises
+from llm_bench.analysis import starts
+from llm_bench.analysis.findings.trend import rises
+from llm_bench.analysis.metrics import catalog
+from llm_bench.analysis.metrics.figure import Figure
 from llm_bench.records import Finding, Load, Point, TrialKind
 from llm_bench.store.run_record import RunRecord
 from llm_bench.store.stored import Run, Trial

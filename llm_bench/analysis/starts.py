@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from llm_bench.analysis import catalog
+from llm_bench.analysis.metrics import catalog
 from llm_bench.records import Finding, Sized
 from llm_bench.store.run_record import RunRecord
 

@@ -34,7 +34,7 @@ def _history(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
     parser.add_argument("--metric", action="append", default=[], metavar="NAME[:STAT]", help="follow these instead")
     parser.add_argument("--output", metavar="DIR", help="default: the folder of experiments, or else this one")
     args = parser.parse_intermixed_args(argv)
-    from llm_bench.reporting.history import as_console_text, history
+    from llm_bench.workflows.history.report import as_console_text, history
 
     print(as_console_text(history(*args.paths, output=args.output, metrics=args.metric)))
     return 0
@@ -67,9 +67,9 @@ def _gate(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
     parser.add_argument("--budget-s", type=float, default=600.0, metavar="SECONDS", help="default: 600")
     add_cfg_arguments(parser, "the base's config")
     args = parse_run_arguments(parser, argv)
-    from llm_bench.experiment.gate import compose_gate, run_gate
-    from llm_bench.reporting.verdicts import as_console_text
     from llm_bench.store.manifest import Criteria
+    from llm_bench.workflows.gate.report import as_console_text
+    from llm_bench.workflows.gate.run import compose_gate, run_gate
 
     criteria = Criteria(*_tolerances(args.tolerance), tuple(args.metric))
     gate = compose_gate(args.sides, args.config_name, args.config_dir, args.overrides, criteria)
@@ -93,9 +93,9 @@ def _tune(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
     add_cfg_arguments(parser, "the starting config")
     args = parse_run_arguments(parser, argv)
     from llm_bench.experiment.sweep import Sweep
-    from llm_bench.experiment.tune import run_tune
-    from llm_bench.experiment.tune_plan import Options, TunePlan
-    from llm_bench.reporting.tuning import as_console_text
+    from llm_bench.workflows.tune.plan import Options, TunePlan
+    from llm_bench.workflows.tune.report import as_console_text
+    from llm_bench.workflows.tune.run import run_tune
 
     options = Options(args.maximize, args.minimize, args.limit, args.launches, args.parallel, args.seed)
     plan = TunePlan(args.config_name, args.config_dir, args.overrides, options)
@@ -117,9 +117,9 @@ def _compare(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
     parser.add_argument("--output", metavar="DIR", help="for comparison.csv, .md and .xml (default: the candidate)")
     args = parser.parse_intermixed_args(argv)
     tolerance, tolerances = _tolerances(args.tolerance)
-    from llm_bench.analysis.comparison import compare
     from llm_bench.reporting.files import write_comparison
-    from llm_bench.reporting.verdicts import as_console_text
+    from llm_bench.workflows.gate.comparison import compare
+    from llm_bench.workflows.gate.report import as_console_text
 
     comparison = compare(
         args.base,

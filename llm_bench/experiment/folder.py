@@ -9,7 +9,7 @@ import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from llm_bench.analysis.circumstances import Difference, shown
+from llm_bench.analysis.setup import Change, shown
 from llm_bench.config.identity import digest
 from llm_bench.config.secrets import Redactor
 from llm_bench.errors import UsageError
@@ -19,7 +19,7 @@ from llm_bench.launch.spec import LaunchSpec
 from llm_bench.store.layout import BASELINE, MANIFEST, OF_A_SEARCH, run_folder, stored_run_ids
 from llm_bench.store.manifest import GateRecord, Manifest, read_manifest
 from llm_bench.store.run_record import Damaged, RunRecord, read_record
-from llm_bench.store.tuning import is_tuning
+from llm_bench.workflows.tune.state import is_tuning
 
 _OUR_NAMES = ("runs", "summary.csv", "metrics.csv", "runs.csv", "checks.csv", "report.html")
 _IN_NAME = ("llm_bench", "python", "vllm", "torch", "transformers")  # the versions that a default name depends on
@@ -181,7 +181,7 @@ def _is_other_engine(launch: LaunchSpec, record: RunRecord) -> bool:
     return bool(changed) and changed <= {f"backend.{key}" for key in launch.backend_options.label_keys}
 
 
-def _refuse_other_circumstances(folder: Path, differences: Sequence[Difference]) -> None:
+def _refuse_other_circumstances(folder: Path, differences: Sequence[Change]) -> None:
     if differences:
         then = "; ".join(f"{name} {shown(old)}, not {shown(new)}" for name, old, new in differences)
         raise UsageError(

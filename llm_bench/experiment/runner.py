@@ -17,10 +17,10 @@ from llm_bench.experiment.scheduler import Scheduler
 from llm_bench.experiment.sweep import Sweep
 from llm_bench.launch.spec import LaunchSpec
 from llm_bench.reporting.numbers import show_time
-from llm_bench.store.tuning import is_tuning
+from llm_bench.workflows.tune.state import is_tuning
 
 if TYPE_CHECKING:
-    from llm_bench.analysis.tables import Results
+    from llm_bench.analysis.results.results import Results
 
 
 def run_sweep(sweep: Sweep, quiet: bool = False, causes: bool = True) -> Results:

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from llm_bench.analysis import catalog
+from llm_bench.analysis.metrics import catalog
 from llm_bench.errors import UsageError
 from llm_bench.records import Selector
 from llm_bench.store.run_record import ScenarioMetrics

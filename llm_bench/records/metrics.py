@@ -1,4 +1,4 @@
-"""How a metric is declared, and how one is named. analysis/catalog.py declares the packaged ones."""
+"""How a metric is declared, and how one is named. analysis/metrics/catalog.py declares the packaged ones."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _MAIN_STATS = {Pooling.DISTRIBUTION: "p50", Pooling.PEAK: "max", Pooling.MEAN: "
 
 @dataclass(frozen=True)
 class Metric:
-    """An entry of analysis/catalog.py, or of a scenario's `own_metrics`."""
+    """An entry of analysis/metrics/catalog.py, or of a scenario's `own_metrics`."""
 
     name: str
     unit: str

@@ -165,7 +165,7 @@ class Done:
 
     @property
     def tpot(self) -> float | None:
-        """Time per output token, for a scenario that must decide while it runs. The results use analysis/tpot.py."""
+        """Time per output token, for a scenario that must decide while it runs. The analysis has its own."""
         reply = self.reply
         if len(reply.times) <= self.samples or self.came_in_one_piece:
             return None

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from llm_bench.analysis import catalog
+from llm_bench.analysis.metrics import catalog
 from llm_bench.records import Point
-from llm_bench.reporting import capacity
+from llm_bench.reporting.answers import capacity
 from llm_bench.reporting.contrasts import Contrast, Contrasts
 from llm_bench.reporting.overview import Column, Overview, Row, Series, label, main_column, telling_labels
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Sequence
 
-from llm_bench.analysis.tables import Results
+from llm_bench.analysis.results.results import Results
 from llm_bench.config.masking import printable
-from llm_bench.reporting import capacity, notices, phrases, plain_text
-from llm_bench.reporting.answer import answer
+from llm_bench.reporting import notices, phrases, plain_text
+from llm_bench.reporting.answers import capacity
+from llm_bench.reporting.answers.experiment import answer
 from llm_bench.reporting.brief_table import BriefTable, Line, about_base, about_ratios, brief_table
 from llm_bench.reporting.contrasts import Contrasts
 from llm_bench.reporting.notices import Notice

@@ -5,10 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from enum import StrEnum
 
-from llm_bench.analysis import matching, pairing, side_effects, starts, stats, unloading
-from llm_bench.analysis.gated_figures import shorter_replies, unlike_jobs
-from llm_bench.analysis.matching import Case, Pair
-from llm_bench.analysis.pairing import FigureKey
+from llm_bench.analysis import side_effects, starts, unloading
+from llm_bench.analysis.comparison import pairing
+from llm_bench.analysis.comparison.pairing import FigureKey
+from llm_bench.analysis.comparison.pairs import Case, Pair, pair_of
+from llm_bench.analysis.comparison.ratio import Ratio
+from llm_bench.analysis.comparison.rules import shorter_replies, unlike_jobs
 from llm_bench.records import Better
 from llm_bench.reporting.numbers import NEGLIGIBLE, show_ratio
 from llm_bench.reporting.overview import Cell, Column, Overview, Row, Series, main_column
@@ -31,7 +33,7 @@ class Contrast:
     row: Row
     column: Column
     why_not: str = ""
-    ratio: stats.Ratio | None = None
+    ratio: Ratio | None = None
     low: float = 0.0
     high: float = 0.0
     standing: Standing | None = None
@@ -105,7 +107,7 @@ class Contrasts:
     def between(self, row: Row, base: Row, column: Column, tests: int) -> Contrast:
         if (base.case, row.case) not in self._pairs:
             one_sweep = row.series.experiment == base.series.experiment
-            self._pairs[base.case, row.case] = matching.pair_of(base.case, row.case, swept=one_sweep)
+            self._pairs[base.case, row.case] = pair_of(base.case, row.case, swept=one_sweep)
         pair = self._pairs[base.case, row.case]
         if why_not := _why_not(pair, row, base, column):
             return Contrast(row, column, why_not)
@@ -121,7 +123,7 @@ class Contrasts:
         return Contrast(row, column, "", ratio, low, high, standing, next(iter(pair.reservations), ""))
 
 
-def _standing(ratio: stats.Ratio, tail: float, tests: int, cell: Cell) -> Standing:
+def _standing(ratio: Ratio, tail: float, tests: int, cell: Cell) -> Standing:
     low, high = ratio.interval(tail)
     if abs(ratio.value - 1) < NEGLIGIBLE and max(high - 1, 1 - low) < 2 * NEGLIGIBLE:
         return Standing.NEGLIGIBLE

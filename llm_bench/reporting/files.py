@@ -7,20 +7,20 @@ import gc
 from collections.abc import Iterator
 from pathlib import Path
 
-from llm_bench.analysis.comparison import Comparison
-from llm_bench.analysis.other_sources import read_together
-from llm_bench.analysis.tables import Results, read
-from llm_bench.analysis.tuning import read_tuning
+from llm_bench.analysis.results.results import Results, read
+from llm_bench.analysis.results.together import read_together
 from llm_bench.errors import RunError, UsageError
-from llm_bench.reporting import tuning
 from llm_bench.reporting.console import as_console_text
-from llm_bench.reporting.junit import as_junit
 from llm_bench.reporting.markdown import as_markdown
 from llm_bench.reporting.page import render
 from llm_bench.store.csv_file import write_csv
 from llm_bench.store.layout import is_experiment
 from llm_bench.store.text_files import write_atomically
-from llm_bench.store.tuning import is_tuning
+from llm_bench.workflows.gate.comparison import Comparison
+from llm_bench.workflows.gate.report import as_junit
+from llm_bench.workflows.tune import report as tuning
+from llm_bench.workflows.tune.result import read_tuning
+from llm_bench.workflows.tune.state import is_tuning
 
 
 @contextlib.contextmanager

@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from llm_bench.analysis.comparison import Comparison
-from llm_bench.analysis.stats import Verdict
-from llm_bench.reporting.gate_answer import gate_answer
-from llm_bench.reporting.verdicts import HEADINGS, differences, verdict_lines, warnings, when_measured
+from llm_bench.analysis.comparison.ratio import Verdict
+from llm_bench.workflows.gate.answer import gate_answer
+from llm_bench.workflows.gate.comparison import Comparison
+from llm_bench.workflows.gate.report import HEADINGS, differences, verdict_lines, warnings, when_measured
 
 _SPECIAL = re.compile(
     r"""

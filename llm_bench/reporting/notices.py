@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from llm_bench.analysis.findings import CheckRow
-from llm_bench.analysis.tables import Results
+from llm_bench.analysis.findings.launch import CheckRow
+from llm_bench.analysis.results.results import Results
 from llm_bench.records import Point
 from llm_bench.reporting.numbers import percent
 from llm_bench.reporting.overview import Overview, point_names

@@ -9,12 +9,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from llm_bench.analysis import catalog, matching, selection, side_effects, stats, summary
-from llm_bench.analysis.figures import PARTIAL, SURVIVORS
-from llm_bench.analysis.matching import Case
-from llm_bench.analysis.pairing import LaunchValue
-from llm_bench.analysis.tables import Results
-from llm_bench.analysis.tidy import whole_only
+from llm_bench.analysis import side_effects
+from llm_bench.analysis.comparison.pairing import LaunchValue
+from llm_bench.analysis.comparison.pairs import Case, cases_of
+from llm_bench.analysis.comparison.ratio import half_width
+from llm_bench.analysis.metrics import catalog, selection
+from llm_bench.analysis.metrics.figure import PARTIAL, SURVIVORS
+from llm_bench.analysis.results.cell import figure_of_each_row, is_gap, lost_launches
+from llm_bench.analysis.results.results import Results
+from llm_bench.analysis.results.tables import whole_only
 from llm_bench.records import Metric, Point, Selector
 from llm_bench.reporting.numbers import percent, show
 
@@ -171,7 +174,7 @@ def _series_of(results: Results) -> list[Series]:
 
     experiments = {variant: name for name, part in results.parts.items() for variant in part.names}
     by_name: dict[str, Series] = {}
-    for case in sorted(matching.cases(results), key=first_place):
+    for case in sorted(cases_of(results), key=first_place):
         variant = case.record.variant_id
         name = results.names[variant].series
         by_name.setdefault(name, Series(name, len(by_name), experiments.get(variant, ""))).cases.append(case)
@@ -190,8 +193,8 @@ def _add_rows(results: Results, every_series: Sequence[Series]) -> None:
     table = results.launches
     table = table[table["metric"].isin({selector.metric for each in wanted.values() for selector in each})]
     table = whole_only(table, ["device", "replica", "adapter"])
-    table = table.assign(is_gap=summary.is_gap(table), lost=summary.lost_launches(table, results.records))
-    table = table[table["value"].notna().groupby(summary.figure_of_each_row(table)).transform("any").astype(bool)]
+    table = table.assign(is_gap=is_gap(table), lost=lost_launches(table, results.records))
+    table = table[table["value"].notna().groupby(figure_of_each_row(table)).transform("any").astype(bool)]
     table = table[table["value"].notna() | table["is_gap"]]
     names = ["run_id", "repeat", "variant_id", "point", "metric", "stat", "phase", "unit", "value", "method", "note"]
     found: dict[tuple[str, str, Column], list[Any]] = defaultdict(list)
@@ -229,5 +232,5 @@ def _cell(metric: Metric, launches: list[Any]) -> Cell:
     cell = Cell(metric, mean, marks=marks, is_whole=not partial, rows=launches)
     if count > 1:
         error = math.sqrt(sum((value - mean) * (value - mean) for value in values) / (count - 1) / count)
-        cell.half_width = float(stats.half_width(error, count - 1))
+        cell.half_width = float(half_width(error, count - 1))
     return cell

@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote
 
-from llm_bench.analysis import catalog
-from llm_bench.analysis.tables import Results
+from llm_bench.analysis.metrics import catalog
+from llm_bench.analysis.results.results import Results
 from llm_bench.records import Metric, Point
-from llm_bench.reporting import capacity, html_file, notices, setup
-from llm_bench.reporting.answer import answer
+from llm_bench.reporting import html_file, notices, setup
+from llm_bench.reporting.answers import capacity
+from llm_bench.reporting.answers.capacity import RateTried
+from llm_bench.reporting.answers.experiment import answer
 from llm_bench.reporting.brief_table import about_base, about_ratios, brief_table
-from llm_bench.reporting.capacity import RateTried
 from llm_bench.reporting.charts import figures, launches
 from llm_bench.reporting.charts.parts import Chart
 from llm_bench.reporting.charts.probes import probes

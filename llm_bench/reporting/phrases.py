@@ -6,9 +6,11 @@ import math
 import textwrap
 from collections.abc import Mapping, Sequence
 
-from llm_bench.analysis.judging import Judgement
-from llm_bench.records import Better, Point
+from llm_bench.analysis.comparison.verdict import Judgement
+from llm_bench.records import Better, Metric, Point
+from llm_bench.reporting import phrases
 from llm_bench.reporting.numbers import percent, show
+from llm_bench.reporting.overview import Row
 
 BUSY_HOST = "Other processes kept the host busy, so the answer may be different on an idle one."
 SPEED_UNITS = ("s", "tokens/s", "requests/s", "bytes/s")
@@ -110,3 +112,20 @@ def sentence(text: str) -> str:
     """A case's label keeps its spelling at the start."""
     starts_with_our_word = text.startswith(("the candidate", "the other cases", "whether ", "about "))
     return (text[0].upper() + text[1:] if starts_with_our_word else text).rstrip(".") + "."
+
+
+def format_cells(row: Row, *parts: tuple[Metric, str]) -> str:
+    """Fills in each part whose metric the row has. The first gets its interval."""
+    cells = [(cell, text) for metric, text in parts if (cell := row.cell(metric))]
+    texts = [text.format(cell.text if place else cell.in_full) for place, (cell, text) in enumerate(cells)]
+    return phrases.listed(texts)
+
+
+def figure_phrases(row: Row, figures: Sequence[tuple[Metric, str]]) -> list[str]:
+    cells = [(f"{metric.name} {stat}".strip(), row.cell(metric, stat)) for metric, stat in figures]
+    return [f"{name} is {cell.text}" for name, cell in cells if cell]
+
+
+def value_of(row: Row, metric: Metric) -> float:
+    cell = row.cell(metric)
+    return cell.value if cell and cell.value is not None else 0.0

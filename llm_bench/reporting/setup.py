@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from llm_bench.analysis.tables import Results
+from llm_bench.analysis.results.results import Results
 from llm_bench.config.options import flatten
 from llm_bench.config.overrides import spelled
 from llm_bench.reporting.numbers import show

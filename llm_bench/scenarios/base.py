@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
-from llm_bench.analysis.slo import Slo
+from llm_bench.analysis.metrics.slo import Slo
 from llm_bench.backends.base import Needs, StartOver
 from llm_bench.bench import Bench
 from llm_bench.config.options import Positive, Share

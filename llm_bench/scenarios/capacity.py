@@ -11,8 +11,8 @@ from typing import Annotated, NamedTuple
 
 import msgspec
 
-from llm_bench.analysis import catalog
-from llm_bench.analysis.slo import Slo
+from llm_bench.analysis.metrics import catalog
+from llm_bench.analysis.metrics.slo import Slo
 from llm_bench.backends.base import Needs
 from llm_bench.bench import Bench
 from llm_bench.config.limits import Duration, Processes, Rate, Total, Warmups

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from llm_bench.analysis.trend import keeps_rising
+from llm_bench.analysis.findings.trend import keeps_rising
 from llm_bench.records import Done
 
 

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from llm_bench.analysis.slo import Slo
+from llm_bench.analysis.metrics.slo import Slo
 from llm_bench.backends.base import Needs
 from llm_bench.bench import Bench
 from llm_bench.config.limits import AtOnceEach, Duration, Processes, RateEach, Total, Warmups, check_length

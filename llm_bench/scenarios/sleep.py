@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from llm_bench.analysis import catalog
+from llm_bench.analysis.metrics import catalog
 from llm_bench.backends.base import Needs
 from llm_bench.bench import Bench
 from llm_bench.config.limits import Total

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from llm_bench.analysis import catalog
+from llm_bench.analysis.metrics import catalog
 from llm_bench.backends.base import Backend, Needs
 from llm_bench.bench import Bench
 from llm_bench.errors import RunError, Unsupported

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shutil
 
-from llm_bench.analysis import catalog
+from llm_bench.analysis.metrics import catalog
 from llm_bench.errors import RunError
 from llm_bench.host.remote_object import RemoteObject
 from llm_bench.load.plan import Plan

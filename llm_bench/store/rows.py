@@ -72,7 +72,7 @@ class Rows:
             reply.prompt_tokens,
             reply.output_tokens,
             reply.cached_tokens,
-            done.tpot,  # analysis/tpot.py takes only its digits beyond the microsecond
+            done.tpot,  # the analysis takes only its digits beyond the microsecond
             round(done.held_s, 7),
             len(reply.times),
             reply.counted_by,

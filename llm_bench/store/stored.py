@@ -35,7 +35,7 @@ class Requests:
     prompt_tokens: Array
     output_tokens: Array
     cached_tokens: Array
-    tpot_s: Array  # as stored: analysis/tpot.py gives the figure
+    tpot_s: Array  # as stored: analysis/metrics/streams.py gives the figure
     held_s: Array
     chunks: Array
     counted_by: Array

@@ -5,7 +5,7 @@ import re
 import pandas as pd
 import pytest
 
-from llm_bench.analysis import catalog
+from llm_bench.analysis.metrics import catalog
 from llm_bench.config.choices import SCENARIO
 from llm_bench.records import Selector
 from scripts import metric_reference

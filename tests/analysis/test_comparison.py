@@ -8,7 +8,7 @@ import pytest
 import scipy.stats
 
 import llm_bench
-from llm_bench.analysis import stats
+from llm_bench.analysis.comparison.ratio import Rule, ratio_of
 from llm_bench.cli import execute
 from tests.helpers import edit_info, planted
 
@@ -29,16 +29,16 @@ def test_the_interval_is_that_of_scipys_t_test(paired):
         if paired
         else scipy.stats.ttest_ind(np.log(new), np.log(base), equal_var=False)
     )
-    assert stats.ratio(base, new, paired).interval() == pytest.approx(np.exp(test.confidence_interval()))
+    assert ratio_of(base, new, paired).interval() == pytest.approx(np.exp(test.confidence_interval()))
 
 
 def share_of_regressions(noise, slowdown, paired, comparisons):
     """Each comparison has 5 launches a side and 12 independent figures, of which only the first is slowed."""
-    rng, rule, regressions = np.random.default_rng(0), stats.Rule(False, 0.05, tests=12), 0
+    rng, rule, regressions = np.random.default_rng(0), Rule(False, 0.05, tests=12), 0
     for _ in range(comparisons):
         base, candidate = rng.lognormal(0, noise, (2, 12, 5))
         candidate[0] *= slowdown
-        verdicts = [rule.verdict(stats.ratio(a, b, paired)) for a, b in zip(base, candidate, strict=True)]
+        verdicts = [rule.verdict(ratio_of(a, b, paired)) for a, b in zip(base, candidate, strict=True)]
         regressions += "regression" in verdicts
     return regressions / comparisons
 

@@ -8,9 +8,9 @@ import pytest
 
 import llm_bench
 from benchmarks.history import false_alarm_share, found_share
-from llm_bench.analysis.steps import course_of
 from llm_bench.cli import execute
-from llm_bench.reporting.history import as_console_text
+from llm_bench.workflows.history.changes import course_of
+from llm_bench.workflows.history.report import as_console_text
 from tests.helpers import edit_info, figure, planted
 from tests.nights import nights
 

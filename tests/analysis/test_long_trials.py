@@ -5,7 +5,6 @@ import pandas as pd
 import pytest
 
 import llm_bench
-from llm_bench.analysis import figures
 from llm_bench.store import chunk_file, parsing, stored
 from tests.analysis.test_metrics import request
 from tests.analysis.test_metrics import stored as store
@@ -61,7 +60,7 @@ def test_packed_columns_and_blocks_of_chunks_give_the_same_figures(tmp_path, mon
     monkeypatch.setattr(chunk_file, "HELD_WHOLE", 0)
     monkeypatch.setattr(chunk_file, "_ROWS_AT_ONCE", 333)
     monkeypatch.setattr(stored, "BLOCK_CHUNKS", 700)
-    monkeypatch.setattr(figures, "_MOST_SAMPLES_APART", 200)
+    monkeypatch.setattr("llm_bench.analysis.metrics.figure._MOST_SAMPLES_APART", 200)
     in_blocks = llm_bench.read(tmp_path)
     for name in ("summary", "metrics", "checks", "over_time"):
         pd.testing.assert_frame_equal(getattr(in_blocks, name), getattr(whole, name), rtol=1e-9)

@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import llm_bench
-from llm_bench.analysis import catalog
-from llm_bench.analysis.figures import distribution
-from llm_bench.analysis.tpot import time_per_output_token
+from llm_bench.analysis.metrics import catalog
+from llm_bench.analysis.metrics.figure import distribution
+from llm_bench.analysis.metrics.streams import time_per_output_token
 from llm_bench.launch.messages import Ended
 from llm_bench.launch.recorder import Recorder
 from llm_bench.records import Done, LoadAdapter, Reply, Window

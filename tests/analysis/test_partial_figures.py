@@ -6,7 +6,7 @@ import math
 import pytest
 
 import llm_bench
-from llm_bench.analysis.failures import Counts, Outcomes
+from llm_bench.analysis.comparison.failures import Counts, Outcomes
 from llm_bench.cli import execute
 from llm_bench.records import Point
 from llm_bench.reporting import plain_text

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import scipy.stats
 
-from llm_bench.analysis.sequential import Looks
+from llm_bench.analysis.comparison.sequential import Looks
 
 
 def share_misled(tails):

@@ -13,8 +13,8 @@ from llm_bench.backends.vllm.spec import EngineSpec
 from llm_bench.config.options import instantiate
 from llm_bench.errors import UsageError
 from llm_bench.experiment.sweep import compose
-from llm_bench.experiment.tune_plan import Options, TunePlan
 from llm_bench.host.model import Model
+from llm_bench.workflows.tune.plan import Options, TunePlan
 from tests.helpers import ROOT, need_module
 
 pytestmark = pytest.mark.simulated

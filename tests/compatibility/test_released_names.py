@@ -11,12 +11,12 @@ import pytest
 
 import llm_bench
 from llm_bench import cli
-from llm_bench.analysis import comparison as gate
 from llm_bench.config.choices import GROUPS
 from llm_bench.config.options import defaults, flatten
 from llm_bench.config.schema import Root
 from llm_bench.launch.spec import LaunchSpec
 from llm_bench.store import layout
+from llm_bench.workflows.gate import comparison as gate
 from llm_bench.workloads import listing
 from tests.helpers import DATA
 

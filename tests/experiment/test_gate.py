@@ -8,13 +8,12 @@ import pytest
 
 import llm_bench
 from benchmarks.gate_power import MACHINES, Machine, SimulatedGate, outcomes
-from llm_bench.analysis import stats
-from llm_bench.analysis.pairing import Estimate
+from llm_bench.analysis.comparison.pairing import Estimate
+from llm_bench.analysis.comparison.ratio import paired_ratio
 from llm_bench.cli import execute
-from llm_bench.experiment import gate_plan
 from llm_bench.experiment.extra_rounds import Allowance, RoundTimer
-from llm_bench.experiment.gate_loop import Budget, settle
 from llm_bench.records import Point
+from llm_bench.workflows.gate.loop import Budget, Cost, plan_next, settle
 from tests.helpers import ROOT, cli, own
 
 SMALL, LARGE = Point(batch_size=1), Point(batch_size=8)
@@ -50,9 +49,9 @@ def test_rounds_are_added_within_the_allowance_and_never_taken_away(allowance, c
 def planned_s(round_spread, launch_spread):
     """After four launches that took 10 s to load, with rounds of 1 s."""
     logs = [offset + round_spread * np.resize([1, -1], 400) for offset in launch_spread * np.array([1, -1, 1, -1])]
-    ratio = stats.paired_ratio([each.mean() for each in logs])
-    costs = [gate_plan.Cost(10, 3, {SMALL: 1.0})] * 4
-    return gate_plan.plan(costs, [(SMALL, Estimate(ratio, ratio, True, logs))], left_s=3000, launch_limit=None).rounds_s
+    ratio = paired_ratio([each.mean() for each in logs])
+    costs = [Cost(10, 3, {SMALL: 1.0})] * 4
+    return plan_next(costs, [(SMALL, Estimate(ratio, ratio, True, logs))], left_s=3000, launch_limit=None).rounds_s
 
 
 def test_noisy_rounds_get_more_rounds_and_noisy_starts_get_more_launches():

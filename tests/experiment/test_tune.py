@@ -14,16 +14,17 @@ import yaml
 import llm_bench
 from benchmarks import tuning as benchmark
 from llm_bench import UsageError
-from llm_bench.analysis import catalog
-from llm_bench.analysis.key_effects import effects
-from llm_bench.analysis.scores import Values
+from llm_bench.analysis.metrics import catalog
 from llm_bench.cli import execute
 from llm_bench.config.space import Between, Listed
-from llm_bench.experiment import scheduler, search
+from llm_bench.experiment import scheduler
 from llm_bench.experiment.sweep import compose
-from llm_bench.experiment.tune_plan import Options, TunePlan
 from llm_bench.launch.parent import Launch
-from llm_bench.reporting.tuning import as_console_text
+from llm_bench.workflows.tune import search
+from llm_bench.workflows.tune.effects import key_effects
+from llm_bench.workflows.tune.plan import Options, TunePlan
+from llm_bench.workflows.tune.report import as_console_text
+from llm_bench.workflows.tune.scores import Values
 from tests.helpers import COMMAND, QUIET, ChildHere, cli, file_of, need_module, own, snapshot, wait_for
 from tests.virtual import VirtualEngine
 
@@ -152,14 +153,14 @@ def test_a_zero_at_one_point_does_not_change_the_kind_of_mean(metric, overall):
 def test_a_key_that_does_nothing_is_not_said_to_matter():
     settings = [{"idle": str(place * 7 % 5), "size": str(1 + place)} for place in range(20)]
     noise = [0.01 * math.sin(place**2) for place in range(20)]
-    size, idle = effects(
+    size, idle = key_effects(
         settings, [math.log(int(each["size"])) + error for each, error in zip(settings, noise, strict=True)]
     )
     assert (size.key, size.is_clear, idle.is_clear) == ("size", True, False) and size.factor == pytest.approx(
         20, rel=0.05
     )
-    assert not any(effect.is_clear for effect in effects(settings, noise))
-    assert effects(settings[:6], noise[:6]) == []
+    assert not any(effect.is_clear for effect in key_effects(settings, noise))
+    assert key_effects(settings[:6], noise[:6]) == []
 
 
 @pytest.mark.parametrize("tried, size, is_taken", [(19, "60", True), (19, "100", False), (18, "60", False)])

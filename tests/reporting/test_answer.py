@@ -4,10 +4,10 @@ import pytest
 
 import llm_bench
 from llm_bench.cli import execute
-from llm_bench.reporting import answer as answers
+from llm_bench.reporting.answers import experiment
 from llm_bench.reporting.contrasts import Contrasts
-from llm_bench.reporting.gate_answer import gate_answer
 from llm_bench.reporting.overview import Overview
+from llm_bench.workflows.gate.answer import gate_answer
 from tests.helpers import said
 from tests.rounds import BASE, launches, stored_rounds
 
@@ -16,7 +16,7 @@ NOISY = 1.0, 1.1, 0.91, 1.0  # and these give 13%
 
 
 def answer(results):
-    return answers.answer(Contrasts(Overview(results)))
+    return experiment.answer(Contrasts(Overview(results)))
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import re
 import pytest
 
 import llm_bench
-from llm_bench.analysis import catalog
+from llm_bench.analysis.metrics import catalog
 from llm_bench.reporting.charts.parts import Look, Mark, listed
 from llm_bench.reporting.console import as_console_text
 from llm_bench.reporting.numbers import show, show_ratio

@@ -12,7 +12,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import llm_bench
-from llm_bench.analysis import metrics
 from llm_bench.config.options import flatten
 from llm_bench.reporting.console import as_console_text
 from tests.helpers import DATA, edit_info, found, planted, rows
@@ -62,7 +61,7 @@ def test_a_record_that_lacks_a_key_is_damaged_and_the_key_is_named(tmp_path, tem
 
 
 def test_a_bug_in_the_analysis_is_not_taken_for_damage(template, monkeypatch):
-    monkeypatch.setattr(metrics, "prefill_end", lambda trial: {}["a bug"])
+    monkeypatch.setattr("llm_bench.analysis.metrics.launch.prefill_end", lambda trial: {}["a bug"])
     with pytest.raises(KeyError, match="a bug"):
         llm_bench.read(template)
 

@@ -6,9 +6,9 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 
-from llm_bench.analysis import catalog, selection
+from llm_bench.analysis.metrics import catalog, selection
 from llm_bench.records import Better, Metric, Point
-from llm_bench.reporting import capacity
+from llm_bench.reporting.answers import capacity
 from llm_bench.reporting.charts import parts
 from llm_bench.reporting.charts.parts import Chart, Json, Look, Mark, Panel
 from llm_bench.reporting.contrasts import Contrasts

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from llm_bench.analysis import catalog
-from llm_bench.analysis.sketch import MOST_REQUESTS, SHARES, PointSketch, Timeline
+from llm_bench.analysis.metrics import catalog
+from llm_bench.analysis.results.sketch import MOST_REQUESTS, SHARES, PointSketch, Timeline
 from llm_bench.records import Point
 from llm_bench.reporting.charts import parts
 from llm_bench.reporting.charts.figures import MOST_SERIES, look_of

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from llm_bench.analysis.probes import Probe
-from llm_bench.reporting import capacity
+from llm_bench.analysis.results.probes import Probe
+from llm_bench.reporting.answers import capacity
 from llm_bench.reporting.charts import parts
 from llm_bench.reporting.charts.figures import MOST_SERIES, look_of
 from llm_bench.reporting.charts.parts import Chart, Json, Look, Panel

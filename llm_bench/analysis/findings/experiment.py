@@ -1,0 +1,104 @@
+"""The findings that take several launches to see: unlike circumstances or settings, and shared devices."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any
+
+from llm_bench.analysis.findings.launch import CheckRow
+from llm_bench.analysis.metrics.operations import colder_starts
+from llm_bench.analysis.results.names import names_of
+from llm_bench.analysis.setup import changed_circumstances
+from llm_bench.store.run_record import RunRecord
+
+
+def _differs(key: str, first: Any, second: Any) -> bool:
+    are_sizes = all(isinstance(value, int | float) and value for value in (first, second))
+    if key.startswith("kv_cache_") and are_sizes:  # a GPU's cache differs by a few blocks from launch to launch
+        return bool(abs(first - second) > 0.02 * first)
+    return bool(first != second)
+
+
+def differing(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str]:
+    """The keys that both have, with other values."""
+    return [key for key in first if key in second and _differs(key, first[key], second[key])]
+
+
+def set_unlike_launches_apart(records: Mapping[str, RunRecord]) -> list[CheckRow]:
+    """A launch whose circumstances differ from those of its case's first becomes a case of its own, in memory only.
+
+    That happens on a cluster of unlike machines, or if a server is changed during an experiment.
+    """
+    kinds: dict[str, list[RunRecord]] = defaultdict(list)  # for each case, the first launch in each circumstances
+    found = []
+    for run_id, record in records.items():
+        if record.settings is None:
+            continue
+        firsts = kinds[record.variant_id]
+        alike = (place for place, first in enumerate(firsts) if not changed_circumstances(first, record))
+        place = next(alike, len(firsts))
+        if place == len(firsts):
+            firsts.append(record)
+        if place:
+            listed = "; ".join(map(str, changed_circumstances(firsts[0], record)))
+            detail = f"it is not pooled with the launches of {firsts[0].label}, which differ in {listed}"
+            found.append(CheckRow(run_id, None, "circumstances_differ", "error", detail))
+            record.variant_id += f"-{place + 1}"
+            record.label += f" ({place + 1})"
+    return found
+
+
+def consistency_findings(records: Mapping[str, RunRecord]) -> Iterator[CheckRow]:
+    started = {run_id: record for run_id, record in records.items() if record.settings}
+    names = names_of(records.values())
+    first_of_model: dict[str, RunRecord] = {}
+    for run_id, record in started.items():
+        first = first_of_model.setdefault(str(record.keys.backend.model), record)
+        yield from _differences(run_id, record, first, names[first.variant_id].label)
+    yield from _shared_devices(started)
+    yield from (CheckRow.of(run_id, finding) for run_id, finding in colder_starts(records))
+
+
+def _differences(run_id: str, record: RunRecord, first: RunRecord, first_label: str) -> Iterator[CheckRow]:
+    # The user chose to vary the swept keys. Where the core runs is part of the mode.
+    chosen = {key.rpartition(".")[2] for key in record.swept} | {"core"}
+    if any("speculative_config" in key for key in record.swept):
+        chosen.add("num_speculative_tokens")
+    ours, theirs = record.settings or {}, first.settings or {}
+    if keys := [key for key in differing(ours, theirs) if key not in chosen]:
+        listed = ", ".join(f"{key} is {ours[key]}, not {theirs[key]}" for key in keys)
+        yield CheckRow(run_id, None, "settings_differ", "warning", f"against {first_label}: {listed}")
+    places_are_swept = {"backend", "backend.python", "backend.base_url"} & set(record.swept)
+    if record.case_id != first.case_id and not places_are_swept and (found := changed_circumstances(first, record)):
+        yield CheckRow(
+            run_id, None, "not_comparable", "warning", f"{first_label} differs in {'; '.join(map(str, found))}"
+        )
+    if record.simulated != first.simulated:
+        yield CheckRow(run_id, None, "not_comparable", "warning", "this experiment mixes a simulated and a real device")
+    if record.no_weights != first.no_weights:
+        yield CheckRow(run_id, None, "not_comparable", "warning", "this experiment mixes random and real weights")
+
+
+def _devices(record: RunRecord) -> set[Hashable]:
+    """What a launch's engine ran on: servers, GPUs, or cores."""
+    if not record.local:
+        return set(record.servers)
+    if record.engine_gpus:
+        return set(record.engine_gpus)
+    return {(record.hardware.host, core) for core in record.hardware.cores}
+
+
+def _shared_devices(records: Mapping[str, RunRecord]) -> Iterator[CheckRow]:
+    spans = sorted(
+        (record.started_at, run_id, record.ended_at) for run_id, record in records.items() if record.ended_at
+    )
+    for place, (_, first, first_ended) in enumerate(spans):
+        for started, second, _ in itertools.islice(spans, place + 1, None):
+            if started >= first_ended:
+                break
+            took_turns = records[first].interleaving and records[first].interleaving == records[second].interleaving
+            if not took_turns and _devices(records[first]) & _devices(records[second]):
+                yield CheckRow(first, None, "shared_device", "error", f"it shared its device with the run {second}")
+                yield CheckRow(second, None, "shared_device", "error", f"it shared its device with the run {first}")

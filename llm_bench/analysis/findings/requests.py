@@ -1,0 +1,72 @@
+"""The findings about a trial's replies: how they arrived, how their tokens were counted, and how long they were."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+
+from llm_bench.analysis.metrics.streams import Streamed, came_in_one_piece
+from llm_bench.records import Finding, Severity, Sized
+from llm_bench.store.stored import Array, Trial
+
+
+def reply_findings(trial: Trial, streamed: Streamed) -> Iterator[Finding | Sized]:
+    yield from _arrival(trial)
+    yield from _token_counts(trial.served, streamed)
+    yield from _lengths(trial)
+
+
+def _arrival(trial: Trial) -> Iterator[Finding | Sized]:
+    ok = trial.served.requests
+    if resent := (trial.requests.resent == 1).sum():
+        detail = f"{resent} request(s) were sent again, because a reused connection dropped them unanswered"
+        yield Finding("requests_resent", "info", detail).sized(resent)
+    if one_piece := came_in_one_piece(trial.served).sum():
+        detail = (
+            f"{one_piece} of {len(ok)} replies came in one piece, as when a proxy buffers them or the reader is "
+            "slow. Their TPOT is unknown and meets no SLO, and their TTFT is the time to the whole reply."
+        )
+        yield Finding("one_piece", "warning", detail).sized(one_piece / len(ok))
+    if unseen := ok.unseen_tokens[ok.hides_reasoning].sum():
+        detail = (
+            f"{unseen / ok.output_tokens.sum():.0%} of the output tokens were reasoning that the server never sent. "
+            "They count in the throughput and not in TPOT, and TTFT includes their time."
+        )
+        yield Finding("hidden_reasoning", "warning", detail).sized(unseen / ok.output_tokens.sum())
+
+
+def _token_counts(served: Trial, streamed: Streamed) -> Iterator[Finding | Sized]:
+    for clash, count in Counter(filter(None, served.requests.clash)).items():
+        yield Finding("counts_clash", "warning", f"in {count} of {len(served.requests)} replies, {clash}").sized(count)
+    if served.token_method:
+        detail = "the server gives neither token ids nor a usable usage, so chunks were counted as tokens"
+        yield Finding("chunks_counted", "warning", detail)
+    elif not streamed.between().sizes_are_known:
+        detail = "chunks hold several tokens, counted from usage. TPOT takes the first to hold one."
+        yield Finding("chunk_sizes_unknown", "info", detail)
+
+
+def _lengths(trial: Trial) -> Iterator[Finding | Sized]:
+    ok = trial.served.requests
+
+    def wrong_length(
+        side: str, got: Array, planned: Array, wrong: Array, severity: Severity
+    ) -> Iterator[Finding | Sized]:
+        if wrong.any():
+            count = f"{wrong.sum()} of {len(trial.requests)} requests"
+            example = f"{got[wrong][0]:.0f} tokens, not {planned[wrong][0]:.0f}"
+            detail = f"{count} had the wrong {side} length, such as {example}"
+            yield Finding("wrong_length", severity, detail).sized(wrong.sum() / len(trial.requests))
+
+    # Where no length was planned, the comparisons are with NaN, and so are false.
+    differs = np.abs(ok.output_tokens - ok.planned_output_tokens) > 0
+    severity: Severity = "warning" if trial.served.token_method else "error"
+    yield from wrong_length("output", ok.output_tokens, ok.planned_output_tokens, differs, severity)
+    # Where a reply may end early, it still must not run on.
+    too_long = (ok.output_tokens - ok.unseen_tokens > ok.max_output_tokens) & ~differs
+    yield from wrong_length("output", ok.output_tokens, ok.max_output_tokens, too_long, severity)
+    # A longer prompt is no fault: a server may add a template or a start token to a prompt that it gets as text.
+    shorter = ok.prompt_tokens < ok.planned_prompt_tokens
+    yield from wrong_length("prompt", ok.prompt_tokens, ok.planned_prompt_tokens, shorter, "warning")

@@ -1,0 +1,1 @@
+"""What each metric is, and how a launch's raw files give its figures."""

@@ -1,0 +1,148 @@
+"""All the figures of one launch: for each trial, and pooled for each point."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from llm_bench.analysis import side_effects
+from llm_bench.analysis.metrics import catalog, embeddings, energy, over_time
+from llm_bench.analysis.metrics.figure import Breakdown, Figure, pool
+from llm_bench.analysis.metrics.operations import command_figures, job_figures
+from llm_bench.analysis.metrics.over_time import Stretch
+from llm_bench.analysis.metrics.requests import (
+    PAUSED,
+    cold_batch_figures,
+    decode_tokens,
+    moments,
+    prefill_end,
+    request_figures,
+)
+from llm_bench.analysis.metrics.resources import engine_sizes, gauge_figures, memory_figures
+from llm_bench.analysis.metrics.streams import Streamed
+from llm_bench.records import Load, Point, Pooling, TrialKind
+from llm_bench.store.stored import Run, Trial
+
+
+class LaunchFigures(NamedTuple):
+    by_trial: list[tuple[Trial, list[Figure]]]
+    by_point: dict[Point, list[Figure]]
+    streamed: dict[int, Streamed]  # by the number of each measured trial
+    over_time: dict[int, list[Stretch]]  # the same, for the long loops
+
+
+def figures_of(run: Run) -> LaunchFigures:
+    by_trial, streamed, stretches = [], {}, {}
+    for trial in run.trials:
+        if trial.kind == TrialKind.MEASURE:
+            load = trial.without_canaries
+            streamed[trial.number] = Streamed(trial, [*moments(load), *over_time.edges(load)])
+            if found := over_time.stretches(load, streamed[trial.number], run.record):
+                stretches[trial.number] = found
+        if figures := _of_trial(run, trial, streamed):
+            by_trial.append((trial, figures))
+    groups: dict[Point, dict[Hashable, list[Figure]]] = defaultdict(lambda: defaultdict(list))
+    for trial, figures in by_trial:
+        of_point = groups[trial.point]
+        stands_in = trial.kind in (TrialKind.ENERGY_PREFILL, TrialKind.ENERGY_PASS)
+        for figure in figures:
+            if stands_in:  # for the measured trials, which were too short for the sensors
+                of_point[figure.key].clear()
+            of_point[figure.key].append(figure)
+    by_point = {point: [pool(group) for group in of_point.values()] for point, of_point in groups.items()}
+    return LaunchFigures(by_trial, by_point, streamed, stretches)
+
+
+def _of_trial(run: Run, trial: Trial, streamed: Mapping[int, Streamed]) -> list[Figure]:
+    if trial.is_partial and trial.kind != TrialKind.MEASURE:
+        return []
+    match trial.kind:
+        case TrialKind.MEASURE:
+            figures = _of_measured_trial(run, trial, streamed[trial.number])
+        case TrialKind.LOAD:
+            figures = _of_engine_start(run, trial)
+        case TrialKind.COLD:
+            figures = cold_batch_figures(trial, made_up=run.record.keys.workload.name == "file")
+        case TrialKind.IDLE:
+            figures = energy.energy_figures(run, trial.start, trial.end, "idle")
+        case TrialKind.ENERGY_PREFILL | TrialKind.ENERGY_PASS if trial.ok.all() and _is_same_work(run, trial):
+            figures = _of_energy_rounds(run, trial)
+        case TrialKind.RESULT:
+            figures = iter(())
+        case _:  # such as a warm-up, or an invalid trial
+            return []
+    found = [*_of_facts(trial), *embeddings.that_apply(figures, run.record)]
+    for figure in found:
+        figure.is_partial = trial.is_partial
+    if run.record.interleaving:
+        side_effects.add_notes(trial, found)
+    return found
+
+
+def _measured_at(run: Run, point: Point) -> list[Trial]:
+    return [trial for trial in run.trials if trial.kind == TrialKind.MEASURE and trial.point == point]
+
+
+def _is_same_work(run: Run, rounds: Trial) -> bool:
+    """The first release planned more cache hits in its energy rounds than in the batches that they stand for."""
+
+    def planned_hits(trials: list[Trial]) -> float:
+        cached = sum(np.nansum(trial.requests.planned_cached_tokens) for trial in trials)
+        return float(cached and cached / sum(np.nansum(trial.requests.planned_prompt_tokens) for trial in trials))
+
+    return abs(planned_hits([rounds]) - planned_hits(_measured_at(run, rounds.point))) < 0.01
+
+
+def _of_facts(trial: Trial) -> Iterator[Figure]:
+    for fact in trial.facts:
+        metric = catalog.find(fact.metric)
+        if metric is None or metric.unit != fact.unit or metric.pooling != Pooling.VALUE:
+            metric = catalog.undeclared(fact.metric, fact.unit)
+        yield Figure(metric, fact.value, note=fact.note, part=Breakdown(phase=fact.phase))
+
+
+def _of_measured_trial(run: Run, trial: Trial, streamed: Streamed) -> Iterator[Figure]:
+    start, end, load = trial.start, trial.end, trial.without_canaries
+    has_requests = len(load.requests) > 0
+    yield from command_figures(trial)
+    if has_requests:
+        yield from request_figures(load, streamed, run.record)
+    if run.record.is_job:
+        yield from job_figures(run, load)
+    yield from _energy(run, load)
+    yield from memory_figures(run, start, end)
+    if has_requests:
+        yield from gauge_figures(run, start, end)
+    if trial.load == Load.BATCH and (boundary := prefill_end(load)) is not None:
+        yield from energy.energy_figures(run, start, boundary, "prefill")
+        yield from energy.energy_figures(run, boundary, end, "decode", decode_tokens(load, streamed, boundary))
+        yield from memory_figures(run, start, boundary, "prefill")
+        yield from memory_figures(run, boundary, end, "decode")
+
+
+def _energy(run: Run, load: Trial) -> Iterator[Figure]:
+    if load.is_partial and load.load == Load.BATCH:  # most of it went into requests that never finished
+        return
+    tokens = embeddings.tokens(load.served, run.record) if len(load.requests) and not load.stopped else None
+    for figure in energy.energy_figures(run, load.start, load.end, tokens=tokens):
+        if load.paused_s is not None and figure.amount is not None:
+            figure.amount, figure.note = None, PAUSED
+        yield figure
+
+
+def _of_engine_start(run: Run, trial: Trial) -> Iterator[Figure]:
+    yield from memory_figures(run, trial.start, trial.end, "load")
+    if not trial.point:  # the `startup` scenario labels its two starts, and gives their sizes as facts
+        yield from engine_sizes(run.record)
+
+
+def _of_energy_rounds(run: Run, trial: Trial) -> Iterator[Figure]:
+    passes = len(trial.requests) // (trial.slots or 1)
+    if trial.kind == TrialKind.ENERGY_PREFILL:
+        return energy.energy_figures(run, trial.start, trial.end, "prefill", passes=passes)
+    return energy.energy_figures(
+        run, trial.start, trial.end, tokens=embeddings.tokens(trial, run.record), passes=passes
+    )

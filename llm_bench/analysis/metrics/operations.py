@@ -1,0 +1,119 @@
+"""The figures of a trial's commands, and of a whole job: the engine's start, and then its work."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from llm_bench.analysis.metrics import catalog, energy
+from llm_bench.analysis.metrics.figure import Breakdown, Figure, distribution
+from llm_bench.analysis.metrics.requests import PAUSED
+from llm_bench.records import (
+    JOULES_PER_KWH,
+    Finding,
+    Load,
+    LoadAdapter,
+    MeasureMemory,
+    Metric,
+    Pooling,
+    Sized,
+    SyncWeights,
+    TrialKind,
+    Wake,
+)
+from llm_bench.store.run_record import RunRecord
+from llm_bench.store.stored import Block, Run, Trial
+
+_FIRST_TOKEN_AFTER = {
+    LoadAdapter.kind: catalog.SWAP_TTFT,
+    SyncWeights.kind: catalog.SYNC_TTFT,
+    Wake.kind: catalog.WAKE_TTFT,
+}
+_ALREADY_RUNNING = "the server was already running"
+_UNLIKE_BYTES, _UNLIKE_SHARE = 64 << 20, 0.1
+
+
+def _latency_metric(kind: str) -> Metric:
+    """A user's own command gets one too."""
+    name = f"{kind}_latency"
+    known = catalog.find(name)
+    if known and known.pooling == Pooling.DISTRIBUTION:
+        return known
+    return catalog.undeclared(name, "s", Pooling.DISTRIBUTION)
+
+
+def command_figures(trial: Trial) -> Iterator[Figure]:
+    for command in trial.commands:
+        if command.kind == MeasureMemory.kind:  # only a reading
+            continue
+        seconds = command.end_s - command.sent_s
+        yield distribution(_latency_metric(command.kind), np.array([seconds]), part=Breakdown(phase=command.phase))
+        if command.size_bytes is not None:
+            yield Figure(catalog.SYNC_BANDWIDTH, command.size_bytes, over=seconds)
+    change = next((command for command in trial.commands if command.kind in _FIRST_TOKEN_AFTER), None)
+    if change is None or not trial.requests.is_canary.any():
+        return
+    canaries = trial.requests[trial.requests.is_canary]
+    yield distribution(_FIRST_TOKEN_AFTER[change.kind], canaries.first_s[:1] - change.sent_s)
+    if trial.load == Load.BACKGROUND:
+        (block,) = trial.blocks(whole=True)
+        yield _stall(block.only(trial.ok & ~trial.requests.is_canary), start=change.sent_s, end=canaries.sent_s[0])
+
+
+def _stall(background: Block, start: float, end: float) -> Figure:
+    chunks, _, continues = background.streams
+    gaps = np.diff(chunks.time)
+    overlaps = (chunks.time[:-1] <= end) & (chunks.time[1:] >= start)
+    during, usual = gaps[continues & overlaps], gaps[continues & ~overlaps]
+    excess = [max(0.0, during.max() - np.median(usual))] if len(during) and len(usual) else []
+    why_empty = "no request ran through the command. Raise workload.output_len."
+    return distribution(catalog.STALL, np.array(excess), why_empty)
+
+
+def job_figures(run: Run, work: Trial) -> Iterator[Figure]:
+    load = next((trial for trial in run.trials if trial.kind == TrialKind.LOAD), None)
+    phases = {"load": load, "work": work} if load else {"work": work}
+    if not load:
+        yield Figure(catalog.JOB_TIME, note=_ALREADY_RUNNING, part=Breakdown(phase="load"))
+    for phase, trials in {"": list(phases.values()), **{name: [trial] for name, trial in phases.items()}}.items():
+        for figure in _of_phase(run, trials, Breakdown(phase=phase)):
+            if phase != "load":
+                figure.is_of_survivors = not work.ok.all()
+                if work.is_partial or work.paused_s is not None:
+                    figure.amount, figure.note = None, "the job did not finish" if work.is_partial else PAUSED
+            if not (load or phase) and figure.amount is not None:
+                figure.method = "work_only"
+            yield figure
+
+
+def _of_phase(run: Run, trials: list[Trial], part: Breakdown) -> Iterator[Figure]:
+    yield Figure(catalog.JOB_TIME, sum(trial.length_s for trial in trials), part=part)
+    meters = run.record.keys.meters
+    if not meters.energy:
+        return
+    joules = energy.total(run, [(trial.start, trial.end) for trial in trials], part)
+    yield dataclasses.replace(joules, metric=catalog.JOB_ENERGY)
+    if meters.price_per_kwh is None:
+        yield Figure(catalog.JOB_COST, note="it needs meters.price_per_kwh", part=part)
+    else:
+        cost = None if joules.amount is None else joules.amount * meters.price_per_kwh / JOULES_PER_KWH
+        yield dataclasses.replace(joules, metric=catalog.JOB_COST, amount=cost)
+
+
+def colder_starts(records: Mapping[str, RunRecord]) -> Iterator[tuple[str, Sized]]:
+    """A job drops its weights from the disk's cache, but a launch may also have had to read vLLM itself."""
+    by_model: dict[str, dict[str, int]] = defaultdict(dict)
+    for run_id, record in records.items():
+        if record.is_job and record.load_read_bytes is not None:
+            model = record.model, record.no_weights, record.config["scenario"].get("cold_caches")
+            by_model[str(model)][run_id] = record.load_read_bytes
+    for read_bytes in by_model.values():
+        least = min(read_bytes.values())
+        for run_id, size in read_bytes.items():
+            if size - least > max(_UNLIKE_BYTES, _UNLIKE_SHARE * least):
+                mib = (size - least) >> 20
+                detail = f"the start read {mib:,} MiB more from the disk than another, which lengthens its job_time"
+                yield run_id, Finding("cold_disk", "warning", detail).sized(mib)

@@ -1,0 +1,71 @@
+"""Which metrics of a launch lead the console and the report, and which of them the gate judges."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from llm_bench.analysis.metrics import catalog, embeddings
+from llm_bench.config.choices import SCENARIO
+from llm_bench.records import Metric, Selector
+from llm_bench.store.run_record import RunRecord, ScenarioMetrics
+
+_ALSO_BRIEF = ("request_throughput", "e2e_latency:p99")  # for embeddings, which have few other figures
+
+
+def _declared(record: RunRecord) -> ScenarioMetrics:
+    """What a user's own scenario declares. It is empty for a packaged one, whose class is at hand."""
+    return record.scenario_metrics or ScenarioMetrics()
+
+
+def _packaged(record: RunRecord) -> Any:
+    return SCENARIO.options_class(record.config["scenario"])
+
+
+def metric_named(record: RunRecord, name: str, unit: str = "") -> Metric:
+    return catalog.find(name, _declared(record).own) or catalog.undeclared(name, unit)
+
+
+def gated(record: RunRecord) -> list[Selector]:
+    return embeddings.selectors(map(Selector.parse, _declared(record).gated or _packaged(record).gated_metrics), record)
+
+
+def main(record: RunRecord) -> Selector:
+    """The figure by which one case is called faster or slower than another."""
+    named = "" if _declared(record).gated else _packaged(record).main_metric
+    return embeddings.selectors([Selector.parse(named)], record)[0] if named else gated(record)[0]
+
+
+def measures_in_rounds(record: RunRecord) -> bool:
+    return bool(_packaged(record).measures_in_rounds)
+
+
+def headline(record: RunRecord) -> list[Selector]:
+    """Those that the page shows. Each has its `stat` filled in."""
+    return _in_full(record, _own_headline(record) or _of_any_scenario())
+
+
+def brief(record: RunRecord) -> list[Selector]:
+    """Those that the console shows as far as it has room, with the most telling first."""
+    if not _declared(record).headline and _packaged(record).brief_metrics:
+        own = _packaged(record).brief_metrics
+        return _in_full(record, map(Selector.parse, (*own[:2], *_ALSO_BRIEF, *own[2:]) if record.embeds else own))
+    return _in_full(record, [main(record), *_own_headline(record), *gated(record), *headline(record)])
+
+
+def with_stats(record: RunRecord, selectors: Iterable[Selector]) -> list[Selector]:
+    return [Selector(name, stat or metric_named(record, name).main_stat) for name, stat in selectors]
+
+
+def _in_full(record: RunRecord, selectors: Iterable[Selector]) -> list[Selector]:
+    return list(dict.fromkeys(with_stats(record, embeddings.selectors(selectors, record))))
+
+
+def _own_headline(record: RunRecord) -> list[Selector]:
+    return [Selector.parse(text) for text in _declared(record).headline or _packaged(record).headline_metrics]
+
+
+def _of_any_scenario() -> list[Selector]:
+    """For a user's scenario that names none: the main statistic of whatever a packaged scenario shows."""
+    texts = [text for choice in SCENARIO.choices.values() for text in choice.options.headline_metrics]
+    return [Selector(Selector.parse(text).metric) for text in texts]

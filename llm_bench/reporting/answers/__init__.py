@@ -1,0 +1,1 @@
+"""What an experiment shows, in plain sentences."""

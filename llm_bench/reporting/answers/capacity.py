@@ -1,0 +1,103 @@
+"""A capacity search in words: the highest rate within the SLO, what stopped the next, and each probe."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from typing import NamedTuple
+
+from llm_bench.analysis.metrics import catalog
+from llm_bench.analysis.results.probes import Probe
+from llm_bench.reporting import phrases
+from llm_bench.reporting.overview import Overview, Row, Series, point_names
+
+_MOST_SEARCHES = 3
+
+
+class RateTried(NamedTuple):
+    rate: float
+    met: int  # how many probes did
+    missed: int
+    reason: str  # the commonest
+
+
+def probes_of(overview: Overview, series: Series) -> list[Probe]:
+    """By rate."""
+    run_ids = {run_id for case in series.cases for run_id in case.records}
+    return sorted((probe for probe in overview.results.probes if probe.run_id in run_ids), key=lambda probe: probe.rate)
+
+
+def rates_tried(probes: list[Probe]) -> list[RateTried]:
+    by_rate = defaultdict(list)
+    for probe in probes:
+        by_rate[probe.rate].append(probe)
+    return [
+        RateTried(rate, sum(each.passed for each in alike), sum(not each.passed for each in alike), _commonest(alike))
+        for rate, alike in by_rate.items()
+    ]
+
+
+def _commonest(probes: list[Probe]) -> str:
+    reasons = Counter(probe.reason for probe in probes if not probe.passed)
+    return next((reason for reason, _ in reasons.most_common(1)), "")
+
+
+def what_stopped(overview: Overview, row: Row) -> str:
+    """Why each launch's lowest missed rate missed."""
+    missed = row.cell(catalog.MIN_MISSED_RATE)
+    rates = {launch.run_id: launch.value for launch in missed.rows} if missed else {}
+    own = [probe for probe in overview.results.probes if probe.run_id in rates and probe.search == row.point]
+    return _commonest([probe for probe in own if math.isclose(probe.rate, rates[probe.run_id], rel_tol=6e-4)])
+
+
+def max_rate(row: Row) -> float:
+    cell = row.cell(catalog.MAX_RATE)
+    return cell.value if cell and cell.value is not None else -1.0
+
+
+def _may_reach(row: Row, rate: float) -> bool:
+    missed = row.cell(catalog.MIN_MISSED_RATE)
+    return max_rate(row) >= rate or bool(missed and missed.value and missed.value > rate)
+
+
+def sentences(overview: Overview) -> list[str]:
+    rows = [row for row in overview.rows if row.cell(catalog.MAX_RATE)]
+    names = point_names(list(dict.fromkeys(row.point for row in rows)))
+    found = []
+    for point, name in list(names.items())[:_MOST_SEARCHES]:
+        ranked = sorted((row for row in rows if row.point == point), key=lambda row: -max_rate(row))
+        found.append(_sentence(overview, ranked, f" at {name}" if name else ""))
+    return [*found, *phrases.others_in_the_table(len(names) - _MOST_SEARCHES, "point"), *_unanswered(overview)]
+
+
+def _unanswered(overview: Overview) -> list[str]:
+    failed = [row for row in overview.results.check_rows if row.check == "no_max_rate"]
+    if not failed:
+        return []
+    which = "One search" if len(failed) == 1 else f"{len(failed)} searches"
+    if len(overview.results.records) == 1 and not any(row.cell(catalog.MAX_RATE) for row in overview.rows):
+        which = "The search"
+    elif len(overview.series) > 1:
+        whose = next(series for series in overview.series for case in series.cases if failed[0].run_id in case.records)
+        which += f"{', the first' if failed[1:] else ''} of {whose.name}{',' if failed[1:] else ''}"
+    return [f"{which} found no highest rate: {phrases.in_short(failed[0].detail)}."]
+
+
+def _sentence(overview: Overview, ranked: list[Row], at: str) -> str:
+    best, last = ranked[0], ranked[-1]
+    highest, lowest = best.cell(catalog.MAX_RATE), last.cell(catalog.MAX_RATE)
+    assert highest and lowest
+    record = best.case.record
+    share = record.config["scenario"].get("attainment")
+    slo = phrases.slo(record.slo_limits) + (f", for {share * 100:g}% of requests" if share else "")
+    text = f"The highest rate within the SLO ({slo}){at} is {highest.in_full}"
+    if len(overview.series) > 1:
+        tied = sum(_may_reach(row, max_rate(best)) for row in ranked[1:])
+        text += f", reached by {best.series.name}"
+        text += f" (and by {tied} more, to the search's precision)" if tied else ""
+    missed = best.cell(catalog.MIN_MISSED_RATE)
+    if missed and (reason := what_stopped(overview, best)):
+        text += f"; at {missed.number}, {phrases.in_short(reason)}"
+    if not _may_reach(last, max_rate(best)):
+        text += f". The lowest is {lowest.text}, by {last.series.name}"
+    return f"{text}."

@@ -1,0 +1,60 @@
+"""What an experiment shows, in a few plain sentences. The console and the page both open with them."""
+
+from __future__ import annotations
+
+from llm_bench.reporting import phrases
+from llm_bench.reporting.answers import capacity, loads, outputs
+from llm_bench.reporting.answers.loads import slo_reach, slo_reach_of_many
+from llm_bench.reporting.answers.operations import of_operations
+from llm_bench.reporting.answers.ranking import ranking
+from llm_bench.reporting.contrasts import Contrasts
+from llm_bench.reporting.overview import Overview, Series
+from llm_bench.workflows.gate.answer import gate_answer
+from llm_bench.workflows.gate.comparison import compare_within
+
+_MOST_CASES = 3
+
+
+def answer(contrasts: Contrasts) -> list[str]:
+    overview = contrasts.overview
+    results = overview.results
+    if gate := results.gate:
+        return gate_answer(compare_within(results, gate.key, gate.criteria, results.level))
+    rates, winner = capacity.sentences(overview), ranking(contrasts)
+    if rates:
+        sentences = [*rates, *winner]
+    elif winner:
+        sentences = [*winner, *_beside_a_ranking(overview)]
+    else:
+        sentences = _of_each_case(overview)
+    if not sentences:
+        return ["There is no answer, since the figures that it needs were not measured."]
+    sentences += outputs.sentences(overview)
+    if results.host_was_busy:
+        sentences.append(phrases.BUSY_HOST)
+    return sentences
+
+
+def _beside_a_ranking(overview: Overview) -> list[str]:
+    """How far the cases reach within their SLO, or else what the first case's operations cost."""
+    cases = overview.measured
+    if len(cases) > _MOST_CASES:
+        reaches = slo_reach_of_many(cases)
+    else:
+        reaches = [text for series in cases for text in _named(overview, series, slo_reach(series))]
+    return reaches or _named(overview, cases[0], of_operations(cases[0]))
+
+
+def _of_each_case(overview: Overview) -> list[str]:
+    found = []
+    for series in overview.measured[:_MOST_CASES]:
+        found += _named(overview, series, of_operations(series) or loads.of_load(series))
+    if not found:
+        return []
+    return [*found, *phrases.others_in_the_table(len(overview.measured) - _MOST_CASES, "case")]
+
+
+def _named(overview: Overview, series: Series, sentences: list[str]) -> list[str]:
+    if sentences and len(overview.series) > 1:
+        return [f"For {series.name}: {sentences[0]}", *sentences[1:]]
+    return sentences

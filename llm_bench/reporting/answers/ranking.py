@@ -1,0 +1,180 @@
+"""Which case wins, and by how much, in one or two plain sentences."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from llm_bench.analysis.comparison.ratio import launches_to_narrow
+from llm_bench.analysis.metrics import selection
+from llm_bench.records import Point
+from llm_bench.reporting import phrases
+from llm_bench.reporting.contrasts import Contrast, Contrasts, Standing
+from llm_bench.reporting.overview import Overview, Series, main_column, point_names
+
+_MOST_CLAUSES = 3
+_LONGEST_SENTENCE = 300  # characters
+_SAME = 0.10  # with no difference shown, an interval wider than this says too little
+_WANTED_PRECISION = 0.05
+
+
+class _Clause(NamedTuple):
+    text: str
+    gain: float | None = None  # the mean logarithm of its ratios, positive where the case is better
+    more_launches: int = 0
+    loses: bool = False  # it is worse at some point, and better at none
+
+
+class _Winner(NamedTuple):
+    lead: str  # the sentence that names it
+    closest: _Clause
+    furthest: _Clause
+
+
+def ranking(contrasts: Contrasts) -> list[str]:
+    """Nothing if the experiment has no two cases to compare."""
+    bases, tests = contrasts.bases, contrasts.tests
+    if not bases:
+        return []
+    found = {series: _against(contrasts, series, base, tests) for series, base in bases.items()}
+    having_ratios = [each for own in found.values() for each in own if each.ratio]
+    if having_ratios and not any(each.standing for each in having_ratios):
+        return [_one_launch(contrasts), *_alone(contrasts)]
+    clauses = {series: _clause(own, bases[series], tests) for series, own in found.items()}
+    gains = {series: clause.gain for series, clause in clauses.items() if clause.gain is not None}
+    first_base, *other_bases = set(bases.values())
+    lead: list[str] = []
+    shown = list(clauses.values())
+    if not other_bases and len(gains) > 1 and (won := _winner(contrasts, gains | {first_base: 0.0})):
+        lead, shown = [won.lead], [won.closest, won.furthest]
+        shown += [clause for clause in clauses.values() if clause.gain is None][:1]
+    elif len(shown) > _MOST_CLAUSES:
+        shown = sorted(shown, key=lambda clause: -abs(math.inf if clause.gain is None else clause.gain))
+        shown[_MOST_CLAUSES:] = [_Clause("the other cases are in the table")]
+    texts = [clause.text for clause in shown]
+    if more := max(clause.more_launches for clause in shown):
+        texts.append(phrases.more_launches(more) + _interleaving_hint(contrasts.overview))
+    is_short = len("; ".join(texts)) <= _LONGEST_SENTENCE
+    return [*lead, *map(phrases.sentence, ["; ".join(texts)] if is_short else texts), *_alone(contrasts)]
+
+
+def _against(contrasts: Contrasts, series: Series, base: Series, tests: int) -> list[Contrast]:
+    rows = contrasts.shared_rows(series, base)
+    return [contrasts.between(row, base.rows[row.point], main_column(base), tests) for row in rows]
+
+
+def _winner(contrasts: Contrasts, gains: dict[Series, float]) -> _Winner | None:
+    """None unless the case with the highest gain shares a point with each of the others."""
+    winner, *others = sorted(gains, key=lambda series: -gains[series])
+    tests = math.ceil(contrasts.tests * len(gains) / 2)  # it is chosen after the fact, so every pair counts as a test
+    found = [_against(contrasts, series, winner, tests) for series in others]
+    if not all(found):
+        return None
+    clauses = [_clause(own, winner, tests) for own in found]
+    rivals = [clause for clause in clauses if not clause.loses]
+    cases = f"{len(gains)} cases" + ("" if len(gains) == len(contrasts.overview.series) else " that can be compared")
+    if rivals:
+        lead = f"{winner.name} leads the {cases}, but is not shown to beat all of them."
+    else:
+        first = found[0][0]
+        is_speed = first.row.cells[first.column].metric.unit in phrases.SPEED_UNITS
+        lead = f"{winner.name} is the {'fastest' if is_speed else 'best'} of the {cases}."
+    closest = (rivals or clauses)[0]
+    return _Winner(lead, closest, furthest=next(clause for clause in reversed(clauses) if clause is not closest))
+
+
+def _alone(contrasts: Contrasts) -> list[str]:
+    compared = {*contrasts.bases, *contrasts.bases.values()}
+    overview = contrasts.overview
+    names = [
+        series.name
+        for series in overview.measured
+        if series not in compared and any(row.cells.get(main_column(series)) for row in series.rows.values())
+    ]
+    if not names:
+        return []
+    subject = f"{names[0]} and {len(names) - 1} more share" if names[1:] else f"{names[0]} shares"
+    return [f"{subject} no point with another case."]
+
+
+def _one_launch(contrasts: Contrasts) -> str:
+    (series, base), *others = contrasts.bases.items()
+    subject = "any case" if others else series.name
+    rival = base.name if len(set(contrasts.bases.values())) == 1 else "another"
+    doubt = f"whether {subject} is faster or slower than {rival} is not known yet, since one launch shows"
+    if contrasts.overview.results.probes:  # the answer has just named the highest rate and the lowest
+        doubt = "That is from one launch of each case, which shows"
+    remedy = f"add -m repeat='range(5)' to settle it{_interleaving_hint(contrasts.overview)}"
+    return phrases.sentence(f"{doubt} nothing of the noise; {remedy}")
+
+
+def _interleaving_hint(overview: Overview) -> str:
+    record = overview.measured[0].cases[0].record
+    was_tried = record.interleaving or record.config.get("interleave")
+    could_interleave = selection.measures_in_rounds(record) and not was_tried and not overview.results.parts
+    return ", and interleave=true would need fewer" if could_interleave else ""
+
+
+def _clause(contrasts: Sequence[Contrast], base: Series, tests: int) -> _Clause:
+    """One case against another, at each point where they can be compared."""
+    clean = [each for each in contrasts if not each.why_not]
+    left_out = [each for each in contrasts if each.why_not]
+    names = point_names([each.row.point for each in contrasts])
+    if not left_out:
+        return _judged(clean, base, tests, names)
+    why_not = phrases.in_short(left_out[0].why_not)
+    if not clean or _is_flattered(clean, left_out, base):
+        return _Clause(f"{_question(contrasts[0].row.series, base)} ({why_not})")
+    clause = _judged(clean, base, tests, names)
+    points = names[left_out[0].row.point] + (f" and {len(left_out) - 1} more" if left_out[1:] else "")
+    return clause._replace(text=f"{clause.text}, leaving out {points} ({why_not})")
+
+
+def _is_flattered(clean: Sequence[Contrast], left_out: Sequence[Contrast], base: Series) -> bool:
+    """Whether the side that lost more requests at a point would come off well, if that point were left out."""
+    standings = {each.standing for each in clean if each.differs}
+    for each in left_out:
+        own, other = each.row.failed_share, base.rows[each.row.point].failed_share
+        if (own > other and standings != {Standing.WORSE}) or (other > own and standings != {Standing.BETTER}):
+            return True
+    return False
+
+
+def _question(series: Series, base: Series) -> str:
+    return f"whether {series.name} is faster or slower than {base.name} is not known"
+
+
+def _judged(contrasts: Sequence[Contrast], base: Series, tests: int, names: Mapping[Point, str]) -> _Clause:
+    candidate, metric = contrasts[0].row.series.name, contrasts[0].column.name
+    question = _question(contrasts[0].row.series, base)
+    if not all(each.standing for each in contrasts):
+        return _Clause(f"{question} yet", more_launches=4)
+    gain = statistics.fmean(each.gain for each in contrasts)
+    if different := [each for each in contrasts if each.differs]:
+        loses = all(each.standing == Standing.WORSE for each in different)
+        return _Clause(f"{candidate} is {_differences(different, len(contrasts), base, names)}", gain, loses=loses)
+    if reservation := contrasts[0].reservation:
+        return _Clause(f"{question} ({phrases.in_short(reservation)})")
+    reach = max(each.reach for each in contrasts)
+    if reach <= _SAME:
+        return _Clause(f"{candidate} is the same as {base.name} within {phrases.bound(reach)} in {metric}", gain)
+    ratios = [each.ratio for each in contrasts if each.ratio]
+    more = max(launches_to_narrow(ratio, max(abs(ratio.log), _WANTED_PRECISION), tests) for ratio in ratios)
+    return _Clause(f"{question} yet, as its {metric} may differ by up to {phrases.bound(reach)}", gain, max(more, 1))
+
+
+def _differences(different: Sequence[Contrast], points: int, base: Series, names: Mapping[Point, str]) -> str:
+    """The largest difference in each direction, and at how many of the points the case differs in that direction."""
+    parts = []
+    for standing in dict.fromkeys(each.standing for each in different):
+        alike = [each for each in different if each.standing == standing]
+        largest = max(alike, key=lambda each: abs(each.gain))
+        assert largest.ratio
+        word = phrases.word_for(largest.row.cells[largest.column].metric.unit, standing == Standing.WORSE)
+        where = "" if len(alike) == points else f" at {len(alike)} of {points} points"
+        lead = "the largest gap being" if len(alike) > 1 else "with"
+        change = phrases.change(largest.ratio.value, largest.low, largest.high, names[largest.row.point])
+        parts.append(f"{word} than {base.name}{where}, {lead} {largest.column.name} {change}")
+    return ", and ".join(parts)

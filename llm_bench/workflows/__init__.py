@@ -1,0 +1,1 @@
+"""The commands that are built on experiments. None imports another."""

@@ -1,0 +1,186 @@
+"""What a search has found, in a few plain sentences. The console, the page and best.yaml all open with them."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from llm_bench.analysis.results.names import short_keys
+from llm_bench.reporting import phrases
+from llm_bench.reporting.numbers import percent, show, show_ratio
+from llm_bench.workflows.tune.confirmation import Confirmation, Side
+from llm_bench.workflows.tune.effects import Effect
+from llm_bench.workflows.tune.result import Entry, Outcome, Tuning
+from llm_bench.workflows.tune.scores import Score, Status, Values
+
+_MARKED_METHODS = ("simulated", "estimated", "chunks", "work_only")
+_STATUS_WORDS = {
+    Status.OVER_LIMIT: "broke a limit",
+    Status.FAILED: "failed",
+    Status.REFUSED: "had an invalid config",
+    Status.UNKNOWN: "lacked a figure",
+    Status.UNFINISHED: "did not finish",
+}
+
+
+def value_text(entry: Entry, key: str) -> str:
+    """Nothing if its case does not have the key."""
+    value, record = entry.value_of(key), entry.score.record
+    if value is None:
+        return "" if record and not record.has_key(key) else "default"
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def setting_text(tuning: Tuning, entry: Entry) -> str:
+    return " ".join(
+        f"{name}={text}" for key, name in short_keys(tuning.keys).items() if (text := value_text(entry, key))
+    )
+
+
+def figure_text(score: Score, value: float) -> str:
+    sought = score.known(score.goal.selector)
+    return f"{sought.name} {show(value, sought.metric.unit)}{_marks(score)}"
+
+
+def marked_methods(figures: Sequence[Values]) -> list[str]:
+    """The methods that a reader must be told, since these figures were not plainly measured."""
+    counts = Counter(values.method for values in figures if values.method in _MARKED_METHODS)
+    return [method if count == len(figures) else f"partly {method}" for method, count in counts.items()]
+
+
+def in_brackets(marks: list[str]) -> str:
+    return f" ({', '.join(marks)})" if marks else ""
+
+
+def _marks(score: Score) -> str:
+    sought = score.known(score.goal.selector)
+    marks = marked_methods([sought])
+    marks += [f"{sought.pooled_as} over {len(sought.at_points)} points"] if sought.at_points[1:] else []
+    return in_brackets(marks)
+
+
+def answer(tuning: Tuning) -> list[str]:
+    fresh = tuning.confirmation
+    if tuning.verdict == Outcome.UNFINISHED:
+        sentences = ["The search has not finished, so there is no answer yet. The same command resumes it."]
+    elif fresh is None:
+        sentences = [_why_no_winner(tuning)]
+    else:
+        sentences = [*_of_winner(tuning, fresh), *_of_limits(tuning, fresh), *_of_other_work(tuning)]
+    sentences += _of_unsettled(tuning)
+    if tuning.chosen is tuning.start:
+        sentences.append("best.yaml keeps the starting settings.")
+    elif tuning.chosen and tuning.verdict == Outcome.NO_BETTER:
+        sentences.append("best.yaml holds the winner, whose mean was the better.")
+    if fresh and fresh.results.host_was_busy:
+        sentences.append(phrases.BUSY_HOST)
+    return sentences
+
+
+def _in_short(reason: str) -> str:
+    return phrases.in_short(reason.partition(" Log: ")[0])
+
+
+def _why_no_winner(tuning: Tuning) -> str:
+    if any(entry.score.is_measured for entry in tuning.others):
+        return f"No setting of the search kept {phrases.listed([str(limit) for limit in tuning.goal.limits])}."
+    reasons = Counter(_in_short(entry.score.why) for entry in tuning.others)
+    if not reasons:
+        return "The space has nothing but the starting settings."
+    return f"No setting of the search gave a result. Most often, {reasons.most_common(1)[0][0]}."
+
+
+def _of_other_work(tuning: Tuning) -> Iterator[str]:
+    assert tuning.winner
+    of_work = [key for key in tuning.keys if key.startswith("workload") or key == "scenario"]
+    if keys := [key for key in of_work if tuning.winner.value_of(key) != tuning.start.value_of(key)]:
+        yield f"The two differ in {phrases.listed(keys)}, so they do not do the same work."
+
+
+def _of_unsettled(tuning: Tuning) -> Iterator[str]:
+    """A capacity search that ran out of probes has no max_rate, however high the rates that it passed."""
+    reached = tuning.winner.score.passed_rate if tuning.winner else 0.0
+    if higher := [each for each in tuning.entries if not each.score.is_measured and each.score.passed_rate > reached]:
+        top = max(higher, key=lambda entry: entry.score.passed_rate)
+        rate, why = show(top.score.passed_rate, "requests/s"), _in_short(top.score.why)
+        yield f"{setting_text(tuning, top)} passed {rate}, and may be the best, but has no result: {why}."
+
+
+def _of_winner(tuning: Tuning, fresh: Confirmation) -> Iterator[str]:
+    assert tuning.winner
+    winner = setting_text(tuning, tuning.winner)
+    start = f"the starting settings ({setting_text(tuning, tuning.start)})".removesuffix(" ()")
+    launches = len(fresh.winner.scores)
+    if fresh.winner.problem:
+        yield f"The search's winner, {winner}, did not hold up: {_in_short(fresh.winner.problem)}."
+        return
+    example = fresh.winner.scores[0]
+    if fresh.start.problem:
+        yield f"{winner} gives {figure_text(example, fresh.winner.value)}, on {launches} fresh launches."
+        yield f"There is no gain to report, since {start} give no result: {_in_short(fresh.start.problem)}."
+        return
+    if fresh.obstacle:
+        yield f"Whether {winner} is better than {start} is not known ({phrases.in_short(fresh.obstacle)})."
+        return
+    sought = example.known(tuning.goal.selector)
+    _, least, most = fresh.gain
+    standing = "better than" if least > 0 else "worse than" if most < 0 else "no better than"
+    if tuning.verdict == Outcome.NO_WINNER:
+        yield f"The search's winner, {winner}, breaks a limit when it is measured again."
+    elif tuning.verdict == Outcome.NEEDED:
+        yield f"{winner} is the best setting found within the limits."
+    subjects = {Outcome.BETTER: winner, Outcome.NO_BETTER: f"The search's winner, {winner},"}
+    claim = f"{subjects.get(tuning.verdict, 'Limits aside, it')} is {standing} {start}"
+    if not fresh.ratio:
+        yield f"{claim}."
+    elif least > 0 or most < 0:
+        yield f"{claim}, with {sought.name} {phrases.change(tuning.ratio, tuning.ci_low, tuning.ci_high)}."
+    else:
+        ratio = show_ratio(tuning.ratio, tuning.ci_low, tuning.ci_high)
+        yield f"{claim}, as far as the noise shows: their ratio in {sought.name} is x{ratio} (95% interval)."
+    new, old = (show(side.value, sought.metric.unit) for side in (fresh.winner, fresh.start))
+    yield f"That is {new} against {old}{_marks(example)}, on {launches} fresh launches of each."
+
+
+def _of_limits(tuning: Tuning, fresh: Confirmation) -> Iterator[str]:
+    def standing(side: Side, words: dict[bool | None, str]) -> Iterator[str]:
+        for limit in () if side.problem else tuning.goal.limits:
+            if verb := words.get(side.keeps(limit)):
+                limited, (mean, reach) = side.scores[0].known(limit.selector), side.at_limit(limit)
+                value, spread, bound = (show(each, limited.metric.unit) for each in (mean, reach, limit.value))
+                method = in_brackets(marked_methods([limited]))
+                yield f"{verb} the limit of {bound} on {limited.name}, with {value} ± {spread}{method}."
+
+    yield from standing(
+        fresh.winner, {True: "The winner keeps", None: "The winner may or may not keep", False: "The winner breaks"}
+    )
+    yield from standing(
+        fresh.start, {None: "The starting settings may or may not keep", False: "The starting settings break"}
+    )
+
+
+def about_the_search(tuning: Tuning) -> list[str]:
+    counts = Counter(entry.score.status for entry in tuning.others)
+    bad = [f"{counts[status]} {words}" for status, words in _STATUS_WORDS.items() if counts[status]]
+    left = ", and found no other" if tuning.record.is_exhausted else ""
+    sentences = [f"The search tried {len(tuning.others)} setting(s){left}."]
+    sentences += [f"Of these, {phrases.listed(bad)}. tuning.csv says why."] if bad else []
+    if tuning.record.start_setting:
+        sentences.append("The config cannot run without the searched keys, so it starts from the first value of each.")
+    if (tuning.search.checks["check"] == "shared_device").any():
+        sentences.append("Some of its launches shared a device, which may have misled it. Give each job its own.")
+    return [*sentences, _of_keys(tuning)]
+
+
+def effect_text(effect: Effect) -> str:
+    return f"x{effect.factor:.2g}" if 2 <= effect.factor < 100 else percent(effect.factor - 1)
+
+
+def _of_keys(tuning: Tuning) -> str:
+    if not tuning.effects:
+        return "Too few settings were measured to say which keys mattered."
+    names = short_keys(tuning.keys)
+    clear = [f"{names[effect.key]} (about {effect_text(effect)})" for effect in tuning.effects if effect.is_clear]
+    if not clear:
+        return "No key had an effect that stands out from the scatter."
+    return f"What mattered, from its worst value to its best, was {phrases.listed(clear)}."

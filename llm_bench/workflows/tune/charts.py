@@ -1,0 +1,191 @@
+"""The charts of a search. Only the first is of the fresh launches: in the others, each mark is one launch."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from llm_bench.analysis.results.names import short_keys
+from llm_bench.records import Selector
+from llm_bench.reporting.charts import parts
+from llm_bench.reporting.charts.parts import Chart, Json, Look, Mark, Panel
+from llm_bench.reporting.numbers import show
+from llm_bench.workflows.tune.answer import (
+    effect_text,
+    figure_text,
+    in_brackets,
+    marked_methods,
+    setting_text,
+    value_text,
+)
+from llm_bench.workflows.tune.result import Entry, Tuning
+from llm_bench.workflows.tune.scores import Score, Status, Values
+
+_TRIED, _START, _WINNER = Look(0, "tried"), Look(9, "starting settings"), Look(18, "winner")
+_OVER, _FAILED = Look(7, "broke a limit"), Look(27, "no result")
+
+
+def charts(tuning: Tuning) -> list[Chart]:
+    measured = [entry for entry in tuning.entries if entry.score.is_measured]
+    if not measured:
+        return []
+    drawn = [
+        _fresh(tuning),
+        _effects(tuning),
+        _trade_off(tuning, measured),
+        _by_key(tuning, measured),
+        _course(tuning, measured),
+    ]
+    return [chart for chart in drawn if chart]
+
+
+def _scale(values: Sequence[Values]) -> tuple[float, str]:
+    """The factor, and the title of the axis."""
+    factor, unit = parts.scale_of(values[0].metric.unit, max(each.overall for each in values))
+    return factor, values[0].name + in_brackets([unit, *marked_methods(values)])
+
+
+def _sought(tuning: Tuning, scores: Sequence[Score]) -> tuple[float, str]:
+    return _scale([score.known(tuning.goal.selector) for score in scores])
+
+
+def _look(tuning: Tuning, entry: Entry) -> Look:
+    if not entry.score.is_measured:
+        return _FAILED
+    if entry is tuning.start or entry is tuning.winner:
+        return _START if entry is tuning.start else _WINNER
+    return _OVER if entry.score.status == Status.OVER_LIMIT else _TRIED
+
+
+def _looks(tuning: Tuning, entries: Sequence[Entry]) -> list[Look]:
+    """The starting settings and the winner come last, and so lie on top."""
+    present = {_look(tuning, entry) for entry in entries}
+    return [look for look in (_TRIED, _OVER, _FAILED, _START, _WINNER) if look in present]
+
+
+def _marks(
+    tuning: Tuning, entries: Sequence[Entry], x: Callable[[Entry], Any], y: Callable[[Entry], float]
+) -> list[Json]:
+    traces = []
+    for look in _looks(tuning, entries):
+        own = [entry for entry in entries if _look(tuning, entry) is look]
+        texts = [
+            parts.hover(
+                setting_text(tuning, entry),
+                figure_text(entry.score, entry.score.value) if entry.score.is_measured else "",
+                entry.score.why,
+            )
+            for entry in own
+        ]
+        traces.append(look.trace(map(x, own), map(y, own), "markers", cliponaxis=False, **parts.on_hover(texts)))
+        traces[-1]["marker"]["size"] = 12 if look in (_START, _WINNER) else 8
+    return traces
+
+
+def _fresh(tuning: Tuning) -> Chart | None:
+    fresh = tuning.confirmation
+    sides = [(_START, fresh.start), (_WINNER, fresh.winner)] if fresh else []
+    sides = [(look, side) for look, side in sides if not side.problem]
+    if not sides:
+        return None
+    factor, title = _sought(tuning, [score for _, side in sides for score in side.scores])
+    unit = sides[0][1].scores[0].known(tuning.goal.selector).metric.unit
+    marks = [
+        Mark(
+            look,
+            look.name,
+            show(side.value, unit),
+            side.value * factor,
+            (min(side.values) * factor, max(side.values) * factor),
+        )
+        for look, side in sides
+    ]
+    panel = parts.listed("On fresh launches", marks, parts.from_zero(title), as_bars=True)
+    return Chart("fresh", "The gain", "Each line goes from the lowest launch to the highest.", [panel])
+
+
+def _effects(tuning: Tuning) -> Chart | None:
+    if not tuning.effects:
+        return None
+    names = short_keys(tuning.keys)
+    marks = [
+        Mark(_TRIED, names[each.key], effect_text(each), 100 * (each.factor - 1))
+        if each.is_clear
+        else Mark(_OVER, names[each.key], "no clear effect", None)
+        for each in tuning.effects
+    ]
+    panel = parts.listed("From each key's worst value to its best", marks, parts.from_zero("change (%)"), as_bars=True)
+    caption = (
+        "Estimated from the settings that were measured, with a curve for each key. It misses what keys do only "
+        "together, and what a key does by making launches fail."
+    )
+    return Chart("effects", "Which keys mattered", caption, [panel])
+
+
+def _trade_off(tuning: Tuning, measured: Sequence[Entry]) -> Chart | None:
+    throughput, latency = tuning.trade_off
+    entries = [entry for entry in measured if entry.score.values(throughput) and entry.score.values(latency)]
+    if not entries:
+        return None
+
+    def along(selector: Selector) -> tuple[Callable[[Entry], float], float, str]:
+        factor, title = _scale([entry.score.known(selector) for entry in entries])
+        limit = next((limit for limit in tuning.goal.limits if limit.selector == selector), None)
+
+        def value(entry: Entry) -> float:
+            known = entry.score.known(selector)
+            return factor * (known.worst(limit) if limit else known.overall)
+
+        return value, factor, title
+
+    (x, _, x_title), (y, y_factor, y_title) = along(throughput), along(latency)
+    front: list[Entry] = []
+    for entry in sorted(entries, key=lambda entry: (-x(entry), y(entry))):
+        if not front or y(entry) < y(front[-1]):
+            front.append(entry)
+    line = _TRIED.trace(map(x, front), map(y, front), hoverinfo="skip")
+    limits = [
+        parts.level_line(each.value * y_factor, "limit") for each in tuning.goal.limits if each.selector == latency
+    ]
+    layout = {"xaxis": parts.from_zero(x_title), "yaxis": parts.from_zero(y_title), "shapes": limits}
+    panel = Panel("Lower and further right is better", [line, *_marks(tuning, entries, x, y)], layout, height=360)
+    caption = "Each mark is one launch. The line joins the settings that no other beat in both."
+    return Chart("trade-off", "Throughput against latency", caption, [panel], _looks(tuning, entries))
+
+
+def _by_key(tuning: Tuning, measured: Sequence[Entry]) -> Chart:
+    factor, title = _sought(tuning, [entry.score for entry in measured])
+    panels = []
+    for key, name in short_keys(tuning.keys).items():
+        entries = [entry for entry in tuning.entries if entry.value_of(key) is not None]
+        numbers = [value for entry in entries if type(value := entry.value_of(key)) in (int, float)]
+        is_numeric = bool(numbers) and len(numbers) == len(entries)
+        kind = "category" if not is_numeric else "log" if 0 < 16 * min(numbers) < max(numbers) else "linear"
+
+        def x(entry: Entry, key: str = key, is_numeric: bool = is_numeric) -> Any:
+            return entry.value_of(key) if is_numeric else parts.plain(parts.shortened(value_text(entry, key)))
+
+        data = _marks(tuning, entries, x, lambda entry: entry.score.value * factor if entry.score.is_measured else 0)
+        panels.append(Panel(name, data, {"xaxis": parts.axis(name, type=kind), "yaxis": parts.from_zero(title)}))
+    caption = "The other keys differ from mark to mark. A setting with no result lies on the axis."
+    return Chart("by-key", "Each key", caption, panels, _looks(tuning, tuning.entries))
+
+
+def _course(tuning: Tuning, measured: Sequence[Entry]) -> Chart:
+    factor, title = _sought(tuning, [entry.score for entry in measured])
+    places = {id(entry): place for place, entry in enumerate(tuning.entries)}
+    kept = [entry for entry in measured if entry.score.status == Status.OK]
+    best = itertools.accumulate((entry.score.value * factor for entry in kept), max if tuning.goal.maximize else min)
+    line = _TRIED.trace([places[id(entry)] for entry in kept], best, hoverinfo="skip")
+    line["line"]["shape"] = "hv"
+    marks = _marks(tuning, measured, lambda entry: places[id(entry)], lambda entry: entry.score.value * factor)
+    layout = {"xaxis": parts.axis("setting", tickformat="d"), "yaxis": parts.from_zero(title)}
+    caption = "The line is the best so far. If it was still improving at the end, a higher --launches may find more."
+    return Chart(
+        "course",
+        "The course of the search",
+        caption,
+        [Panel("In order", [line, *marks], layout)],
+        _looks(tuning, measured),
+    )

@@ -1,0 +1,194 @@
+"""From the command line of `llm-bench tune` to its space, its starting settings and the launch of any setting."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from llm_bench.analysis.metrics import catalog
+from llm_bench.config.choices import SCENARIO
+from llm_bench.config.hydra_api import plain_errors
+from llm_bench.config.limits import check_launches
+from llm_bench.config.options import flatten
+from llm_bench.config.overrides import value_of
+from llm_bench.config.space import Dimension, Setting, Space
+from llm_bench.errors import UsageError
+from llm_bench.experiment.cases import Cases, Planned
+from llm_bench.experiment.command_line import config_flags, with_command
+from llm_bench.experiment.sweep import open_config
+from llm_bench.records import Metric, Selector
+from llm_bench.workflows.tune.state import Goal, Limit, Question
+
+_REPEATS, _MOST_REPEATS = 4, 1000
+_AT_ONCE_ON_A_CLUSTER = 4
+_COMPANIONS = 40  # settings in which a value is tried, before it is refused as invalid in all
+
+
+@dataclass(frozen=True)
+class Options:
+    """The flags of `tune`."""
+
+    maximize: str | None
+    minimize: str | None
+    limits: Sequence[str]
+    launches: int
+    parallel: int | None
+    seed: int
+
+    def __post_init__(self) -> None:
+        if bool(self.maximize) == bool(self.minimize):
+            raise UsageError("tune needs either --maximize METRIC or --minimize METRIC")
+        if self.launches < 2:
+            raise UsageError("--launches must be at least 2: the first measures the starting settings")
+        if self.seed < 0 or (self.parallel is not None and self.parallel < 1):
+            raise UsageError("--parallel must be at least 1, and --seed at least 0")
+        check_launches(self.launches, "--launches")
+
+    @property
+    def goal(self) -> Goal:
+        sought = Selector.parse(self.maximize or self.minimize or "")
+        return Goal(sought, bool(self.maximize), tuple(sorted(map(Limit.parse, self.limits), key=str)))
+
+    @property
+    def flags(self) -> list[str]:
+        flags = ["--maximize", self.maximize] if self.maximize else ["--minimize", str(self.minimize)]
+        flags += [word for limit in self.limits for word in ("--limit", limit)]
+        flags += ["--launches", str(self.launches)]
+        flags += ["--parallel", str(self.parallel)] if self.parallel else []
+        return [*flags, "--seed", str(self.seed)] if self.seed else flags
+
+
+class TunePlan:
+    def __init__(
+        self, config_name: str, config_dir: str | Path | None, overrides: Sequence[str], options: Options
+    ) -> None:
+        self.options, self.goal, self._overrides = options, options.goal, overrides
+        self._command = ["tune", *options.flags, *config_flags(config_name, config_dir), *overrides]
+        self.composer = open_config(config_name, config_dir, overrides)
+        with plain_errors(overrides):
+            dimensions = self.composer.dimensions()
+        self.repeats = _repeats(dimensions.pop("repeat")[1]) if "repeat" in dimensions else _REPEATS
+        self.space: Space = {key: dimension for key, (_, dimension) in dimensions.items() if dimension.size > 1}
+        self._starts = {key: start for key, (start, _) in dimensions.items()}
+        self._axes = {
+            key: [start + value for value in dict.fromkeys(each.examples)] for key, (start, each) in dimensions.items()
+        }
+        self._check_space()
+        self.cases = self.cases_with({"interleave": "false"})  # each setting runs alone
+        self._check_values()
+        self.start_setting = self._runnable_start()
+        self.start = self.plan(self.start_setting)
+        self._check_goal()
+
+    @property
+    def at_once(self) -> int:
+        if self.composer.launcher is None:
+            return 1
+        return self.options.parallel or self.composer.batch_size or _AT_ONCE_ON_A_CLUSTER
+
+    @cached_property
+    def question(self) -> Question:
+        space = {key: repr(dimension) for key, dimension in self.space.items()}
+        return Question(self.goal, space, self.start.launch.run_id, self.options.seed)
+
+    def cases_with(self, fixed: Mapping[str, str]) -> Cases:
+        with plain_errors(self._overrides):
+            return Cases(self.composer, self._axes | {key: [f"++{key}={value}"] for key, value in fixed.items()}, True)
+
+    def plan(self, setting: Setting, cases: Cases | None = None, repeat: int = 0) -> Planned:
+        """With no `setting`, the config's own values stand. Raises UsageError for one that is invalid."""
+        cases = cases or self.cases
+        chosen = [
+            self._starts[key] + setting[key] if key in self.space else lines[0]
+            for key, lines in cases.axes.items()
+            if key in setting or key not in self.space
+        ]
+        with plain_errors(self._overrides):
+            launch, overrides = cases.plan(chosen, f"++repeat={repeat}")
+        return Planned(with_command([launch], self._command)[0], overrides)
+
+    def _check_space(self) -> None:
+        if not self.space:
+            raise UsageError(
+                "tune needs a key with several values, as in 'backend.engine_args.max_num_seqs=range(8,513)', "
+                "or space=vllm_scheduler"
+            )
+        if key := next((key for key in ("output_dir", "interleave", "resume") if key in self.space), None):
+            raise UsageError(f"{key} cannot be searched: it says how the whole search runs")
+        if self.composer.launcher is None and (self.options.parallel or 1) > 1:
+            raise UsageError(
+                "--parallel needs a cluster, since launches on one device would slow each other down. "
+                "Add hydra/launcher=ray or hydra/launcher=submitit_slurm."
+            )
+
+    def _check_values(self) -> None:
+        """A value may be invalid only beside some others, which the search learns. One that never works is a slip."""
+        chance, valid = random.Random(0), set[tuple[str, str]]()
+        for key, dimension in self.space.items():
+            for value in dimension.examples:
+                if (key, value) not in valid:
+                    valid.update(self._valid_setting_with({key: value}, chance).items())
+
+    def _valid_setting_with(self, fixed: Setting, chance: random.Random) -> Setting:
+        for tries_left in reversed(range(_COMPANIONS)):
+            setting = {key: chance.choice(each.examples) for key, each in self.space.items()} | dict(fixed)
+            try:
+                launch = self.plan(setting).launch
+                break
+            except UsageError:
+                if not tries_left:
+                    raise
+        config, public = flatten(launch.config), flatten(launch.public)
+        for key, value in setting.items():  # tuning.json stores the values as they are written
+            is_masked = any(public[name] != config[name] for name in config if f"{name}.".startswith(f"{key}."))
+            if is_masked and "." in key and "${oc.env:" not in value:
+                raise UsageError(f"a value of {key} holds a secret. Put it in a variable, and write ${{oc.env:NAME}}.")
+        return setting
+
+    def _runnable_start(self) -> Setting:
+        """The config's own values. If it cannot do without those of the space, each key gets its first."""
+        try:
+            self.plan({})
+            return {}
+        except UsageError:
+            return {key: value_of(self._axes[key][0]) for key in self.space}
+
+    def _check_goal(self) -> None:
+        config = self.start.launch.config
+        if not SCENARIO.with_target(config["scenario"]["_target_"]):  # a user's own may have any metric
+            return
+        for name, stat in self.goal.selectors:
+            metric = catalog.find(name)
+            if metric is None:
+                raise UsageError(f"{name} is not a metric. docs/metric-reference.md lists them.")
+            if stat not in ("", *metric.stats):
+                raise UsageError(f"{name} has no statistic {stat}. It has: {', '.join(metric.stats)}")
+            if need := _what_it_needs(metric, config):
+                raise UsageError(f"{name} needs {need}")
+        for limit in self.goal.limits:
+            if limit.unit not in ("", unit := catalog.BY_NAME[limit.selector.metric].unit):
+                raise UsageError(f"{limit.selector.metric} is in {unit}, so write its limit as a plain number of those")
+
+
+def _what_it_needs(metric: Metric, config: Mapping[str, Any]) -> str:
+    """Of the config, if it lacks it."""
+    meters, scenario = config["meters"], config["scenario"]
+    if metric.name in catalog.ENERGY.names and not meters["energy"]:
+        return "meters.energy=true"
+    if metric.unit == "currency" and meters["price_per_kwh"] is None:
+        return "meters.price_per_kwh"
+    if metric is catalog.MAX_RATE and metric.name not in SCENARIO.options_class(scenario).gated_metrics:
+        return "scenario=capacity, with an SLO such as scenario.slo.ttft=0.5"
+    if metric in (catalog.GOODPUT, catalog.SLO_ATTAINMENT) and not any((scenario.get("slo") or {}).values()):
+        return "scenario=serve, with an SLO such as scenario.slo.ttft=0.5"
+    return ""
+
+
+def _repeats(dimension: Dimension) -> int:
+    if not 2 <= dimension.size <= _MOST_REPEATS:
+        raise UsageError("for tune, repeat gives the number of fresh launches of each side, as in 'repeat=range(6)'")
+    return int(dimension.size)

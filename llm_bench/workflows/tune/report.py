@@ -1,0 +1,203 @@
+"""A search's files, its page, and what it prints."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from omegaconf import OmegaConf
+
+from llm_bench.analysis.results.names import short_keys
+from llm_bench.config.choices import BACKEND, GROUPS
+from llm_bench.config.masking import MASK, printable
+from llm_bench.config.options import defaults
+from llm_bench.config.schema import Root
+from llm_bench.records import Selector
+from llm_bench.reporting import html_file, notices, plain_text, setup
+from llm_bench.reporting.console import notice_lines
+from llm_bench.reporting.notices import Notice
+from llm_bench.reporting.numbers import show
+from llm_bench.reporting.overview import Overview
+from llm_bench.reporting.plain_text import wrapped
+from llm_bench.store.csv_file import write_csv
+from llm_bench.store.layout import BEST, CONFIRMATION, SERVE_SCRIPT, TUNING_TABLE
+from llm_bench.store.run_record import RunRecord
+from llm_bench.store.text_files import write_atomically
+from llm_bench.workflows.tune.answer import about_the_search, answer, in_brackets, marked_methods, value_text
+from llm_bench.workflows.tune.charts import charts
+from llm_bench.workflows.tune.result import Entry, Tuning
+from llm_bench.workflows.tune.state import TuningRecord
+
+_CONSOLE_ROWS = 5
+_REMARK_LINES = 6
+_PAGE_ROWS = 500
+_LUCK = "Each row is one launch, so the best of them are partly luck."
+
+
+class _Table(NamedTuple):
+    headings: list[str]
+    rows: list[list[str]]
+
+
+def write(tuning: Tuning) -> None:
+    folder, record = tuning.output_dir, tuning.chosen.score.record if tuning.chosen else None
+    write_csv(tuning.table, folder / TUNING_TABLE)
+    line = _serve_line(tuning)
+    texts = {
+        BEST: best_yaml(record, tuning.record, answer(tuning)) if record else "",
+        SERVE_SCRIPT: f"{line}\n" if line else "",
+    }
+    for name, text in texts.items():
+        if text:
+            write_atomically(folder / name, text)
+        else:  # an earlier answer must not pass for this one
+            (folder / name).unlink(missing_ok=True)
+    write_atomically(folder / "report.html", _page(tuning))
+
+
+def _serve_line(tuning: Tuning) -> str:
+    record = tuning.chosen.score.record if tuning.chosen else None
+    return serve_line(record, tuning.record) if record else ""
+
+
+def _about_serving(tuning: Tuning) -> str:
+    assert tuning.chosen and tuning.chosen.score.record
+    backend = tuning.chosen.score.record.config["backend"]
+    if (mode := backend.get("serving_mode")) != "server":
+        return f"These engine settings were measured in {mode} mode. As a server, they are:"
+    return f"To serve it, run {backend['replicas']} of:" if backend.get("replicas", 1) > 1 else "To serve it:"
+
+
+def _ranked(tuning: Tuning) -> list[Entry]:
+    """From the best to the worst, and then those with no result."""
+    measured = [entry for entry in tuning.entries if entry.score.is_measured]
+    measured.sort(key=lambda entry: (bool(entry.score.why), -entry.score.merit))
+    return [*measured, *(entry for entry in tuning.entries if not entry.score.is_measured)]
+
+
+def _table(tuning: Tuning, entries: list[Entry], with_reasons: bool) -> _Table:
+    limits = {limit.selector: limit for limit in tuning.goal.limits}
+    headings: dict[Selector, str] = {}
+    mixed: set[Selector] = set()  # their settings differ in the method, so each cell says its own
+    for selector in (*tuning.goal.selectors, *tuning.trade_off):
+        if known := [
+            values for entry in entries if entry.score.is_measured and (values := entry.score.values(selector))
+        ]:
+            heading = known[0].name + in_brackets(marked_methods(known))
+            if heading not in headings.values():
+                headings[selector] = heading
+            if len({values.method for values in known}) > 1:
+                mixed.add(selector)
+
+    def cell(entry: Entry, selector: Selector) -> str:
+        values = entry.score.values(selector)
+        if values is None or not entry.score.is_measured:
+            return ""
+        is_limited = selector in limits and selector != tuning.goal.selector
+        text = show(values.worst(limits[selector]) if is_limited else values.overall, values.metric.unit)
+        return text + in_brackets(marked_methods([values])) if selector in mixed else text
+
+    rows = []
+    for entry in entries:
+        role = tuning.role_of(entry)
+        status = entry.score.status.replace("_", " ") if entry.score.why else ""
+        remark = f"{status}: {entry.score.why}" if status and with_reasons else status
+        rows.append(
+            [role, *(value_text(entry, key) for key in tuning.keys), *(cell(entry, each) for each in headings), remark]
+        )
+    return _Table(["", *short_keys(tuning.keys).values(), *headings.values(), ""], rows)
+
+
+def _remarks(tuning: Tuning) -> list[Notice]:
+    """Of the launches that the answer rests on."""
+    return notices.remarks(Overview(tuning.confirmation.results if tuning.confirmation else tuning.search))
+
+
+def as_console_text(tuning: Tuning) -> str:
+    shown = [entry for place, entry in enumerate(_ranked(tuning)) if place < _CONSOLE_ROWS or entry is tuning.start]
+    table = _table(tuning, shown, with_reasons=False)
+    lines = plain_text.table(*table)
+    line = _serve_line(tuning)
+    files = [TUNING_TABLE, *([BEST] if tuning.chosen else []), "report.html"]
+    blocks = [
+        wrapped(answer(tuning)),
+        [_about_serving(tuning), f"  {printable(line)}"] if line else [],
+        wrapped([" ".join(about_the_search(tuning))]),
+        [*(lines if plain_text.fits(lines) else plain_text.table(*table, narrow=True)), _LUCK],
+        [
+            *notice_lines(_remarks(tuning), _REMARK_LINES, "finding(s)"),
+            printable(f"Results: {tuning.output_dir} ({', '.join(files)})"),
+        ],
+    ]
+    return "\n\n".join("\n".join(lines) for lines in blocks if lines)
+
+
+def _page(tuning: Tuning) -> str:
+    drawn, line = charts(tuning), _serve_line(tuning)
+    selectors = (*tuning.goal.selectors, *tuning.trade_off)
+    shown = [values.metric for entry in tuning.entries for values in map(entry.score.values, selectors) if values]
+    files = [TUNING_TABLE, BEST, SERVE_SCRIPT, f"{CONFIRMATION}/report.html", "runs.csv", "summary.csv", "checks.csv"]
+    records = tuning.search.records.values()
+    return html_file.render(
+        "tuning.html.jinja",
+        drawn,
+        name=tuning.output_dir.resolve().name,
+        models=list(dict.fromkeys(str(record.model) for record in records if record.model)),
+        answer=answer(tuning),
+        about_search=" ".join(about_the_search(tuning)),
+        about_serving=_about_serving(tuning) if line else "",
+        serve_line=line,
+        lead=drawn[0] if drawn and drawn[0].id == "fresh" else None,
+        other_charts=[chart for chart in drawn if chart.id != "fresh"],
+        table=_table(tuning, _ranked(tuning)[:_PAGE_ROWS], with_reasons=True),
+        luck=_LUCK,
+        findings=_remarks(tuning),
+        commands=setup.commands(tuning.search),
+        metrics={metric.name: metric for metric in shown},
+        files=[name for name in files if (tuning.output_dir / name).exists()],
+    )
+
+
+def best_yaml(record: RunRecord, search: TuningRecord, answer: Sequence[str]) -> str:
+    """A config that needs no other file of the user's, and lists only what differs from the defaults."""
+    config = record.config
+    chosen: list[Any] = ["llm_bench_schema"]
+    own: dict[str, Any] = {}
+    hydra: dict[str, Any] = {"job": {"env_set": search.variables}} if search.variables else {}
+    for group in GROUPS:
+        if choice := group.with_target(config[group.name]["_target_"]):
+            chosen.append({group.name: choice.name})
+        else:  # a user's class is looked for where it was found
+            hydra["searchpath"] = [f"file://{path}" for path in search.import_paths]
+        own[group.name] = _unlike(config[group.name], group.default_node(choice) if choice else {})
+    own |= {key: _unlike(config[key], defaults(Root)[key]) for key in ("meters", "limits")}
+    content = _runnable({key: node for key, node in (own | {"hydra": hydra}).items() if node}, search.secrets)
+    text = OmegaConf.to_yaml({"defaults": [*chosen, "_self_"], **content})
+    remarks = [*answer, "Give each ??? its secret on the command line."] if "???" in text else answer
+    return "".join(f"# {line}\n" for line in wrapped([" ".join(remarks)])) + text
+
+
+def _unlike(node: Mapping[str, Any], default: Mapping[str, Any]) -> dict[str, Any]:
+    changed = {key: value for key, value in node.items() if key not in default or value != default[key]}
+    return {
+        key: _unlike(value, default[key]) if isinstance(value, dict) and isinstance(default.get(key), dict) else value
+        for key, value in changed.items()
+    }
+
+
+def _runnable(value: Any, secrets: Mapping[str, str], key: str = "") -> Any:
+    if isinstance(value, dict):
+        return {name: _runnable(inner, secrets, f"{key}.{name}".lstrip(".")) for name, inner in value.items()}
+    if MASK in str(value):
+        return secrets.get(key, "???")
+    if isinstance(value, list):
+        return [_runnable(inner, secrets, key) for inner in value]
+    return value.replace("${", "\\${") if isinstance(value, str) else value
+
+
+def serve_line(record: RunRecord, search: TuningRecord) -> str:
+    """Nothing if the backend has no server of its own."""
+    words = BACKEND.options_class(record.config["backend"]).serve_command(record.config["backend"])
+    variables = [f"{name}={shlex.quote(value)}" for name, value in search.variables.items() if MASK not in value]
+    return " ".join([*variables, shlex.join(words)]) if words else ""

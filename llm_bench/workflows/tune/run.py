@@ -1,0 +1,229 @@
+"""`llm-bench tune`: searches a space of settings, and then measures the winner afresh against the starting ones."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from llm_bench.analysis.results.results import read
+from llm_bench.config.hydra_api import written_keys
+from llm_bench.config.hydra_keys import environment_with
+from llm_bench.config.identity import digest
+from llm_bench.config.overrides import spelled
+from llm_bench.config.secrets import Redactor
+from llm_bench.errors import UsageError
+from llm_bench.experiment import folder as folders
+from llm_bench.experiment.cases import Planned
+from llm_bench.experiment.changes import Changes
+from llm_bench.experiment.cluster import run_on_cluster
+from llm_bench.experiment.progress import ProgressDisplay
+from llm_bench.experiment.runner import report_interrupted, run_sweep
+from llm_bench.experiment.scheduler import Scheduler
+from llm_bench.experiment.sweep import Sweep
+from llm_bench.reporting.files import report
+from llm_bench.store.layout import BEST, CONFIRMATION, OF_A_SEARCH, stored_run_ids
+from llm_bench.workflows.tune import search
+from llm_bench.workflows.tune.answer import figure_text
+from llm_bench.workflows.tune.plan import TunePlan
+from llm_bench.workflows.tune.result import Tuning, read_tuning
+from llm_bench.workflows.tune.scores import Score, Status, best_of, score_of
+from llm_bench.workflows.tune.state import Attempt, TuningRecord, is_tuning
+
+_FROM_A_VARIABLE = re.compile(r"(Bearer )?\$\{oc\.env:\w+\}")
+_MOST_WITHOUT_A_LAUNCH = 100  # settings in a row that are invalid, or the same case as an earlier one
+# So many launches that all lack a figure for one reason show a fault of the config, and not of their settings.
+_ALIKE_WITH_THE_START, _ALIKE_WITHOUT_IT = 3, 6
+
+
+def run_tune(plan: TunePlan, quiet: bool = False) -> Tuning:
+    search.require_optuna()
+    with environment_with(plan.cases.variables):
+        folder = _choose_folder(plan)
+        stored = _record_to_resume(folder, plan)
+        searcher = _Searcher(plan, folder, stored or _new_record(plan))
+        launches = [each.launch for each in searcher.planned.values()]
+        changes = Changes(launches, on_cluster=plan.composer.launcher is not None)
+        with folders.claim(folder, launches, changes, afresh=stored is None):
+            progress = ProgressDisplay(searcher.launches_left(), quiet)
+            try:
+                searcher.run(progress)
+            except KeyboardInterrupt:
+                report_interrupted(folder, progress)
+                progress.say("The same command resumes the search, unless it has resume=false.")
+                raise
+            _confirm(plan, searcher, progress, quiet)
+            return read_tuning(report(folder))
+
+
+def _choose_folder(plan: TunePlan) -> Path:
+    start = plan.start.launch
+    name = f"{Path(plan.composer.config_name).stem}-tune-{digest(repr(plan.question), 6)}"
+
+    def is_finished(folder: Path) -> bool:
+        return is_tuning(folder) and bool(stored_run_ids(folder)) and read_tuning(read(folder)).chosen is not None
+
+    return folders.choose(name, [start], Changes([start], plan.composer.launcher is not None), is_finished)
+
+
+def _record_to_resume(folder: Path, plan: TunePlan) -> TuningRecord | None:
+    """A search that has measured nothing, as for a mistyped model, starts again."""
+    taken = [name for name in OF_A_SEARCH if (folder / name).exists()]
+    if taken and not is_tuning(folder):
+        raise UsageError(f"output_dir {folder} already holds {taken[0]}, of no known search. Choose another.")
+    if not (plan.start.launch.resume and stored_run_ids(folder)):
+        return None
+    if is_tuning(folder):
+        stored = read_tuning(read(folder))
+        if not any(entry.score.is_measured for entry in stored.entries):
+            return None
+        if stored.record.question == plan.question:
+            return stored.record
+    what = "a search with another config, space, goal or seed" if is_tuning(folder) else "an experiment, and no search"
+    raise UsageError(f"output_dir {folder} holds {what}. Nothing was changed. Set another output_dir.")
+
+
+def _new_record(plan: TunePlan) -> TuningRecord:
+    start, written = plan.start.launch, written_keys(plan.composer.master)
+    return TuningRecord(
+        question=plan.question,
+        start_setting=dict(plan.start_setting),
+        import_paths=list(dict.fromkeys(start.import_paths)),
+        variables=Redactor(start.config).variables(plan.cases.variables),
+        secrets={key: text for key, text in written.items() if _FROM_A_VARIABLE.fullmatch(str(text))},
+    )
+
+
+class _Searcher:
+    def __init__(self, plan: TunePlan, folder: Path, record: TuningRecord) -> None:
+        self._plan, self.folder, self.record = plan, folder, record
+        self.planned = {plan.start.launch.run_id: plan.start}  # by run id, in order
+        for attempt in record.attempts:
+            if attempt.run_id and attempt.run_id not in self.planned:
+                self.planned[attempt.run_id] = self._as_before(attempt)
+        self._scores: dict[str, Score] = {}  # of the launches that have ended
+
+    def _as_before(self, attempt: Attempt) -> Planned:
+        planned = self._plan.plan(attempt.setting)
+        if planned.launch.run_id != attempt.run_id:
+            raise UsageError(
+                f"a config or file of {attempt.run_id} has changed since the search began. Set another output_dir."
+            )
+        return planned
+
+    def launches_left(self) -> int:
+        self._read_scores()
+        return max(self._plan.options.launches, len(self.planned)) - len(self._scores)
+
+    @property
+    def winner(self) -> Attempt | None:
+        best = best_of([score for run_id, score in self._scores.items() if run_id != self.record.question.start])
+        return next((attempt for attempt in self.record.attempts if best and attempt.run_id == best.run_id), None)
+
+    def _read_scores(self) -> None:
+        start = self.record.question.start
+        for run_id in self.planned:
+            if run_id not in self._scores:
+                score = score_of(self.folder, run_id, self._plan.goal, self._scores.get(start))
+                if score.status != Status.UNFINISHED:
+                    self._scores[run_id] = score
+
+    def run(self, progress: ProgressDisplay) -> None:
+        if self._scores:
+            progress.say(f"{len(self._scores)} launch(es) of this search are in {self.folder}, and are kept.")
+        while batch := self._next_batch():
+            folders.move_aside(self.folder, BEST)  # of a shorter search
+            self.record.is_searched, self.record.confirming = False, []
+            self.record.write(self.folder)
+            folders.plan_only(self.folder, [each.launch for each in self.planned.values()])
+            self._launch(batch, progress)
+            self._read_scores()
+            for launch, _ in batch:  # one that cannot be read must not be launched for ever
+                score = self._scores.setdefault(launch.run_id, Score(launch.run_id, self._plan.goal, Status.UNFINISHED))
+                self._tell(score, launch.label, progress)
+            self._stop_if_the_config_is_at_fault()
+        self.record.is_searched = True
+        self.record.write(self.folder)
+
+    def _next_batch(self) -> list[Planned]:
+        batch = [each for run_id, each in self.planned.items() if run_id not in self._scores][: self._plan.at_once]
+        while len(batch) < self._plan.at_once and len(self.planned) < self._plan.options.launches:
+            new = self._propose()
+            self.record.is_exhausted = new is None
+            if new is None:
+                break
+            batch.append(new)
+        return batch
+
+    def _propose(self) -> Planned | None:
+        for _ in range(_MOST_WITHOUT_A_LAUNCH):
+            setting = search.next_setting(self._plan.space, self._history(), self._plan.options.seed)
+            if setting is None:
+                break
+            try:
+                planned = self._plan.plan(setting)
+            except UsageError as error:
+                self.record.attempts.append(Attempt(dict(setting), refusal=str(error)))
+                continue
+            self.record.attempts.append(Attempt(dict(setting), planned.launch.run_id))
+            if self.planned.setdefault(planned.launch.run_id, planned) is planned:
+                return planned
+        return None
+
+    def _history(self) -> list[search.Tried]:
+        history = []
+        for attempt in self.record.attempts:
+            score = self._scores.get(attempt.run_id)
+            if score and score.is_measured:
+                history.append(search.Tried(attempt.setting, score.merit, score.excess))
+            else:
+                history.append(search.Tried(attempt.setting, is_pending=not (score or attempt.refusal)))
+        return history
+
+    def _launch(self, batch: list[Planned], progress: ProgressDisplay) -> None:
+        launches = [each.launch for each in batch]
+        if self._plan.composer.launcher is None:
+            Scheduler(self.folder, progress).run_repeat(launches)
+        else:
+            sweep = replace(Sweep.of(self._plan.cases, batch), batch_size=None)
+            run_on_cluster(sweep, launches, self.folder.absolute(), progress)
+
+    def _tell(self, score: Score, label: str, progress: ProgressDisplay) -> None:
+        on_cluster = self._plan.composer.launcher is not None
+        who = f"{label}: " if on_cluster else ""
+        if score.is_measured:
+            best = best_of(list(self._scores.values()))
+            standing = score.why or ("the best so far" if best is score else "")
+            progress.say(f"  {who}{', '.join(filter(None, [figure_text(score, score.value), standing]))}")
+        elif on_cluster or score.by_point:  # otherwise the launch's own line has said why
+            progress.say(f"  {who}{score.status}: {score.why}")
+
+    def _stop_if_the_config_is_at_fault(self) -> None:
+        start, *others = self._scores.values()
+        for scores, enough in (([start, *others], _ALIKE_WITH_THE_START), (others, _ALIKE_WITHOUT_IT)):
+            reasons = {(score.status, score.why.partition(" Log: ")[0]) for score in scores}
+            if len(scores) >= enough and len(reasons) == 1 and scores[0].status in (Status.REFUSED, Status.UNKNOWN):
+                report(self.folder)
+                raise UsageError(f"the search stopped, since every setting has the same fault: {scores[0].why}")
+
+
+def _confirm(plan: TunePlan, searcher: _Searcher, progress: ProgressDisplay, quiet: bool) -> None:
+    """In an experiment of its own, so that the launch which was lucky enough to win counts in no figure."""
+    winner, record, folder = searcher.winner, searcher.record, searcher.folder
+    if winner is None:
+        return
+    cases = plan.cases_with({"output_dir": spelled(folder / CONFIRMATION), "resume": "true"})
+    pairs = [
+        (plan.plan(plan.start_setting, cases, repeat), plan.plan(winner.setting, cases, repeat))
+        for repeat in range(1, plan.repeats + 1)
+    ]
+    record.confirming = [(start.launch.run_id, won.launch.run_id) for start, won in pairs]
+    if set(stored_run_ids(folder / CONFIRMATION)) - {run_id for pair in record.confirming for run_id in pair}:
+        folders.move_aside(folder, CONFIRMATION)  # it is of an earlier winner
+    record.write(folder)
+    if read_tuning(report(folder)).confirmation:  # all have ended, and one that failed is part of the answer
+        return
+    progress.say(f"Measuring the winner against the starting settings, on {plan.repeats} fresh launches of each.")
+    # Each side goes first in every other repeat, so that neither gains from a drift.
+    in_order = [each for place, pair in enumerate(pairs) for each in (pair[::-1] if place % 2 else pair)]
+    run_sweep(replace(Sweep.of(cases, in_order), batch_size=1), quiet)  # on a cluster too, none disturbs another

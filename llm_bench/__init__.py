@@ -14,10 +14,10 @@ if TYPE_CHECKING:
     from llm_bench.backends.base import Backend, EngineError
     from llm_bench.errors import RunError, UsageError
     from llm_bench.records import Command, Reply, Request
-    from llm_bench.reporting.files import report
     from llm_bench.workflows.gate.comparison import Comparison, compare
     from llm_bench.workflows.history.report import history
     from llm_bench.workflows.history.series import History
+    from llm_bench.workflows.report import report
     from llm_bench.workflows.tune.result import Tuning
 
 __version__ = "0.1.0"
@@ -41,7 +41,7 @@ _HOMES = {
     "gate": "api",
     "history": "workflows.history.report",
     "read": "analysis.results.results",
-    "report": "reporting.files",
+    "report": "workflows.report",
     "run": "api",
     "tune": "api",
 }

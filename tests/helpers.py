@@ -24,7 +24,8 @@ from llm_bench.launch.parent import Launch
 from llm_bench.launch.spawn import Child
 from llm_bench.launch.spec import LaunchSpec
 from llm_bench.records import SYSTEM_CLOCK
-from llm_bench.reporting.console import as_console_text
+from llm_bench.reporting.text import as_text
+from llm_bench.workflows.report import summary
 
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
@@ -156,9 +157,13 @@ def found(results, check):
     return results.checks[results.checks["check"] == check]
 
 
+def printed(results):
+    return as_text(summary(results))
+
+
 def said(results):
     """What the command prints, on one line."""
-    return " ".join(as_console_text(results).split())
+    return " ".join(printed(results).split())
 
 
 def error_of(results):

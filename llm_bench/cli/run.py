@@ -80,9 +80,10 @@ def run(argv: Sequence[str]) -> int:
     from llm_bench.experiment.runner import run_sweep
 
     results = run_sweep(sweep, causes=False)
-    from llm_bench.reporting.console import as_console_text
+    from llm_bench.reporting.experiment import summary
+    from llm_bench.reporting.text import as_text
 
-    print_at_end(as_console_text(results))
+    print_at_end(as_text(summary(results)))
     # The folder may also hold launches of earlier commands, which are not this one's to judge.
     records = [results.records.get(launch.run_id) for launch in sweep.launches]
     return 0 if all(record and record.status.is_complete for record in records) else 1

@@ -22,9 +22,10 @@ def _report(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
     parser.add_argument("folders", metavar="DIR", nargs="+")
     parser.add_argument("--output", metavar="DIR", help="write one page and one set of tables for all of them here")
     args = parser.parse_intermixed_args(argv)
-    from llm_bench.reporting.files import console_text, report
+    from llm_bench.reporting.text import as_text
+    from llm_bench.workflows.report import report, summary
 
-    print(console_text(report(*args.folders, output=args.output)))
+    print(as_text(summary(report(*args.folders, output=args.output))))
     return 0
 
 
@@ -34,9 +35,10 @@ def _history(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
     parser.add_argument("--metric", action="append", default=[], metavar="NAME[:STAT]", help="follow these instead")
     parser.add_argument("--output", metavar="DIR", help="default: the folder of experiments, or else this one")
     args = parser.parse_intermixed_args(argv)
-    from llm_bench.workflows.history.report import as_console_text, history
+    from llm_bench.reporting.text import as_text
+    from llm_bench.workflows.history.report import history, summary
 
-    print(as_console_text(history(*args.paths, output=args.output, metrics=args.metric)))
+    print(as_text(summary(history(*args.paths, output=args.output, metrics=args.metric))))
     return 0
 
 
@@ -67,8 +69,9 @@ def _gate(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
     parser.add_argument("--budget-s", type=float, default=600.0, metavar="SECONDS", help="default: 600")
     add_cfg_arguments(parser, "the base's config")
     args = parse_run_arguments(parser, argv)
+    from llm_bench.reporting.text import as_text
     from llm_bench.store.manifest import Criteria
-    from llm_bench.workflows.gate.report import as_console_text
+    from llm_bench.workflows.gate.report import document
     from llm_bench.workflows.gate.run import compose_gate, run_gate
 
     criteria = Criteria(*_tolerances(args.tolerance), tuple(args.metric))
@@ -77,7 +80,7 @@ def _gate(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
         print(config_yaml(gate.sweep, args.cfg, args.package), end="")
         return 0
     comparison, folder = run_gate(gate, args.budget_s, began, causes=False)
-    print_at_end(f"{as_console_text(comparison)}\nResults: {folder} (comparison.md, report.html)")
+    print_at_end(f"{as_text(document(comparison))}\nResults: {folder} (comparison.md, report.html)")
     return _EXIT_STATUS[comparison.verdict]
 
 
@@ -93,8 +96,9 @@ def _tune(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
     add_cfg_arguments(parser, "the starting config")
     args = parse_run_arguments(parser, argv)
     from llm_bench.experiment.sweep import Sweep
+    from llm_bench.reporting.text import as_text
     from llm_bench.workflows.tune.plan import Options, TunePlan
-    from llm_bench.workflows.tune.report import as_console_text
+    from llm_bench.workflows.tune.report import summary
     from llm_bench.workflows.tune.run import run_tune
 
     options = Options(args.maximize, args.minimize, args.limit, args.launches, args.parallel, args.seed)
@@ -103,7 +107,7 @@ def _tune(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
         print(config_yaml(Sweep.of(plan.cases, [plan.start]), args.cfg, args.package), end="")
         return 0
     tuning = run_tune(plan)
-    print_at_end(as_console_text(tuning))
+    print_at_end(as_text(summary(tuning)))
     return 0 if tuning.chosen and any(entry.score.is_measured for entry in tuning.others) else 1
 
 
@@ -117,9 +121,9 @@ def _compare(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
     parser.add_argument("--output", metavar="DIR", help="for comparison.csv, .md and .xml (default: the candidate)")
     args = parser.parse_intermixed_args(argv)
     tolerance, tolerances = _tolerances(args.tolerance)
-    from llm_bench.reporting.files import write_comparison
+    from llm_bench.reporting.text import as_text
     from llm_bench.workflows.gate.comparison import compare
-    from llm_bench.workflows.gate.report import as_console_text
+    from llm_bench.workflows.gate.report import document, write_comparison
 
     comparison = compare(
         args.base,
@@ -130,7 +134,7 @@ def _compare(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
         tolerances=tolerances,
         metrics=args.metric,
     )
-    print(as_console_text(comparison))
+    print(as_text(document(comparison)))
     last = Path(args.candidate or args.base)
     write_comparison(comparison, Path(args.output or (last.parent if last.is_file() else last)))
     return _EXIT_STATUS[comparison.verdict]

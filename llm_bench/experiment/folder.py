@@ -16,10 +16,9 @@ from llm_bench.errors import UsageError
 from llm_bench.experiment.changes import Changes
 from llm_bench.launch.spawn import versions_in
 from llm_bench.launch.spec import LaunchSpec
-from llm_bench.store.layout import BASELINE, MANIFEST, OF_A_SEARCH, run_folder, stored_run_ids
+from llm_bench.store.layout import BASELINE, MANIFEST, OF_A_SEARCH, is_tuning, run_folder, stored_run_ids
 from llm_bench.store.manifest import GateRecord, Manifest, read_manifest
 from llm_bench.store.run_record import Damaged, RunRecord, read_record
-from llm_bench.workflows.tune.state import is_tuning
 
 _OUR_NAMES = ("runs", "summary.csv", "metrics.csv", "runs.csv", "checks.csv", "report.html")
 _IN_NAME = ("llm_bench", "python", "vllm", "torch", "transformers")  # the versions that a default name depends on

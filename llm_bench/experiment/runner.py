@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -17,10 +17,11 @@ from llm_bench.experiment.scheduler import Scheduler
 from llm_bench.experiment.sweep import Sweep
 from llm_bench.launch.spec import LaunchSpec
 from llm_bench.reporting.numbers import show_time
-from llm_bench.workflows.tune.state import is_tuning
+from llm_bench.store.layout import is_tuning
 
 if TYPE_CHECKING:
     from llm_bench.analysis.results.results import Results
+    from llm_bench.reporting.document import Document
 
 
 def run_sweep(sweep: Sweep, quiet: bool = False, causes: bool = True) -> Results:
@@ -58,17 +59,20 @@ def _run(sweep: Sweep, quiet: bool, causes: bool) -> Results:
             progress.say(f"{again}. It measures an interrupted launch again from its start.")
             raise
         # Imported late: pandas would delay the first request.
-        from llm_bench.reporting.files import report
+        from llm_bench.reporting.files import rebuild
 
-        return report(folder)
+        return rebuild(folder)
 
 
-def report_interrupted(folder: Path, progress: ProgressDisplay) -> None:
+def report_interrupted(folder: Path, progress: ProgressDisplay, write: Callable[[], Document] | None = None) -> None:
+    """`write` writes the files of a command that has its own, and returns what to print."""
     progress.say(f"Interrupted. Writing the tables, which `llm-bench report {folder}` can also do later.")
-    from llm_bench.reporting.files import console_text, report
+    from llm_bench.reporting.experiment import summary
+    from llm_bench.reporting.files import rebuild
+    from llm_bench.reporting.text import as_text
 
     try:
-        progress.say(console_text(report(folder)))
+        progress.say(as_text(write() if write else summary(rebuild(folder))))
     except BenchError as error:
         progress.say(str(error))
 

@@ -1,1 +1,1 @@
-"""Results as people read them: the console, report.html, Markdown and JUnit."""
+"""Results as people read them. A command builds a `document`, and `text`, `html` or `markdown` renders it."""

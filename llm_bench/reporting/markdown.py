@@ -1,18 +1,17 @@
-"""comparison.md, to post on a pull request."""
+"""A document as Markdown, to post on a pull request."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable
 
-from llm_bench.analysis.comparison.ratio import Verdict
-from llm_bench.workflows.gate.answer import gate_answer
-from llm_bench.workflows.gate.comparison import Comparison
-from llm_bench.workflows.gate.report import HEADINGS, differences, verdict_lines, warnings, when_measured
+from llm_bench.reporting.document import Answer, Block, Document, Entry, Footer, Remarks, Table
 
 _SPECIAL = re.compile(
     r"""
-    [\\`*\[\]<>|&!#@~$]            # markup, and mentions of people and issues
+    [\\`*<>|&!#@~$]                # markup, and mentions of people and issues
+    | \[(?![\d.]+,\ [\w.]+\]$)     # a link, which the interval that ends a cell is not
+    | \](?!$)
     | :(?=//) | (?<=www)\.         # what would turn into a link
     | (?<![^\W_])_ | _(?![^\W_])   # an underscore at the edge of a word
     """,
@@ -25,24 +24,28 @@ def _escaped(text: str) -> str:
     return _SPECIAL.sub(lambda match: f"&#{ord(match[0])};", one_line)
 
 
-def _row(cells: Sequence[str]) -> str:
+def _row(cells: Iterable[str]) -> str:
     return f"| {' | '.join(cells)} |"
 
 
-def as_markdown(comparison: Comparison) -> str:
-    answer = _escaped(" ".join(gate_answer(comparison)))
-    out = [f"### llm-bench: {comparison.verdict}", "", answer, "", _row(HEADINGS), "|---" * len(HEADINGS) + "|"]
-    for line in verdict_lines(comparison):
-        cells = line._replace(
-            verdict=line.verdict if line.verdict == Verdict.PASS else f"**{line.verdict}**",
-            case=_escaped(line.case),
-            point=_escaped(line.point),
-            figure=_escaped(line.figure),
-            note=_escaped(line.note),
-        )
-        out.append(_row(cells))
-    out.append("")
-    out += [f"- Measured: {text}" for text in when_measured(comparison)]
-    out += [f"- Differs: {_escaped(text)}" for text in differences(comparison)]
-    out += [f"- Warning: {_escaped(text)}" for text in warnings(comparison)]
-    return "\n".join(out) + "\n"
+def _cell(entry: Entry) -> str:
+    return f"**{_escaped(str(entry))}**" if entry.style == "worse" else _escaped(str(entry))
+
+
+def _lines(block: Block) -> list[str]:
+    match block:
+        case Answer(sentences):
+            return [_escaped(" ".join(sentences))]
+        case Remarks(items):
+            return [f"- {_escaped(item)}" for item in items]
+        case Footer():
+            return []
+        case Table(columns=columns):
+            rows = zip(*(map(_cell, entries) for _, entries in columns), strict=True)
+            return [_row(heading.text for heading, _ in columns), "|---" * len(columns) + "|", *map(_row, rows)]
+    raise TypeError(f"Markdown cannot show {type(block).__name__}")
+
+
+def as_markdown(content: Document) -> str:
+    parts = [[f"### llm-bench: {_escaped(content.title)}"], *map(_lines, content.blocks)]
+    return "\n\n".join("\n".join(lines) for lines in parts if lines) + "\n"

@@ -5,11 +5,11 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 from llm_bench.analysis.findings.launch import CheckRow
 from llm_bench.analysis.results.results import Results
 from llm_bench.records import Point
+from llm_bench.reporting.document import Notice, Paragraph
 from llm_bench.reporting.numbers import percent
 from llm_bench.reporting.overview import Overview, point_names
 
@@ -18,16 +18,6 @@ _MOST_LABELS = 3
 _LONGEST_LABELS = 50
 _FAILED_REQUESTS = "requests_failed"
 _USUAL_IN_A_PROBE = ("stopped_early", "few_requests")
-
-
-class Notice(NamedTuple):
-    severity: str
-    check: str
-    where: str
-    detail: str
-
-    def __str__(self) -> str:
-        return f"{self.severity}: {self.check} ({self.where}): {self.detail}"
 
 
 def notices(results: Results) -> list[Notice]:
@@ -47,6 +37,11 @@ def remarks(overview: Overview) -> list[Notice]:
     rows = [row for row in rows if not (row.point and row.point.is_probe and row.check in _USUAL_IN_A_PROBE)]
     found = _merged(overview.results, [row for row in rows if row.check != _FAILED_REQUESTS])
     return sorted(found, key=lambda notice: notice.check != "simulated")  # it must never be cut off
+
+
+def pointer_to_warnings(found: Sequence[Notice]) -> Paragraph:
+    names = ", ".join(dict.fromkeys(notice.check for notice in found if notice.severity == "warning"))
+    return Paragraph(names and f"Read the warnings among the findings too: {names}.", "quiet")
 
 
 def _is_failure(row: CheckRow) -> bool:

@@ -6,8 +6,7 @@ import math
 import textwrap
 from collections.abc import Mapping, Sequence
 
-from llm_bench.analysis.comparison.verdict import Judgement
-from llm_bench.records import Better, Metric, Point
+from llm_bench.records import Metric
 from llm_bench.reporting import phrases
 from llm_bench.reporting.numbers import percent, show
 from llm_bench.reporting.overview import Row
@@ -23,56 +22,10 @@ def bound(share: float) -> str:
     return percent(math.ceil(share * 10**digits - 1e-9) / 10**digits)
 
 
-def furthest_from_equal(judgements: Sequence[Judgement]) -> float:
-    """How large a difference their intervals allow, in either direction."""
-    return max(max(each.row.ci_high - 1, 1 - each.row.ci_low) for each in judgements)
-
-
-def is_worse(judgement: Judgement) -> bool:
-    return (judgement.row.ratio < 1) == (judgement.row.better == Better.HIGHER)
-
-
 def word_for(unit: str | None, is_worse: bool) -> str:
     if unit in SPEED_UNITS:
         return "slower" if is_worse else "faster"
     return "worse" if is_worse else "better"
-
-
-def direction(judgement: Judgement) -> str:
-    return word_for(judgement.row.unit, is_worse(judgement))
-
-
-def case_names(judgement: Judgement) -> tuple[str, str] | None:
-    """Of the candidate and the base, if they have two. Cases of one experiment are named by what differs."""
-    pair = judgement.pair
-    if not (pair and pair.base and pair.candidate):
-        return None
-    in_one_experiment = pair.base.results is pair.candidate.results
-    candidate, base = (
-        case.results.names[case.record.variant_id].label if in_one_experiment else case.record.label
-        for case in (pair.candidate, pair.base)
-    )
-    return (candidate, base) if candidate != base else None
-
-
-def names(judgement: Judgement) -> tuple[str, str]:
-    """Of the candidate and the base, for a sentence."""
-    return case_names(judgement) or ("the candidate", "the base")
-
-
-def metric_name(judgement: Judgement) -> str:
-    row = judgement.row
-    return f"{row.metric}" if row.stat == "value" else f"{row.metric} {row.stat}"
-
-
-def difference(judgement: Judgement, among: Sequence[Judgement]) -> str:
-    """Such as "ttft p50 12% higher at batch_size=4 (95% interval 9.1% to 15%)", for an interval that leaves out 1."""
-    row = judgement.row
-    assert judgement.figure
-    points = [other.figure.key.point for other in among if other.figure]
-    own = judgement.figure.key.point
-    telling = Point({name: value for name, value in own.items() if any(point.get(name) != value for point in points)})
-    return f"{metric_name(judgement)} {change(row.ratio, row.ci_low, row.ci_high, telling.name)}"
 
 
 def change(ratio: float, low: float, high: float, point: str = "") -> str:

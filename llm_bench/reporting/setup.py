@@ -5,24 +5,21 @@ from __future__ import annotations
 import shlex
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
 from llm_bench.analysis.results.results import Results
 from llm_bench.config.options import flatten
 from llm_bench.config.overrides import spelled
+from llm_bench.reporting.document import Block, Code, Heading, Paragraph, Role, Table
 from llm_bench.reporting.numbers import show
 from llm_bench.store.run_record import RunRecord
 
+_MOST_ROWS = 500
 _GROUPS = ("backend", "scenario", "workload")
 _PLACES = ("backend.base_url", "backend.python", "backend.model")
 _NO_SETTINGS = ("repeat", "output_dir", "resume")
-
-
-class Settings(NamedTuple):
-    differing: dict[str, dict[str, Any]]  # by each case's label
-    shared: dict[str, Any]
 
 
 def _first_records(results: Results) -> dict[str, RunRecord]:
@@ -35,7 +32,7 @@ def _first_records(results: Results) -> dict[str, RunRecord]:
     return firsts
 
 
-def settings(results: Results) -> Settings:
+def settings(results: Results) -> list[Block]:
     """What an engine reported counts as differing only among the cases whose engine started."""
     records = _first_records(results)
     by_case = {label: _settings(record) for label, record in records.items()}
@@ -47,7 +44,21 @@ def settings(results: Results) -> Settings:
             differing.append(key)
         elif values and values[0] is not None:
             shared[key] = values[0]
-    return Settings({label: {key: case.get(key) for key in differing} for label, case in by_case.items()}, shared)
+    rows = [
+        [label, " ".join(f"{key}={case[key]}" for key in differing if case.get(key) is not None)]
+        for label, case in by_case.items()
+    ]
+    own = Table(
+        [Heading("case"), Heading("settings", Role.NOTE)], rows[:_MOST_ROWS], "differing", "Settings that differ"
+    )
+    common = Table(
+        [Heading("key"), Heading("value", Role.NOTE)],
+        [[key, str(value)] for key, value in shared.items()],
+        "shared",
+        "Settings that all cases share" if differing else "",
+        ["Keys under engine are what the engine reported."],
+    )
+    return [own, common] if differing else [common]
 
 
 def _settings(record: RunRecord) -> dict[str, Any]:
@@ -66,12 +77,12 @@ def _settings(record: RunRecord) -> dict[str, Any]:
     return {key: value for key, value in found.items() if "_target_" not in key and key not in _NO_SETTINGS}
 
 
-def hardware(results: Results) -> dict[str, list[str]]:
+def hardware(results: Results) -> list[Block]:
     """Each machine in words, with the labels of the cases that ran on it."""
     found = defaultdict(list)
     for label, record in _first_records(results).items():
         found[machine_of(record)].append(label)
-    return found
+    return [Paragraph(f"{text} ({', '.join(labels)})" if len(found) > 1 else text) for text, labels in found.items()]
 
 
 def machine_of(record: RunRecord) -> str:
@@ -86,7 +97,7 @@ def machine_of(record: RunRecord) -> str:
     return f"{', '.join([*gpus, *parts])}, on {machine.host} ({machine.os})."
 
 
-def commands(results: Results) -> list[str]:
+def commands(results: Results) -> list[Block]:
     """More than one if later commands added to the folder."""
     found: list[str] = []
     for part in results.parts.values() or [results]:
@@ -94,7 +105,8 @@ def commands(results: Results) -> list[str]:
         found += [record.command for record in records if record.command]
         if unrecorded := [record for record in records if not record.command]:
             found.append(_rebuilt(unrecorded))
-    return list(dict.fromkeys(found))
+    advice = "Run it where the experiment was run, with the same config and input files. Secrets are left out."
+    return [*map(Code, list(dict.fromkeys(found))[:_MOST_ROWS]), Paragraph(advice, "quiet")]
 
 
 def _rebuilt(records: Sequence[RunRecord]) -> str:

@@ -64,5 +64,9 @@ def is_experiment(folder: Path) -> bool:
     return (folder / MANIFEST).is_file() or any(folder.glob(f"runs/*/{RECORD}"))
 
 
+def is_tuning(folder: Path) -> bool:
+    return (folder / TUNING).is_file()
+
+
 def stored_run_ids(experiment: Path) -> list[str]:
     return sorted(path.name for path in experiment.glob("runs/*") if path.is_dir())

@@ -9,8 +9,9 @@ import pytest
 import llm_bench
 from benchmarks.history import false_alarm_share, found_share
 from llm_bench.cli import execute
+from llm_bench.reporting.text import as_text
 from llm_bench.workflows.history.changes import course_of
-from llm_bench.workflows.history.report import as_console_text
+from llm_bench.workflows.history.report import summary
 from tests.helpers import edit_info, figure, planted
 from tests.nights import nights
 
@@ -149,7 +150,7 @@ def test_a_bad_baseline_is_refused_with_its_cause(tmp_path, template, spoil, wor
 
 
 def history_says(folder):
-    return " ".join(as_console_text(llm_bench.history(folder)).split())
+    return " ".join(as_text(summary(llm_bench.history(folder))).split())
 
 
 def test_two_steps_two_nights_apart_name_no_innocent_night():

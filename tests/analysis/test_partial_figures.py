@@ -9,11 +9,9 @@ import llm_bench
 from llm_bench.analysis.comparison.failures import Counts, Outcomes
 from llm_bench.cli import execute
 from llm_bench.records import Point
-from llm_bench.reporting import plain_text
-from llm_bench.reporting.console import as_console_text
 from llm_bench.reporting.contrasts import Contrasts
 from llm_bench.reporting.overview import Column, Overview
-from tests.helpers import DATA, edit_info, figure, found, in_process, planted, rows
+from tests.helpers import DATA, edit_info, figure, found, in_process, planted, printed, rows
 from tests.virtual import VirtualEngine
 
 SERVE = "scenario=serve", "scenario.num_requests=20", "scenario.warmup=0", "scenario.max_failure_rate=1"
@@ -87,7 +85,7 @@ def test_a_few_failures_or_one_burst_are_no_regression(failed, verdict):
 def test_latencies_of_survivors_say_so(sides):
     results = llm_bench.read(sides["half"])
     assert rows(results.summary, "ttft", "p99")["note"].item() == "only of the requests that succeeded"
-    assert "40 ms (successes only)" in as_console_text(results)
+    assert "40 ms (successes only)" in printed(results)
 
 
 @pytest.mark.slow
@@ -105,19 +103,19 @@ def test_a_max_rate_that_only_some_launches_found_is_unknown(tmp_path):
         results = in_process(tmp_path, *keys, f"repeat={repeat}", backend=VirtualEngine(ttft_s, slots=1))
     (row,) = rows(results.summary, "max_rate").itertuples()
     assert math.isnan(row.value) and row.note.startswith("unknown in 1 of 2 launches; no rate met")
-    assert "unknown in 1 of 2 launches" in as_console_text(results)
+    assert "unknown in 1 of 2 launches" in printed(results)
 
 
 @pytest.mark.parametrize("width, mark", [(160, "(2 of 3 launches)"), (90, "* 2 of 3 launches")])
 def test_the_launches_that_survived_are_counted_and_get_no_ratio(tmp_path, template, monkeypatch, width, mark):
-    monkeypatch.setattr(plain_text, "WIDTH", width)  # at the usual width, the measured digits decide which form fits
+    monkeypatch.setattr("llm_bench.reporting.text._WIDTH", width)  # else the measured digits decide which form fits
     planted(tmp_path, template, {1: [1, 1.01, 1], 2: [0.5, 0.51, 0.5]})
     died = tmp_path / "runs/2-r2"
     edit_info(died, lambda info: info.update(status="failed", error="out of memory"))
     (died / "trials.csv").write_text("".join((died / "trials.csv").read_text().splitlines(keepends=True)[:2]))
     results = llm_bench.read(tmp_path)
     assert rows(results.summary, "ttft", "p50")["note"].tolist()[1] == "from 2 of 3 launches, since 1 failed"
-    assert mark in as_console_text(results) and "x0.5" not in as_console_text(results)
+    assert mark in printed(results) and "x0.5" not in printed(results)
 
 
 def test_the_cold_pass_of_a_file_has_a_label_of_its_own(tmp_path, model):

@@ -15,8 +15,7 @@ from llm_bench.cli import execute
 from llm_bench.config.secrets import Redactor
 from llm_bench.experiment.sweep import compose
 from llm_bench.launch.spec import LaunchSpec
-from llm_bench.reporting.console import as_console_text
-from tests.helpers import error_of, in_process, snapshot, spec_of
+from tests.helpers import error_of, in_process, printed, snapshot, spec_of
 
 FEW = "scenario=serve", "scenario.num_requests=2", "scenario.warmup=0", "workload.output_len=2"
 # No four of these characters in a row are in a config or in the text around a secret.
@@ -76,7 +75,7 @@ def test_what_a_server_echoes_reaches_no_file_and_no_terminal(scripted, tmp_path
     scripted.refusal = lambda headers, path: f"\x1b[2J\x00 wrong key: {headers['authorization']}"
     url = scripted.url.replace("//", f"//{login}")
     results = in_process(tmp_path, "backend=openai", f"backend.base_url='{url}'", *FEW)
-    everything = as_console_text(llm_bench.report(tmp_path)).encode()
+    everything = printed(llm_bench.report(tmp_path)).encode()
     everything += b"".join(data for path, data in snapshot(tmp_path).items() if path.suffix != ".gz")
     assert "wrong key: B" in error_of(results) and r"\x1b[2J\x00" in error_of(results)
     hidden = [b"Qz7Qz7", b"pw123", b"T0KEN", b"\x1b", b"\x00", b64encode(login[:-1].encode() or b"none")[:-2]]

@@ -9,8 +9,7 @@ import pytest
 
 import llm_bench
 from llm_bench.host import machine
-from llm_bench.reporting.console import as_console_text
-from tests.helpers import QUIET, ROOT, edit_info, found, in_process, need_program, planted, rows
+from tests.helpers import QUIET, ROOT, edit_info, found, in_process, need_program, planted, printed, rows
 
 pytestmark = pytest.mark.slow
 FEW = "scenario=serve", "scenario.num_requests=2", "scenario.warmup=0", "workload.output_len=2"
@@ -79,7 +78,7 @@ def test_unlike_launches_of_one_case_are_not_pooled_and_do_not_pass(tmp_path, te
     ttft = rows(results.summary, "ttft", "p50")
     assert ttft["runs"].tolist() == [3, 2] and ttft["value"].iloc[1] == pytest.approx(3 * ttft["value"].iloc[0])
     assert found(results, "circumstances_differ")["run_id"].tolist() == ["1-r3", "1-r4"]
-    assert "1 (2)" in as_console_text(results)
+    assert "1 (2)" in printed(results)
     assert llm_bench.compare(planted(tmp_path / "base", template, {1: [1, 1, 1]}), mixed).verdict == "inconclusive"
 
 

@@ -20,10 +20,11 @@ from llm_bench.config.space import Between, Listed
 from llm_bench.experiment import scheduler
 from llm_bench.experiment.sweep import compose
 from llm_bench.launch.parent import Launch
+from llm_bench.reporting.text import as_text
 from llm_bench.workflows.tune import search
 from llm_bench.workflows.tune.effects import key_effects
 from llm_bench.workflows.tune.plan import Options, TunePlan
-from llm_bench.workflows.tune.report import as_console_text
+from llm_bench.workflows.tune.report import summary
 from llm_bench.workflows.tune.scores import Values
 from tests.helpers import COMMAND, QUIET, ChildHere, cli, file_of, need_module, own, snapshot, wait_for
 from tests.virtual import VirtualEngine
@@ -78,7 +79,7 @@ def tune(monkeypatch, tmp_path):
 
 
 def said(tuning):
-    return " ".join(as_console_text(tuning).split())
+    return " ".join(as_text(summary(tuning)).split())
 
 
 def plan_of(*overrides, name="default"):

@@ -7,16 +7,15 @@ import pytest
 import llm_bench
 from llm_bench.analysis.metrics import catalog
 from llm_bench.reporting.charts.parts import Look, Mark, listed
-from llm_bench.reporting.console import as_console_text
 from llm_bench.reporting.numbers import show, show_ratio
 from llm_bench.reporting.overview import Cell
-from tests.helpers import edit_info, planted, said
+from tests.helpers import edit_info, planted, printed, said
 from tests.reporting.experiments import STEADY, capacity_sweep, lossy_sweep, rate_curve, swept
 from tests.rounds import BASE, launches, stored_rounds
 
 
 def on_one_screen(results):
-    lines = as_console_text(results).splitlines()
+    lines = printed(results).splitlines()
     assert len(lines) <= 45 and max(len(line) for line in lines[:-1]) <= 120  # the last has the folder's path
     return lines
 

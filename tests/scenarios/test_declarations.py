@@ -7,10 +7,9 @@ import pytest
 
 import llm_bench
 from llm_bench.records import Better, Metric
-from llm_bench.reporting.console import as_console_text
 from llm_bench.scenarios.base import Scenario, batch_of
 from llm_bench.scenarios.batch import Batch
-from tests.helpers import error_of, in_process
+from tests.helpers import error_of, in_process, printed
 from tests.virtual import VirtualEngine
 
 QUALITY = Metric("quality", "points", Better.HIGHER, "How good the replies are.")
@@ -56,7 +55,7 @@ def test_a_packaged_scenario_cannot_change_its_options_or_hold_state(tmp_path, m
 
 def test_the_console_and_the_gate_follow_what_a_users_scenario_declares(tmp_path):
     results = run(tmp_path, "Graded")
-    assert as_console_text(results).startswith("quality is 7 points.\n\nquality   ttft p90\n7 points  40 ms\n")
+    assert printed(results).startswith("quality is 7 points.\n\nquality   ttft p90\n7 points  40 ms\n")
     table = llm_bench.compare(results.output_dir, shutil.copytree(results.output_dir, tmp_path / "copy")).table
     assert table[["metric", "better"]].values.tolist() == [["quality", "higher"]]
 

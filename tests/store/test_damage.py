@@ -13,8 +13,7 @@ from hypothesis import strategies as st
 
 import llm_bench
 from llm_bench.config.options import flatten
-from llm_bench.reporting.console import as_console_text
-from tests.helpers import DATA, edit_info, found, planted, rows
+from tests.helpers import DATA, edit_info, found, planted, printed, rows
 
 VERSION_1_RUN = min(DATA.glob("experiment_v1/runs/*"))
 RECORD_KEYS = list(flatten(json.loads((VERSION_1_RUN / "run.json").read_text()) | {"case": 0, "sizes": 0}))
@@ -70,7 +69,7 @@ def assert_reads_or_is_damaged(experiment):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", RuntimeWarning)  # numpy's, about the nonsense that it is given
         results = llm_bench.read(experiment)
-        assert as_console_text(results).endswith("report.html)")
+        assert printed(results).endswith("report.html)")
     (status,) = results.runs["status"]
     assert status in ("ok", "damaged") and results.summary.empty == (status == "damaged")
 

@@ -9,17 +9,12 @@ from llm_bench.reporting.answers.operations import of_operations
 from llm_bench.reporting.answers.ranking import ranking
 from llm_bench.reporting.contrasts import Contrasts
 from llm_bench.reporting.overview import Overview, Series
-from llm_bench.workflows.gate.answer import gate_answer
-from llm_bench.workflows.gate.comparison import compare_within
 
 _MOST_CASES = 3
 
 
 def answer(contrasts: Contrasts) -> list[str]:
     overview = contrasts.overview
-    results = overview.results
-    if gate := results.gate:
-        return gate_answer(compare_within(results, gate.key, gate.criteria, results.level))
     rates, winner = capacity.sentences(overview), ranking(contrasts)
     if rates:
         sentences = [*rates, *winner]
@@ -30,7 +25,7 @@ def answer(contrasts: Contrasts) -> list[str]:
     if not sentences:
         return ["There is no answer, since the figures that it needs were not measured."]
     sentences += outputs.sentences(overview)
-    if results.host_was_busy:
+    if overview.results.host_was_busy:
         sentences.append(phrases.BUSY_HOST)
     return sentences
 
@@ -58,3 +53,16 @@ def _named(overview: Overview, series: Series, sentences: list[str]) -> list[str
     if sentences and len(overview.series) > 1:
         return [f"For {series.name}: {sentences[0]}", *sentences[1:]]
     return sentences
+
+
+def about_base(overview: Overview) -> list[str]:
+    """Nothing unless the case that was to be the base has no results."""
+    if len(overview.measured) < 2:
+        return []
+    base, first_run = overview.measured[0], overview.results.runs["run_id"].iloc[0]
+    stems = {run_id.rpartition("-r")[0] for case in base.cases for run_id in case.records}
+    if first_run not in overview.results.records and first_run.rpartition("-r")[0] not in stems:
+        return [f"The first launch, {first_run}, has no results, so {base.name} is the base."]
+    if base is not overview.series[0]:
+        return [f"The first case, {overview.series[0].name}, has no results, so {base.name} is the base."]
+    return []

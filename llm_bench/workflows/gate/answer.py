@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from llm_bench.analysis.comparison.ratio import Verdict
 from llm_bench.analysis.comparison.verdict import Judgement
 from llm_bench.analysis.results.outputs import all_of, with_batching
+from llm_bench.records import Better, Point
 from llm_bench.reporting import phrases
 from llm_bench.reporting.numbers import NEGLIGIBLE, percent
 from llm_bench.workflows.gate.comparison import Comparison
@@ -35,7 +36,7 @@ def _of_speed(comparison: Comparison) -> str:
 def _of_outputs(comparison: Comparison) -> str:
     deciding = [each for each in comparison.judgements if each.row.verdict == comparison.verdict]
     if comparison.verdict == Verdict.INCONCLUSIVE:
-        candidate, base = phrases.names(deciding[0])
+        candidate, base = _names_of(deciding[0])
         why = deciding[0].obstacles[0].rstrip(".")
         return f"whether {candidate} gives the same outputs as {base} is not known ({why})"
     totals = [(each.agreement, each) for each in deciding if each.agreement]
@@ -44,7 +45,7 @@ def _of_outputs(comparison: Comparison) -> str:
         candidate, base = _names(deciding)
         compared = sum(each.compared for each, _ in totals)
         return f"{candidate} gave the same output as {base} for {all_of(compared)} that could be compared"
-    candidate, base = phrases.names(worst)
+    candidate, base = _names_of(worst)
     side = "within" if comparison.verdict == Verdict.PASS else "beyond"
     return with_batching(
         f"{candidate} gave the same output as {base} for {total.agreed:,} of {total.compared:,} requests, which is "
@@ -54,20 +55,20 @@ def _of_outputs(comparison: Comparison) -> str:
 
 
 def _names(judgements: Sequence[Judgement]) -> tuple[str, str]:
-    names = {phrases.names(judgement) for judgement in judgements}
+    names = {_names_of(judgement) for judgement in judgements}
     return names.pop() if len(names) == 1 else ("the candidate", "the base")
 
 
 def _difference(judgement: Judgement, among: Sequence[Judgement]) -> str:
-    candidate, base = phrases.names(judgement)
-    return f"{candidate} is {phrases.direction(judgement)} than {base}, with {phrases.difference(judgement, among)}"
+    candidate, base = _names_of(judgement)
+    return f"{candidate} is {_direction(judgement)} than {base}, with {_change(judgement, among)}"
 
 
 def _regression(judgements: Sequence[Judgement]) -> str:
     regressions = [each for each in judgements if each.row.verdict == Verdict.REGRESSION]
     if failing := [each for each in regressions if each.outcomes]:
         worst = max(failing, key=lambda each: each.row.candidate - each.row.base)
-        candidate, base = phrases.names(worst)
+        candidate, base = _names_of(worst)
         shares = f"{percent(worst.row.candidate)} against {percent(worst.row.base)}"
         return f"{candidate} fails more requests than {base}: {shares} at {worst.row.point}".removesuffix(" at ")
     worst = max(regressions, key=lambda each: abs(math.log(each.row.ratio)))
@@ -97,8 +98,8 @@ def _pass(judgements: Sequence[Judgement]) -> str:
     if losses := [each for each in with_ratio if each.row.least_slowdown > NEGLIGIBLE]:
         worst = max(losses, key=lambda each: each.row.least_slowdown)
         return f"{_difference(worst, judgements)}, which is within the tolerance of {worst.row.tolerance * 100:g}%"
-    if all(phrases.furthest_from_equal([each]) <= each.row.tolerance for each in with_ratio):
-        reach = phrases.bound(phrases.furthest_from_equal(with_ratio))
+    if all(_furthest_from_equal([each]) <= each.row.tolerance for each in with_ratio):
+        reach = phrases.bound(_furthest_from_equal(with_ratio))
         return f"{candidate} is the same as {base} within {reach} in every gated figure"
     limit = f"no gated figure is worse by over {phrases.bound(slowdown)}" if slowdown > 0 else "no figure is worse"
     # Among many figures some look better by chance, so only a gain beyond the tolerance is called one.
@@ -118,7 +119,7 @@ def _inconclusive(comparison: Comparison) -> str:
         return f"whether {candidate} fails more requests than {base} is not known yet: {failing[0].row.reason}"
     if blocked := [each for each in unsettled if not each.is_open]:
         first = blocked[0]
-        about = f"{phrases.metric_name(first)}: " if first.figure and first.pair and not first.pair.obstacles else ""
+        about = f"{_metric_name(first)}: " if first.figure and first.pair and not first.pair.obstacles else ""
         return f"{question} ({about}{(first.obstacles or [first.row.reason])[0].rstrip('.')})"
     if any(each.row.sits_on_tolerance for each in unsettled):
         remedy = "a figure sits on the tolerance, so only another tolerance would settle it"
@@ -134,3 +135,49 @@ def _inconclusive(comparison: Comparison) -> str:
         beyond = f"whether that is beyond the tolerance of {worst.row.tolerance * 100:g}% is not known yet"
         return f"{_difference(worst, judgements)}; there is no slowdown over {slowdown}, but {beyond}; {remedy}"
     return f"{question} yet, but there is no slowdown over {slowdown}; {remedy}"
+
+
+def _furthest_from_equal(judgements: Sequence[Judgement]) -> float:
+    """How large a difference their intervals allow, in either direction."""
+    return max(max(each.row.ci_high - 1, 1 - each.row.ci_low) for each in judgements)
+
+
+def _is_worse(judgement: Judgement) -> bool:
+    return (judgement.row.ratio < 1) == (judgement.row.better == Better.HIGHER)
+
+
+def _direction(judgement: Judgement) -> str:
+    return phrases.word_for(judgement.row.unit, _is_worse(judgement))
+
+
+def case_names(judgement: Judgement) -> tuple[str, str] | None:
+    """Of the candidate and the base, if they have two. Cases of one experiment are named by what differs."""
+    pair = judgement.pair
+    if not (pair and pair.base and pair.candidate):
+        return None
+    in_one_experiment = pair.base.results is pair.candidate.results
+    candidate, base = (
+        case.results.names[case.record.variant_id].label if in_one_experiment else case.record.label
+        for case in (pair.candidate, pair.base)
+    )
+    return (candidate, base) if candidate != base else None
+
+
+def _names_of(judgement: Judgement) -> tuple[str, str]:
+    """Of the candidate and the base, for a sentence."""
+    return case_names(judgement) or ("the candidate", "the base")
+
+
+def _metric_name(judgement: Judgement) -> str:
+    row = judgement.row
+    return f"{row.metric}" if row.stat == "value" else f"{row.metric} {row.stat}"
+
+
+def _change(judgement: Judgement, among: Sequence[Judgement]) -> str:
+    """Such as "ttft p50 12% higher at batch_size=4 (95% interval 9.1% to 15%)", for an interval that leaves out 1."""
+    row = judgement.row
+    assert judgement.figure
+    points = [other.figure.key.point for other in among if other.figure]
+    own = judgement.figure.key.point
+    telling = Point({name: value for name, value in own.items() if any(point.get(name) != value for point in points)})
+    return f"{_metric_name(judgement)} {phrases.change(row.ratio, row.ci_low, row.ci_high, telling.name)}"

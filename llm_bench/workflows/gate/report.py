@@ -2,28 +2,50 @@
 
 from __future__ import annotations
 
+import math
 import re
-from collections.abc import Sequence
-from itertools import zip_longest
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import NamedTuple
 from xml.etree import ElementTree
 
 from llm_bench.analysis.comparison.ratio import Verdict
+from llm_bench.analysis.comparison.verdict import Judgement
 from llm_bench.analysis.metrics import catalog
-from llm_bench.reporting import phrases, plain_text
+from llm_bench.analysis.results.results import Results
+from llm_bench.errors import UsageError
+from llm_bench.reporting import experiment
+from llm_bench.reporting.document import (
+    Answer,
+    Document,
+    Entry,
+    Footer,
+    Heading,
+    Remarks,
+    Role,
+    Table,
+)
+from llm_bench.reporting.files import write_page
+from llm_bench.reporting.markdown import as_markdown
 from llm_bench.reporting.notices import notices
 from llm_bench.reporting.numbers import show, show_ratio, show_time
-from llm_bench.reporting.plain_text import wrapped
-from llm_bench.workflows.gate.answer import gate_answer
-from llm_bench.workflows.gate.comparison import Comparison
+from llm_bench.store.csv_file import write_csv
+from llm_bench.store.text_files import write_atomically
+from llm_bench.workflows.gate.answer import case_names, gate_answer
+from llm_bench.workflows.gate.comparison import Comparison, compare_within
 
-HEADINGS = ("Verdict", "Case", "Point", "Figure", "Base", "Candidate", "Ratio [95%]", "Tolerance", "Note")
+_HEADINGS = (
+    Heading("Verdict"),
+    Heading("Case", Role.GROUP),
+    Heading("Point", Role.GROUP),
+    *map(Heading, ("Figure", "Base", "Candidate", "Ratio [95%]", "Tolerance")),
+    Heading("Note", Role.NOTE),
+)
 _MOST_WARNINGS = 8
 _MARKED_METHODS = ("estimated", "simulated", "chunks")
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f]")  # XML cannot hold them
+_NOT_IN_XML = re.compile(r"[\x00-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
-class VerdictLine(NamedTuple):
+class _Line(NamedTuple):
     verdict: str
     case: str
     point: str
@@ -35,40 +57,67 @@ class VerdictLine(NamedTuple):
     note: str
 
 
-def verdict_lines(comparison: Comparison) -> list[VerdictLine]:
+def verdict_of(results: Results) -> list[str]:
+    """The answer of the gate that ran this experiment."""
+    assert results.gate
+    return gate_answer(compare_within(results, results.gate.key, results.gate.criteria, results.level))
+
+
+def write_gates_page(results: Results) -> None:
+    write_page(experiment.page(results, verdict_of(results)), results.output_dir / "report.html")
+
+
+def write_comparison(comparison: Comparison, folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        write_csv(comparison.table, folder / "comparison.csv")
+        write_atomically(folder / "comparison.md", as_markdown(document(comparison)))
+        write_atomically(folder / "comparison.xml", _as_junit(comparison))
+    except OSError as error:
+        raise UsageError(f"cannot write the comparison to {folder}: {error.strerror}. Set --output.") from None
+
+
+def document(comparison: Comparison) -> Document:
+    rows: list[list[Entry | str]] = [
+        [Entry(line.verdict, "" if line.verdict == Verdict.PASS else "worse"), *line[1:]] for line in _lines(comparison)
+    ]
+    differences = dict.fromkeys(each.row.differences for each in comparison.judgements if each.row.differences)
+    remarks = [
+        *(f"Measured: {text}" for text in _when_measured(comparison)),
+        *(f"Differs: {text}" for text in differences),
+        *(f"Warning: {text}" for text in _warnings(comparison)),
+    ]
+    answer, footer = Answer(gate_answer(comparison)), Footer(f"Verdict: {comparison.verdict}")
+    return Document(comparison.verdict, [answer, Table(_HEADINGS, rows), Remarks(remarks), footer])
+
+
+def _lines(comparison: Comparison) -> list[_Line]:
     """The worst first."""
-    table = comparison.table.astype(object).where(comparison.table.notna(), None)
-    names = map(phrases.case_names, comparison.judgements)
-    lines = [_line(row, sides) for row, sides in zip_longest(table.itertuples(), names)]
-    return sorted(lines, key=lambda line: list(Verdict).index(Verdict(line.verdict)))
+    return sorted(map(_line, comparison.judgements), key=lambda line: list(Verdict).index(Verdict(line.verdict)))
 
 
-def _line(row: Any, sides: tuple[str, str] | None) -> VerdictLine:
+def _line(judgement: Judgement) -> _Line:
+    row, sides = judgement.row, case_names(judgement)
     figure = row.metric or ""
     if row.stat not in (None, "value"):
         figure += f" {row.stat}"
     if row.method in _MARKED_METHODS:
         figure += f" ({row.method})"
-    # One launch gives no interval, and a ratio without one is no result.
-    ratio = "" if row.ci_low is None else show_ratio(row.ratio, row.ci_low, row.ci_high)
-    return VerdictLine(
+    return _Line(
         verdict=row.verdict,
         case=" against ".join(sides) if sides else row.case,
         point=row.point or "",
         figure=figure,
-        base=show(row.base, row.unit),
-        candidate=show(row.candidate, row.unit),
-        ratio=ratio,
+        base=show(row.base, row.unit or ""),
+        candidate=show(row.candidate, row.unit or ""),
+        # One launch gives no interval, and a ratio without one is no result.
+        ratio="" if math.isnan(row.ci_low) else show_ratio(row.ratio, row.ci_low, row.ci_high),
         tolerance=f"{row.tolerance * 100:g}%",
-        note=row.reason or "",
+        note=row.reason,
     )
 
 
-def differences(comparison: Comparison) -> list[str]:
-    return list(dict.fromkeys(text for text in comparison.table["differences"].dropna() if text))
-
-
-def when_measured(comparison: Comparison) -> list[str]:
+def _when_measured(comparison: Comparison) -> list[str]:
     """For two experiments, of which one may be older than the user thinks."""
     if len(comparison.experiments) != 2 or not all(results.records for results in comparison.experiments):
         return []
@@ -80,7 +129,7 @@ def when_measured(comparison: Comparison) -> list[str]:
     return [f"the base {spans[0]}, and the candidate {spans[1]}"]
 
 
-def warnings(comparison: Comparison) -> list[str]:
+def _warnings(comparison: Comparison) -> list[str]:
     """The findings that bear on the verdict. Errors are already in the notes of the rows."""
     gates_energy = comparison.table["metric"].isin(catalog.ENERGY.names).any()
     lines = [
@@ -98,38 +147,9 @@ def warnings(comparison: Comparison) -> list[str]:
     return lines
 
 
-def as_console_text(comparison: Comparison) -> str:
-    notes = [f"Measured: {text}" for text in when_measured(comparison)]
-    notes += [f"Differs: {text}" for text in differences(comparison)]
-    notes += [f"Warning: {text}" for text in warnings(comparison)]
-    answer, rows = gate_answer(comparison), verdict_lines(comparison)
-    for failure in {text for each in comparison.judgements for text in each.obstacles if "run_failed: " in text}:
-        if failure.rstrip(".") in answer[0]:
-            rows = [row._replace(note=row.note.replace(failure, "the failure above")) for row in rows]
-    table = _table(rows)
-    lines = [*wrapped(answer), "", *table, *wrapped(notes, "  "), f"Verdict: {comparison.verdict}"]
-    return "\n".join(lines)
-
-
-def _table(lines: Sequence[VerdictLine]) -> list[str]:
-    """To fit the screen, each case and point is a heading, and each note a footnote."""
-    notes = {note: number for number, note in enumerate(dict.fromkeys(line.note for line in lines if line.note), 1)}
-    groups = list(dict.fromkeys((line.case, line.point) for line in lines))
-    lines = sorted(lines, key=lambda line: groups.index((line.case, line.point)))
-    rows = [(line.verdict, *line[3:-1], f"({notes[line.note]})" if line.note else "") for line in lines]
-    out, *texts = plain_text.table((HEADINGS[0], *HEADINGS[3:]), rows) or [""]
-    table, group = [f"  {out}"], None
-    for line, text in zip(lines, texts, strict=True):
-        if (line.case, line.point) != group:
-            group = line.case, line.point
-            table += wrapped([", at ".join(filter(None, group))])
-        table.append(f"  {text}")
-    return table + wrapped((f"({number}) {note}" for note, number in notes.items()), "  ")
-
-
-def as_junit(comparison: Comparison) -> str:
+def _as_junit(comparison: Comparison) -> str:
     """An inconclusive figure is an error, since CI systems show a skipped test as green."""
-    lines = [VerdictLine(*(_CONTROL_CHARACTERS.sub(" ", cell) for cell in line)) for line in verdict_lines(comparison)]
+    lines = [_Line(*(_NOT_IN_XML.sub(" ", cell) for cell in line)) for line in _lines(comparison)]
     verdicts = [line.verdict for line in lines]
     suite = ElementTree.Element(
         "testsuite",
@@ -147,7 +167,7 @@ def as_junit(comparison: Comparison) -> str:
     return ElementTree.tostring(suite, encoding="unicode", xml_declaration=True) + "\n"
 
 
-def _message(line: VerdictLine) -> str:
+def _message(line: _Line) -> str:
     if not line.ratio:
         return line.note
     change = f"{line.base} to {line.candidate}, ratio {line.ratio}, tolerance {line.tolerance}"

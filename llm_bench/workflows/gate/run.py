@@ -25,10 +25,11 @@ from llm_bench.experiment.scheduler import Scheduler
 from llm_bench.experiment.sweep import Sweep, compose
 from llm_bench.launch.spec import LaunchSpec
 from llm_bench.records import Selector, now
-from llm_bench.reporting.files import report, write_comparison
+from llm_bench.reporting.files import rebuild
 from llm_bench.store.manifest import Criteria, GateRecord
 from llm_bench.workflows.gate.comparison import Comparison, compare_within
 from llm_bench.workflows.gate.loop import Budget, settle
+from llm_bench.workflows.gate.report import write_comparison, write_gates_page
 
 
 class Gate(NamedTuple):
@@ -135,6 +136,6 @@ def run_gate(gate: Gate, budget_s: float, began: float, quiet: bool = False, cau
             report_interrupted(folder, progress)
             raise
         measured.record(level)
-        comparison = compare_within(report(folder), gate.key, gate.criteria, level)
+        comparison = compare_within(rebuild(folder, write_gates_page), gate.key, gate.criteria, level)
         write_comparison(comparison, folder)
     return GateOutcome(comparison, folder)

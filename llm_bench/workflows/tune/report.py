@@ -4,43 +4,54 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from omegaconf import OmegaConf
 
 from llm_bench.analysis.results.names import short_keys
+from llm_bench.analysis.results.results import Results
 from llm_bench.config.choices import BACKEND, GROUPS
-from llm_bench.config.masking import MASK, printable
+from llm_bench.config.masking import MASK
 from llm_bench.config.options import defaults
 from llm_bench.config.schema import Root
 from llm_bench.records import Selector
-from llm_bench.reporting import html_file, notices, plain_text, setup
-from llm_bench.reporting.console import notice_lines
-from llm_bench.reporting.notices import Notice
+from llm_bench.reporting import notices, setup
+from llm_bench.reporting.document import (
+    Answer,
+    Block,
+    Code,
+    Definitions,
+    Document,
+    Findings,
+    Footer,
+    Heading,
+    Links,
+    Notice,
+    Paragraph,
+    Section,
+    Table,
+)
+from llm_bench.reporting.files import write_page
 from llm_bench.reporting.numbers import show
 from llm_bench.reporting.overview import Overview
-from llm_bench.reporting.plain_text import wrapped
+from llm_bench.reporting.text import wrapped
 from llm_bench.store.csv_file import write_csv
 from llm_bench.store.layout import BEST, CONFIRMATION, SERVE_SCRIPT, TUNING_TABLE
 from llm_bench.store.run_record import RunRecord
 from llm_bench.store.text_files import write_atomically
 from llm_bench.workflows.tune.answer import about_the_search, answer, in_brackets, marked_methods, value_text
 from llm_bench.workflows.tune.charts import charts
-from llm_bench.workflows.tune.result import Entry, Tuning
+from llm_bench.workflows.tune.result import Entry, Tuning, read_tuning
 from llm_bench.workflows.tune.state import TuningRecord
 
 _CONSOLE_ROWS = 5
-_REMARK_LINES = 6
 _PAGE_ROWS = 500
 _LUCK = "Each row is one launch, so the best of them are partly luck."
 
 
-class _Table(NamedTuple):
-    headings: list[str]
-    rows: list[list[str]]
-
-
-def write(tuning: Tuning) -> None:
+def write(search: Results) -> None:
+    """In place of the usual page, which would name the luckiest launch as the best."""
+    tuning = read_tuning(search)
     folder, record = tuning.output_dir, tuning.chosen.score.record if tuning.chosen else None
     write_csv(tuning.table, folder / TUNING_TABLE)
     line = _serve_line(tuning)
@@ -53,7 +64,7 @@ def write(tuning: Tuning) -> None:
             write_atomically(folder / name, text)
         else:  # an earlier answer must not pass for this one
             (folder / name).unlink(missing_ok=True)
-    write_atomically(folder / "report.html", _page(tuning))
+    write_page(_page(tuning), folder / "report.html")
 
 
 def _serve_line(tuning: Tuning) -> str:
@@ -76,7 +87,7 @@ def _ranked(tuning: Tuning) -> list[Entry]:
     return [*measured, *(entry for entry in tuning.entries if not entry.score.is_measured)]
 
 
-def _table(tuning: Tuning, entries: list[Entry], with_reasons: bool) -> _Table:
+def _table(tuning: Tuning, entries: list[Entry], with_reasons: bool) -> Table:
     limits = {limit.selector: limit for limit in tuning.goal.limits}
     headings: dict[Selector, str] = {}
     mixed: set[Selector] = set()  # their settings differ in the method, so each cell says its own
@@ -106,7 +117,8 @@ def _table(tuning: Tuning, entries: list[Entry], with_reasons: bool) -> _Table:
         rows.append(
             [role, *(value_text(entry, key) for key in tuning.keys), *(cell(entry, each) for each in headings), remark]
         )
-    return _Table(["", *short_keys(tuning.keys).values(), *headings.values(), ""], rows)
+    names = ["", *short_keys(tuning.keys).values(), *headings.values(), ""]
+    return Table(list(map(Heading, names)), rows, notes=[_LUCK])
 
 
 def _remarks(tuning: Tuning) -> list[Notice]:
@@ -114,49 +126,49 @@ def _remarks(tuning: Tuning) -> list[Notice]:
     return notices.remarks(Overview(tuning.confirmation.results if tuning.confirmation else tuning.search))
 
 
-def as_console_text(tuning: Tuning) -> str:
-    shown = [entry for place, entry in enumerate(_ranked(tuning)) if place < _CONSOLE_ROWS or entry is tuning.start]
-    table = _table(tuning, shown, with_reasons=False)
-    lines = plain_text.table(*table)
+def _serving(tuning: Tuning) -> list[Block]:
     line = _serve_line(tuning)
+    return [Code(line, _about_serving(tuning), "serve")] if line else []
+
+
+def summary(tuning: Tuning) -> Document:
+    shown = [entry for place, entry in enumerate(_ranked(tuning)) if place < _CONSOLE_ROWS or entry is tuning.start]
     files = [TUNING_TABLE, *([BEST] if tuning.chosen else []), "report.html"]
-    blocks = [
-        wrapped(answer(tuning)),
-        [_about_serving(tuning), f"  {printable(line)}"] if line else [],
-        wrapped([" ".join(about_the_search(tuning))]),
-        [*(lines if plain_text.fits(lines) else plain_text.table(*table, narrow=True)), _LUCK],
-        [
-            *notice_lines(_remarks(tuning), _REMARK_LINES, "finding(s)"),
-            printable(f"Results: {tuning.output_dir} ({', '.join(files)})"),
-        ],
+    blocks: list[Block] = [
+        Answer(answer(tuning)),
+        *_serving(tuning),
+        Paragraph(" ".join(about_the_search(tuning))),
+        _table(tuning, shown, with_reasons=False),
+        Findings(_remarks(tuning)),
+        Footer(f"Results: {tuning.output_dir} ({', '.join(files)})"),
     ]
-    return "\n\n".join("\n".join(lines) for lines in blocks if lines)
+    return Document(tuning.output_dir.resolve().name, blocks)
 
 
-def _page(tuning: Tuning) -> str:
-    drawn, line = charts(tuning), _serve_line(tuning)
+def _page(tuning: Tuning) -> Document:
+    drawn, remarks = charts(tuning), _remarks(tuning)
+    models = ", ".join(dict.fromkeys(str(record.model) for record in tuning.search.records.values() if record.model))
+    blocks: list[Block] = [
+        Paragraph(f"A search for the best settings{models and ' of '}{models}", "quiet"),
+        Answer(answer(tuning)),
+        notices.pointer_to_warnings(remarks),
+        *(chart for chart in drawn if chart.id == "fresh"),
+        *_serving(tuning),
+        Paragraph(" ".join(about_the_search(tuning))),
+    ]
     selectors = (*tuning.goal.selectors, *tuning.trade_off)
     shown = [values.metric for entry in tuning.entries for values in map(entry.score.values, selectors) if values]
-    files = [TUNING_TABLE, BEST, SERVE_SCRIPT, f"{CONFIRMATION}/report.html", "runs.csv", "summary.csv", "checks.csv"]
-    records = tuning.search.records.values()
-    return html_file.render(
-        "tuning.html.jinja",
-        drawn,
-        name=tuning.output_dir.resolve().name,
-        models=list(dict.fromkeys(str(record.model) for record in records if record.model)),
-        answer=answer(tuning),
-        about_search=" ".join(about_the_search(tuning)),
-        about_serving=_about_serving(tuning) if line else "",
-        serve_line=line,
-        lead=drawn[0] if drawn and drawn[0].id == "fresh" else None,
-        other_charts=[chart for chart in drawn if chart.id != "fresh"],
-        table=_table(tuning, _ranked(tuning)[:_PAGE_ROWS], with_reasons=True),
-        luck=_LUCK,
-        findings=_remarks(tuning),
-        commands=setup.commands(tuning.search),
-        metrics={metric.name: metric for metric in shown},
-        files=[name for name in files if (tuning.output_dir / name).exists()],
-    )
+    names = [TUNING_TABLE, BEST, SERVE_SCRIPT, f"{CONFIRMATION}/report.html", "runs.csv", "summary.csv", "checks.csv"]
+    files = Links({name: name for name in names if (tuning.output_dir / name).exists()})
+    every_finding = Paragraph("checks.csv has those of every launch of the search.", "quiet")
+    sections = [
+        *(Section.of_chart(chart, chart.id in ("effects", "trade-off")) for chart in drawn if chart.id != "fresh"),
+        Section("settings", "Settings tried", [_table(tuning, _ranked(tuning)[:_PAGE_ROWS], with_reasons=True)]),
+        Section("findings", "Findings", [Findings(remarks), every_finding]),
+        Section("definitions", "Definitions", [Definitions(list(dict.fromkeys(shown)))]),
+        Section("files", "Files and command", [files, *setup.commands(tuning.search)]),
+    ]
+    return Document(tuning.output_dir.resolve().name, blocks, sections)
 
 
 def best_yaml(record: RunRecord, search: TuningRecord, answer: Sequence[str]) -> str:

@@ -21,14 +21,14 @@ from llm_bench.experiment.progress import ProgressDisplay
 from llm_bench.experiment.runner import report_interrupted, run_sweep
 from llm_bench.experiment.scheduler import Scheduler
 from llm_bench.experiment.sweep import Sweep
-from llm_bench.reporting.files import report
-from llm_bench.store.layout import BEST, CONFIRMATION, OF_A_SEARCH, stored_run_ids
-from llm_bench.workflows.tune import search
+from llm_bench.reporting.files import rebuild
+from llm_bench.store.layout import BEST, CONFIRMATION, OF_A_SEARCH, is_tuning, stored_run_ids
+from llm_bench.workflows.tune import report, search
 from llm_bench.workflows.tune.answer import figure_text
 from llm_bench.workflows.tune.plan import TunePlan
 from llm_bench.workflows.tune.result import Tuning, read_tuning
 from llm_bench.workflows.tune.scores import Score, Status, best_of, score_of
-from llm_bench.workflows.tune.state import Attempt, TuningRecord, is_tuning
+from llm_bench.workflows.tune.state import Attempt, TuningRecord
 
 _FROM_A_VARIABLE = re.compile(r"(Bearer )?\$\{oc\.env:\w+\}")
 _MOST_WITHOUT_A_LAUNCH = 100  # settings in a row that are invalid, or the same case as an earlier one
@@ -49,11 +49,15 @@ def run_tune(plan: TunePlan, quiet: bool = False) -> Tuning:
             try:
                 searcher.run(progress)
             except KeyboardInterrupt:
-                report_interrupted(folder, progress)
+                report_interrupted(folder, progress, lambda: report.summary(_written(folder)))
                 progress.say("The same command resumes the search, unless it has resume=false.")
                 raise
             _confirm(plan, searcher, progress, quiet)
-            return read_tuning(report(folder))
+            return _written(folder)
+
+
+def _written(folder: Path) -> Tuning:
+    return read_tuning(rebuild(folder, report.write))
 
 
 def _choose_folder(plan: TunePlan) -> Path:
@@ -203,7 +207,7 @@ class _Searcher:
         for scores, enough in (([start, *others], _ALIKE_WITH_THE_START), (others, _ALIKE_WITHOUT_IT)):
             reasons = {(score.status, score.why.partition(" Log: ")[0]) for score in scores}
             if len(scores) >= enough and len(reasons) == 1 and scores[0].status in (Status.REFUSED, Status.UNKNOWN):
-                report(self.folder)
+                _written(self.folder)
                 raise UsageError(f"the search stopped, since every setting has the same fault: {scores[0].why}")
 
 
@@ -221,7 +225,7 @@ def _confirm(plan: TunePlan, searcher: _Searcher, progress: ProgressDisplay, qui
     if set(stored_run_ids(folder / CONFIRMATION)) - {run_id for pair in record.confirming for run_id in pair}:
         folders.move_aside(folder, CONFIRMATION)  # it is of an earlier winner
     record.write(folder)
-    if read_tuning(report(folder)).confirmation:  # all have ended, and one that failed is part of the answer
+    if _written(folder).confirmation:  # all have ended, and one that failed is part of the answer
         return
     progress.say(f"Measuring the winner against the starting settings, on {plan.repeats} fresh launches of each.")
     # Each side goes first in every other repeat, so that neither gains from a drift.

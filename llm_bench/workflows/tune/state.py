@@ -97,10 +97,6 @@ class TuningRecord(msgspec.Struct, kw_only=True):
         write_json(folder / TUNING, msgspec.to_builtins(self))
 
 
-def is_tuning(folder: Path) -> bool:
-    return (folder / TUNING).is_file()
-
-
 def read_tuning_record(folder: Path) -> TuningRecord:
     try:
         return msgspec.json.decode((folder / TUNING).read_bytes(), type=TuningRecord)

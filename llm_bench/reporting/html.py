@@ -1,4 +1,4 @@
-"""A page as one file that fetches nothing: its template, its style, Plotly and the data of its charts."""
+"""A document as a page: one file that fetches nothing, with its style, Plotly and the data of its charts."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ import functools
 import hashlib
 import importlib.util
 import json
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,9 @@ import jinja2
 from llm_bench.config.masking import printable
 from llm_bench.errors import RunError
 from llm_bench.reporting.charts.parts import Chart
+from llm_bench.reporting.document import Document
 
+_MOST_ROWS = 500  # of a list
 _TEMPLATES = Path(__file__).with_name("templates")
 
 
@@ -41,7 +42,9 @@ def _shown(value: Any) -> Any:
     return printable(value) if type(value) is str else value
 
 
-def render(template: str, charts: Sequence[Chart], **values: Any) -> str:
+def as_html(content: Document) -> str:
+    blocks = [*content.blocks, *(block for section in content.sections for block in section.blocks)]
+    charts = [block for block in blocks if isinstance(block, Chart)]
     panels = {
         f"{chart.id}-{place}": {"data": panel.data, "layout": panel.layout}
         for chart in charts
@@ -49,4 +52,5 @@ def render(template: str, charts: Sequence[Chart], **values: Any) -> str:
     }
     data = json.dumps(panels, separators=(",", ":")).replace("<", "\\u003c")  # so that no text can end its element
     script, digest = _script()
-    return _templates().get_template(template).render(script=script, script_hash=digest, chart_data=data, **values)
+    template = _templates().get_template("page.html.jinja")
+    return template.render(content=content, script=script, script_hash=digest, chart_data=data, most_rows=_MOST_ROWS)

@@ -1,0 +1,198 @@
+"""An experiment as the console and report.html show it: the failures, the answer, and then the figures."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from urllib.parse import quote
+
+from llm_bench.analysis.metrics import catalog
+from llm_bench.analysis.results.results import Results
+from llm_bench.records import Metric
+from llm_bench.reporting import notices, setup
+from llm_bench.reporting.answers import capacity
+from llm_bench.reporting.answers.experiment import about_base, answer
+from llm_bench.reporting.charts import figures, launches
+from llm_bench.reporting.charts.parts import Chart
+from llm_bench.reporting.charts.probes import probes
+from llm_bench.reporting.contrasts import Contrasts
+from llm_bench.reporting.document import (
+    Answer,
+    Block,
+    Definitions,
+    Document,
+    Failures,
+    Findings,
+    Footer,
+    Heading,
+    Links,
+    Paragraph,
+    Role,
+    Section,
+    Table,
+)
+from llm_bench.reporting.numbers import show, show_time
+from llm_bench.reporting.overview import Overview, point_names
+from llm_bench.reporting.tables import brief_table, point_tables
+
+_MOST_LAUNCHES = 500
+_MOST_PROBED_CASES = 4
+_CHARTED = (catalog.TTFT, catalog.TPOT, catalog.E2E_LATENCY)
+_SIMULATED = "Simulated device: these figures show the engine's own cost, and no model's."
+
+
+def summary(results: Results, verdict: Sequence[str] = ()) -> Document:
+    """For about one screen. A gate's `verdict` stands in place of the answer."""
+    overview = Overview(results)
+    contrasts = Contrasts(overview)
+    blocks: list[Block] = [
+        Failures(notices.failures(overview)),
+        Answer([*(verdict or answer(contrasts)), *about_base(overview)]),
+        brief_table(contrasts, for_page=False),
+        *_probes_in_brief(overview),
+        Findings(notices.remarks(overview)),
+        Footer(f"Results: {results.output_dir} (summary.csv, report.html)"),
+    ]
+    return Document(_name(results), blocks)
+
+
+def page(results: Results, verdict: Sequence[str] = ()) -> Document:
+    """It opens with the answer and the chart that shows it. Everything else is folded away below."""
+    overview = Overview(results)
+    contrasts = Contrasts(overview)
+    charts, failures, remarks = _charts(contrasts), notices.failures(overview), notices.remarks(overview)
+    table, searches = brief_table(contrasts, for_page=True), _probe_tables(overview)
+    blocks: list[Block] = [
+        Paragraph(_subtitle(results), "quiet"),
+        Failures(failures),
+        Answer([*(verdict or answer(contrasts)), *about_base(overview)]),
+        Paragraph(_SIMULATED if any(record.simulated for record in results.records.values()) else "", "banner"),
+        notices.pointer_to_warnings(remarks),
+        *charts[:1],
+    ]
+    sections = [
+        Section("results", "Results", [table if table.rows else Paragraph("Nothing was measured.")], is_open=True),
+        *([Section("probe-list", "Probes by rate", searches)] if searches else []),
+        Section("findings", "Findings", [Findings([*failures, *remarks])]),
+        *map(Section.of_chart, charts[1:]),
+        Section("figures", "All headline figures", point_tables(contrasts)),
+        Section("settings", "Settings", setup.settings(results)),
+        Section("reproduce", "Hardware and command", [*setup.hardware(results), *setup.commands(results)]),
+        Section("launches", "Launches", [_launches(results)]),
+        Section("definitions", "Definitions", [Definitions(_metrics(overview))]),
+        Section("files", "Files", [Links(_files(results))]),
+    ]
+    return Document(_name(results), blocks, sections)
+
+
+def _name(results: Results) -> str:
+    return ", ".join(results.parts) or results.output_dir.resolve().name
+
+
+def _subtitle(results: Results) -> str:
+    records, count = results.records.values(), len(results.runs)
+    began = [show_time(min(record.started_at for record in records))] if records else []
+    models = list(dict.fromkeys(str(record.model) for record in records if record.model))
+    tags = list(dict.fromkeys(f"{key}={value}" for record in records for key, value in record.keys.tags.items()))
+    return " · ".join([f"{count} {'launch' if count == 1 else 'launches'}", *began, *models[:3], *tags[:6]])
+
+
+def _charts(contrasts: Contrasts) -> list[Chart]:
+    """The first is the one panel that shows the answer. If its chart has others, that also comes whole."""
+    overview = contrasts.overview
+    every = [
+        figures.failed_requests(overview),
+        probes(overview),
+        figures.ratios(contrasts),
+        figures.over_load(overview),
+        figures.values(overview),
+        figures.phases(overview),
+        launches.distributions(overview),
+        launches.over_time(overview),
+        launches.timelines(overview),
+        figures.resources(overview),
+        launches.meters(overview),
+    ]
+    charts = {chart.id: chart for chart in every if chart}
+    lead = next((charts[id] for id in (*_preferred(overview), *charts) if id in charts), None)
+    if lead is None:
+        return []
+    first = dataclasses.replace(lead, id="answer", panels=lead.panels[:1])
+    return [first, *(chart for chart in charts.values() if chart is not lead or lead.panels[1:])]
+
+
+def _preferred(overview: Overview) -> list[str]:
+    """The charts that show this answer better than those that come first."""
+    rows = overview.rows
+    if any(row.failed for row in rows):
+        return []
+    if len(overview.measured) > 1:
+        return ["values"] if overview.results.probes else []
+    if any(row.cell(catalog.STARTUP_TIME) or row.cell(catalog.JOB_TIME) for row in rows):
+        return ["phases"]
+    loaded = [row for row in rows if row.served]
+    return ["distributions"] if len(loaded) == 1 and loaded[0].cell(catalog.MEASURED_TIME) else []
+
+
+def _probes_in_brief(overview: Overview) -> list[Block]:
+    """Only where each case has one search, and they are few. The page has them all."""
+    searches = {(probe.run_id, probe.search) for probe in overview.results.probes}
+    if not 0 < len(searches) <= min(_MOST_PROBED_CASES, len(overview.series)):
+        return []
+    paragraphs: list[Block] = []
+    for series in overview.series:
+        by_outcome: dict[str, list[str]] = {}
+        for tried in capacity.rates_tried(capacity.probes_of(overview, series)):
+            if tried.met:
+                by_outcome.setdefault("met", []).append(show(tried.rate, "count"))
+            if tried.missed:
+                by_outcome.setdefault(tried.reason, []).append(show(tried.rate, "count"))
+        if by_outcome:
+            outcomes = "; ".join(f"{outcome} at {', '.join(rates)}" for outcome, rates in by_outcome.items())
+            whose = f" of {series.name}" if len(overview.series) > 1 else ""
+            paragraphs.append(Paragraph(f"Probes{whose}: {outcomes}."))
+    return paragraphs
+
+
+def _probe_tables(overview: Overview) -> list[Table]:
+    headings, tables = list(map(Heading, ("requests/s", "met", "missed", "why"))), []
+    for series in overview.series[: figures.MOST_SERIES]:
+        own = capacity.probes_of(overview, series)
+        for search, name in point_names(list(dict.fromkeys(probe.search for probe in own))).items():
+            rates = capacity.rates_tried([each for each in own if each.search == search])
+            rows = [[f"{each.rate:g}", str(each.met or ""), str(each.missed or ""), each.reason] for each in rates]
+            tables.append(Table(headings, rows, title=f"{series.name} {name}".strip()))
+    return tables
+
+
+def _launches(results: Results) -> Table:
+    headings = [*map(Heading, ("launch", "case", "status", "started")), Heading("error", Role.NOTE)]
+    rows = results.runs.reindex(columns=["run_id", "label", "status", "started", "error"]).astype(object)
+    texts = rows.where(rows.notna(), "").to_numpy().tolist()
+    return Table(
+        headings, texts[:_MOST_LAUNCHES], "runs", rows_left_out=len(texts[_MOST_LAUNCHES:]), rest_in="runs.csv"
+    )
+
+
+def _metrics(overview: Overview) -> list[Metric]:
+    only_embeds = all(record.embeds for record in overview.results.records.values())
+    charted = [catalog.E2E_LATENCY] if only_embeds else _CHARTED
+    shown = [*(cell.metric for row in overview.rows for cell in row.cells.values()), *charted]
+    return sorted({metric.name: metric for metric in shown}.values(), key=lambda metric: metric.name)
+
+
+def _files(results: Results) -> dict[str, str]:
+    """Each link's text, and its address from the page."""
+    names = ["summary.csv", "metrics.csv", "runs.csv", "checks.csv"]
+    if len(results.over_time):
+        names.append("over_time.csv")
+    if results.gate and (results.output_dir / "comparison.csv").exists():
+        names.append("comparison.csv")
+    files = {name: name for name in names}
+    for name, part in results.parts.items():
+        path = os.path.relpath(part.output_dir.resolve() / "report.html", results.output_dir.resolve())
+        if Path(results.output_dir.resolve(), path).exists():
+            files[f"the report of {name}"] = "./" + quote(path, errors="surrogateescape")
+    return files

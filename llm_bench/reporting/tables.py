@@ -1,0 +1,159 @@
+"""The tables of an experiment's figures."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Sequence
+
+import numpy as np
+
+from llm_bench.analysis.metrics import catalog
+from llm_bench.records import Point
+from llm_bench.reporting.answers import capacity
+from llm_bench.reporting.contrasts import Contrast, Contrasts
+from llm_bench.reporting.document import Block, Entry, Heading, Paragraph, Role, Table
+from llm_bench.reporting.overview import Cell, Column, Overview, Row, Series, label, main_column, telling_labels
+
+_CONSOLE_ROWS, _PAGE_ROWS, _DETAILED_ROWS = 24, 500, 200
+_LONGEST_REMARK = 44
+_MOST_REASONS = 5
+
+
+def brief_table(contrasts: Contrasts, for_page: bool) -> Table:
+    """The one that follows the answer, with a row for each case at each point."""
+    overview, most = contrasts.overview, _PAGE_ROWS if for_page else _CONSOLE_ROWS
+    columns = _columns(overview)
+    every = [row for row in overview.rows if row.failed or any(column in row.cells for column in columns)]
+    points = list(dict.fromkeys(row.point for row in every))
+    every.sort(key=lambda row: (points.index(row.point), -capacity.max_rate(row)))
+    labels = telling_labels(points)
+    with_rows = {row.series for row in every}
+    empty = [series for series in overview.series if series not in with_rows]
+    rows = _evenly_spaced(every, max(most // 2, most - len(empty)))
+    ratios = {row: contrasts.to_base(row, main_column(contrasts.bases.get(row.series, row.series))) for row in rows}
+    compared = " or ".join(dict.fromkeys(each.column.name for each in ratios.values() if each and each.text))
+    names_cases = for_page or len(overview.series) > 1
+
+    def of_row(row: Row) -> list[Entry | str]:
+        missed = capacity.what_stopped(overview, row) if row.cell(catalog.MAX_RATE) else ""
+        return [
+            row.series.name if names_cases else "",
+            *(label(row.point.get(name, "")) for name in labels),
+            _served(row),
+            *(_figure(row.cells.get(column), with_spread=for_page or not compared) for column in columns),
+            _ratio(ratios[row], with_reason=for_page),
+            missed if for_page else textwrap.shorten(missed, _LONGEST_REMARK, placeholder="…"),
+        ]
+
+    def of_empty(series: Series) -> list[Entry | str]:
+        rest = [_why_empty(series), *[""] * (len(columns) + 1)]
+        return [series.name, *[""] * (len(labels) + 1), *rest] if names_cases or columns else []
+
+    headings = [
+        Heading("case", Role.NAME),
+        *map(Heading, (*labels, "served")),
+        *_headings(columns, overview.rows),
+        Heading(f"ratio of {compared}" if compared else "ratio" if columns else "note"),
+        Heading("why that missed"),
+    ]
+    shown = [*map(of_row, rows), *filter(None, map(of_empty, empty))]
+    shared = {name: value for point in points for name, value in point.items() if name not in labels}
+    title = " ".join(f"{name}={label(value)}" for name, value in shared.items())
+    notes = [_about_ratios(contrasts)] if compared else []
+    if for_page and compared:
+        notes.append("A difference is called negligible if it is under 1% and its interval stays within 2%.")
+    if any(isinstance(entry, Entry) and entry.spread for line in shown for entry in line):
+        notes.append("± gives the 95% interval from separate launches.")
+    if for_page:
+        reasons = list(dict.fromkeys(each.why_not for each in ratios.values() if each and each.why_not))
+        notes += [f"Not compared: {reason.rstrip('.')}." for reason in reasons[:_MOST_REASONS]]
+    if any(_served(row).text and len(row.case.records) > 1 for row in rows):
+        notes.append("Requests are counted over all launches.")
+    left_out = len(every) - len(rows) + len(shown[most:])
+    return Table(
+        headings, shown[:most], "overview", title, notes, left_out, "summary.csv" if for_page else "report.html"
+    )
+
+
+def point_tables(contrasts: Contrasts) -> list[Block]:
+    """Every headline figure, with a table for each point."""
+    overview = contrasts.overview
+    by_point: dict[Point, list[Row]] = {}
+    for row in overview.rows[:_DETAILED_ROWS]:
+        by_point.setdefault(row.point, []).append(row)
+
+    def with_ratio(row: Row, column: Column) -> Entry:
+        return _figure(row.cells.get(column), below=_ratio(contrasts.to_base(row, column)))
+
+    tables: list[Block] = []
+    for point, rows in by_point.items():
+        if columns := overview.columns(rows):
+            lines: list[list[Entry | str]] = [
+                [row.series.name, *(with_ratio(row, column) for column in columns)] for row in rows
+            ]
+            headings = [Heading("case"), *_headings(columns, rows)]
+            tables.append(Table(headings, lines, title=point.name or "The whole launch"))
+    notes = []
+    if contrasts.bases:
+        notes += [_about_ratios(contrasts), "Among so many figures, a few may be called better or worse by chance."]
+    if left_out := len(overview.rows[_DETAILED_ROWS:]):
+        notes.append(f"{left_out} more rows are left out.")
+    notes.append("summary.csv has every figure, and the reason for each empty one.")
+    return [*tables, Paragraph(" ".join(notes), "quiet")]
+
+
+def _headings(columns: Sequence[Column], rows: Sequence[Row]) -> list[Heading]:
+    metrics = {column: cell.metric for row in rows for column, cell in row.cells.items()}
+    return [Heading(column.name, Role.FIGURE, metrics[column]) for column in columns]
+
+
+def _figure(cell: Cell | None, with_spread: bool = True, below: Entry | None = None) -> Entry:
+    if cell is None:
+        return Entry()
+    if cell.value is None:
+        return Entry(cell.text)
+    return Entry(cell.number, marks=cell.marks, spread=cell.spread if with_spread else "", below=below)
+
+
+def _ratio(contrast: Contrast | None, with_reason: bool = True) -> Entry:
+    if contrast and contrast.text:
+        return Entry(contrast.text, f"ratio {contrast.standing}" if contrast.differs else "ratio")
+    if contrast and contrast.why_not and with_reason:
+        return Entry("not compared", "ratio", tip=contrast.why_not)
+    return Entry()
+
+
+def _served(row: Row) -> Entry:
+    if row.failed:
+        return Entry(f"{row.served:,} of {row.served + row.failed:,}", "worse")
+    return Entry(f"{row.served:,}" if row.cell(catalog.MEASURED_TIME) else "")
+
+
+def _columns(overview: Overview) -> list[Column]:
+    """The figures by which cases are compared come first, since a narrow table drops its last columns."""
+    columns = overview.columns(overview.rows, brief=True)
+    if not columns and not overview.results.probes:
+        columns = overview.columns(overview.rows)
+    mains = {main_column(series) for series in overview.measured}
+    return sorted(columns, key=lambda column: column not in mains)
+
+
+def _evenly_spaced(rows: Sequence[Row], most: int) -> list[Row]:
+    """If they are too many, those of some of the points. The last is always among them, as the highest load is."""
+    points = list(dict.fromkeys(row.point for row in rows))
+    kept = list(rows)
+    for count in range(min(len(points), most), 0, -1):
+        if len(kept) <= most:
+            break
+        chosen = {points[round(place)] for place in np.linspace(len(points) - 1, 0, count)}
+        kept = [row for row in rows if row.point in chosen]
+    return kept[:most]
+
+
+def _why_empty(series: Series) -> str:
+    statuses = dict.fromkeys(record.status for case in series.cases for record in case.records.values())
+    return f"no result: {', '.join(statuses)}" if set(statuses) != {"ok"} else "no result"
+
+
+def _about_ratios(contrasts: Contrasts) -> str:
+    return f"Ratios are to {contrasts.base_name}, with 95% intervals from separate launches."

@@ -1,0 +1,57 @@
+"""`llm-bench report`: the files and the summary of a stored experiment, gate or search, or of several experiments."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from llm_bench.analysis.results.results import Results
+from llm_bench.analysis.results.together import read_together
+from llm_bench.errors import UsageError
+from llm_bench.reporting import experiment
+from llm_bench.reporting.document import Document
+from llm_bench.reporting.files import rebuild, seldom_collecting, write_usual_page
+from llm_bench.store.layout import is_experiment, is_tuning
+from llm_bench.workflows.gate import report as gate
+from llm_bench.workflows.tune import report as tune
+from llm_bench.workflows.tune.result import read_tuning
+
+
+def report(output_dir: str | Path, *others: str | Path, output: str | Path | None = None) -> Results:
+    """Rebuild the tables and the report from the raw files.
+
+    With `output`, they are written there instead, and show this experiment and the `others` side by side.
+    """
+    if output is not None and (others or Path(output).resolve() != Path(output_dir).resolve()):
+        return _report_together([output_dir, *others], Path(output))
+    if others:
+        raise UsageError("a report of several experiments needs --output DIR")
+    return rebuild(Path(output_dir), _write_own_files)
+
+
+def _write_own_files(results: Results) -> None:
+    if is_tuning(results.output_dir):
+        tune.write(results)
+    elif results.gate:
+        gate.write_gates_page(results)
+    else:
+        write_usual_page(results)
+
+
+def _report_together(folders: list[str | Path], output: Path) -> Results:
+    if is_experiment(output):
+        raise UsageError(f"--output {output} holds an experiment, whose tables would be overwritten. Choose another.")
+    with seldom_collecting():
+        results = read_together(folders, output)
+        try:
+            output.mkdir(parents=True, exist_ok=True)
+            results.write()
+            write_usual_page(results)
+        except OSError as error:
+            raise UsageError(f"cannot write the report to {output}: {error.strerror}") from None
+    return results
+
+
+def summary(results: Results) -> Document:
+    if is_tuning(results.output_dir):
+        return tune.summary(read_tuning(results))
+    return experiment.summary(results, gate.verdict_of(results) if results.gate else ())

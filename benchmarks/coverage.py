@@ -9,18 +9,20 @@ from __future__ import annotations
 import argparse
 import itertools
 import math
+import statistics
+from collections import defaultdict
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 from scipy.optimize import brentq
 
 from llm_bench.analysis.findings.steadiness import too_few_bursts
 from llm_bench.analysis.metrics import catalog
 from llm_bench.analysis.metrics.figure import distribution
-from llm_bench.analysis.results.cell import summarise
-from llm_bench.analysis.results.tables import TidyTable
+from llm_bench.analysis.results.cell import Cell
+from llm_bench.analysis.results.launch import FigureKey, LaunchValue
 from llm_bench.load.arrivals import arrival_seed, arrivals
+from llm_bench.records import Point
 
 SHARES = {"p50": 0.5, "p99": 0.99}
 
@@ -54,23 +56,23 @@ def latencies(arrivals: np.ndarray) -> np.ndarray:
 
 
 def simulate(load: float, requests: int, launches: int, experiments: int) -> Simulation:
-    table, warned = TidyTable(["run_id", "repeat", "variant_id", "point"]), set()
+    launch_values, warned = defaultdict(list), set()
     for seed, repeat in itertools.product(range(experiments), range(launches)):
-        due_s = list(arrivals(requests, load, "poisson", 1.0, arrival_seed(seed, repeat, draw=0)))
-        seen = latencies(np.array(due_s))
+        seen = latencies(np.fromiter(arrivals(requests, load, "poisson", 1.0, arrival_seed(seed, repeat, 0)), float))
         if too_few_bursts(seen):
             warned.add(seed)
-        labels = {"run_id": f"{seed}-{repeat}", "repeat": repeat, "variant_id": seed, "point": "{}"}
-        table.add(labels, [distribution(catalog.E2E_LATENCY, seen)], simulated=False)
-    summary = summarise(table.frame(), records={})
+        for stat, value in distribution(catalog.E2E_LATENCY, seen).stats().items():
+            launch_values[stat, seed].append(LaunchValue(catalog.E2E_LATENCY, value))
 
-    def covered(rows: pd.DataFrame, truth: float) -> float:
-        return float(((rows["ci_low"] <= truth) & (truth <= rows["ci_high"])).mean())
+    def covered(cells: list[Cell], truth: float) -> float:
+        return statistics.fmean(bool(cell.interval and cell.interval[0] <= truth <= cell.interval[1]) for cell in cells)
 
     found = {}
     for stat, share in SHARES.items():
-        rows = summary[summary["stat"] == stat]
-        found[stat] = Coverage(covered(rows, true_latency(load, share)), covered(rows, rows["value"].mean()))
+        key = FigureKey(Point(), catalog.E2E_LATENCY.name, stat)
+        cells = [Cell(key, launch_values[stat, seed]) for seed in range(experiments)]
+        rerun = statistics.fmean(value for cell in cells for value in cell.values)
+        found[stat] = Coverage(covered(cells, true_latency(load, share)), covered(cells, rerun))
     return Simulation(found, len(warned) / experiments)
 
 

@@ -8,27 +8,25 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
 
-from llm_bench.analysis.comparison.pairing import FigureKey, LaunchValue
-from llm_bench.analysis.comparison.pairs import Pair
-from llm_bench.analysis.comparison.ratio import Level, Verdict
-from llm_bench.analysis.comparison.rules import GatedFigure
-from llm_bench.analysis.comparison.verdict import Judgement, judge
+from llm_bench.analysis.comparison.difference import Difference, Level
+from llm_bench.analysis.comparison.ratio import Estimate
+from llm_bench.analysis.comparison.verdict import Judgement, Verdict, judge
+from llm_bench.analysis.metrics import catalog
+from llm_bench.analysis.results.cell import Cell
+from llm_bench.analysis.results.launch import FigureKey, LaunchValue
 from llm_bench.experiment.extra_rounds import Allowance, RoundTimer
 from llm_bench.experiment.interleaving import turn_orders
-from llm_bench.records import Better, Point
+from llm_bench.records import Point
 from llm_bench.store.run_record import Interleaving
 from llm_bench.workflows.gate.loop import Budget, settle
 
 TOLERANCE = 0.05
 # The seconds of the prefill and the decode at the one point of the config `cpu_gate`.
 PHASES_S = {Point(batch_size=1): (0.10, 0.13)}
-_METRICS = {"prefill_latency": Better.LOWER, "decode_latency": Better.LOWER, "output_throughput": Better.HIGHER}
-_CASE: Any = SimpleNamespace(measured_at="", record=SimpleNamespace(case_id="", label=""))
+_METRICS = catalog.PREFILL_LATENCY, catalog.DECODE_LATENCY, catalog.OUTPUT_THROUGHPUT
 
 
 @dataclass(frozen=True)
@@ -59,6 +57,7 @@ class SimulatedGate:
         self.time = self._drift = self._spell_end = 0.0
         self._spell = 1.0
         self.launches = 0
+        self._differences: list[Difference] = []
         self._values: dict[FigureKey, tuple[list[LaunchValue], list[LaunchValue]]] = defaultdict(lambda: ([], []))
 
     def _heavy_tailed(self, spread: float) -> float:
@@ -87,6 +86,7 @@ class SimulatedGate:
             for side in (0, 1):
                 self._store(point, side, np.array(trials[side]))
         self.launches += 1
+        self._differences = [Difference(Cell(key, old), Cell(key, new)) for key, (old, new) in self._values.items()]
         return timer
 
     def _store(self, point: Point, side: int, phases_s: np.ndarray) -> None:
@@ -94,18 +94,19 @@ class SimulatedGate:
         figures = (prefill.mean(), prefill), (decode.mean(), decode), (1 / whole.mean(), 1 / whole)
         together = Interleaving(str(self.launches), 2)
         for metric, (value, rounds) in zip(_METRICS, figures, strict=True):
-            launch = LaunchValue(self.launches, value, together, dict(enumerate(rounds.tolist())))
-            self._values[FigureKey(point, metric, "value")][side].append(launch)
+            each_round = dict(enumerate(rounds.tolist()))
+            launch = LaunchValue(metric, value, repeat=self.launches, interleaving=together, rounds=each_round)
+            self._values[FigureKey(point, metric.name, "value")][side].append(launch)
 
     def judge(self, level: Level) -> Sequence[Judgement]:
-        pair = Pair(_CASE, _CASE, paired=True)
-        figures = [GatedFigure(key, "", _METRICS[key.metric], "", *sides, "") for key, sides in self._values.items()]
-        return [judge(pair, figure, TOLERANCE, len(figures), level) for figure in figures]
+        return [judge(each, TOLERANCE, len(self._differences), level) for each in self._differences]
+
+    def estimates(self) -> Sequence[tuple[Point, Estimate]]:
+        return [(each.base.key.point, each.estimate) for each in self._differences if each.estimate]
 
     def run(self) -> Verdict:
         level = settle(self, Budget(self.machine.budget_s), lambda: self.time, began=0.0)
-        found = {judgement.row.verdict for judgement in self.judge(level)}
-        return next(verdict for verdict in Verdict if verdict in found)
+        return Verdict.worst([judgement.verdict for judgement in self.judge(level)])
 
 
 def outcomes(machine: Machine, slowdown: float, gates: int) -> tuple[dict[Verdict, float], float]:

@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.common import LLM_BENCH, ROOT, cost_of, scratch
-from llm_bench.analysis.results.baseline import baseline_of
+from llm_bench.analysis.results.results import read
 from llm_bench.store.layout import BASELINE
-from llm_bench.workflows.history.changes import course_of
+from llm_bench.workflows.history.course import Kind, course_of
 
 _NIGHTS, _NOISE, _STEP = 60, 0.02, 0.05
 _FIGURES = 12
@@ -25,21 +25,34 @@ def _nights(rng: np.random.Generator, has_bad_night: bool) -> np.ndarray:
     return values
 
 
+def _starts(values: np.ndarray, *kinds: Kind) -> list[int]:
+    return [shift.places[0] for shift in course_of(values.tolist(), _FIGURES).shifts if shift.kind in kinds]
+
+
+def drift_shares(rng: np.random.Generator, histories: int, nightly: float) -> tuple[float, float]:
+    """Of histories that change by this share each night: those called a drift, and those in which a step is blamed."""
+    every = [_nights(rng, has_bad_night=False) * (1 + nightly) ** np.arange(_NIGHTS) for _ in range(histories)]
+    drifts, steps = (sum(bool(_starts(values, kind)) for values in every) for kind in (Kind.DRIFT, Kind.STEP))
+    return drifts / histories, steps / histories
+
+
 def found_share(rng: np.random.Generator, histories: int, has_bad_night: bool = False) -> float:
     """The step is up or down, and has at least five nights on each side."""
     found = 0
     for _ in range(histories):
         values, place = _nights(rng, has_bad_night), int(rng.integers(5, _NIGHTS - 4))
         values[place:] *= 1 + rng.choice([-_STEP, _STEP])
-        found += any(abs(step.place - place) <= 2 for step in course_of(values.tolist(), _FIGURES).steps)
+        found += any(abs(start - place) <= 2 for start in _starts(values, Kind.STEP))
     return found / histories
 
 
 def false_alarm_share(rng: np.random.Generator, histories: int, has_bad_night: bool = False) -> float:
-    def has_step() -> bool:
-        return any(course_of(_nights(rng, has_bad_night).tolist(), _FIGURES).steps for _ in range(_FIGURES))
+    def shows_any() -> bool:
+        return any(
+            _starts(_nights(rng, has_bad_night), Kind.STEP, Kind.DRIFT, Kind.INTERMITTENT) for _ in range(_FIGURES)
+        )
 
-    return sum(has_step() for _ in range(histories)) / histories
+    return sum(shows_any() for _ in range(histories)) / histories
 
 
 def _speed(folder: Path) -> None:
@@ -55,7 +68,7 @@ def _speed(folder: Path) -> None:
     command = *LLM_BENCH, "history", folder / "nights", "--output", folder
     print(f"{_EXPERIMENTS} experiments of {_LAUNCHES} launches, from the raw files: {cost_of(*command).wall_s:.1f} s")
     for experiment in (folder / "nights").iterdir():
-        baseline_of(experiment)[0].write(experiment / BASELINE)
+        read(experiment).write()
     cost = cost_of(*command)
     assert len((folder / "history.csv").read_text().splitlines()) == 1 + _EXPERIMENTS * 6
     print(
@@ -68,6 +81,9 @@ def main() -> None:
         rng = np.random.default_rng(0)
         found, false = found_share(rng, 2000, has_bad_night), false_alarm_share(rng, 1000, has_bad_night)
         print(f"bad night {has_bad_night}: {found:.1%} of steps found, {false:.1%} of unchanged histories show any")
+    for nightly in (0.005, 0.002):
+        drifts, steps = drift_shares(np.random.default_rng(0), 1000, nightly)
+        print(f"a drift of {nightly:.1%} a night: {drifts:.1%} called a drift, {steps:.1%} with a step")
     with scratch() as folder:
         _speed(folder)
 

@@ -15,8 +15,7 @@ if TYPE_CHECKING:
     from llm_bench.errors import RunError, UsageError
     from llm_bench.records import Command, Reply, Request
     from llm_bench.workflows.gate.comparison import Comparison, compare
-    from llm_bench.workflows.history.report import history
-    from llm_bench.workflows.history.series import History
+    from llm_bench.workflows.history.report import History, history
     from llm_bench.workflows.report import report
     from llm_bench.workflows.tune.result import Tuning
 
@@ -30,7 +29,7 @@ _HOMES = {
     "Command": "records",
     "Comparison": "workflows.gate.comparison",
     "EngineError": "backends.base",
-    "History": "workflows.history.series",
+    "History": "workflows.history.report",
     "Reply": "records",
     "Request": "records",
     "Results": "analysis.results.results",

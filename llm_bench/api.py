@@ -46,6 +46,7 @@ def gate(
     tolerance: float = 0.05,
     tolerances: Mapping[str, float] | None = None,
     metrics: Sequence[str] = (),
+    across: Sequence[str] = (),
     budget_s: float = 600.0,
     quiet: bool = False,
 ) -> Comparison:
@@ -56,7 +57,7 @@ def gate(
     began = now()
     from llm_bench.workflows.gate.run import compose_gate, run_gate
 
-    criteria = Criteria(tolerance, dict(tolerances or {}), tuple(metrics))
+    criteria = Criteria(tolerance, dict(tolerances or {}), tuple(metrics), tuple(across))
     composed = compose_gate(sides, config_name, config_dir, _lines(overrides, output_dir), criteria)
     return run_gate(composed, budget_s, began, quiet).comparison
 

@@ -191,6 +191,11 @@ class Bench:
         self._tally = Tally()
         self._follow_prompt_form()
 
+    def record_workload(self) -> None:
+        self.link.send(Described(skipped=self.workload.skipped()))
+        for note in self.workload.notes():
+            self.finding(*note)
+
     def record_what_was_learned(self) -> None:
         learned = self.backend.learned()
         if learned.settings:

@@ -21,11 +21,12 @@ def _report(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
     """Rebuild an experiment's tables and report.html from its raw files, or show several side by side."""
     parser.add_argument("folders", metavar="DIR", nargs="+")
     parser.add_argument("--output", metavar="DIR", help="write one page and one set of tables for all of them here")
+    _add_across(parser)
     args = parser.parse_intermixed_args(argv)
     from llm_bench.reporting.text import as_text
     from llm_bench.workflows.report import report, summary
 
-    print(as_text(summary(report(*args.folders, output=args.output))))
+    print(as_text(summary(report(*args.folders, output=args.output, across=args.across))))
     return 0
 
 
@@ -49,7 +50,13 @@ def _share(text: str) -> float:
         raise UsageError(f"--tolerance {text}: expected a share such as 5% or 0.05") from None
 
 
+def _add_across(parser: argparse.ArgumentParser) -> None:
+    meaning = "give ratios though the sides differ in this: hardware, model, or a key such as workload.path"
+    parser.add_argument("--across", action="append", default=[], metavar="WHAT", help=meaning)
+
+
 def _add_criteria(parser: argparse.ArgumentParser) -> None:
+    _add_across(parser)
     parser.add_argument("--tolerance", action="append", default=[], metavar="[METRIC=]SHARE", help="default: 5%%")
     parser.add_argument("--metric", action="append", default=[], metavar="NAME[:STAT]", help="gate these instead")
 
@@ -74,7 +81,7 @@ def _gate(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
     from llm_bench.workflows.gate.report import document
     from llm_bench.workflows.gate.run import compose_gate, run_gate
 
-    criteria = Criteria(*_tolerances(args.tolerance), tuple(args.metric))
+    criteria = Criteria(*_tolerances(args.tolerance), tuple(args.metric), tuple(args.across))
     gate = compose_gate(args.sides, args.config_name, args.config_dir, args.overrides, criteria)
     if args.cfg:
         print(config_yaml(gate.sweep, args.cfg, args.package), end="")
@@ -133,6 +140,7 @@ def _compare(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
         tolerance=tolerance,
         tolerances=tolerances,
         metrics=args.metric,
+        across=args.across,
     )
     print(as_text(document(comparison)))
     last = Path(args.candidate or args.base)

@@ -16,7 +16,7 @@ _SHORTEST_WORD = 4  # a shorter one still is masked only after "Bearer"
 _ANCHOR = 8
 _SHORTEST_PIECE = 2 * _ANCHOR  # a piece of this length always holds a whole anchor
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 _Span = tuple[int, int]
 

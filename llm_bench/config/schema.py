@@ -13,6 +13,7 @@ from typing import Any
 from llm_bench.config import hints, pasted_json
 from llm_bench.config.choices import GROUPS, Group
 from llm_bench.config.limits import check_tokens_at_once
+from llm_bench.config.masking import printable
 from llm_bench.config.meters import Meters
 from llm_bench.config.options import LABELS, Positive, Text, Whole, convert, flatten, instantiate
 from llm_bench.errors import UsageError
@@ -74,6 +75,8 @@ def _complete(group: Group, node: dict[str, Any]) -> dict[str, Any]:
 def _tags(tree: Mapping[str, Any]) -> dict[str, str]:
     tags = {name: value for name, value in flatten(tree).items() if value is not None}
     for name, value in tags.items():
+        if (text := f"{name}{value}") != text.encode(errors="replace").decode():
+            raise UsageError(f"tags.{printable(name)} has a byte that is not UTF-8")
         if isinstance(value, list):
             raise UsageError(f"tags.{name} is a list, but a tag has one value. Quote it: \"tags.{name}='...'\"")
     return {name: str(value).lower() if isinstance(value, bool) else str(value) for name, value in tags.items()}

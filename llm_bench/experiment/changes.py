@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from llm_bench.analysis.setup import Change, Circumstances
+from llm_bench.analysis.setup import Circumstances, SetupChange
 from llm_bench.config.identity import digest
 from llm_bench.config.secrets import Redactor, fingerprints
 from llm_bench.host import machine
@@ -24,7 +24,7 @@ class Changes:
         self._now: dict[str, Circumstances] = {}
         self._servers: dict[str, Mapping[str, Any] | None] = {}
 
-    def since(self, records: Iterable[RunRecord]) -> list[Change]:
+    def since(self, records: Iterable[RunRecord]) -> list[SetupChange]:
         """The differences from the first of these launches that would not be measured alike today."""
         for record in records:
             if record.variant_id in self._planned and record.settings is not None:
@@ -55,9 +55,11 @@ class Changes:
         return self._servers[name]
 
 
-def _other_tags(record: RunRecord, launch: LaunchSpec) -> list[Change]:
+def _other_tags(record: RunRecord, launch: LaunchSpec) -> list[SetupChange]:
     """A tag such as a commit says that something has changed which llm-bench cannot see."""
     old, new = record.keys.tags, launch.public["tags"]
     return [
-        Change(f"tags.{name}", old.get(name), new.get(name)) for name in old | new if old.get(name) != new.get(name)
+        SetupChange(f"tags.{name}", old.get(name), new.get(name))
+        for name in old | new
+        if old.get(name) != new.get(name)
     ]

@@ -9,7 +9,7 @@ import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from llm_bench.analysis.setup import Change, shown
+from llm_bench.analysis.setup import SetupChange, shown
 from llm_bench.config.identity import digest
 from llm_bench.config.secrets import Redactor
 from llm_bench.errors import UsageError
@@ -180,7 +180,7 @@ def _is_other_engine(launch: LaunchSpec, record: RunRecord) -> bool:
     return bool(changed) and changed <= {f"backend.{key}" for key in launch.backend_options.label_keys}
 
 
-def _refuse_other_circumstances(folder: Path, differences: Sequence[Change]) -> None:
+def _refuse_other_circumstances(folder: Path, differences: Sequence[SetupChange]) -> None:
     if differences:
         then = "; ".join(f"{name} {shown(old)}, not {shown(new)}" for name, old, new in differences)
         raise UsageError(

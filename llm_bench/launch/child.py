@@ -25,7 +25,7 @@ from llm_bench.launch.declarations import declared_metrics
 from llm_bench.launch.full_disk import DISK_FULL
 from llm_bench.launch.link import PipeLink
 from llm_bench.launch.messages import BackendMade, Ended, MayLoad, MetersOpen, ReadyToLoad
-from llm_bench.records import SYSTEM_CLOCK, Clock, Footprint
+from llm_bench.records import SYSTEM_CLOCK, Clock, Footprint, ResetCache
 from llm_bench.store.run_record import RunStatus
 from llm_bench.store.writer import RunFiles
 
@@ -71,6 +71,7 @@ def _measure(link: PipeLink, backend: Backend, clock: Clock) -> int:
             blocking=bool(backend.blocking),
             client_apart=bool(backend.client_apart),
             no_weights=no_weights,
+            resets_cache=ResetCache in backend.commands,
             versions=machine.versions(),
             scenario_metrics=declared_metrics(type(scenario)),
         )

@@ -6,6 +6,8 @@ import re
 import signal
 from pathlib import Path
 
+from llm_bench.store.run_record import LOG_FOLLOWS
+
 _TAIL_BYTES = 1 << 18
 _MOST_CHARACTERS = 600
 _RAISED = re.compile(r"(?<![`\w])(\w*(?:Error|Exception): .+)")  # one in backticks is only quoted, as advice
@@ -38,7 +40,7 @@ def explained(error: str, logged_cause: str, log_name: Path, advice: str = "") -
         sentences.append("Lower the load, or the engine's gpu_memory_utilization, max_num_seqs or max_model_len")
     if advice:
         sentences.append(advice)
-    return ". ".join([*sentences, f"Log: {log_name}"])
+    return f"{'. '.join(sentences)}{LOG_FOLLOWS}{log_name}"
 
 
 def sudden_exit(status: int) -> str:

@@ -55,6 +55,7 @@ class BackendMade(_Message):
     blocking: bool
     client_apart: bool
     no_weights: bool
+    resets_cache: bool
     versions: dict[str, str | None]
     scenario_metrics: ScenarioMetrics
 
@@ -65,6 +66,7 @@ class Described(_Message):
     seed: int | None = None
     adapters: dict[str, int | str] = {}
     settings: dict[str, Any] = {}  # to add to those of the start
+    skipped: dict[str, int] | None = None
 
 
 class Stage(_Message):

@@ -71,6 +71,7 @@ class Recorder:
         record.local = made.local
         record.simulated = made.simulated
         record.blocking = made.blocking
+        record.resets_cache = made.resets_cache
         record.client_apart = made.client_apart
         record.no_weights = made.no_weights
         record.versions = record.versions | made.versions
@@ -81,6 +82,8 @@ class Recorder:
     def described(self, described: Described) -> None:
         if described.seed is not None:
             self.record.seed = described.seed
+        if described.skipped is not None:
+            self.record.skipped = described.skipped
         self.record.adapters.update(described.adapters)
         if described.settings and self.record.settings is not None:
             self.record.settings |= self.redactor.tree(described.settings, ".settings")

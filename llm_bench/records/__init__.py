@@ -19,14 +19,15 @@ from llm_bench.records.jobs import (
     UnloadAdapter,
     Wake,
 )
-from llm_bench.records.metrics import Better, Metric, Pooling, Selector
+from llm_bench.records.metrics import Better, Flag, Follows, Metric, Pooling, Selector
 from llm_bench.records.observations import JOULES_PER_KWH, Fact, Finding, Reading, Severity, Sized, unused_key
 from llm_bench.records.replies import Cause, Done, Reply
 from llm_bench.records.trials import Load, Pause, Point, TrialKind, Unfinished, Window
 
 __all__ = [
     "JOULES_PER_KWH", "SYSTEM_CLOCK", "Better", "Cause", "Checksum", "Clock", "Command", "Done", "Fact", "Finding",
-    "Footprint", "JoinGroup", "ListAdapters", "Load", "LoadAdapter", "MeasureMemory", "Message", "Metric", "Pause",
-    "Point", "Pooling", "Profile", "Reading", "Reply", "Request", "ResetCache", "Sampling", "Selector", "Severity",
-    "Sized", "Sleep", "SyncWeights", "TrialKind", "Unfinished", "UnloadAdapter", "Wake", "Window", "now", "unused_key",
+    "Flag", "Follows", "Footprint", "JoinGroup", "ListAdapters", "Load", "LoadAdapter", "MeasureMemory", "Message",
+    "Metric", "Pause", "Point", "Pooling", "Profile", "Reading", "Reply", "Request", "ResetCache", "Sampling",
+    "Selector", "Severity", "Sized", "Sleep", "SyncWeights", "TrialKind", "Unfinished", "UnloadAdapter", "Wake",
+    "Window", "now", "unused_key",
 ]  # fmt: skip

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from enum import StrEnum
+from enum import IntFlag, StrEnum
 from typing import NamedTuple
 
 from llm_bench.records.observations import Fact
@@ -24,6 +24,27 @@ class Pooling(StrEnum):
     DISTRIBUTION = "distribution"  # the samples of all trials together
 
 
+class Follows(StrEnum):
+    """The part of the work that a metric follows closely. Any metric of requests follows the rest loosely."""
+
+    WHOLE_REQUESTS = "whole_requests"
+    PROMPTS = "prompts"
+    REPLIES = "replies"
+    LOAD = "load"  # no length closely
+    START = "start"  # the engine's, and so what the caches held
+    NOTHING = "nothing"  # no request, or it counts the work itself
+
+
+class Flag(IntFlag):
+    """What limits a launch's value of a figure. Baselines store the numbers."""
+
+    NONE = 0
+    PARTIAL = 1  # its trial was cut off
+    SURVIVORS = 2  # some requests failed, and it describes the rest
+    UNSAMPLED = 4  # it is unknown only because its meter took no sample in the window
+    IDLE_NEIGHBOURS = 8  # it includes the other cases' idle engines
+
+
 _MAIN_STATS = {Pooling.DISTRIBUTION: "p50", Pooling.PEAK: "max", Pooling.MEAN: "mean"}
 
 
@@ -38,6 +59,9 @@ class Metric:
     pooling: Pooling = Pooling.VALUE
     show_phases: bool = False  # as a headline, it also gets a line for each phase
     hide_zero: bool = False  # as a headline, it is left out when it is zero in every case
+    follows: Follows = Follows.WHOLE_REQUESTS
+    of_machine: bool = False  # it includes any other engine that is loaded
+    bounded_by: str = ""  # for the result of a search: the metric up to which the true value may lie
 
     @property
     def main_stat(self) -> str:

@@ -73,6 +73,7 @@ class Reply:
     other_texts: Sequence[str] = ()  # of the samples after the first
     reasoning: str = ""  # this and the next are what a server has taken out of `text`
     tool_calls: str = ""
+    http_status: int | None = None  # of an answer that was an error
 
     @property
     def output_tokens(self) -> int:

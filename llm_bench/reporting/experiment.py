@@ -8,7 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from urllib.parse import quote
 
+from llm_bench.analysis.comparison.contrasts import Contrasts
 from llm_bench.analysis.metrics import catalog
+from llm_bench.analysis.results.overview import Overview, point_names
 from llm_bench.analysis.results.results import Results
 from llm_bench.records import Metric
 from llm_bench.reporting import notices, setup
@@ -17,7 +19,6 @@ from llm_bench.reporting.answers.experiment import about_base, answer
 from llm_bench.reporting.charts import figures, launches
 from llm_bench.reporting.charts.parts import Chart
 from llm_bench.reporting.charts.probes import probes
-from llm_bench.reporting.contrasts import Contrasts
 from llm_bench.reporting.document import (
     Answer,
     Block,
@@ -34,7 +35,6 @@ from llm_bench.reporting.document import (
     Table,
 )
 from llm_bench.reporting.numbers import show, show_time
-from llm_bench.reporting.overview import Overview, point_names
 from llm_bench.reporting.tables import brief_table, point_tables
 
 _MOST_LAUNCHES = 500
@@ -126,13 +126,13 @@ def _charts(contrasts: Contrasts) -> list[Chart]:
 def _preferred(overview: Overview) -> list[str]:
     """The charts that show this answer better than those that come first."""
     rows = overview.rows
-    if any(row.failed for row in rows):
+    if any(row.work.failed for row in rows):
         return []
     if len(overview.measured) > 1:
         return ["values"] if overview.results.probes else []
     if any(row.cell(catalog.STARTUP_TIME) or row.cell(catalog.JOB_TIME) for row in rows):
         return ["phases"]
-    loaded = [row for row in rows if row.served]
+    loaded = [row for row in rows if row.work.served]
     return ["distributions"] if len(loaded) == 1 and loaded[0].cell(catalog.MEASURED_TIME) else []
 
 

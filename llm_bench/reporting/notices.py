@@ -7,11 +7,11 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from llm_bench.analysis.findings.launch import CheckRow
+from llm_bench.analysis.results.overview import Overview, point_names
 from llm_bench.analysis.results.results import Results
 from llm_bench.records import Point
 from llm_bench.reporting.document import Notice, Paragraph
 from llm_bench.reporting.numbers import percent
-from llm_bench.reporting.overview import Overview, point_names
 
 _RANKS = {"error": 0, "warning": 1, "info": 2}
 _MOST_LABELS = 3
@@ -27,13 +27,13 @@ def notices(results: Results) -> list[Notice]:
 
 def failures(overview: Overview) -> list[Notice]:
     """What must be read before any figure."""
-    rows = [row for row in overview.results.check_rows if _is_failure(row)]
+    rows = [row for row in overview.results.check_rows if row.is_failure]
     return [*_merged(overview.results, rows), *_failed_requests(overview)]
 
 
 def remarks(overview: Overview) -> list[Notice]:
     """The findings that `failures` leaves. A probe that misses is no failure, and the probes give their reasons."""
-    rows = [row for row in overview.results.check_rows if not _is_failure(row)]
+    rows = [row for row in overview.results.check_rows if not row.is_failure]
     rows = [row for row in rows if not (row.point and row.point.is_probe and row.check in _USUAL_IN_A_PROBE)]
     found = _merged(overview.results, [row for row in rows if row.check != _FAILED_REQUESTS])
     return sorted(found, key=lambda notice: notice.check != "simulated")  # it must never be cut off
@@ -44,10 +44,6 @@ def pointer_to_warnings(found: Sequence[Notice]) -> Paragraph:
     return Paragraph(names and f"Read the warnings among the findings too: {names}.", "quiet")
 
 
-def _is_failure(row: CheckRow) -> bool:
-    return row.severity == "error" or row.check == "run_unsupported"
-
-
 def _failed_requests(overview: Overview) -> list[Notice]:
     """The total for each case, beginning with the case that lost the largest share."""
     by_run = defaultdict(list)
@@ -56,8 +52,8 @@ def _failed_requests(overview: Overview) -> list[Notice]:
             by_run[finding.run_id].append(finding)
     found, points = [], _point_names(overview.results)
     for series in overview.measured:
-        if failed := sum(row.failed for row in series.rows.values()):
-            total = failed + sum(row.served for row in series.rows.values())
+        if failed := sum(row.work.failed for row in series.rows.values()):
+            total = failed + sum(row.work.served for row in series.rows.values())
             detail = f"{failed:,} of {total:,} requests failed ({percent(failed / total)})"
             trials = [finding for case in series.cases for run_id in case.records for finding in by_run[run_id]]
             if worst := max(trials, key=lambda finding: finding.extent or 0, default=None):
@@ -77,7 +73,7 @@ def _merged(results: Results, rows: Sequence[CheckRow]) -> list[Notice]:
 
 
 def _point_names(results: Results) -> dict[Point, str]:
-    return point_names([point for text in results.launches["point"].unique() if (point := Point.from_json(text))])
+    return point_names(list(dict.fromkeys(key.point for case in results.cases for key in case.keys if key.point)))
 
 
 def _without_run_id(row: CheckRow) -> str:

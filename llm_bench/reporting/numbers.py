@@ -6,7 +6,6 @@ import math
 import time
 
 _MIB, _GIB = 1 << 20, 1 << 30
-NEGLIGIBLE = 0.01  # a smaller difference is not called one
 
 
 def show(value: float | None, unit: str) -> str:
@@ -32,10 +31,11 @@ def percent(share: float) -> str:
 
 def show_ratio(ratio: float, low: float, high: float) -> str:
     """All three have the same decimals, and the interval is rounded outwards."""
-    decimals = max(2, 1 - math.floor(math.log10(ratio))) if ratio > 0 else 2
+    decimals = max(2, 1 - math.floor(math.log10(ratio))) if 0 < ratio < math.inf else 2
     scale = 10**decimals
     top = f"{math.ceil(high * scale - 1e-6) / scale:.{decimals}f}" if high < 1e6 else "inf"
-    return f"{ratio:.{decimals}f} [{math.floor(low * scale + 1e-6) / scale:.{decimals}f}, {top}]"
+    bottom = f"{math.floor(low * scale + 1e-6) / scale:.{decimals}f}" if low < math.inf else "inf"
+    return f"{ratio:.{decimals}f} [{bottom}, {top}]"
 
 
 def show_duration(seconds: float) -> str:

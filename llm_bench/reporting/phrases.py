@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import math
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
-from llm_bench.records import Metric
-from llm_bench.reporting import phrases
 from llm_bench.reporting.numbers import percent, show
-from llm_bench.reporting.overview import Row
 
 BUSY_HOST = "Other processes kept the host busy, so the answer may be different on an idle one."
 SPEED_UNITS = ("s", "tokens/s", "requests/s", "bytes/s")
 _LONGEST_ASIDE = 200
+_LARGEST_BOUND = 1e6
 
 
 def bound(share: float) -> str:
     """Rounded up, since it follows words such as "within"."""
+    if share > _LARGEST_BOUND:
+        return "any size"
     digits = 3 if share < 0.1 else 2
     return percent(math.ceil(share * 10**digits - 1e-9) / 10**digits)
 
@@ -29,6 +29,8 @@ def word_for(unit: str | None, is_worse: bool) -> str:
 
 
 def change(ratio: float, low: float, high: float, point: str = "") -> str:
+    if math.isinf(ratio):
+        return f"above 0{' at ' + point if point else ''}, where it was 0"
     near, far = sorted(abs(edge - 1) for edge in (low, high))
     size = f"{percent(abs(ratio - 1))} {'higher' if ratio > 1 else 'lower'}"
     return f"{size}{' at ' + point if point else ''} (95% interval {percent(near)} to {percent(far)})"
@@ -61,24 +63,7 @@ def more_launches(count: int) -> str:
     return f"about {count} more {'launch' if count == 1 else 'launches'} of each case would settle it"
 
 
-def sentence(text: str) -> str:
-    """A case's label keeps its spelling at the start."""
-    starts_with_our_word = text.startswith(("the candidate", "the other cases", "whether ", "about "))
-    return (text[0].upper() + text[1:] if starts_with_our_word else text).rstrip(".") + "."
-
-
-def format_cells(row: Row, *parts: tuple[Metric, str]) -> str:
-    """Fills in each part whose metric the row has. The first gets its interval."""
-    cells = [(cell, text) for metric, text in parts if (cell := row.cell(metric))]
-    texts = [text.format(cell.text if place else cell.in_full) for place, (cell, text) in enumerate(cells)]
-    return phrases.listed(texts)
-
-
-def figure_phrases(row: Row, figures: Sequence[tuple[Metric, str]]) -> list[str]:
-    cells = [(f"{metric.name} {stat}".strip(), row.cell(metric, stat)) for metric, stat in figures]
-    return [f"{name} is {cell.text}" for name, cell in cells if cell]
-
-
-def value_of(row: Row, metric: Metric) -> float:
-    cell = row.cell(metric)
-    return cell.value if cell and cell.value is not None else 0.0
+def sentence(text: str, names: Iterable[str]) -> str:
+    """One of the cases' `names` keeps its spelling at the start."""
+    starts_with_name = any(text.startswith(f"{name} ") for name in names)
+    return (text if starts_with_name else text[0].upper() + text[1:]).rstrip(".") + "."

@@ -7,12 +7,19 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from llm_bench.analysis.comparison.contrasts import Contrast, Contrasts
 from llm_bench.analysis.metrics import catalog
+from llm_bench.analysis.results.cell import Cell
+from llm_bench.analysis.results.overview import Column, Overview, Row, Series, label, main_column, telling_labels
 from llm_bench.records import Point
 from llm_bench.reporting.answers import capacity
-from llm_bench.reporting.contrasts import Contrast, Contrasts
 from llm_bench.reporting.document import Block, Entry, Heading, Paragraph, Role, Table
-from llm_bench.reporting.overview import Cell, Column, Overview, Row, Series, label, main_column, telling_labels
+from llm_bench.reporting.figures import (
+    marks,
+    number,
+    ratio_text,
+    spread,
+)
 
 _CONSOLE_ROWS, _PAGE_ROWS, _DETAILED_ROWS = 24, 500, 200
 _LONGEST_REMARK = 44
@@ -23,7 +30,7 @@ def brief_table(contrasts: Contrasts, for_page: bool) -> Table:
     """The one that follows the answer, with a row for each case at each point."""
     overview, most = contrasts.overview, _PAGE_ROWS if for_page else _CONSOLE_ROWS
     columns = _columns(overview)
-    every = [row for row in overview.rows if row.failed or any(column in row.cells for column in columns)]
+    every = [row for row in overview.rows if row.work.failed or any(column in row.cells for column in columns)]
     points = list(dict.fromkeys(row.point for row in every))
     every.sort(key=lambda row: (points.index(row.point), -capacity.max_rate(row)))
     labels = telling_labels(points)
@@ -31,7 +38,7 @@ def brief_table(contrasts: Contrasts, for_page: bool) -> Table:
     empty = [series for series in overview.series if series not in with_rows]
     rows = _evenly_spaced(every, max(most // 2, most - len(empty)))
     ratios = {row: contrasts.to_base(row, main_column(contrasts.bases.get(row.series, row.series))) for row in rows}
-    compared = " or ".join(dict.fromkeys(each.column.name for each in ratios.values() if each and each.text))
+    compared = " or ".join(dict.fromkeys(each.column.name for each in ratios.values() if each and ratio_text(each)))
     names_cases = for_page or len(overview.series) > 1
 
     def of_row(row: Row) -> list[Entry | str]:
@@ -110,23 +117,21 @@ def _headings(columns: Sequence[Column], rows: Sequence[Row]) -> list[Heading]:
 def _figure(cell: Cell | None, with_spread: bool = True, below: Entry | None = None) -> Entry:
     if cell is None:
         return Entry()
-    if cell.value is None:
-        return Entry(cell.text)
-    return Entry(cell.number, marks=cell.marks, spread=cell.spread if with_spread else "", below=below)
+    return Entry(number(cell), marks=marks(cell), spread=spread(cell) if with_spread else "", below=below)
 
 
 def _ratio(contrast: Contrast | None, with_reason: bool = True) -> Entry:
-    if contrast and contrast.text:
-        return Entry(contrast.text, f"ratio {contrast.standing}" if contrast.differs else "ratio")
+    if contrast and ratio_text(contrast):
+        return Entry(ratio_text(contrast), f"ratio {contrast.standing}" if contrast.differs else "ratio")
     if contrast and contrast.why_not and with_reason:
         return Entry("not compared", "ratio", tip=contrast.why_not)
     return Entry()
 
 
 def _served(row: Row) -> Entry:
-    if row.failed:
-        return Entry(f"{row.served:,} of {row.served + row.failed:,}", "worse")
-    return Entry(f"{row.served:,}" if row.cell(catalog.MEASURED_TIME) else "")
+    if row.work.failed:
+        return Entry(f"{row.work.served:,} of {row.work.served + row.work.failed:,}", "worse")
+    return Entry(f"{row.work.served:,}" if row.cell(catalog.MEASURED_TIME) else "")
 
 
 def _columns(overview: Overview) -> list[Column]:

@@ -106,7 +106,7 @@ class Scenario(ABC):
         for finding in (*self.unused_keys(), *bench.workload.unused_keys()):
             bench.finding(*finding)
         with bench.workspace():
-            bench.cleanup.callback(self._report_workload, bench)
+            bench.cleanup.callback(bench.record_workload)
             bench.cleanup.callback(bench.record_what_was_learned)
             trace = bench.files.folder / "profile"
             needs = dataclasses.replace(self.prepare(bench), interleaved=bench.turns.interleaved)
@@ -150,10 +150,6 @@ class Scenario(ABC):
         for command in commands:
             if command not in bench.backend.commands:
                 raise Unsupported(bench.backend.why_not(command))
-
-    def _report_workload(self, bench: Bench) -> None:
-        for note in bench.workload.notes():
-            bench.finding(*note)
 
     def _profile(self, bench: Bench, trace: Path) -> None:
         shape = bench.workload.points()[0]

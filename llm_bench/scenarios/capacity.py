@@ -30,7 +30,7 @@ from llm_bench.scenarios.serve import at_times, warm_up
 from llm_bench.workloads.base import Shape
 
 _ESTIMATE_SLOTS = 32
-_MOST_PROBES = 16
+_MOST_PROBES, _AT_PRECISION = 16, 0.05
 _LATENCIES_IN_A_PROBE = 20  # in that time, an overload of 5% doubles a request's latency
 _SAMPLED_REQUESTS = 10_000
 
@@ -120,7 +120,7 @@ class Capacity(Scenario):
         point = Point({"arrival": self.arrival, **shape})
         try:
             first_rate = self.rate or self._estimate(bench, shape)
-            found = find_bracket(passes, first_rate, self.precision, self.max_probes or _MOST_PROBES)
+            found = find_bracket(passes, first_rate, self.precision, self.max_probes or self._usual_max_probes)
         except RunError:
             bench.result(point, _facts(Search(why_not="the launch failed during the search")))
             raise
@@ -133,6 +133,11 @@ class Capacity(Scenario):
             bench.finding("probes_disagree", "info", detail)
         last_at_answer = max(place for place, probe in enumerate(found.probes) if probe == (found.bracket.passed, True))
         self._check_length(bench, probes[last_at_answer])
+
+    @property
+    def _usual_max_probes(self) -> int:
+        """Each halving of the bracket takes a probe, and perhaps a second to confirm it."""
+        return _MOST_PROBES + 2 * max(0, math.ceil(math.log2(_AT_PRECISION / self.precision)))
 
     def _check_length(self, bench: Bench, probe: _Probe) -> None:
         """A short probe ends before a slight overload has built up a queue, or before a rare miss has happened."""

@@ -1,23 +1,25 @@
-"""baseline.json: each launch's record, figures and errors in one small file, which stands in for its experiment."""
+"""baseline.json: each launch's record, figures, findings and work in one small file, which stands for its folder."""
 
 from __future__ import annotations
 
 import contextlib
 import hashlib
 import json
+import math
 import os
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
 from llm_bench.errors import UsageError
-from llm_bench.records import Severity
-from llm_bench.store import layout
+from llm_bench.records import Finding, Point, Severity
+from llm_bench.store import layout, older_formats
 from llm_bench.store.run_record import Damaged, RunRecord, RunStatus, record_from
 from llm_bench.store.text_files import write_atomically
 
-FORMAT = 1
+FORMAT = 2
 _MARK = b'"llm_bench_baseline"'
 _FURTHEST_MARK = 1 << 24  # bytes. It comes first, unless a formatter has sorted the keys.
 _ID = "launch"
@@ -34,6 +36,28 @@ class StoredFigure(msgspec.Struct, array_like=True):
     method: str
     note: str
     values: dict[int, float | None]  # by the launch's place in `records`
+    flags: Annotated[int, msgspec.Meta(ge=0, le=15)]  # see `records.Flag`
+
+
+_Amount = Annotated[float, msgspec.Meta(ge=0, le=1e18)] | None
+
+
+class StoredWork(msgspec.Struct, array_like=True):
+    """What one launch did at one point. The analysis's `Work` explains the fields."""
+
+    launch: int  # its place in `records`
+    point: str
+    served: Annotated[int, msgspec.Meta(ge=0)]
+    failed: Annotated[int, msgspec.Meta(ge=0)]
+    prompt_tokens: _Amount
+    cut_tokens: _Amount
+    cached_prompts: _Amount
+    output_tokens: _Amount
+    unused_tokens: _Amount
+
+    @property
+    def tokens(self) -> tuple[float | None, ...]:
+        return msgspec.structs.astuple(self)[4:]
 
 
 class StoredCheck(msgspec.Struct, array_like=True):
@@ -52,13 +76,15 @@ class LostLaunch(msgspec.Struct, array_like=True):
 class Baseline(msgspec.Struct, kw_only=True, dict=True):
     format: int = msgspec.field(default=FORMAT, name="llm_bench_baseline")
     name: str  # of the experiment's folder
-    analysed_by: str  # llm-bench's version
+    analysed_by: str  # a digest of the code that computed it
     raw: str  # a digest of the raw files that it was computed from
     records: list[dict[str, Any]]  # each has only the keys in which it differs from the one before.
     lost: list[LostLaunch]
     checks: list[StoredCheck]
+    work: list[StoredWork]
     figures: list[StoredFigure]
 
+    @cached_property
     def whole_records(self) -> dict[str, RunRecord]:
         """Raises Damaged."""
         records = {}
@@ -119,17 +145,21 @@ def is_baseline(path: Path) -> bool:
     return False
 
 
-def read_baseline(path: Path) -> tuple[Baseline, dict[str, RunRecord]]:
-    """With its records, which are checked like a run.json."""
+def read_baseline(path: Path) -> Baseline:
+    """Its records are checked like a run.json."""
     try:
         content = json.loads(path.read_bytes())
         if not isinstance(content, dict) or not isinstance(version := content.get("llm_bench_baseline"), int):
             raise UsageError(f"{path} is not a baseline. Give an experiment's folder, or its {layout.BASELINE}.")
         if version > FORMAT:
             raise UsageError(f"{path} was written by a newer llm-bench (baseline format {version}). Upgrade to use it.")
+        if version == 1:
+            content = older_formats.baseline_with_flags(content)
         baseline = msgspec.convert(content, Baseline, str_keys=True)
         _check(baseline)
-        return baseline, baseline.whole_records()
+        if version == 1:
+            _add_work(baseline)
+        return baseline
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     except (ValueError, RecursionError, Damaged) as error:
@@ -145,8 +175,31 @@ def _check(baseline: Baseline) -> None:
     run_ids = [record.get(_ID) for record in baseline.records]
     if not all(isinstance(run_id, str) for run_id in run_ids) or len(set(run_ids)) < len(run_ids):
         raise ValueError("a record has no launch of its own")
-    for text in {figure.point for figure in baseline.figures}:
+    for text in {figure.point for figure in baseline.figures} | {work.point for work in baseline.work}:
         if not isinstance(json.loads(text), dict):
             raise ValueError(f"the point {text[:60]} is not a JSON object")
-    if any(not 0 <= place < len(baseline.records) for figure in baseline.figures for place in figure.values):
+    places = {place for figure in baseline.figures for place in figure.values} | {work.launch for work in baseline.work}
+    if not places <= set(range(len(baseline.whole_records))):
         raise ValueError("a figure belongs to a launch that has no record")
+    for figure in baseline.figures:
+        if odd := [value for value in figure.values.values() if value is not None and not math.isfinite(value)]:
+            raise ValueError(f"{figure.metric} has the value {odd[0]}")
+
+
+def _add_work(baseline: Baseline) -> None:
+    """To one of format 1, as far as its figures and findings tell."""
+    values: dict[tuple[int, str], dict[str, float]] = {}
+    for figure in baseline.figures:
+        for place, value in figure.values.items():
+            own = values.setdefault((place, Point.from_json(figure.point).of_result.json), {})
+            if value is not None:
+                own[figure.metric] = own.get(figure.metric, 0) + value
+    for place, (run_id, record) in enumerate(baseline.whole_records.items()):
+        findings = [Finding(row.check, row.severity, row.detail) for row in baseline.checks if row.run_id == run_id]
+        older_formats.complete(record, findings)
+        baseline.work += [
+            StoredWork(place, point, *older_formats.work_in(own, record, findings))
+            for (launch, point), own in values.items()
+            if launch == place and "requests_ok" in own
+        ]
+    baseline.figures = [figure for figure in baseline.figures if not Point.from_json(figure.point).is_probe]

@@ -20,6 +20,7 @@ class Criteria(msgspec.Struct, frozen=True):
     tolerance: float = 0.05
     tolerances: dict[str, float] = {}  # by NAME or NAME:STAT
     metrics: tuple[str, ...] = ()
+    across: tuple[str, ...] = ()  # what the user means the sides to differ in
 
     def __post_init__(self) -> None:
         if not all(0 <= share < 1 for share in (self.tolerance, *self.tolerances.values())):

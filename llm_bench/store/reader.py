@@ -15,7 +15,7 @@ from typing import NamedTuple, TypeVar, cast
 import numpy as np
 
 from llm_bench.records import Fact, Finding, Load, Point, Severity, TrialKind
-from llm_bench.store import layout
+from llm_bench.store import layout, older_formats
 from llm_bench.store.chunk_file import ChunkFile
 from llm_bench.store.parsing import RESAVED, ROWS_IN_A_PART, read_rows, read_table, reading
 from llm_bench.store.run_record import RunRecord, RunStatus
@@ -204,6 +204,7 @@ def read_run(folder: Path, record: RunRecord) -> Run:
         facts = _facts_by_trial(path)
     with reading(folder / layout.FINDINGS) as path:
         findings = _findings(path)
+    older_formats.complete(record, findings)
     with reading(folder / layout.SAMPLES) as path:
         series = _series(path)
     with reading(folder / layout.TRIALS) as path:

@@ -21,10 +21,11 @@ UnixTime = Annotated[float, msgspec.Meta(ge=0, le=9e9)]
 # These are left out of the file until they are known.
 _LATE_KEYS = (
     "environment", "fingerprints", "interleaving", "seed", "settings", "load_read_bytes", "scenario_metrics", "error",
-    "trials", "ended_at", "command",
+    "trials", "ended_at", "command", "resets_cache", "skipped",
 )  # fmt: skip
 # A finished launch has these. Their defaults would mislabel its figures.
 _KEYS_OF_A_FINISHED_LAUNCH = ("local", "simulated", "no_weights")
+LOG_FOLLOWS = ". Log: "  # in a launch's error
 
 
 class Damaged(Exception):
@@ -152,6 +153,7 @@ class RunRecord(msgspec.Struct, kw_only=True, dict=True):
     blocking: bool = False
     client_apart: bool = False
     no_weights: bool = False
+    resets_cache: bool | None = None  # each trial starts from an empty prefix cache
     scenario_metrics: ScenarioMetrics | None = None
     seed: int | None = None
     adapters: dict[str, int | str] = {}  # the rank of each
@@ -166,6 +168,7 @@ class RunRecord(msgspec.Struct, kw_only=True, dict=True):
     grid_intensity: float | None = None
 
     # Known at the end.
+    skipped: dict[str, int] | None = None  # how many of the workload's requests, for each cause
     error: str | None = None
     bad_input: bool = msgspec.field(default=False, name="usage")
     trials: int | None = None
@@ -188,6 +191,16 @@ class RunRecord(msgspec.Struct, kw_only=True, dict=True):
     def model(self) -> Any:
         """The model that was asked for, or else the one that a server said it serves."""
         return self.keys.backend.model or self.setting("model")
+
+    @property
+    def set_apart(self) -> str:
+        """The number that a reader adds to its `variant_id`, if its circumstances differ from its case's."""
+        return self.variant_id.rpartition("/")[2].partition("-")[2]
+
+    @property
+    def cause(self) -> str:
+        """Its error without the path of its log, which is another in each launch."""
+        return (self.error or "").partition(LOG_FOLLOWS)[0]
 
     @property
     def embeds(self) -> bool:
@@ -281,6 +294,8 @@ def record_from(content: Any) -> RunRecord:
         raise Damaged(f"{RECORD}: it has no schema_version")
     if version > SCHEMA_VERSION:
         raise Damaged(f"it has schema version {version}, and this llm-bench reads up to {SCHEMA_VERSION}. Upgrade.")
+    # A path or a tag may have a byte that is not UTF-8, which no table can hold.
+    content = json.loads(json.dumps(content, ensure_ascii=False).encode(errors="replace"))
     extra = {key: value for key, value in content.items() if key not in _STORED_KEYS}
     try:
         record = msgspec.convert(content | {"extra": extra}, RunRecord)

@@ -215,6 +215,10 @@ class Trial:
     def length_s(self) -> float:
         return self.end - self.start - (self.paused_s or 0.0)
 
+    @property
+    def is_round_of_a_loop(self) -> bool:
+        return self.round is not None and self.kind == TrialKind.MEASURE and self.load in (Load.OPEN, Load.CLOSED)
+
     def only(self, mask: Array) -> Trial:
         """The same trial with only these requests."""
         if mask.all():

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 
+from llm_bench.analysis.comparison.pairs import checked_across
 from llm_bench.analysis.results.results import Results
 from llm_bench.analysis.results.together import read_together
 from llm_bench.errors import UsageError
@@ -16,19 +18,23 @@ from llm_bench.workflows.tune import report as tune
 from llm_bench.workflows.tune.result import read_tuning
 
 
-def report(output_dir: str | Path, *others: str | Path, output: str | Path | None = None) -> Results:
+def report(
+    output_dir: str | Path, *others: str | Path, output: str | Path | None = None, across: Sequence[str] = ()
+) -> Results:
     """Rebuild the tables and the report from the raw files.
 
     With `output`, they are written there instead, and show this experiment and the `others` side by side.
+    `across` is as for `compare`.
     """
     if output is not None and (others or Path(output).resolve() != Path(output_dir).resolve()):
-        return _report_together([output_dir, *others], Path(output))
+        return _report_together([output_dir, *others], Path(output), across)
     if others:
         raise UsageError("a report of several experiments needs --output DIR")
-    return rebuild(Path(output_dir), _write_own_files)
+    return rebuild(Path(output_dir), lambda results: _write_own_files(results, across))
 
 
-def _write_own_files(results: Results) -> None:
+def _write_own_files(results: Results, across: Sequence[str]) -> None:
+    results.across = checked_across(across, results.records.values())
     if is_tuning(results.output_dir):
         tune.write(results)
     elif results.gate:
@@ -37,11 +43,12 @@ def _write_own_files(results: Results) -> None:
         write_usual_page(results)
 
 
-def _report_together(folders: list[str | Path], output: Path) -> Results:
+def _report_together(folders: list[str | Path], output: Path, across: Sequence[str]) -> Results:
     if is_experiment(output):
         raise UsageError(f"--output {output} holds an experiment, whose tables would be overwritten. Choose another.")
     with seldom_collecting():
         results = read_together(folders, output)
+        results.across = checked_across(across, results.records.values())
         try:
             output.mkdir(parents=True, exist_ok=True)
             results.write()

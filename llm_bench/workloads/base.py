@@ -186,6 +186,10 @@ class Workload(ABC):
         """A finding if a launch that measured this many requests has left some of the user's rows out."""
         return iter(())
 
+    def skipped(self) -> dict[str, int]:
+        """How many of its requests it has left out so far, for each cause. Equal causes leave out the same ones."""
+        return {}
+
     def notes(self) -> list[Finding]:
         """Findings so far."""
         return []

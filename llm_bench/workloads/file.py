@@ -73,8 +73,8 @@ class File(Workload):
         return range(first, end)
 
     @cached_property
-    def _left_out(self) -> dict[str, dict[int, int]]:
-        """For each reason, the number of requests that each row loses. A row that is drawn twice counts once."""
+    def _left_out(self) -> dict[tuple[str, str], dict[int, int]]:
+        """For each cause and its words, how many requests each row loses. A row that is drawn twice counts once."""
         return {}
 
     @cached_property
@@ -158,7 +158,7 @@ class File(Workload):
             raise UsageError(f"every row of {self.path} has an image, but {why}")
         self._why_no_images = why
         for index in self._rows_with_images:
-            self._leave_out(index, _count_requests(self.rows.content[index]), f"have images, since {why}")
+            self._leave_out(index, _count_requests(self.rows.content[index]), "images", f"have images, since {why}")
 
     @property
     def fields_in_rows(self) -> Mapping[str, int]:
@@ -238,12 +238,12 @@ class File(Workload):
             return []
         if has_unknown_ids(turns, prompter):
             why = f"hold token ids beyond the model's vocabulary of {prompter.vocab_size}"
-            self._leave_out(index, len(turns), why)
+            self._leave_out(index, len(turns), f"vocab_size={prompter.vocab_size}", why)
             return []
         try:
             sizes = self.sizes(index, prompter)
         except RefusedConversation:
-            self._leave_out(index, len(turns), "the model's chat template refuses")
+            self._leave_out(index, len(turns), "chat_template", "the model's chat template refuses")
             return []
         self._unsent.check(turns, prompter)
         requests: list[Request] = []
@@ -256,7 +256,7 @@ class File(Workload):
                 output_len = 0
             if max_len and (sized.input_len or 0) + output_len > max_len:
                 why = f"are too long for the model's limit of {max_len} tokens"
-                self._leave_out(index, len(sizes) - len(requests), why)
+                self._leave_out(index, len(sizes) - len(requests), f"max_len={max_len}", why)
                 break
             request = Request(
                 prompt=sized.prompt,
@@ -271,8 +271,11 @@ class File(Workload):
             requests.append(request)
         return requests
 
-    def _leave_out(self, index: int, count: int, why: str) -> None:
-        self._left_out.setdefault(why, {})[index] = count
+    def _leave_out(self, index: int, count: int, cause: str, why: str) -> None:
+        self._left_out.setdefault((cause, why), {})[index] = count
+
+    def skipped(self) -> dict[str, int]:
+        return {cause: sum(counts.values()) for (cause, _), counts in self._left_out.items()}
 
     def _units(
         self, prompter: Prompter, length: int, blocks: Sequence[int] | None, *, seed: int, stream: int, place: int
@@ -366,7 +369,7 @@ class File(Workload):
         notes = [Finding("workload_file", "warning", note) for note in (*self.rows.skipped, *self.rows.doubts)]
         notes += [Finding("workload_file", "info", note) for note in self.rows.notes]
         notes += self._unsent.findings()
-        for why, count_of_row in self._left_out.items():
+        for (_, why), count_of_row in self._left_out.items():
             count = sum(count_of_row.values())
             first_line = self.rows.line[min(count_of_row)]
             detail = f"skipped {count} request(s) that {why} (the first on line {first_line})"

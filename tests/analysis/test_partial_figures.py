@@ -6,11 +6,12 @@ import math
 import pytest
 
 import llm_bench
-from llm_bench.analysis.comparison.failures import Counts, Outcomes
+from llm_bench.analysis.comparison.contrasts import Contrasts
+from llm_bench.analysis.comparison.verdict import Failures
+from llm_bench.analysis.results.overview import Column, Overview
+from llm_bench.analysis.results.work import Work
 from llm_bench.cli import execute
 from llm_bench.records import Point
-from llm_bench.reporting.contrasts import Contrasts
-from llm_bench.reporting.overview import Column, Overview
 from tests.helpers import DATA, edit_info, figure, found, in_process, planted, printed, rows
 from tests.virtual import VirtualEngine
 
@@ -58,7 +59,7 @@ def test_more_failures_are_a_regression_and_survivors_do_not_pass(sides, capsys,
 
 
 def test_the_survivors_of_the_base_prove_no_regression(sides):
-    table = llm_bench.compare(sides["half"], sides["sound"]).table.set_index("metric")
+    table = llm_bench.compare(sides["half"], sides["sound"]).table.query("stat != 'p99'").set_index("metric")
     assert table["verdict"][["requests_failed", "ttft", "tpot"]].tolist() == ["pass", "pass", "inconclusive"]
 
 
@@ -78,7 +79,7 @@ def test_two_sides_that_serve_nothing_do_not_pass(sides):
 )
 def test_a_few_failures_or_one_burst_are_no_regression(failed, verdict):
     """Of 100 requests in each launch. Seven failures all fall on one side once in 130 times."""
-    outcomes = Outcomes(Point(), [Counts(100, 0, 0)] * 3, [Counts(100 - count, count, 0) for count in failed])
+    outcomes = Failures(Point(), [Work(100, 0)] * 3, [Work(100 - count, count) for count in failed])
     assert outcomes.verdict(chance=0.005) == verdict
 
 
@@ -130,7 +131,7 @@ def test_load_time_gets_no_ratio_and_no_verdict_after_a_cold_disk(tmp_path, temp
     results = llm_bench.read(tmp_path)
     contrasts = Contrasts(Overview(results))
     contrast = contrasts.to_base(contrasts.overview.measured[1].rows[Point()], Column("load_time", "value"))
-    assert contrast.why_not and not contrast.text and "900 MiB" in found(results, "cold_disk")["detail"].item()
+    assert contrast.why_not and not contrast.ratio and "900 MiB" in found(results, "cold_disk")["detail"].item()
     assert llm_bench.compare(tmp_path, by="backend.step_ms", metrics=["load_time"]).verdict == "inconclusive"
 
 
@@ -142,4 +143,5 @@ def test_shorter_replies_raise_no_capacity_that_passes(tmp_path):
         for repeat in range(2):
             in_process(tmp_path / folder, *keys, f"repeat={repeat}", backend=kind(0, slots=1))
     (row,) = llm_bench.compare(tmp_path / "base", tmp_path / "new").table.itertuples()
-    assert row.ratio > 1.2 and row.reason == "the candidate's replies are shorter: 2 tokens against 4"
+    assert row.candidate > 1.2 * row.base and math.isnan(row.ratio)
+    assert row.reason == "the candidate's replies are shorter: 2 tokens against 4"

@@ -51,7 +51,7 @@ def _text_of(path):
     text = path.read_text()
     if path.suffix == ".html":
         return _words_of_page(text)
-    return re.sub(r"\d+\.\d{7,}", lambda number: f"{float(number[0]):.5g}", text) if path.suffix == ".csv" else text
+    return re.sub(r"\d+\.\d{4,}", lambda number: f"{float(number[0]):.5g}", text) if path.suffix == ".csv" else text
 
 
 def output_of(name, folder):

@@ -16,7 +16,7 @@ from llm_bench.config.options import defaults, flatten
 from llm_bench.config.schema import Root
 from llm_bench.launch.spec import LaunchSpec
 from llm_bench.store import layout
-from llm_bench.workflows.gate import comparison as gate
+from llm_bench.workflows.gate import lines
 from llm_bench.workloads import listing
 from tests.helpers import DATA
 
@@ -51,7 +51,7 @@ def public_names(capsys):
     names |= {
         f"columns {table}.csv": list(getattr(results, table)) for table in ("summary", "metrics", "runs", "checks")
     }
-    return names | {"columns comparison.csv": gate.COLUMNS, "columns workload": list(listing.COLUMNS)}
+    return names | {"columns comparison.csv": lines.COLUMNS, "columns workload": list(listing.COLUMNS)}
 
 
 def test_no_public_name_has_gone(capsys):
@@ -80,8 +80,9 @@ def assert_same_table(table, *folders):
     pd.testing.assert_frame_equal(rebuilt[stored.columns], stored, rtol=1e-9, atol=0)
 
 
-def test_the_infos_of_version_1_hold_all_of_run_json():
-    for run_id, info in llm_bench.read(VERSION_1).infos.items():
+def test_the_records_of_version_1_hold_all_of_run_json():
+    for run_id, record in llm_bench.read(VERSION_1).records.items():
+        info = record.as_dict()
         stored = json.loads((VERSION_1 / "runs" / run_id / "run.json").read_text())
         assert {key: info[key] for key in stored} == stored
 

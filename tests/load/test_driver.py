@@ -11,7 +11,7 @@ from steady_backend import SteadyBackend
 
 from llm_bench.load.backlog import Task
 from llm_bench.load.driver import Plan, drive
-from llm_bench.records import Cause, Load, Request, ResetCache
+from llm_bench.records import Load, Request, ResetCache
 from tests.virtual import VirtualEngine
 
 
@@ -119,24 +119,6 @@ def test_a_silent_engine_gives_no_sign_of_life_but_an_idle_plan_does():
     assert beats == []
     run(Plan([task(1, due_s=1)], Load.OPEN), beat=beats.append)
     assert beats[:4] == [0, 0, 0, 0]
-
-
-@pytest.mark.parametrize(
-    "error, given_cause, cause",
-    [
-        ("HTTP 400: bad", None, Cause.REJECTED),
-        ("HTTP 429: slow down", None, Cause.BUSY),
-        ("anything", None, Cause.OTHER),
-        ("HTTP 400, says the model's reply", Cause.CONNECTION_LOST, Cause.CONNECTION_LOST),
-    ],
-)
-def test_an_errors_text_counts_only_where_the_backend_names_no_cause(error, given_cause, cause):
-    class Failing(VirtualEngine):
-        def end(self, reply, status="ok"):
-            super().end(reply, "error")
-            reply.error, reply.cause = error, given_cause
-
-    assert run(Plan([task()]), engine(Failing)).done[0].reply.cause is cause
 
 
 @given(st.lists(st.tuples(st.integers(1, 4), st.integers(0, 3)), min_size=1, max_size=12), st.integers(1, 4))

@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 
 import llm_bench
+from llm_bench.analysis.comparison.contrasts import Contrasts
+from llm_bench.analysis.results.overview import Overview
 from llm_bench.config.meters import Meters
 from llm_bench.meters.cpu import CpuEnergy
 from llm_bench.meters.sampler import Sampler
-from llm_bench.reporting.contrasts import Contrasts
-from llm_bench.reporting.overview import Overview
 from tests.helpers import COMMAND, cli, figure, found, need_program, own, rows, wait_for
 
 GIB = 1 << 30
@@ -209,7 +209,7 @@ def test_a_meter_that_raises_is_dropped_with_its_reason():
 
 @pytest.mark.parametrize("setting, visible", [("2,0", "2 0"), ("GPU-b", "GPU-b"), ("1,9,0", "1"), ("", ""), ("-1", "")])
 def test_visible_gpus_follow_cudas_rules(nvml, setting, visible):
-    code = "from llm_bench import machine; print(*machine.visible_gpus())"
+    code = "from llm_bench.host import machine; print(*machine.visible_gpus())"
     assert (
         subprocess.check_output([sys.executable, "-c", code], env=nvml(CUDA_VISIBLE_DEVICES=setting), text=True).strip()
         == visible

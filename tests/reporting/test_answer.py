@@ -3,10 +3,10 @@
 import pytest
 
 import llm_bench
+from llm_bench.analysis.comparison.contrasts import Contrasts
+from llm_bench.analysis.results.overview import Overview
 from llm_bench.cli import execute
 from llm_bench.reporting.answers import experiment
-from llm_bench.reporting.contrasts import Contrasts
-from llm_bench.reporting.overview import Overview
 from llm_bench.workflows.gate.answer import gate_answer
 from tests.helpers import said
 from tests.rounds import BASE, launches, stored_rounds
@@ -74,7 +74,7 @@ def test_a_lead_within_the_noise_is_no_win(tmp_path):
 
 def test_a_case_that_lost_requests_is_not_called_faster(tmp_path):
     (sentence,) = answer(stored_rounds(tmp_path, {"a": BASE, "b": launches(0.5)}, failing="b"))
-    assert "is not known (some requests failed" in sentence
+    assert "is not known (33.3% of b's requests failed" in sentence
 
 
 def test_a_single_case_says_what_it_achieved(tmp_path):

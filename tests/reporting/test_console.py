@@ -6,9 +6,10 @@ import pytest
 
 import llm_bench
 from llm_bench.analysis.metrics import catalog
+from llm_bench.analysis.results.cell import Cell
+from llm_bench.analysis.results.launch import LaunchValue
 from llm_bench.reporting.charts.parts import Look, Mark, listed
 from llm_bench.reporting.numbers import show, show_ratio
-from llm_bench.reporting.overview import Cell
 from tests.helpers import edit_info, planted, printed, said
 from tests.reporting.experiments import STEADY, capacity_sweep, lossy_sweep, rate_curve, swept
 from tests.rounds import BASE, launches, stored_rounds
@@ -139,9 +140,9 @@ def test_a_point_that_failed_does_not_hide_the_others_and_never_flatters_its_cas
 
     slower = said(stored_rounds(tmp_path / "slower", sides(2), failing=["b"]))
     assert "b is slower than a, with output_throughput 50% lower at batch_size=2" in slower
-    assert "leaving out batch_size=1 (some requests failed" in slower
+    assert "leaving out batch_size=1 (33.3% of b's requests failed" in slower
     faster = said(stored_rounds(tmp_path / "faster", sides(0.5), failing=["b"]))
-    assert "Whether b is faster or slower than a is not known (some requests failed" in faster
+    assert "Whether b is faster or slower than a is not known (33.3% of b's requests failed" in faster
 
 
 def test_cases_that_share_no_point_with_the_first_are_compared_with_each_other(tmp_path):
@@ -164,7 +165,9 @@ def test_a_search_without_an_answer_says_why(tmp_path):
 
 
 def test_the_interval_of_a_share_ends_at_all():
-    assert Cell(catalog.SLO_ATTAINMENT, 0.95, half_width=0.1).interval == pytest.approx((0.85, 1))
+    launches = [LaunchValue(catalog.SLO_ATTAINMENT, value) for value in (0.9, 1, 1)]
+    # The standard error is 1/30, and Student's t for 2 degrees of freedom is 4.303.
+    assert Cell(None, launches).interval == pytest.approx(((29 - 4.303) / 30, 1), abs=1e-4)
 
 
 def test_long_labels_in_a_chart_stay_apart():

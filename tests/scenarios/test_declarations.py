@@ -1,6 +1,5 @@
 """A scenario's options are frozen, and it names its own metrics."""
 
-import shutil
 from dataclasses import dataclass
 
 import pytest
@@ -43,6 +42,7 @@ class WrongDirection(Graded):
 
 
 def run(folder, scenario):
+    folder.mkdir(exist_ok=True)
     (folder / "mine.yaml").write_text(f"scenario:\n  _target_: {__name__}.{scenario}\n")
     return in_process(folder / "out", config=folder / "mine.yaml", backend=VirtualEngine())
 
@@ -56,7 +56,7 @@ def test_a_packaged_scenario_cannot_change_its_options_or_hold_state(tmp_path, m
 def test_the_console_and_the_gate_follow_what_a_users_scenario_declares(tmp_path):
     results = run(tmp_path, "Graded")
     assert printed(results).startswith("quality is 7 points.\n\nquality   ttft p90\n7 points  40 ms\n")
-    table = llm_bench.compare(results.output_dir, shutil.copytree(results.output_dir, tmp_path / "copy")).table
+    table = llm_bench.compare(results.output_dir, run(tmp_path / "again", "Graded").output_dir).table
     assert table[["metric", "better"]].values.tolist() == [["quality", "higher"]]
 
 

@@ -1,7 +1,5 @@
 """Further request fields: what is sent, what is refused, and which outputs count as valid."""
 
-import dataclasses
-
 import pytest
 
 from llm_bench.errors import UsageError
@@ -152,13 +150,4 @@ def test_all_of_a_schema_counts_in_the_id_and_none_of_it_is_masked(answering, tm
         != spec_of(*JOB, "workload.params.guided_json={token:b}").run_id
     )
     results = in_process(tmp_path, *answering().overrides, *JOB, *keys("auth"))
-    assert "redacted" not in str(results.infos)
-
-
-def test_a_users_workload_keeps_its_own_keys_of_the_same_names():
-    @dataclasses.dataclass
-    class Mine(Synthetic):
-        params: str = "7B"
-        images: int = 3
-
-    assert (Mine().params, Mine().extras.params, Mine().extras.images) == ("7B", {}, 0)
+    assert "redacted" not in str(results.records)

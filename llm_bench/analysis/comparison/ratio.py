@@ -1,142 +1,159 @@
-"""Intervals and verdicts. The unit is the launch, because the requests inside one are not independent."""
+"""The ratio between two cases' values, and its interval. Launches that took turns are compared round by round."""
 
 from __future__ import annotations
 
+import dataclasses
 import math
+import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
-from enum import StrEnum
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
 
 import numpy as np
-from scipy.special import stdtrit
 
-_MOST_LAUNCHES = 1000
+from llm_bench.analysis.results.cell import Cell, half_width, standard_error
+from llm_bench.analysis.results.launch import LaunchValue
+from llm_bench.store.stored import Array
 
-
-class Level(NamedTuple):
-    """How strict one look at the results is."""
-
-    tail: float  # the chance that the true ratio lies beyond one given end of the interval
-    false_alarms: float  # the chance of a regression in any figure when nothing changed
-
-
-# Half of the 1% of false alarms that is promised, since real noise is not quite log-normal.
-ONE_LOOK = Level(tail=0.025, false_alarms=0.005)
-
-
-class Verdict(StrEnum):
-    """From the worst to the best."""
-
-    REGRESSION = "regression"
-    INCONCLUSIVE = "inconclusive"
-    PASS = "pass"
-
-
-def half_width(error: Any, freedom: Any, tail: float = 0.025) -> Any:
-    """Of Student's interval, for one standard error or an array of them."""
-    if not tail:
-        return math.inf
-    return -stdtrit(freedom, tail) * error
+MOST_LAUNCHES = 1000  # that are ever suggested
+_DISAGREEMENT = 0.02
+_STALL = 5  # times as long as a usual round
+_LARGEST_LOG = 700  # beyond it, exp overflows
 
 
 @dataclass(frozen=True)
 class Ratio:
-    """Candidate over base, as a logarithm, with its standard error. With one launch the error is NaN."""
+    """Candidate over base. `centre` is its logarithm, with a standard `error` that is NaN for one launch.
 
-    log: float
+    A value of 0 has no logarithm. `centre` is then the difference of the means, and `scale` is the base's mean.
+    """
+
+    centre: float
     error: float
     freedom: float
     launches: int
+    scale: float | None = None
+    brackets: tuple[float, float] = (1.0, 1.0)  # see `Cell.bracket`: the base's, and the candidate's
+
+    def _at(self, centre: float) -> float:
+        if math.isnan(centre):
+            return math.nan
+        if self.scale is None:
+            return math.exp(min(max(centre, -_LARGEST_LOG), _LARGEST_LOG))
+        if not self.scale:
+            return math.inf if centre > 0 else float(centre == 0)
+        return max(0.0, 1 + centre / self.scale)
 
     @property
     def value(self) -> float:
-        return math.exp(self.log)
+        return self._at(self.centre)
+
+    @property
+    def log(self) -> float:
+        return min(max(math.log(self.value) if self.value else -math.inf, -_LARGEST_LOG), _LARGEST_LOG)
 
     def interval(self, tail: float = 0.025) -> tuple[float, float]:
-        reach = float(half_width(self.error, self.freedom, tail))
-        low, high = np.exp(np.clip([self.log - reach, self.log + reach], -700, 700))  # beyond that, exp overflows
-        return float(low), float(high)
+        reach = half_width(self.error, self.freedom, tail) if self.launches > 1 else math.nan
+        return self._at(self.centre - reach) / self.brackets[0], self._at(self.centre + reach) * self.brackets[1]
 
     def with_launches(self, launches: int) -> Ratio:
         """What so many launches would give, if the ratio and the noise stay as seen."""
         error = self.error * math.sqrt(self.launches / launches)
-        return Ratio(self.log, error, self.freedom * (launches - 1) / (self.launches - 1), launches)
+        freedom = self.freedom * (launches - 1) / (self.launches - 1)
+        return Ratio(self.centre, error, freedom, launches, self.scale, self.brackets)
+
+    def launches_to_narrow(self, reach: float, tail: float) -> int:
+        """About how many more per side would bring the half-width of its logarithm down to `reach`."""
+        for total in range(self.launches, MOST_LAUNCHES):
+            later = self.with_launches(total)
+            if half_width(later.error / (self.scale or 1), later.freedom, tail) <= reach:
+                break
+        return total - self.launches
 
 
-def paired_ratio(logs: Sequence[float] | np.ndarray) -> Ratio:
+def paired_ratio(logs: Sequence[float]) -> Ratio:
     """From the logarithm of each launch's own ratio."""
-    launches = len(logs)
-    if launches < 2:
-        return Ratio(float(logs[0]), math.nan, math.nan, launches)
-    return Ratio(float(np.mean(logs)), float(np.std(logs, ddof=1)) / math.sqrt(launches), launches - 1, launches)
+    return Ratio(statistics.fmean(logs), standard_error(logs), len(logs) - 1, len(logs))
 
 
 def ratio_of(base: Sequence[float], candidate: Sequence[float], paired: bool) -> Ratio:
-    """A paired t interval, or Welch's, on the logarithms."""
-    base_logs, candidate_logs = np.log(base), np.log(candidate)
-    log = float(candidate_logs.mean() - base_logs.mean())
-    launches = min(len(base), len(candidate))
-    if launches < 2:
-        return Ratio(log, math.nan, math.nan, launches)
+    """With a paired t interval, or Welch's."""
+    scale = abs(statistics.fmean(base)) if min(*base, *candidate) <= 0 else None
+    if scale is None:
+        base, candidate = list(map(math.log, base)), list(map(math.log, candidate))
     if paired:
-        return paired_ratio(candidate_logs - base_logs)
-    base_variance = float(base_logs.var(ddof=1)) / len(base)  # of its mean
-    candidate_variance = float(candidate_logs.var(ddof=1)) / len(candidate)
-    variance = base_variance + candidate_variance
-    if not variance:
-        return Ratio(log, 0.0, launches - 1, launches)
-    freedom = variance**2 / (base_variance**2 / (len(base) - 1) + candidate_variance**2 / (len(candidate) - 1))
-    return Ratio(log, math.sqrt(variance), freedom, launches)
+        return dataclasses.replace(
+            paired_ratio([new - old for old, new in zip(base, candidate, strict=True)]), scale=scale
+        )
+    launches = min(len(base), len(candidate))
+    parts = [(standard_error(side) ** 2, len(side) - 1) for side in (base, candidate)]
+    variance = sum(part for part, _ in parts)
+    freedom = variance**2 / sum(part**2 / count for part, count in parts) if variance > 0 else launches - 1
+    return Ratio(statistics.fmean(candidate) - statistics.fmean(base), math.sqrt(variance), freedom, launches, scale)
 
 
 @dataclass(frozen=True)
-class Rule:
-    """How one of a comparison's `tests` figures is judged."""
+class Estimate:
+    """`ratio` comes from the rounds where there are any, and `of_totals` from whole launches."""
 
-    higher_is_better: bool
-    tolerance: float
-    tests: int
-    level: Level = ONE_LOOK
-
-    def _loss(self, found: Ratio) -> float:
-        return -found.log if self.higher_is_better else found.log
+    ratio: Ratio
+    of_totals: Ratio
+    paired: bool
+    round_logs: list[Array] = field(default_factory=list)  # for each launch, the logarithm of each round's ratio
 
     @property
-    def _limit(self) -> float:
-        return -math.log1p(-self.tolerance) if self.higher_is_better else math.log1p(self.tolerance)
-
-    def is_beyond_tolerance(self, found: Ratio) -> bool:
-        return self._loss(found) > self._limit
-
-    def verdict(self, found: Ratio) -> Verdict:
-        """A pass if the interval is within the tolerance, and a regression if it is beyond it.
-
-        A regression must also differ from no change over all `tests` (Bonferroni), which bounds false alarms.
-        A pass needs no such allowance, since the gate passes only if every test does.
-        """
-        loss, reach = self._loss(found), half_width(found.error, found.freedom, self.level.tail)
-        if loss + reach <= self._limit:
-            return Verdict.PASS
-        is_real = loss > half_width(found.error, found.freedom, self.level.false_alarms / self.tests)
-        return Verdict.REGRESSION if is_real and loss - reach > self._limit else Verdict.INCONCLUSIVE
-
-    def more_launches(self, found: Ratio) -> int | None:
-        """About how many more per side would settle it. None if it would take over a thousand."""
-        if found.launches < 2:
-            return 4  # nothing is known of the noise yet
-        if not self.level.tail:
-            return None
-        for total in range(found.launches + 1, _MOST_LAUNCHES):
-            if self.verdict(found.with_launches(total)) != Verdict.INCONCLUSIVE:
-                return total - found.launches
-        return None
+    def rounds(self) -> int:
+        return sum(map(len, self.round_logs))
 
 
-def launches_to_narrow(found: Ratio, reach: float, tests: int) -> int:
-    """About how many more per side would bring the half-width down to `reach`, for each of so many `tests`."""
-    for total in range(found.launches, _MOST_LAUNCHES):
-        later = found.with_launches(total)
-        if half_width(later.error, later.freedom, ONE_LOOK.tail / tests) <= reach:
-            break
-    return total - found.launches
+def are_paired(base: Cell, candidate: Cell) -> bool:
+    return [each.repeat for each in base.known] == [each.repeat for each in candidate.known]
+
+
+def estimate(base: Cell, candidate: Cell, may_pair: bool) -> Estimate:
+    """For cells that have values. `may_pair` says that launches with the same `repeat` belong together."""
+    by_repeat = {launch.repeat: launch for launch in base.known}
+    pairs = [(by_repeat[launch.repeat], launch) for launch in candidate.known if launch.repeat in by_repeat]
+    if min(*base.values, *candidate.values) <= 0 or not any(_took_turns(*pair) for pair in pairs):
+        paired = may_pair and are_paired(base, candidate)
+        ratio = ratio_of(base.values, candidate.values, paired)
+        ratio = dataclasses.replace(ratio, brackets=(base.bracket, candidate.bracket))
+        return Estimate(ratio, ratio, paired)
+    stat = base.key.stat
+    round_logs = [_round_logs(*pair) for pair in pairs]
+    total_logs = [math.log(new.value / old.value) for old, new in pairs if new.value and old.value]
+    launch_logs = [
+        _centre(logs, stat) if len(logs) else total for logs, total in zip(round_logs, total_logs, strict=True)
+    ]
+    of_totals = paired_ratio(total_logs)
+    # The rounds' ratios make light of a rare long stall, which the totals count in full. The totals are believed
+    # where such a stall was seen, or where the two disagree in a way that the launches repeat.
+    gap = paired_ratio([total - own for total, own in zip(total_logs, launch_logs, strict=True)])
+    disagree = abs(gap.centre) > _DISAGREEMENT and abs(gap.centre) > 2 * gap.error
+    stalled = stat != "p50" and any(map(_has_stall, round_logs, total_logs))
+    ratio = of_totals if disagree or stalled else paired_ratio(launch_logs)
+    return Estimate(ratio, of_totals, True, [logs for logs in round_logs if len(logs)])
+
+
+def _has_stall(round_logs: Array, total_log: float) -> bool:
+    """Whether one round was so far from the others that it has moved its launch's totals."""
+    if not len(round_logs):
+        return False
+    is_far = np.abs(round_logs - np.median(round_logs)).max() > math.log(_STALL)
+    return bool(is_far and abs(total_log - round_logs.mean()) > _DISAGREEMENT)
+
+
+def _centre(logs: Array, stat: str) -> float:
+    """A median ignores rare slow requests, so its ratio comes from the middle half of the rounds."""
+    outer = len(logs) // 4 if stat == "p50" else 0
+    return float(np.sort(logs)[outer : len(logs) - outer].mean())
+
+
+def _took_turns(old: LaunchValue, new: LaunchValue) -> bool:
+    return old.interleaving is not None and old.interleaving == new.interleaving
+
+
+def _round_logs(old: LaunchValue, new: LaunchValue) -> Array:
+    """Empty unless every round that both ran has a value, since those that happen to have one would be biased."""
+    shared = sorted(old.rounds.keys() & new.rounds.keys()) if _took_turns(old, new) else []
+    values = np.array([[launch.rounds[round] for round in shared] for launch in (old, new)], dtype=float)
+    return np.log(values[1] / values[0]) if (values > 0).all() else np.empty(0)

@@ -12,7 +12,7 @@ import functools
 
 import numpy as np
 
-from llm_bench.analysis.comparison.ratio import ONE_LOOK, Level
+from llm_bench.analysis.comparison.difference import ONE_LOOK, Level
 from llm_bench.store.stored import Array
 
 _GATES = 200_000

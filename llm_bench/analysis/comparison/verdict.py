@@ -1,165 +1,150 @@
-"""The verdict on one figure of one pair of cases."""
+"""The verdict on one figure of one pair of cases: a pass, a regression, or inconclusive."""
 
 from __future__ import annotations
 
 import math
 import statistics
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import NamedTuple
 
-import numpy as np
+from llm_bench.analysis.comparison.difference import ONE_LOOK, Difference, Level
+from llm_bench.analysis.comparison.ratio import MOST_LAUNCHES, Estimate, Ratio
+from llm_bench.analysis.comparison.rules import FAILURE_MARGIN, Obstacle, Pair, Side
+from llm_bench.analysis.results.work import Work
+from llm_bench.records import Point
 
-from llm_bench.analysis.comparison import pairing
-from llm_bench.analysis.comparison.failures import MARGIN, Outcomes
-from llm_bench.analysis.comparison.pairs import Pair
-from llm_bench.analysis.comparison.ratio import Level, Ratio, Rule, Verdict
-from llm_bench.analysis.comparison.rules import GatedFigure
-from llm_bench.analysis.metrics import catalog
-from llm_bench.analysis.results.outputs import Total
-from llm_bench.records import Better
+TAIL_TOLERANCE = 0.25
+_SUSPECT = 0.05  # the chance of such evidence, below which it is worth another look
 
 
-@dataclass(kw_only=True)
-class Row:
-    """A row of comparison.csv. None and NaN are empty cells."""
+class Verdict(StrEnum):
+    """From the worst to the best."""
 
-    case_id: str | None = None
-    case: str
-    point: str | None = None
-    metric: str | None = None
-    stat: str | None = None
-    unit: str | None = None
-    better: str | None = None
-    base: float = math.nan
-    candidate: float = math.nan
-    ratio: float = math.nan
-    ci_low: float = math.nan
-    ci_high: float = math.nan
-    base_runs: int | None = None
-    candidate_runs: int | None = None
-    paired: bool | None = None
+    REGRESSION = "regression"
+    INCONCLUSIVE = "inconclusive"
+    PASS = "pass"
+
+    @classmethod
+    def worst(cls, verdicts: Sequence[Verdict]) -> Verdict:
+        return next((verdict for verdict in cls if verdict in verdicts), cls.INCONCLUSIVE)
+
+
+@dataclass(frozen=True)
+class Rule:
+    """How one of a comparison's `tests` figures is judged."""
+
+    higher_is_better: bool
     tolerance: float
-    verdict: str = Verdict.INCONCLUSIVE.value
-    more_launches: int | None = None
-    reason: str = ""
-    differences: str | None = None
-    method: str | None = None
-    rounds: int | None = None
-    base_measured: str | None = None  # when each side's first launch began
-    candidate_measured: str | None = None
+    tests: int
+    level: Level = ONE_LOOK
 
-    @property
-    def largest_slowdown(self) -> float:
-        """The share by which its interval allows the candidate to be worse. NaN if it has no interval."""
-        return 1 - self.ci_low if self.better == Better.HIGHER else self.ci_high - 1
+    def loss(self, ratio: float) -> float:
+        """The share by which the candidate is worse."""
+        return 1 - ratio if self.higher_is_better else ratio - 1
 
-    @property
-    def least_slowdown(self) -> float:
-        """The same at the interval's other end."""
-        return 1 - self.ci_high if self.better == Better.HIGHER else self.ci_low - 1
+    def losses(self, ratio: Ratio, tail: float) -> tuple[float, float]:
+        """The least and the largest that its interval allows."""
+        low, high = map(self.loss, ratio.interval(tail))
+        return (high, low) if self.higher_is_better else (low, high)
 
-    @property
-    def sits_on_tolerance(self) -> bool:
-        """Whether its interval is narrow, and still no number of launches is likely to settle it."""
-        return self.more_launches is None and self.largest_slowdown - self.least_slowdown < self.tolerance
+    def verdict(self, ratio: Ratio) -> Verdict:
+        """A pass if the interval is within the tolerance, and a regression if it is beyond it.
+
+        A regression must also differ from no change over all `tests` (Bonferroni), which bounds false alarms.
+        A pass needs no such allowance, since the gate passes only if every test does.
+        """
+        least, largest = self.losses(ratio, self.level.tail)
+        if largest <= self.tolerance:
+            return Verdict.PASS
+        is_real = least > self.tolerance and self.losses(ratio, self.level.false_alarms / self.tests)[0] > 0
+        return Verdict.REGRESSION if is_real else Verdict.INCONCLUSIVE
+
+    def more_launches(self, ratio: Ratio) -> int | None:
+        """About how many more per side would settle it. None if it would take over a thousand."""
+        if ratio.launches < 2:
+            return 4  # nothing is known of the noise yet
+        if not self.level.tail:
+            return None
+        for total in range(ratio.launches + 1, MOST_LAUNCHES):
+            if self.verdict(ratio.with_launches(total)) != Verdict.INCONCLUSIVE:
+                return total - ratio.launches
+        return None
 
 
 @dataclass
 class Judgement:
-    """A row, and what it was made from."""
+    """On one figure. Without `obstacles`, it has a `ratio`."""
 
-    row: Row
-    pair: Pair | None = None
-    figure: GatedFigure | None = None
-    estimate: pairing.Estimate | None = None
-    obstacles: list[str] = field(default_factory=list)
-    outcomes: Outcomes | None = None  # in place of a figure, for the row about failed requests
-    agreement: Total | None = None  # the same, for a row of output_agreement
+    verdict: Verdict
+    obstacles: Sequence[Obstacle] = ()
+    ratio: Ratio | None = None
+    interval: tuple[float, float] = (math.nan, math.nan)
+    losses: tuple[float, float] = (math.nan, math.nan)  # the least and the largest share by which it may be worse
+    more_launches: int | None = None
+    estimate: Estimate | None = field(default=None, repr=False)
+    is_open: bool = False  # more launches could change it
+
+
+def judge(difference: Difference, tolerance: float, tests: int, level: Level, is_tail: bool = False) -> Judgement:
+    """`tests` counts the figures that share the comparison's chance of a false alarm.
+
+    A tail is noisy, so it passes unless it is shown to be beyond its tolerance. While it seems to be, it stays open.
+    """
+    estimate = difference.estimate
+    if estimate is None:
+        is_open = all(obstacle.may_be_chance for obstacle in difference.obstacles)
+        return Judgement(Verdict.INCONCLUSIVE, difference.obstacles, is_open=is_open)
+    rule, ratio = Rule(difference.higher_is_better, tolerance, tests, level), estimate.ratio
+    # The rounds cannot pass a candidate whose totals are beyond the tolerance, as rare long stalls would make them.
+    if rule.verdict(ratio) == Verdict.PASS and rule.loss(estimate.of_totals.value) > tolerance:
+        ratio = estimate.of_totals
+    verdict = rule.verdict(ratio)
+    is_open = verdict == Verdict.INCONCLUSIVE
+    if is_tail and is_open:
+        is_open = rule.loss(ratio.value) > tolerance and rule.losses(ratio, _SUSPECT)[0] > 0
+        verdict = verdict if rule.losses(ratio, ONE_LOOK.tail)[0] > tolerance else Verdict.PASS
+    favoured = {Verdict.PASS: Side.CANDIDATE, Verdict.REGRESSION: Side.BASE}.get(verdict)
+    if favoured and (doubts := difference.against(favoured)):
+        return Judgement(Verdict.INCONCLUSIVE, doubts)
+    more = rule.more_launches(ratio) if verdict == Verdict.INCONCLUSIVE else None
+    return Judgement(
+        verdict, (), ratio, ratio.interval(level.tail), rule.losses(ratio, level.tail), more, estimate, is_open
+    )
+
+
+class Failures(NamedTuple):
+    """The work of each side's launches at a point where requests failed. Other figures describe only the rest."""
+
+    point: Point
+    base: list[Work]
+    candidate: list[Work]
+
+    @classmethod
+    def of(cls, pair: Pair) -> Iterator[Failures]:
+        if pair.base and pair.candidate:
+            for point, base in pair.base.work.items():
+                candidate = pair.candidate.work.get(point)
+                if candidate and any(work.failed for work in (*base, *candidate)):
+                    yield cls(point, base, candidate)
 
     @property
-    def is_open(self) -> bool:
-        """Whether only noise keeps it from a verdict, so that more launches could settle it."""
-        has_evidence = self.estimate is not None or self.outcomes is not None
-        return self.row.verdict == Verdict.INCONCLUSIVE and has_evidence and not self.obstacles
+    def shares(self) -> tuple[float, float]:
+        return Work.total(self.base).failed_share, Work.total(self.candidate).failed_share
 
+    def verdict(self, chance: float) -> Verdict:
+        """A regression if the candidate fails more than it would but for this `chance`, and in most of its launches.
 
-def without_figure(pair: Pair, tolerance: float, obstacles: list[str]) -> Judgement:
-    records = [case.record for case in (pair.candidate, pair.base) if case]
-    row = Row(
-        case_id=records[0].case_id,
-        case=" against ".join(dict.fromkeys(record.label for record in records)),
-        tolerance=tolerance,
-        reason="; ".join(obstacles),
-        differences="; ".join(pair.differences),
-        base_measured=pair.base.measured_at if pair.base else None,
-        candidate_measured=pair.candidate.measured_at if pair.candidate else None,
-    )
-    return Judgement(row, pair, obstacles=obstacles)
+        Failures come in bursts, so many of them in one launch may be no fault of the candidate.
+        """
+        from scipy.stats import fisher_exact  # slow to import, and seldom needed
 
-
-def judge_failures(pair: Pair, outcomes: Outcomes, tests: int, level: Level) -> Judgement:
-    judgement = without_figure(pair, MARGIN, pair.obstacles)
-    judgement.outcomes = outcomes
-    row = judgement.row
-    row.point, row.metric, row.stat = outcomes.point.name, catalog.REQUESTS_FAILED.name, "share"
-    row.unit, row.better, row.paired = "share", Better.LOWER.value, False
-    row.base, row.base_runs = outcomes.base_share, len(outcomes.base)
-    row.candidate, row.candidate_runs = outcomes.candidate_share, len(outcomes.candidate)
-    if not judgement.obstacles:
-        row.verdict = outcomes.verdict(level.false_alarms / tests).value
-        row.reason = "" if row.verdict == Verdict.PASS else str(outcomes)
-    return judgement
-
-
-def judge(pair: Pair, figure: GatedFigure, tolerance: float, tests: int, level: Level) -> Judgement:
-    """`tests` counts the figures of the whole comparison."""
-    judgement = without_figure(pair, tolerance, [*pair.obstacles, *filter(None, [figure.obstacle])])
-    judgement.figure = figure
-    row = judgement.row
-    row.point, row.metric, row.stat = figure.key.point.name, figure.key.metric, figure.key.stat
-    row.unit, row.better, row.method, row.paired = figure.unit, figure.better.value, figure.method, pair.paired
-    base, candidate = [launch.value for launch in figure.base], [launch.value for launch in figure.candidate]
-    if not base or not candidate:
-        return judgement
-    row.base, row.base_runs = statistics.fmean(base), len(base)
-    row.candidate, row.candidate_runs = statistics.fmean(candidate), len(candidate)
-    estimate = judgement.estimate = pairing.estimate(figure.base, figure.candidate, figure.key.stat, pair.paired)
-    if estimate is None:
-        if len({*base, *candidate}) == 1 and not judgement.obstacles:
-            row.verdict = Verdict.PASS.value
-        else:
-            row.reason = row.reason or "a value of 0 has no ratio"
-        return judgement
-    row.paired, row.rounds = estimate.paired, estimate.rounds or None
-    rule = Rule(figure.better == Better.HIGHER, tolerance, tests, level)
-    ratio = deciding_ratio(estimate, rule)
-    row.ratio = ratio.value
-    row.ci_low, row.ci_high = ratio.interval(level.tail)
-    verdict = rule.verdict(ratio)
-    if not judgement.obstacles:
-        doubts = {Verdict.PASS: pair.reservations, Verdict.REGRESSION: [figure.doubt] if figure.doubt else []}
-        judgement.obstacles = doubts.get(verdict, [])
-        row.reason = "; ".join(judgement.obstacles)
-    if not judgement.obstacles:
-        row.verdict = verdict.value
-    if judgement.is_open:
-        row.more_launches = rule.more_launches(ratio)
-        row.reason = _why_inconclusive(row)
-    return judgement
-
-
-def deciding_ratio(estimate: pairing.Estimate, rule: Rule) -> Ratio:
-    """The rounds cannot pass a candidate whose totals are beyond the tolerance, as rare long stalls would make them."""
-    if rule.verdict(estimate.ratio) == Verdict.PASS and rule.is_beyond_tolerance(estimate.of_totals):
-        return estimate.of_totals
-    return estimate.ratio
-
-
-def _why_inconclusive(row: Row) -> str:
-    if math.isnan(row.ci_low):
-        return f"one launch shows nothing of the noise: add about {row.more_launches} launch(es) a side"
-    ruled_out = f"no slowdown over {np.ceil(row.largest_slowdown * 1000) / 10:g}%"
-    if row.sits_on_tolerance:
-        return f"{ruled_out}, but the ratio sits on the tolerance"
-    if row.more_launches is None:
-        return f"{ruled_out}, but the noise hides the answer"
-    return f"{ruled_out}, but the noise hides the answer: add about {row.more_launches} launch(es) a side"
+        base, candidate = (statistics.median(work.failed_share for work in side) for side in self[1:])
+        table = [[work.failed, work.served] for work in (Work.total(self.candidate), Work.total(self.base))]
+        by_chance = float(fisher_exact(table, alternative="greater").pvalue) if candidate > base else 1.0
+        if by_chance < chance:
+            return Verdict.REGRESSION
+        base_share, candidate_share = self.shares
+        is_suspect = by_chance < _SUSPECT or (candidate > 0 and not base_share)
+        return Verdict.INCONCLUSIVE if is_suspect or candidate_share > base_share + FAILURE_MARGIN else Verdict.PASS

@@ -5,25 +5,15 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping
-from typing import Any
 
 from llm_bench.analysis.findings.launch import CheckRow
-from llm_bench.analysis.metrics.operations import colder_starts
-from llm_bench.analysis.results.names import names_of
-from llm_bench.analysis.setup import changed_circumstances
-from llm_bench.store.run_record import RunRecord
+from llm_bench.analysis.names import names_of
+from llm_bench.analysis.setup import changed_circumstances, differing
+from llm_bench.records import Finding, Severity, Sized
+from llm_bench.store.experiment import StoredExperiment
+from llm_bench.store.run_record import RunRecord, RunStatus
 
-
-def _differs(key: str, first: Any, second: Any) -> bool:
-    are_sizes = all(isinstance(value, int | float) and value for value in (first, second))
-    if key.startswith("kv_cache_") and are_sizes:  # a GPU's cache differs by a few blocks from launch to launch
-        return bool(abs(first - second) > 0.02 * first)
-    return bool(first != second)
-
-
-def differing(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str]:
-    """The keys that both have, with other values."""
-    return [key for key in first if key in second and _differs(key, first[key], second[key])]
+_UNLIKE_BYTES, _UNLIKE_SHARE = 64 << 20, 0.1
 
 
 def set_unlike_launches_apart(records: Mapping[str, RunRecord]) -> list[CheckRow]:
@@ -50,7 +40,20 @@ def set_unlike_launches_apart(records: Mapping[str, RunRecord]) -> list[CheckRow
     return found
 
 
-def consistency_findings(records: Mapping[str, RunRecord]) -> Iterator[CheckRow]:
+def experiment_findings(experiment: StoredExperiment) -> Iterator[CheckRow]:
+    for run_id in experiment.run_ids:
+        status, error = experiment.outcome(run_id)
+        if status != RunStatus.OK:
+            severity: Severity = "warning" if status.is_complete else "error"
+            detail = f"{run_id} is left out: {error}" if status == RunStatus.DAMAGED else error or ""
+            if status == RunStatus.INTERRUPTED:
+                detail += ", so its results are partial"
+            yield CheckRow(run_id, None, f"run_{status}", severity, detail)
+    intact = {run_id: record for run_id, record in experiment.records.items() if record.status != RunStatus.DAMAGED}
+    yield from _consistency_findings(intact)
+
+
+def _consistency_findings(records: Mapping[str, RunRecord]) -> Iterator[CheckRow]:
     started = {run_id: record for run_id, record in records.items() if record.settings}
     names = names_of(records.values())
     first_of_model: dict[str, RunRecord] = {}
@@ -58,7 +61,7 @@ def consistency_findings(records: Mapping[str, RunRecord]) -> Iterator[CheckRow]
         first = first_of_model.setdefault(str(record.keys.backend.model), record)
         yield from _differences(run_id, record, first, names[first.variant_id].label)
     yield from _shared_devices(started)
-    yield from (CheckRow.of(run_id, finding) for run_id, finding in colder_starts(records))
+    yield from (CheckRow.of(run_id, finding) for run_id, finding in _colder_starts(records))
 
 
 def _differences(run_id: str, record: RunRecord, first: RunRecord, first_label: str) -> Iterator[CheckRow]:
@@ -102,3 +105,19 @@ def _shared_devices(records: Mapping[str, RunRecord]) -> Iterator[CheckRow]:
             if not took_turns and _devices(records[first]) & _devices(records[second]):
                 yield CheckRow(first, None, "shared_device", "error", f"it shared its device with the run {second}")
                 yield CheckRow(second, None, "shared_device", "error", f"it shared its device with the run {first}")
+
+
+def _colder_starts(records: Mapping[str, RunRecord]) -> Iterator[tuple[str, Sized]]:
+    """A job drops its weights from the disk's cache, but a launch may also have had to read vLLM itself."""
+    by_model: dict[str, dict[str, int]] = defaultdict(dict)
+    for run_id, record in records.items():
+        if record.is_job and record.load_read_bytes is not None:
+            model = record.model, record.no_weights, record.config["scenario"].get("cold_caches")
+            by_model[str(model)][run_id] = record.load_read_bytes
+    for read_bytes in by_model.values():
+        least = min(read_bytes.values())
+        for run_id, size in read_bytes.items():
+            if size - least > max(_UNLIKE_BYTES, _UNLIKE_SHARE * least):
+                mib = (size - least) >> 20
+                detail = f"the start read {mib:,} MiB more from the disk than another, which lengthens its job_time"
+                yield run_id, Finding("cold_disk", "warning", detail).sized(mib)

@@ -1,4 +1,4 @@
-"""Holds each GPU's energy counter against its power readings."""
+"""The findings about a launch's machine: its meters, its disk, and what else ran on it."""
 
 from __future__ import annotations
 
@@ -7,15 +7,20 @@ from collections.abc import Iterator
 import numpy as np
 
 from llm_bench.analysis.metrics import catalog
-from llm_bench.records import Finding
+from llm_bench.analysis.setup import found_disk_cold
+from llm_bench.records import Finding, Sized
+from llm_bench.store.run_record import RunRecord
 from llm_bench.store.stored import Run, Series
 
+# A reading of these meters covers the second before it, so one that comes just after a window is about the window.
+_LAGGING_METERS = ("other_cpu", "preemptions")
 _TOLERANCE = 0.1
 _POWER_LAG_S = 1.0  # NVML averages the power of a recent GPU over this long
 _COUNTER_STEP_S = 0.1
 
 
 def energy_findings(run: Run) -> Iterator[Finding]:
+    """Holds each GPU's energy counter against its power readings."""
     for card in run.gpu_devices:
         counter = run.series.get((catalog.GPU_ENERGY.name, card))
         integral = run.series.get((catalog.GPU_ENERGY_FROM_POWER.name, card))
@@ -36,3 +41,37 @@ def _disagreement(counter: Series, integral: Series) -> str:
         f"over the launch, the energy counter gives {counted_j:,.0f} J and the power readings give "
         f"{integrated_j:,.0f} J. The energy figures use the counter."
     )
+
+
+def meter_findings(
+    meter: str, device: str, series: Series, start: float, end: float, record: RunRecord
+) -> Iterator[Finding | Sized]:
+    rows = series.between(start, end + 1 if meter in _LAGGING_METERS else end)
+    values = series.value[rows]
+    if meter == "gpu_throttled" and len(values):
+        reasons = ", ".join(sorted(set(series.note[rows])))
+        yield Finding("gpu_throttled", "warning", f"GPU {device} ran at lowered clocks: {reasons}")
+    elif meter == "gpu_other_processes" and len(values):
+        detail = f"another process is on GPU {device}, and its energy and memory are included"
+        yield Finding("gpu_shared", "warning", detail)
+    elif meter == "other_cpu" and len(values):
+        if (cores := values.mean()) > max(0.5, 0.1 * record.hardware.cpu_count):
+            yield Finding("busy_host", "warning", f"other processes kept {cores:.1f} cores busy").sized(cores)
+    elif meter == "preemptions":
+        before = series.value[max(rows.start - 1, 0)]
+        if len(values) and values[-1] > before:
+            count = values[-1] - before
+            yield Finding("preempted", "info", f"the engine preempted requests {count:.0f} time(s)").sized(count)
+    else:
+        # A meter that died before the window counts too. But an engine is not on its GPU until it has loaded.
+        rows = rows if meter == "gpu_process_memory" else slice(0, rows.stop)
+        name = f"{meter} of GPU {device}" if device else meter
+        for note in sorted(set(series.note[rows][np.isnan(series.value[rows])])):
+            yield Finding("meter_fault", "warning", f"{name}: {note}")
+
+
+def cold_disk(record: RunRecord) -> Iterator[Sized]:
+    if found_disk_cold(record):
+        mib = (record.load_read_bytes or 0) >> 20
+        detail = f"the start read {mib:,} MiB from the disk, which lengthens its load_time"
+        yield Finding("cold_disk", "info", detail).sized(mib)

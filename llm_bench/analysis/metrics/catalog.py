@@ -8,18 +8,22 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
-from llm_bench.records import Better, Metric, Pooling
+from llm_bench.records import Better, Follows, Metric, Pooling
 
 HIGHER, LOWER = Better.HIGHER, Better.LOWER
 DISTRIBUTION, MEAN, PEAK, SUM = Pooling.DISTRIBUTION, Pooling.MEAN, Pooling.PEAK, Pooling.SUM
+PROMPTS, REPLIES, LOAD, NOTHING = Follows.PROMPTS, Follows.REPLIES, Follows.LOAD, Follows.NOTHING
 
 
 @dataclass(frozen=True)
 class Topic:
-    """A section of the metric reference."""
+    """A section of the metric reference. Its metrics have its traits, unless they name their own."""
 
     title: str
+    follows: Follows = Follows.WHOLE_REQUESTS
+    of_machine: bool = False
     metrics: list[Metric] = field(default_factory=list)
 
     @property
@@ -27,63 +31,71 @@ class Topic:
         return {metric.name for metric in self.metrics}
 
     def add(
-        self, name: str, unit: str, better: Better, definition: str, pooling: Pooling = Pooling.VALUE, **shown: bool
+        self, name: str, unit: str, better: Better, definition: str, pooling: Pooling = Pooling.VALUE, **traits: Any
     ) -> Metric:
-        self.metrics.append(Metric(name, unit, better, definition, pooling, **shown))
+        traits = {"follows": self.follows, "of_machine": self.of_machine, **traits}
+        self.metrics.append(Metric(name, unit, better, definition, pooling, **traits))
         return self.metrics[-1]
 
 
 # fmt: off
 _latency = Topic("Latency of a request")
 TTFT = _latency.add("ttft", "s", LOWER,
-    "Time to first token: from when the request was due until its first chunk with a token arrived.", DISTRIBUTION)
+    "Time to first token: from when the request was due until its first chunk with a token arrived.", DISTRIBUTION,
+    follows=PROMPTS)
 ANSWER_TTFT = _latency.add("answer_ttft", "s", LOWER,
     "For a model that reasons: from when the request was due until the first token of its answer arrived.",
     DISTRIBUTION)
 TPOT = _latency.add("tpot", "s", LOWER,
     "Time per output token: the time from a request's first chunk to its last, divided by the number of tokens after "
-    "the first chunk. Reasoning tokens that the server never sent are left out.", DISTRIBUTION)
+    "the first chunk. Reasoning tokens that the server never sent are left out.", DISTRIBUTION, follows=LOAD)
 ITL = _latency.add("itl", "s", LOWER,
-    "Inter-token latency: the gap between two consecutive chunks of one output.", DISTRIBUTION)
+    "Inter-token latency: the gap between two consecutive chunks of one output.", DISTRIBUTION, follows=LOAD)
 E2E_LATENCY = _latency.add("e2e_latency", "s", LOWER,
     "End-to-end latency: from when the request was due until its last chunk with a token arrived, or its embedding.",
     DISTRIBUTION)
 SEND_LAG = _latency.add("send_lag", "s", LOWER,
-    "How long after its due time the client sent the request. It is part of `ttft` and `e2e_latency`.", DISTRIBUTION)
+    "How long after its due time the client sent the request. It is part of `ttft` and `e2e_latency`.", DISTRIBUTION,
+    follows=LOAD)
 TOKENS_PER_CHUNK = _latency.add("tokens_per_chunk", "tokens", LOWER,
-    "The mean number of tokens in a chunk. If it is above 1, a gap of `itl` covers several tokens.", MEAN)
+    "The mean number of tokens in a chunk. If it is above 1, a gap of `itl` covers several tokens.", MEAN, follows=LOAD)
 
 _totals = Topic("Throughput and counts")
 OUTPUT_THROUGHPUT = _totals.add("output_throughput", "tokens/s", HIGHER,
-    "The output tokens of successful requests, divided by the length of the whole trial.")
+    "The output tokens of successful requests, divided by the length of the whole trial.", follows=PROMPTS)
 STEADY_OUTPUT_THROUGHPUT = _totals.add("steady_output_throughput", "tokens/s", HIGHER,
-    "Output throughput while the load was fully built up: from the first completed request until the last was sent.")
+    "Output throughput while the load was fully built up: from the first completed request until the last was sent.",
+    follows=PROMPTS)
 REQUEST_THROUGHPUT = _totals.add("request_throughput", "requests/s", HIGHER,
     "Successful requests, divided by the length of the whole trial.")
 GOODPUT = _totals.add("goodput", "requests/s", HIGHER,
     "Requests that met every SLO, divided by the length of the whole trial.")
 SLO_ATTAINMENT = _totals.add("slo_attainment", "share", HIGHER,
     "The share of requests that met every SLO. A failed request misses them.")
-REQUESTS_OK = _totals.add("requests_ok", "count", HIGHER, "The number of successful requests.", SUM)
+REQUESTS_OK = _totals.add("requests_ok", "count", HIGHER, "The number of successful requests.", SUM, follows=NOTHING)
 REQUESTS_FAILED = _totals.add("requests_failed", "count", LOWER,
-    "The number of requests that ended in an error or timed out.", SUM, hide_zero=True)
+    "The number of requests that ended in an error or timed out.", SUM, hide_zero=True, follows=NOTHING)
 REQUESTS_RESENT = _totals.add("requests_resent", "count", LOWER,
-    "The number of requests that were sent again, because a reused connection dropped them unanswered.", SUM)
-OUTPUT_TOKENS = _totals.add("output_tokens", "count", HIGHER, "The output tokens of all successful requests.", SUM)
+    "The number of requests that were sent again, because a reused connection dropped them unanswered.", SUM,
+    follows=NOTHING)
+OUTPUT_TOKENS = _totals.add("output_tokens", "count", HIGHER, "The output tokens of all successful requests.", SUM,
+    follows=NOTHING)
 PROMPT_TOKENS = _totals.add("prompt_tokens", "count", HIGHER,
-    "For a job, for embeddings and with `workload.images`: the prompt tokens of all successful requests.", SUM)
+    "For a job, for embeddings and with `workload.images`: the prompt tokens of all successful requests.", SUM,
+    follows=NOTHING)
 PROMPT_THROUGHPUT = _totals.add("prompt_throughput", "tokens/s", HIGHER,
     "`prompt_tokens`, divided by the length of the whole trial.")
 MEASURED_TIME = _totals.add("measured_time", "s", LOWER,
     "The length of an open or closed loop, from its start until its last request ended.", SUM)
 OFFERED_RATE = _totals.add("offered_rate", "requests/s", HIGHER,
-    "The rate at which the requests of an open loop or a trace fell due, from the first to the last.")
+    "The rate at which the requests of an open loop or a trace fell due, from the first to the last.", follows=NOTHING)
 CACHE_HIT_RATE = _totals.add("cache_hit_rate", "share", HIGHER,
     "The share of prompt tokens that the engine says it found in its prefix cache.", hide_zero=True)
 PLANNED_CACHE_HIT_RATE = _totals.add("planned_cache_hit_rate", "share", LOWER,
-    "The share of prompt tokens that the workload repeats from earlier requests on purpose.", hide_zero=True)
+    "The share of prompt tokens that the workload repeats from earlier requests on purpose.", hide_zero=True,
+    follows=NOTHING)
 
-_outputs = Topic("Outputs")
+_outputs = Topic("Outputs", LOAD)
 OUTPUT_AGREEMENT = _outputs.add("output_agreement", "share", HIGHER,
     "The share of greedy requests whose output equals that of the first case which got the same requests.")
 VALID_OUTPUT_RATE = _outputs.add("valid_output_rate", "share", HIGHER,
@@ -95,43 +107,47 @@ MEAN_ACCEPTED_LENGTH = _outputs.add("mean_accepted_length", "tokens", HIGHER,
 
 _batch = Topic("Phases of a batch")
 PREFILL_LATENCY = _batch.add("prefill_latency", "s", LOWER,
-    "From the start of a batch until every request in it has its first token, or its embedding.")
-DECODE_LATENCY = _batch.add("decode_latency", "s", LOWER, "From the end of the prefill until the batch's last token.")
+    "From the start of a batch until every request in it has its first token, or its embedding.", follows=PROMPTS)
+DECODE_LATENCY = _batch.add("decode_latency", "s", LOWER, "From the end of the prefill until the batch's last token.",
+    follows=REPLIES)
 PREFILL_THROUGHPUT = _batch.add("prefill_throughput", "tokens/s", HIGHER,
-    "The batch's prompt tokens, divided by `prefill_latency`.")
+    "The batch's prompt tokens, divided by `prefill_latency`.", follows=PROMPTS)
 DECODE_THROUGHPUT = _batch.add("decode_throughput", "tokens/s", HIGHER,
-    "The output tokens that arrived after the prefill, divided by `decode_latency`.")
+    "The output tokens that arrived after the prefill, divided by `decode_latency`.", follows=LOAD)
 COLD_LATENCY = _batch.add("cold_latency", "s", LOWER,
     "The length of a launch's first batch, which is a warm-up. With a workload file its prompts are short and made "
-    "up, and `phase` says so.", show_phases=True)
-COLD_PREFILL_LATENCY = _batch.add("cold_prefill_latency", "s", LOWER, "The `prefill_latency` of that first batch.")
+    "up, and `phase` says so.", show_phases=True, follows=Follows.START)
+COLD_PREFILL_LATENCY = _batch.add("cold_prefill_latency", "s", LOWER, "The `prefill_latency` of that first batch.",
+    follows=Follows.START)
 STEP_TIME = _batch.add("step_time", "s", LOWER,
     "On the simulated device, the length of a batch divided by its longest output. This is the time of one engine "
-    "step, as long as the batch fits in `max_num_seqs`.")
+    "step, as long as the batch fits in `max_num_seqs`.", follows=LOAD)
 TIME_PER_TOKEN = _batch.add("time_per_token", "s", LOWER,
-    "On the simulated device, the length of a batch divided by all of its output tokens.")
+    "On the simulated device, the length of a batch divided by all of its output tokens.", follows=LOAD)
 
 _capacity = Topic("Capacity")
 MAX_RATE = _capacity.add("max_rate", "requests/s", HIGHER,
-    "The highest arrival rate that passed two probes. The capacity lies between this and `min_missed_rate`.")
+    "The highest arrival rate that passed two probes. The capacity lies between this and `min_missed_rate`.",
+    bounded_by="min_missed_rate")
 MIN_MISSED_RATE = _capacity.add("min_missed_rate", "requests/s", HIGHER,
     "The lowest arrival rate that missed in two probes. It is within `scenario.precision` of `max_rate`.")
 PROBES = _capacity.add("probes", "count", LOWER, "The number of probes that the search ran.")
 PROBE_PASSED = _capacity.add("probe_passed", "count", HIGHER,
     "1 if enough of a probe's requests met the SLOs and the queue did not grow, and otherwise 0.")
 
-_start = Topic("Starting the engine")
-LOAD_TIME = _start.add("load_time", "s", LOWER, "The time to import and start the engine. Downloads are not included.")
+_start = Topic("Starting the engine", NOTHING)
+LOAD_TIME = _start.add("load_time", "s", LOWER, "The time to import and start the engine. Downloads are not included.",
+    follows=Follows.START)
 STARTUP_TIME = _start.add("startup_time", "s", LOWER,
     "`load_time` plus the time to the first token of a first request. `phase` splits it up.", show_phases=True)
 JOB_TIME = _start.add("job_time", "s", LOWER,
     "`load_time` plus the time to serve a whole workload once. `phase` splits it into `load` and `work`.",
-    show_phases=True)
+    show_phases=True, follows=Follows.WHOLE_REQUESTS)
 MAX_SEQUENCE_LEN = _start.add("max_sequence_len", "tokens", HIGHER,
     "The longest sequence that the engine can hold: the smaller of `max_model_len` and one rank's KV cache.")
 HEALTHY = _start.add("healthy", "count", HIGHER, "1 once the started engine has answered a request in full.")
 
-_live = Topic("Changing a running engine")
+_live = Topic("Changing a running engine", LOAD)
 LOAD_ADAPTER_LATENCY = _live.add("load_adapter_latency", "s", LOWER, "The time to load a LoRA adapter.", DISTRIBUTION)
 UNLOAD_ADAPTER_LATENCY = _live.add("unload_adapter_latency", "s", LOWER,
     "The time to unload one. vLLM's server only forgets its name.", DISTRIBUTION)
@@ -157,7 +173,7 @@ MEMORY_FREED = _live.add("memory_freed", "bytes", HIGHER, "The device memory tha
 CYCLE_TIME = _live.add("cycle_time", "s", LOWER,
     "One cycle of training and generating, or of sleeping and waking. `phase` splits it up.", show_phases=True)
 
-ENERGY = Topic("Energy")
+ENERGY = Topic("Energy", of_machine=True)
 GPU_ENERGY = ENERGY.add("gpu_energy", "J", LOWER, "The energy that the engine's GPUs used during a trial.")
 GPU_ENERGY_FROM_POWER = ENERGY.add("gpu_energy_from_power", "J", LOWER,
     "The same from NVML's power readings, integrated over time. It is a check on the energy counter.")
@@ -168,26 +184,32 @@ GPU_POWER = ENERGY.add("gpu_power", "W", LOWER, "`gpu_energy` divided by the tim
 CPU_POWER = ENERGY.add("cpu_power", "W", LOWER, "`cpu_energy` divided by the time that it covers.")
 ENERGY_PER_TOKEN = ENERGY.add("energy_per_token", "J/token", LOWER,
     "The energy that sensors measured, divided by the output tokens, or for embeddings by the prompt tokens. With no "
-    "sensor, `total_energy` is used.")
-TOKENS_PER_JOULE = ENERGY.add("tokens_per_joule", "tokens/J", HIGHER, "The inverse of `energy_per_token`.")
+    "sensor, `total_energy` is used.", follows=PROMPTS)
+TOKENS_PER_JOULE = ENERGY.add("tokens_per_joule", "tokens/J", HIGHER, "The inverse of `energy_per_token`.",
+    follows=PROMPTS)
 CO2_PER_MILLION_TOKENS = ENERGY.add("co2_per_million_tokens", "g", LOWER,
-    "The CO2e of the `total_energy` for a million output tokens. It needs `meters.country` or `meters.grid_intensity`.")
+    "The CO2e of the `total_energy` for a million output tokens. It needs `meters.country` or `meters.grid_intensity`.",
+    follows=PROMPTS)
 COST_PER_MILLION_TOKENS = ENERGY.add("cost_per_million_tokens", "currency", LOWER,
-    "The price of the `total_energy` for a million output tokens. It needs `meters.price_per_kwh`.")
+    "The price of the `total_energy` for a million output tokens. It needs `meters.price_per_kwh`.", follows=PROMPTS)
 JOB_ENERGY = ENERGY.add("job_energy", "J", LOWER, "The `total_energy` over `job_time`, with the same phases.")
 JOB_COST = ENERGY.add("job_cost", "currency", LOWER, "The price of `job_energy`. It needs `meters.price_per_kwh`.")
 
-_memory = Topic("Memory and the engine's state")
-GPU_MEMORY = _memory.add("gpu_memory", "bytes", LOWER, "The memory in use on the engine's GPUs, by any process.", PEAK)
+_memory = Topic("Memory and the engine's state", LOAD)
+GPU_MEMORY = _memory.add("gpu_memory", "bytes", LOWER, "The memory in use on the engine's GPUs, by any process.", PEAK,
+    of_machine=True)
 GPU_PROCESS_MEMORY = _memory.add("gpu_process_memory", "bytes", LOWER,
     "The GPU memory that the launch's own processes use.", PEAK)
 HOST_MEMORY = _memory.add("host_memory", "bytes", LOWER,
     "The resident memory of the launch's processes, with shared libraries counted once.", PEAK)
-WEIGHTS_BYTES = _memory.add("weights_bytes", "bytes", LOWER, "The size of the weights, over all replicas.")
-KV_CACHE_BYTES = _memory.add("kv_cache_bytes", "bytes", LOWER, "The size of the KV cache, over all replicas.")
+WEIGHTS_BYTES = _memory.add("weights_bytes", "bytes", LOWER, "The size of the weights, over all replicas.",
+    follows=NOTHING)
+KV_CACHE_BYTES = _memory.add("kv_cache_bytes", "bytes", LOWER, "The size of the KV cache, over all replicas.",
+    follows=NOTHING)
 KV_CACHE_BLOCKS = _memory.add("kv_cache_blocks", "count", HIGHER,
-    "The number of blocks in one replica's KV cache, over all its data-parallel ranks.")
-KV_CACHE_TOKENS = _memory.add("kv_cache_tokens", "tokens", HIGHER, "How many tokens those blocks hold.")
+    "The number of blocks in one replica's KV cache, over all its data-parallel ranks.", follows=NOTHING)
+KV_CACHE_TOKENS = _memory.add("kv_cache_tokens", "tokens", HIGHER, "How many tokens those blocks hold.",
+    follows=NOTHING)
 KV_CACHE_USAGE = _memory.add("kv_cache_usage", "share", LOWER, "The share in use of the fullest KV cache.", PEAK)
 REQUESTS_RUNNING = _memory.add("requests_running", "count", LOWER, "The requests that the engine is running.", PEAK)
 REQUESTS_WAITING = _memory.add("requests_waiting", "count", LOWER, "The requests in the engine's queue.", PEAK)

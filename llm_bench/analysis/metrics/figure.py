@@ -9,11 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from llm_bench.records import Metric, Pooling
+from llm_bench.records import Flag, Metric, Pooling
 from llm_bench.store.stored import Array
 
-SURVIVORS = "only of the requests that succeeded"
-PARTIAL = "partial: only of the requests that had finished when the launch was cut off"
+_SURVIVORS = "only of the requests that succeeded"
+_PARTIAL = "partial: only of the requests that had finished when the launch was cut off"
+# On the simulated device, a figure with one of these methods says `simulated` instead. Host memory is real there.
+_FROM_THE_ENGINE = ("", "engine", "scraped")
 _MOST_SAMPLES_APART = 20_000
 _QUANTILES = {"p50": 0.5, "p90": 0.9, "p99": 0.99}
 
@@ -48,6 +50,7 @@ class Figure:
     part: Breakdown = WHOLE
     is_of_survivors: bool = False  # some requests failed, and it describes the rest
     is_partial: bool = False  # its trial was cut off
+    is_unsampled: bool = False  # it is unknown only because its meter took no sample in the window
     repeats: Array | None = None  # how often each of `samples` occurs, if they are kept as distinct values
     known_stats: dict[str, float | None] | None = None  # in place of `samples`, if it is never pooled
     why_empty: str = ""  # its note if `over` is 0, which that of a pooled figure need not be
@@ -60,8 +63,16 @@ class Figure:
     @property
     def remark(self) -> str:
         """Its cell in the `note` column."""
-        note = self.note or (self.why_empty if not self.over else "") or (SURVIVORS if self.is_of_survivors else "")
-        return "; ".join(filter(None, [PARTIAL, note])) if self.is_partial else note
+        note = self.note or (self.why_empty if not self.over else "") or (_SURVIVORS if self.is_of_survivors else "")
+        return "; ".join(filter(None, [_PARTIAL, note])) if self.is_partial else note
+
+    @property
+    def flags(self) -> Flag:
+        bits = self.is_partial * Flag.PARTIAL + self.is_of_survivors * Flag.SURVIVORS
+        return Flag(bits + self.is_unsampled * Flag.UNSAMPLED)
+
+    def method_on(self, simulated: bool) -> str:
+        return "simulated" if simulated and self.method in _FROM_THE_ENGINE else self.method
 
     def stats(self) -> dict[str, float | None]:
         """Its rows in the tables, by `stat`."""

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from llm_bench.analysis import side_effects
 from llm_bench.analysis.metrics import catalog, embeddings, energy, over_time
 from llm_bench.analysis.metrics.figure import Breakdown, Figure, pool
 from llm_bench.analysis.metrics.operations import command_figures, job_figures
 from llm_bench.analysis.metrics.over_time import Stretch
 from llm_bench.analysis.metrics.requests import (
+    OVER_THE_WINDOW,
     PAUSED,
     cold_batch_figures,
     decode_tokens,
@@ -23,8 +23,12 @@ from llm_bench.analysis.metrics.requests import (
 )
 from llm_bench.analysis.metrics.resources import engine_sizes, gauge_figures, memory_figures
 from llm_bench.analysis.metrics.streams import Streamed
-from llm_bench.records import Load, Point, Pooling, TrialKind
+from llm_bench.records import Follows, Load, Point, Pooling, TrialKind
 from llm_bench.store.stored import Run, Trial
+
+_IDLE_NEIGHBOURS = "includes the idle engines of the other cases"
+_SHARED_START = "other engines were loading or loaded at the time"
+_SHORT_ROUNDS = "over short rounds, each of which starts idle and drains"
 
 
 class LaunchFigures(NamedTuple):
@@ -78,8 +82,21 @@ def _of_trial(run: Run, trial: Trial, streamed: Mapping[int, Streamed]) -> list[
     for figure in found:
         figure.is_partial = trial.is_partial
     if run.record.interleaving:
-        side_effects.add_notes(trial, found)
+        _note_taking_turns(trial, found)
     return found
+
+
+def _note_taking_turns(trial: Trial, figures: list[Figure]) -> None:
+    for figure in figures:
+        note = ""
+        if figure.metric.of_machine:
+            note = _IDLE_NEIGHBOURS
+        elif figure.metric.follows == Follows.START:
+            note = _SHARED_START
+        elif trial.is_round_of_a_loop and figure.metric.name in OVER_THE_WINDOW:
+            note = _SHORT_ROUNDS
+        if note and figure.amount is not None:
+            figure.note = f"{note}; {figure.note}" if figure.note else note
 
 
 def _measured_at(run: Run, point: Point) -> list[Trial]:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -13,18 +12,15 @@ from llm_bench.analysis.metrics.figure import Breakdown, Figure, distribution
 from llm_bench.analysis.metrics.requests import PAUSED
 from llm_bench.records import (
     JOULES_PER_KWH,
-    Finding,
     Load,
     LoadAdapter,
     MeasureMemory,
     Metric,
     Pooling,
-    Sized,
     SyncWeights,
     TrialKind,
     Wake,
 )
-from llm_bench.store.run_record import RunRecord
 from llm_bench.store.stored import Block, Run, Trial
 
 _FIRST_TOKEN_AFTER = {
@@ -33,7 +29,6 @@ _FIRST_TOKEN_AFTER = {
     Wake.kind: catalog.WAKE_TTFT,
 }
 _ALREADY_RUNNING = "the server was already running"
-_UNLIKE_BYTES, _UNLIKE_SHARE = 64 << 20, 0.1
 
 
 def _latency_metric(kind: str) -> Metric:
@@ -101,19 +96,3 @@ def _of_phase(run: Run, trials: list[Trial], part: Breakdown) -> Iterator[Figure
     else:
         cost = None if joules.amount is None else joules.amount * meters.price_per_kwh / JOULES_PER_KWH
         yield dataclasses.replace(joules, metric=catalog.JOB_COST, amount=cost)
-
-
-def colder_starts(records: Mapping[str, RunRecord]) -> Iterator[tuple[str, Sized]]:
-    """A job drops its weights from the disk's cache, but a launch may also have had to read vLLM itself."""
-    by_model: dict[str, dict[str, int]] = defaultdict(dict)
-    for run_id, record in records.items():
-        if record.is_job and record.load_read_bytes is not None:
-            model = record.model, record.no_weights, record.config["scenario"].get("cold_caches")
-            by_model[str(model)][run_id] = record.load_read_bytes
-    for read_bytes in by_model.values():
-        least = min(read_bytes.values())
-        for run_id, size in read_bytes.items():
-            if size - least > max(_UNLIKE_BYTES, _UNLIKE_SHARE * least):
-                mib = (size - least) >> 20
-                detail = f"the start read {mib:,} MiB more from the disk than another, which lengthens its job_time"
-                yield run_id, Finding("cold_disk", "warning", detail).sized(mib)

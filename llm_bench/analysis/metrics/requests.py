@@ -12,14 +12,16 @@ from llm_bench.analysis.metrics.slo import Slo
 from llm_bench.analysis.metrics.streams import CHUNK_RESOLUTION_S, Streamed, came_in_one_piece, parts
 from llm_bench.records import Load, Metric
 from llm_bench.store.run_record import RunRecord
-from llm_bench.store.stored import Array, Trial
+from llm_bench.store.stored import Array, Requests, Trial
 
 _MOST_UNFINISHED = 0.05
+# Two random prompts can share a first token or two, which a cache that matches single tokens will find.
+_CHANCE_HITS = 2
 _BATCH_FAILED = "a request of the batch failed"
 _STOPPED = "the trial was stopped early, so its slowest requests are absent"
 _COUNTED_SO_FAR = (catalog.REQUESTS_OK, catalog.REQUESTS_FAILED, catalog.OUTPUT_TOKENS, catalog.SEND_LAG)
 PAUSED = "the command was suspended during the trial"
-_OF_A_WHOLE_BATCH = {
+OVER_THE_WINDOW = {
     metric.name
     for metric in (catalog.OUTPUT_THROUGHPUT, catalog.PROMPT_THROUGHPUT, catalog.REQUEST_THROUGHPUT, catalog.GOODPUT)
 }
@@ -42,7 +44,7 @@ def request_figures(trial: Trial, streamed: Streamed, record: RunRecord) -> Iter
         if trial.stopped and figure.metric not in _COUNTED_SO_FAR:
             samples = None if figure.samples is None else np.empty(0)
             yield Figure(figure.metric, samples=samples, n=0, note=_STOPPED, part=figure.part)
-        elif not (trial.is_partial and trial.load == Load.BATCH and figure.metric.name in _OF_A_WHOLE_BATCH):
+        elif not (trial.is_partial and trial.load == Load.BATCH and figure.metric.name in OVER_THE_WINDOW):
             yield figure
 
 
@@ -173,6 +175,13 @@ def _cache_hit_rates(trial: Trial) -> Iterator[Figure]:
     not_planned, not_reported = "none is planned for real text", "the backend does not report cached tokens"
     yield _share(catalog.PLANNED_CACHE_HIT_RATE, ok.planned_cached_tokens, ok.planned_prompt_tokens, not_planned)
     yield _share(catalog.CACHE_HIT_RATE, ok.cached_tokens, ok.prompt_tokens, not_reported)
+
+
+def unplanned_hits(ok: Requests, planned: Array) -> Array:
+    """For each request, the tokens that it found in the prefix cache beyond those `planned`. Unknown counts as none."""
+    added_by_server = np.nan_to_num(ok.prompt_tokens - ok.planned_prompt_tokens).clip(min=0)
+    unplanned = ok.cached_tokens - planned - added_by_server
+    return np.where((ok.samples == 1) & (unplanned > _CHANCE_HITS), unplanned, 0.0)
 
 
 def _share(metric: Metric, parts: Array, wholes: Array, why_unknown: str) -> Figure:

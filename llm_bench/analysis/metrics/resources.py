@@ -12,7 +12,7 @@ from llm_bench.records import Metric, Pooling
 from llm_bench.store.run_record import RunRecord
 from llm_bench.store.stored import Run, Series
 
-NOT_SAMPLED = "no sample fell inside the window"
+_NOT_SAMPLED = "no sample fell inside the window"
 _ENGINE_SIZES = (catalog.WEIGHTS_BYTES, catalog.KV_CACHE_BYTES, catalog.KV_CACHE_BLOCKS, catalog.KV_CACHE_TOKENS)
 # A backend's readings have these metrics' names. One that pools as a sum is a counter, and the others are gauges.
 _METRICS = (catalog.KV_CACHE_USAGE, catalog.REQUESTS_RUNNING, catalog.REQUESTS_WAITING, catalog.PREEMPTIONS)
@@ -53,7 +53,9 @@ def _peak(run: Run, metric: Metric, devices: Sequence[str], start: float, end: f
         return Figure(metric, totals.max(), method=first.method, part=part)
     nearby = slice(max(rows.start - 1, 0), rows.stop + 1)
     faults = [fault for series in (first, *others) if (fault := series.fault(nearby))]
-    return Figure(metric, method=first.method, note=faults[0] if faults else NOT_SAMPLED, part=part)
+    return Figure(
+        metric, method=first.method, note=faults[0] if faults else _NOT_SAMPLED, part=part, is_unsampled=not faults
+    )
 
 
 def engine_sizes(record: RunRecord) -> Iterator[Figure]:
@@ -102,13 +104,15 @@ def _acceptance(run: Run, start: float, end: float) -> Iterator[Figure]:
 def _mean_clock(clock: Series, start: float, end: float, card: str) -> Figure:
     megahertz, part = clock.value[clock.between(start, end)], Breakdown(device=card)
     if not len(megahertz):
-        return Figure(catalog.GPU_CLOCK, method=clock.method, note=NOT_SAMPLED, part=part)
+        return Figure(catalog.GPU_CLOCK, method=clock.method, note=_NOT_SAMPLED, part=part, is_unsampled=True)
     return Figure(catalog.GPU_CLOCK, megahertz.sum(), over=len(megahertz), method=clock.method, part=part)
 
 
 def _figure(metric: Metric, amount: float | None, method: str, replica: str = "") -> Figure:
-    note = NOT_SAMPLED if amount is None else ""
-    return Figure(metric, amount, method=method, note=note, part=Breakdown(replica=replica))
+    note = _NOT_SAMPLED if amount is None else ""
+    return Figure(
+        metric, amount, method=method, note=note, part=Breakdown(replica=replica), is_unsampled=amount is None
+    )
 
 
 def _highest(gauge: Series, start: float, end: float) -> float | None:

@@ -23,11 +23,24 @@ def _packaged(record: RunRecord) -> Any:
 
 
 def metric_named(record: RunRecord, name: str, unit: str = "") -> Metric:
-    return catalog.find(name, _declared(record).own) or catalog.undeclared(name, unit)
+    found = catalog.find(name, _declared(record).own)
+    return found if found and unit in ("", found.unit) else catalog.undeclared(name, unit)
 
 
 def gated(record: RunRecord) -> list[Selector]:
     return embeddings.selectors(map(Selector.parse, _declared(record).gated or _packaged(record).gated_metrics), record)
+
+
+def judged(record: RunRecord) -> list[Selector]:
+    """What a gate and a history follow by default, beside the `tails`. Each has its `stat` filled in."""
+    slo = [Selector(catalog.SLO_ATTAINMENT.name)] if any(record.slo_limits.values()) else []
+    return list(dict.fromkeys(with_stats(record, [*slo, *gated(record)])))
+
+
+def tails(record: RunRecord) -> list[Selector]:
+    """The p99 of each distribution that is gated at its median."""
+    main = judged(record)
+    return [tail for name, stat in main if stat == "p50" and (tail := Selector(name, "p99")) not in main]
 
 
 def main(record: RunRecord) -> Selector:

@@ -1,88 +1,171 @@
-"""summary.csv: each figure's mean over the launches of its case, with a 95% interval."""
+"""A case and its cells. A cell is one figure of one case: the mean over its launches, with a 95% interval."""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Mapping
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 
-import numpy as np
-import pandas as pd
+from scipy.special import stdtrit
 
-from llm_bench.analysis.comparison.ratio import half_width
+from llm_bench.analysis.findings.launch import CheckRow
 from llm_bench.analysis.metrics.energy import ESTIMATED
-from llm_bench.analysis.metrics.figure import PARTIAL
-from llm_bench.analysis.metrics.resources import NOT_SAMPLED
-from llm_bench.analysis.results.tables import FIGURE_COLUMNS
+from llm_bench.analysis.metrics.figure import WHOLE
+from llm_bench.analysis.metrics.selection import metric_named
+from llm_bench.analysis.results.launch import FigureKey, LaunchResult, LaunchValue
+from llm_bench.analysis.results.work import Work
+from llm_bench.records import Flag, Metric, Point, Selector
 from llm_bench.store.run_record import RunRecord, RunStatus
 
-_LAST_COLUMNS = ["value", "ci_low", "ci_high", "runs", "method", "note", "variant_id"]
+
+@functools.lru_cache(4096)
+def _student(freedom: float, tail: float) -> float:
+    return -float(stdtrit(freedom, tail))
 
 
-def figure_of_each_row(launches: pd.DataFrame) -> pd.Series:
-    """A number that the rows of `Results.launches` share if they hold one figure of one case."""
-    return launches.groupby(["variant_id", "point", *FIGURE_COLUMNS], sort=False).ngroup()
+def half_width(error: float, freedom: float, tail: float = 0.025) -> float:
+    """Of Student's interval. The unit is the launch, because the requests inside one are not independent."""
+    return _student(freedom, tail) * error if tail else math.inf
 
 
-def is_partial(launches: pd.DataFrame) -> pd.Series:
-    return launches["note"].astype(str).str.startswith(PARTIAL).astype(bool)
+def standard_error(values: Sequence[float]) -> float:
+    """Of their mean. NaN for one value."""
+    count, mean = len(values), math.fsum(values) / len(values)
+    return math.sqrt(sum((value - mean) ** 2 for value in values) / (count - 1) / count) if count > 1 else math.nan
 
 
-def without_needless_partial_rows(launches: pd.DataFrame) -> pd.DataFrame:
-    """Where other launches have measured a figure in full, a partial one would only bias their mean."""
-    partial = is_partial(launches)
-    if not partial.any():
-        return launches
-    all_are_partial = partial.groupby(figure_of_each_row(launches)).transform("all").astype(bool)
-    return launches[~partial | all_are_partial].reset_index(drop=True)
+class Cell:
+    """`lost` counts the launches of its case that failed before they had measured it."""
+
+    def __init__(self, key: FigureKey, launches: Sequence[LaunchValue], lost: int = 0) -> None:
+        # Where other launches have measured it in full, a partial value would only bias their mean.
+        launches = [each for each in launches if Flag.PARTIAL not in each.flags] or launches
+        self.key, self.launches, self.lost = key, launches, lost
+        self.metric: Metric = launches[0].metric
+        self.known = sorted((each for each in launches if each.value is not None), key=lambda each: each.repeat)
+        # The launches that have a value may be the luckier ones, unless a meter merely took no sample in the window.
+        self.gaps = [each for each in launches if each.value is None and Flag.UNSAMPLED not in each.flags]
+        self.values = [] if self.gaps else [each.value or 0.0 for each in self.known]
+        self.value = math.fsum(self.values) / len(self.values) if self.values else None
+
+    @property
+    def half_width(self) -> float | None:
+        return half_width(standard_error(self.values), len(self.values) - 1) if self.values[1:] else None
+
+    @property
+    def interval(self) -> tuple[float, float] | None:
+        if self.value is None or (reach := self.half_width) is None:
+            return None
+        high = (self.value + reach) * self.bracket
+        return max(0.0, self.value - reach), min(1.0, high) if self.metric.unit == "share" else high
+
+    @property
+    def bracket(self) -> float:
+        """For the result of a search, how many times higher the true value may be. Otherwise 1."""
+        ratios = [each.bound / each.value for each in self.known if each.bound and each.value]
+        return math.fsum(ratios) / len(ratios) if ratios else 1.0
+
+    @property
+    def flags(self) -> Flag:
+        return functools.reduce(Flag.__or__, (each.flags for each in self.known), Flag.NONE)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it is known, and describes all the work of all its launches."""
+        return self.value is not None and not (self.lost or self.flags & (Flag.PARTIAL | Flag.SURVIVORS))
+
+    @cached_property
+    def work(self) -> Work:
+        return Work.total(each.work for each in self.launches)
+
+    @property
+    def _most_telling(self) -> LaunchValue:
+        return (self.gaps or [each for each in self.known if each.note] or self.known or self.launches)[0]
+
+    @property
+    def method(self) -> str:
+        return ESTIMATED if any(each.method == ESTIMATED for each in self.launches) else self._most_telling.method
+
+    @property
+    def note(self) -> str:
+        count = ""
+        if self.known and self.gaps:
+            count = f"unknown in {len(self.gaps)} of {len(self.launches)} launches"
+        elif self.known and self.lost:
+            count = f"from {len(self.known)} of {len(self.launches) + self.lost} launches, since {self.lost} failed"
+        return "; ".join(filter(None, [count, self._most_telling.note]))
 
 
-def is_gap(launches: pd.DataFrame) -> pd.Series:
-    """The rows whose lack of a value makes their case's figure unknown.
+@dataclass(eq=False)
+class Case:
+    label: str  # no other case of its experiment has it
+    launches: list[LaunchResult]
 
-    The launches that have a value may be the luckier ones, unless a meter merely took no sample in the window.
-    """
-    return launches["value"].isna() & (launches["note"] != NOT_SAMPLED)
+    @cached_property
+    def record(self) -> RunRecord:
+        """The launch that describes the case: the first whose engine started, if any did."""
+        return next((each.record for each in self.launches if each.record.settings), self.launches[0].record)
 
+    @cached_property
+    def records(self) -> dict[str, RunRecord]:
+        return {launch.run_id: launch.record for launch in self.launches}
 
-def lost_launches(launches: pd.DataFrame, records: Mapping[str, RunRecord]) -> pd.Series:
-    """For each row, how many launches of its case failed before they had measured its figure."""
-    failed = {run_id for run_id, record in records.items() if record.status == RunStatus.FAILED}
-    if not failed or launches.empty:
-        return pd.Series(0, launches.index)
-    of_case = Counter(records[run_id].variant_id for run_id in failed)
-    measured = launches["run_id"].isin(failed).groupby(figure_of_each_row(launches)).transform("sum")
-    lost = launches["variant_id"].map(of_case.__getitem__) - measured
-    return lost.mask(launches["probe"].notna(), 0) if "probe" in launches else lost  # each launch probes other rates
+    @cached_property
+    def checks(self) -> dict[str, CheckRow]:
+        """The first row of each finding, by its name. A failure goes before a warning of the same name."""
+        rows = sorted((row for launch in self.launches for row in launch.checks), key=lambda row: not row.is_failure)
+        firsts: dict[str, CheckRow] = {}
+        for row in rows:
+            firsts.setdefault(row.check, row)
+        return firsts
 
+    @cached_property
+    def skipped(self) -> dict[str, int]:
+        """The most requests that one of its launches left out, for each cause."""
+        counts = (pair for launch in self.launches for pair in (launch.record.skipped or {}).items())
+        return dict(sorted(counts, key=lambda pair: pair[1]))
 
-def summarise(launches: pd.DataFrame, records: Mapping[str, RunRecord]) -> pd.DataFrame:
-    group = figure_of_each_row(launches)
-    gaps = is_gap(launches)
-    has_gap = gaps.groupby(group).transform("any").astype(bool)
-    values = launches["value"].mask(has_gap).groupby(group).agg(["mean", "std", "count"])
-    # A row takes its labels and its note from the launch that says most: one with a gap, a remark, or a value.
-    known = launches["value"].notna()
-    rank = pd.Series(np.select([gaps, known & (launches["note"] != ""), known], [3, 2, 1]), launches.index)
-    examples = rank.groupby(group).idxmax() if len(launches) else []
-    summary = launches.loc[examples].drop(columns=["run_id", "repeat", "point", "n", "value"]).reset_index(drop=True)
-    reach = half_width(values["std"] / np.sqrt(values["count"]), values["count"] - 1.0)
-    summary["value"] = values["mean"]
-    summary["runs"] = values["count"]
-    summary["ci_low"] = (values["mean"] - reach).clip(lower=0)
-    summary["ci_high"] = values["mean"] + reach
-    any_estimated = (launches["method"] == ESTIMATED).groupby(group).any()
-    summary["method"] = summary["method"].mask(any_estimated, ESTIMATED)
-    _note_missing_launches(summary, launches, group, lost_launches(launches, records))
-    return summary[[*summary.columns.drop(_LAST_COLUMNS), *_LAST_COLUMNS]]
+    @cached_property
+    def work(self) -> dict[Point, list[Work]]:
+        """At each point, that of each launch."""
+        found = defaultdict(list)
+        for launch in self.launches:
+            for point, work in launch.work.items():
+                found[point].append(work)
+        return dict(found)
 
+    @cached_property
+    def keys(self) -> list[FigureKey]:
+        return list(dict.fromkeys(key for launch in self.launches for key in launch.figures))
 
-def _note_missing_launches(summary: pd.DataFrame, launches: pd.DataFrame, group: pd.Series, lost: pd.Series) -> None:
-    flags = pd.DataFrame({"gaps": is_gap(launches), "known": launches["value"].notna(), "rows": 1})
-    counts = flags.groupby(group).sum()
-    counts["lost"] = lost.groupby(group).max()
-    for row in counts[(counts["known"] > 0) & ((counts["gaps"] > 0) | (counts["lost"] > 0))].itertuples():
-        if row.gaps:
-            remark = f"unknown in {row.gaps} of {row.rows} launches"
-        else:
-            remark = f"from {row.known} of {row.rows + row.lost} launches, since {row.lost} failed"
-        summary.loc[row.Index, "note"] = "; ".join(filter(None, [remark, summary.loc[row.Index, "note"]]))
+    def keys_of(self, selector: Selector) -> list[FigureKey]:
+        """Its overall figures of that name, one for each point that is no probe."""
+        keys = self._overall_keys.get(selector.metric, [])
+        stats = {
+            key.stat for key in keys
+        }  # and not the catalog's, since a user's scenario need not declare its metrics
+        stat = selector.stat or next((stat for stat in ("p50", "value", "max", "mean") if stat in stats), "")
+        return [key for key in keys if key.stat == stat]
+
+    @cached_property
+    def _overall_keys(self) -> dict[str, list[FigureKey]]:
+        by_metric = defaultdict(list)
+        for key in self.keys:
+            if key.part == WHOLE and not key.point.is_probe:
+                by_metric[key.metric].append(key)
+        return by_metric
+
+    def cell(self, key: FigureKey) -> Cell | None:
+        values = [value for launch in self.launches if (value := launch.figures.get(key))]
+        if not values:
+            return None
+        lacking = (launch for launch in self.launches if key not in launch.figures)
+        # Each launch probes other rates.
+        lost = 0 if key.point.is_probe else sum(launch.record.status == RunStatus.FAILED for launch in lacking)
+        cell = Cell(key, values, lost)
+        if not cell.metric.definition:  # a user's scenario may have declared it
+            cell.metric = metric_named(self.record, key.metric, cell.metric.unit)
+        return cell

@@ -56,6 +56,7 @@ class Agreement:
     base_id: str
     point: Point
     why_unknown: str = ""
+    is_left_to_chance: bool = False  # the outputs are sampled, or the weights random
     agreed: int = 0
     compared: int = 0
     expected: int = 0  # how many would have been compared, had both sides served the same requests
@@ -138,6 +139,7 @@ def at_point(base: Read, candidate: Read, point: Point) -> Agreement | None:
     ours = candidate.hashes[point]
     agreement = Agreement(candidate.launch.run_id, base.launch.run_id, point, _why_meaningless(old, new))
     agreement.expected = _ended(ours)
+    agreement.is_left_to_chance = bool(agreement.why_unknown) and not (old.simulated or new.simulated)
     if agreement.why_unknown:
         return agreement
     if not base.hashes:
@@ -147,8 +149,9 @@ def at_point(base: Read, candidate: Read, point: Point) -> Agreement | None:
         is_fresh = old.seed != new.seed and (old.is_remote or new.is_remote) and not old.config["workload"].get("path")
         agreement.why_unknown = _FRESH_PROMPTS if is_fresh else OTHER_REQUESTS
         return agreement if old.keys.repeat == new.keys.repeat else None
-    # A job is meant to send every request. Elsewhere, the faster side gets further in its time.
-    agreement.expected = (max if old.is_job and new.is_job else min)(_ended(theirs), _ended(ours))
+    # The faster side gets further in its time. That is no excuse in a job, or for a side that skipped other rows.
+    needs_all = (old.is_job and new.is_job) or (old.skipped or {}).keys() != (new.skipped or {}).keys()
+    agreement.expected = (max if needs_all else min)(_ended(theirs), _ended(ours))
     _count(agreement, *_paired(theirs.only(theirs.status == "ok"), ours))
     return agreement
 
@@ -270,7 +273,7 @@ class _FirstSenders:
 
 
 def agreement_findings(found: Agreement, records: Mapping[str, RunRecord], base_label: str) -> Iterator[CheckRow]:
-    if found.why_unknown in (SAMPLED, SAMPLED_BY_SERVER, RANDOM_WEIGHTS):
+    if found.is_left_to_chance:
         detail = f"output_agreement would mean nothing: {found.why_unknown}"
         yield CheckRow(found.run_id, None, "outputs_not_compared", "info", detail)
     if not found.first:

@@ -14,8 +14,6 @@ from llm_bench.analysis.metrics.streams import came_in_one_piece
 from llm_bench.records import Point
 from llm_bench.store.stored import Array, Run, Trial
 
-_QUEUE_GREW = "the queue grew"
-
 
 class Probe(NamedTuple):
     run_id: str
@@ -35,7 +33,7 @@ def probes_of(run: Run, figures: LaunchFigures) -> Iterator[Probe]:
             continue
         latencies_s = _latencies_s(trial, figures.streamed[trial.number].tpot_s)
         reason = outcome.note
-        if not outcome.value and reason != _QUEUE_GREW:
+        if trial.stopped:
             reason = _commonest_miss(trial, latencies_s, limits) or reason
         tails_s = {}
         if share and not trial.stopped:  # a stopped probe lacks its slowest requests

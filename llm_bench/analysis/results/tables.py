@@ -1,53 +1,121 @@
-"""The tidy tables: one row for each statistic, beside the labels of what it describes, and runs.csv."""
+"""The tidy tables: summary.csv, metrics.csv, over_time.csv, runs.csv and checks.csv."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import pandas as pd
 
+from llm_bench.analysis.findings.launch import CheckRow
 from llm_bench.analysis.metrics.figure import Breakdown, Figure
+from llm_bench.analysis.metrics.launch import LaunchFigures
+from llm_bench.analysis.names import CaseName
+from llm_bench.analysis.results.cell import Case
 from llm_bench.host.machine import ENGINE_PACKAGES
-from llm_bench.store.experiment import StoredExperiment
+from llm_bench.store.experiment import Outcome
 from llm_bench.store.run_record import RunRecord
+from llm_bench.store.stored import Run
 
-BREAKDOWNS = list(Breakdown._fields)
-FIGURE_COLUMNS = [*BREAKDOWNS, "metric", "stat", "unit"]  # together, they say which figure a row holds
-_COLUMNS = [*FIGURE_COLUMNS, "value", "n", "method", "note"]
-# On the simulated device, a figure with one of these methods says `simulated` instead. Host memory is real there.
-_FROM_THE_ENGINE = ("", "engine", "scraped")
+_BREAKDOWNS = list(Breakdown._fields)
+_FIGURE_COLUMNS = [*_BREAKDOWNS, "metric", "stat", "unit", "value"]
 CASE_COLUMNS = ("case_id", "backend", "mode", "model", "scenario", "workload", "simulated")
 _HARDWARE = ("host", "os", "cpu", "cpu_count", "ram_bytes")
 
 
-def method_of(figure: Figure, simulated: bool) -> str:
-    return "simulated" if simulated and figure.method in _FROM_THE_ENGINE else figure.method
+class _TidyTable:
+    """One row for each statistic. Labels are kept once for each group of rows, since a large sweep has millions."""
 
-
-class TidyTable:
-    """Collects rows. Labels are kept once for each group of figures, since a large sweep has millions of rows."""
-
-    def __init__(self, first_columns: Sequence[str]) -> None:
-        self._first_columns = first_columns
+    def __init__(self, first_columns: Sequence[str], last_columns: Mapping[str, type]) -> None:
+        self._first_columns, self._last_columns = first_columns, last_columns
         self._labels: list[Mapping[str, Any]] = []
         self._rows: list[tuple[Any, ...]] = []
 
-    def add(self, labels: Mapping[str, Any], figures: Iterable[Figure], simulated: bool) -> None:
-        group = len(self._labels)
+    def add(self, labels: Mapping[str, Any], rows: Iterable[tuple[Any, ...]]) -> None:
+        self._rows += [(len(self._labels), *row) for row in rows]
         self._labels.append(labels)
-        for figure in figures:
-            name, unit = figure.metric.name, figure.metric.unit
-            method, remark = method_of(figure, simulated), figure.remark
-            for stat, value in figure.stats().items():
-                count = 0 if value is None else figure.n
-                self._rows.append((group, *figure.part, name, stat, unit, value, count, method, remark))
 
     def frame(self) -> pd.DataFrame:
-        figures = pd.DataFrame(self._rows, columns=["group", *_COLUMNS], dtype=object)
-        figures = figures.astype({"group": int, "value": float, "n": int})
-        labels = label_frame(self._first_columns, self._labels).take(figures.pop("group")).reset_index(drop=True)
-        return pd.concat([labels, figures], axis=1)
+        """An empty text is missing, as `pandas.read_csv` would give it, so that one filter serves both."""
+        rows = pd.DataFrame(self._rows, columns=["group", *_FIGURE_COLUMNS, *self._last_columns], dtype=object)
+        rows = rows.astype({"group": int, "value": float, **self._last_columns})
+        for name in (*_BREAKDOWNS, "method", "note"):
+            rows[name] = rows[name].mask(rows[name] == "")
+        labels = label_frame(self._first_columns, self._labels).take(rows.pop("group")).reset_index(drop=True)
+        return pd.concat([labels, rows], axis=1)
+
+
+class TrialTables:
+    """Collects metrics.csv and over_time.csv."""
+
+    def __init__(self, swept: Sequence[str]) -> None:
+        first, last = ["run_id", "case_id", "repeat", "trial"], {"n": int, "method": object, "note": object}
+        self._swept = swept
+        self._trials = _TidyTable([*first, "kind", *CASE_COLUMNS, *swept], last)
+        self._stretches = _TidyTable([*first, "start_s", "end_s", *CASE_COLUMNS, *swept], last)
+        self._trial_labels: dict[tuple[str, int], dict[str, Any]] = {}
+        self.labels: dict[str, dict[str, Any]] = {}  # of each launch
+
+    def add_launch(self, run: Run, figures: LaunchFigures) -> None:
+        record = run.record
+        labels = self.labels[run.id] = {
+            "run_id": run.id,
+            "repeat": record.keys.repeat,
+            **case_cells(record, self._swept),
+        }
+        for trial, of_trial in figures.by_trial:
+            own = labels | {"trial": trial.number, "kind": str(trial.kind)}
+            own |= ({} if trial.round is None else {"round": trial.round}) | dict(trial.point)
+            self._trial_labels[run.id, trial.number] = own
+            self._trials.add(own, _rows_of(of_trial, record.simulated))
+            for stretch in figures.over_time.get(trial.number, ()):
+                when = {"trial": trial.number, "start_s": round(stretch.start_s, 3), "end_s": round(stretch.end_s, 3)}
+                self._stretches.add(labels | when | dict(trial.point), _rows_of(stretch.figures, record.simulated))
+
+    def add_figure(self, run_id: str, trial: int, figure: Figure) -> None:
+        self._trials.add(self._trial_labels[run_id, trial], _rows_of([figure], self.labels[run_id]["simulated"]))
+
+    def metrics(self) -> pd.DataFrame:
+        return self._trials.frame()
+
+    def over_time(self) -> pd.DataFrame:
+        return self._stretches.frame().drop(columns=_BREAKDOWNS)
+
+
+def _rows_of(figures: Iterable[Figure], simulated: bool) -> Iterator[tuple[Any, ...]]:
+    for figure in figures:
+        name, unit, how = figure.metric.name, figure.metric.unit, (figure.method_on(simulated), figure.remark)
+        for stat, value in figure.stats().items():
+            yield *figure.part, name, stat, unit, value, 0 if value is None else figure.n, *how
+
+
+def summary_table(cases: Sequence[Case], swept: Sequence[str]) -> pd.DataFrame:
+    last = {"ci_low": float, "ci_high": float, "runs": int, "method": object, "note": object, "variant_id": object}
+    table = _TidyTable([*CASE_COLUMNS, *swept], last)
+    for case in cases:
+        record, groups = case.record, defaultdict(list)
+        for cell in filter(None, map(case.cell, case.keys)):
+            point, name, stat, part = cell.key
+            figure = *part, name, stat, cell.metric.unit, cell.value, *(cell.interval or (None, None)), len(cell.values)
+            groups[point, record.adapters.get(part.adapter)].append(
+                (*figure, cell.method, cell.note, record.variant_id)
+            )
+        labels = case_cells(record, swept)
+        for (point, rank), rows in groups.items():  # the figures of one adapter are also labelled with its rank
+            table.add(labels | dict(point) | ({"rank": rank} if rank else {}), rows)
+    return _with_labels(table.frame(), {case.record.variant_id: case.label for case in cases})
+
+
+def _with_labels(table: pd.DataFrame, labels: Mapping[str, str]) -> pd.DataFrame:
+    if "variant_id" in table and "label" not in table:  # a user's scenario may have a point of that name
+        table["label"] = table["variant_id"].map(labels)
+    return table
+
+
+def checks_table(rows: Iterable[CheckRow]) -> pd.DataFrame:
+    table = pd.DataFrame(rows, columns=list(CheckRow._fields))
+    return table[["run_id", "trial", "check", "severity", "detail"]].astype({"trial": "Int64"})
 
 
 def label_frame(first_columns: Sequence[str], labels: Sequence[Mapping[str, Any]]) -> pd.DataFrame:
@@ -58,18 +126,6 @@ def label_frame(first_columns: Sequence[str], labels: Sequence[Mapping[str, Any]
         if pd.api.types.is_float_dtype(frame[name]) and (frame[name].dropna() % 1 == 0).all():
             frame[name] = frame[name].astype("Int64")
     return frame
-
-
-def whole_only(table: pd.DataFrame, breakdowns: Sequence[str] = tuple(BREAKDOWNS)) -> pd.DataFrame:
-    """The rows of `Results.launches` that are about no single device, replica, adapter or phase."""
-    return table[(table[list(breakdowns)] == "").all(axis=1)]
-
-
-def blank_as_missing(table: pd.DataFrame) -> pd.DataFrame:
-    """As `pandas.read_csv` would give it, so that one filter serves the API and the files."""
-    for name in (*BREAKDOWNS, "method", "note"):
-        table[name] = table[name].mask(table[name] == "")
-    return table
 
 
 def swept_columns(records: Iterable[RunRecord]) -> list[str]:
@@ -141,9 +197,13 @@ def _row(run_id: str, record: RunRecord, swept: Sequence[str]) -> dict[str, Any]
     }
 
 
-def runs_table(experiment: StoredExperiment, swept: Sequence[str]) -> pd.DataFrame:
-    rows = {run_id: _row(run_id, record, swept) for run_id, record in experiment.records.items()}
+def runs_table(
+    run_ids: Sequence[str], records: Mapping[str, RunRecord], lost: Mapping[str, Outcome], names: Mapping[str, CaseName]
+) -> pd.DataFrame:
+    swept = swept_columns(records.values())
+    rows = {run_id: _row(run_id, record, swept) for run_id, record in records.items()}
     columns = next(iter(rows.values()), ["run_id", "case_id", "repeat", "status", "error"])
-    for run_id, (status, error) in experiment.lost.items():
+    for run_id, (status, error) in lost.items():
         rows[run_id] = {"run_id": run_id, "status": status.value, "error": error}
-    return pd.DataFrame([rows[run_id] for run_id in experiment.run_ids], columns=list(columns))
+    table = pd.DataFrame([rows[run_id] for run_id in run_ids], columns=list(columns))
+    return _with_labels(table, {variant: name.label for variant, name in names.items()})

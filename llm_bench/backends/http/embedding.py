@@ -49,6 +49,7 @@ class Embedding(Exchange):
         if failure and failure.cause is Cause.CANCELLED:
             reply.finish("cancelled")
         elif self.status not in (0, 200):
+            reply.http_status = self.status
             reply.finish("error", http_error(self, self._redactor, self._path), Cause.of_http_status(self.status))
         elif self._read():
             reply.finish()

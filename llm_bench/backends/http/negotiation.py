@@ -10,7 +10,7 @@ from llm_bench.backends.http.dialects import OPTIONAL_FIELDS, Dialect
 from llm_bench.records import Reply
 
 Accepts = Callable[[Dialect], Awaitable[bool]]  # sends one short request in that dialect
-_REFUSING_STATUS = re.compile(r"HTTP (400|404|422)\b")
+_REFUSING_STATUSES = (400, 404, 422)
 # Some servers refuse with another status, or with an error event. They then name the field.
 _FIELD = re.compile(rf"\b({'|'.join(field for field in OPTIONAL_FIELDS if field != 'n')}|max_(completion_)?tokens)\b")
 
@@ -18,7 +18,7 @@ _FIELD = re.compile(rf"\b({'|'.join(field for field in OPTIONAL_FIELDS if field 
 def may_be_a_refused_form(reply: Reply) -> bool:
     if reply.status != "error" or reply.times:
         return False
-    return bool(_REFUSING_STATUS.match(reply.error) or _FIELD.search(reply.error))
+    return reply.http_status in _REFUSING_STATUSES or bool(_FIELD.search(reply.error))
 
 
 async def negotiate(wanted: Dialect, sent: Sequence[str], accepts: Accepts, sends_ids: bool) -> Dialect | None:

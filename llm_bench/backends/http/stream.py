@@ -228,6 +228,7 @@ class Stream(Exchange):
         if failure and failure.cause is Cause.CANCELLED:
             reply.finish("cancelled")
         elif self.status not in (0, 200):
+            reply.http_status = self.status
             reply.finish("error", http_error(self, self._redactor, self._path), Cause.of_http_status(self.status))
         elif not self._unfinished and (failure is None or failure.cause is Cause.CONNECTION_LOST):
             # Once every sample has its finish reason, a close is only an older way to end a body.

@@ -6,10 +6,17 @@ import math
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
+from llm_bench.analysis.comparison.contrasts import Contrasts
 from llm_bench.analysis.metrics import catalog
+from llm_bench.analysis.results.launch import FigureKey
+from llm_bench.analysis.results.overview import Overview, Row, Series, point_names
 from llm_bench.analysis.results.probes import Probe
 from llm_bench.reporting import phrases
-from llm_bench.reporting.overview import Overview, Row, Series, point_names
+from llm_bench.reporting.figures import (
+    in_full,
+    marked,
+    number,
+)
 
 _MOST_SEARCHES = 3
 
@@ -44,8 +51,8 @@ def _commonest(probes: list[Probe]) -> str:
 
 def what_stopped(overview: Overview, row: Row) -> str:
     """Why each launch's lowest missed rate missed."""
-    missed = row.cell(catalog.MIN_MISSED_RATE)
-    rates = {launch.run_id: launch.value for launch in missed.rows} if missed else {}
+    key = FigureKey(row.point, catalog.MIN_MISSED_RATE.name, "value")
+    rates = {each.run_id: rate.value for each in row.case.launches if (rate := each.figures.get(key)) and rate.value}
     own = [probe for probe in overview.results.probes if probe.run_id in rates and probe.search == row.point]
     return _commonest([probe for probe in own if math.isclose(probe.rate, rates[probe.run_id], rel_tol=6e-4)])
 
@@ -60,8 +67,9 @@ def _may_reach(row: Row, rate: float) -> bool:
     return max_rate(row) >= rate or bool(missed and missed.value and missed.value > rate)
 
 
-def sentences(overview: Overview) -> list[str]:
-    rows = [row for row in overview.rows if row.cell(catalog.MAX_RATE)]
+def sentences(contrasts: Contrasts) -> list[str]:
+    overview = contrasts.overview
+    rows = [row for row in overview.rows if row.cell(catalog.MAX_RATE) and row.series not in contrasts.doing_less]
     names = point_names(list(dict.fromkeys(row.point for row in rows)))
     found = []
     for point, name in list(names.items())[:_MOST_SEARCHES]:
@@ -90,14 +98,14 @@ def _sentence(overview: Overview, ranked: list[Row], at: str) -> str:
     record = best.case.record
     share = record.config["scenario"].get("attainment")
     slo = phrases.slo(record.slo_limits) + (f", for {share * 100:g}% of requests" if share else "")
-    text = f"The highest rate within the SLO ({slo}){at} is {highest.in_full}"
+    text = f"The highest rate within the SLO ({slo}){at} is {in_full(highest)}"
     if len(overview.series) > 1:
         tied = sum(_may_reach(row, max_rate(best)) for row in ranked[1:])
         text += f", reached by {best.series.name}"
         text += f" (and by {tied} more, to the search's precision)" if tied else ""
     missed = best.cell(catalog.MIN_MISSED_RATE)
     if missed and (reason := what_stopped(overview, best)):
-        text += f"; at {missed.number}, {phrases.in_short(reason)}"
+        text += f"; at {number(missed)}, {phrases.in_short(reason)}"
     if not _may_reach(last, max_rate(best)):
-        text += f". The lowest is {lowest.text}, by {last.series.name}"
+        text += f". The lowest is {marked(lowest)}, by {last.series.name}"
     return f"{text}."

@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
+from llm_bench.analysis.comparison.contrasts import Contrasts
+from llm_bench.analysis.results.overview import Overview, Series
 from llm_bench.reporting import phrases
 from llm_bench.reporting.answers import capacity, loads, outputs
 from llm_bench.reporting.answers.loads import slo_reach, slo_reach_of_many
 from llm_bench.reporting.answers.operations import of_operations
 from llm_bench.reporting.answers.ranking import ranking
-from llm_bench.reporting.contrasts import Contrasts
-from llm_bench.reporting.overview import Overview, Series
 
 _MOST_CASES = 3
 
 
 def answer(contrasts: Contrasts) -> list[str]:
     overview = contrasts.overview
-    rates, winner = capacity.sentences(overview), ranking(contrasts)
+    rates, winner = capacity.sentences(contrasts), ranking(contrasts)
     if rates:
         sentences = [*rates, *winner]
     elif winner:
-        sentences = [*winner, *_beside_a_ranking(overview)]
+        sentences = [*winner, *_beside_a_ranking(contrasts)]
     else:
         sentences = _of_each_case(overview)
     if not sentences:
@@ -30,9 +30,10 @@ def answer(contrasts: Contrasts) -> list[str]:
     return sentences
 
 
-def _beside_a_ranking(overview: Overview) -> list[str]:
+def _beside_a_ranking(contrasts: Contrasts) -> list[str]:
     """How far the cases reach within their SLO, or else what the first case's operations cost."""
-    cases = overview.measured
+    overview = contrasts.overview
+    cases = [series for series in overview.measured if series not in contrasts.doing_less] or overview.measured
     if len(cases) > _MOST_CASES:
         reaches = slo_reach_of_many(cases)
     else:
@@ -59,7 +60,7 @@ def about_base(overview: Overview) -> list[str]:
     """Nothing unless the case that was to be the base has no results."""
     if len(overview.measured) < 2:
         return []
-    base, first_run = overview.measured[0], overview.results.runs["run_id"].iloc[0]
+    base, first_run = overview.measured[0], overview.results.run_ids[0]
     stems = {run_id.rpartition("-r")[0] for case in base.cases for run_id in case.records}
     if first_run not in overview.results.records and first_run.rpartition("-r")[0] not in stems:
         return [f"The first launch, {first_run}, has no results, so {base.name} is the base."]

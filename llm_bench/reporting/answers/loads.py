@@ -9,11 +9,18 @@ from pathlib import PurePath
 from typing import NamedTuple
 
 from llm_bench.analysis.metrics import catalog
+from llm_bench.analysis.results.overview import Row, Series, label, main_column, point_names
 from llm_bench.records import Metric, Point
 from llm_bench.reporting import phrases
+from llm_bench.reporting.figures import (
+    figure_phrases,
+    format_cells,
+    in_full,
+    marked,
+    number,
+    value_of,
+)
 from llm_bench.reporting.numbers import show
-from llm_bench.reporting.overview import Row, Series, label, main_column, point_names
-from llm_bench.reporting.phrases import figure_phrases, format_cells, value_of
 
 _MOST_POINTS = 2
 _BESIDE_A_LOOP = ((catalog.TTFT, "p99"), (catalog.TPOT, "p50"))
@@ -42,15 +49,15 @@ def of_load(series: Series) -> list[str]:
         return [peak]
     rows = [row for row in series.rows.values() if column in row.cells][:_MOST_POINTS]
     at = {row: f" at {row.point.name}" if row.point else "" for row in rows}
-    return [f"{column.name} is {row.cells[column].in_full}{at[row]}." for row in rows]
+    return [f"{column.name} is {in_full(row.cells[column])}{at[row]}." for row in rows]
 
 
 def _one_loop(row: Row) -> str:
-    launches = len(row.cells[next(key for key in row.cells if key.metric == catalog.MEASURED_TIME.name)].rows)
-    text = f"{row.served / launches:,.0f} requests{_of_file(row)} were served in "
+    launches = len(row.cells[next(key for key in row.cells if key.metric == catalog.MEASURED_TIME.name)].launches)
+    text = f"{row.work.served / launches:,.0f} requests{_of_file(row)} were served in "
     text += show(value_of(row, catalog.MEASURED_TIME), "s")
     if offered := row.cell(catalog.OFFERED_RATE):
-        text += f", offered at {offered.number}"
+        text += f", offered at {number(offered)}"
     if launches > 1:
         text += f", on average over {launches} launches"
     figures = [format_cells(row, (catalog.E2E_LATENCY, "Their e2e_latency p50 is {}"))]
@@ -58,7 +65,7 @@ def _one_loop(row: Row) -> str:
     if row.case.record.embeds:
         figures += figure_phrases(row, [(catalog.REQUEST_THROUGHPUT, ""), (catalog.PROMPT_THROUGHPUT, "")])
     if met := row.cell(catalog.SLO_ATTAINMENT):
-        figures.append(f"{met.text} of all requests met the SLO ({phrases.slo(row.case.record.slo_limits)})")
+        figures.append(f"{marked(met)} of all requests met the SLO ({phrases.slo(row.case.record.slo_limits)})")
     return f"{text}. {phrases.listed(figures)}."
 
 
@@ -83,9 +90,9 @@ def _peak(rows: Sequence[Row], metric: Metric, beside: Sequence[tuple[Metric, st
     others = phrases.listed(figure_phrases(best, beside))
     name = metric.name.replace("_", " ").capitalize()
     if len(rows) == 1:
-        return f"{name} is {throughput.in_full}{'; ' + others if others else ''}."
+        return f"{name} is {in_full(throughput)}{'; ' + others if others else ''}."
     at = point_names([row.point for row in rows])[best.point]
-    return f"{name} is highest at {at}, with {throughput.in_full}{'; there, ' + others if others else ''}."
+    return f"{name} is highest at {at}, with {in_full(throughput)}{'; there, ' + others if others else ''}."
 
 
 class _Curve(NamedTuple):
@@ -139,7 +146,7 @@ def _told(curve: _Curve) -> str:
     limits = {name: limit for name, limit in miss.case.record.slo_limits.items() if limit}
     tails = [(catalog.BY_NAME[name], "p99") for name in limits]
     over = [tail for tail in tails if (cell := miss.cell(*tail)) and (cell.value or 0) > limits[tail[0].name]]
-    causes = figure_phrases(miss, over) + ([f"{miss.failed:,} requests failed"] if miss.failed else [])
+    causes = figure_phrases(miss, over) + ([f"{miss.work.failed:,} requests failed"] if miss.work.failed else [])
     attained = format_cells(miss, (catalog.SLO_ATTAINMENT, "{} did"))
     text = f"at {key}={miss.point[key]:g}, {phrases.listed([attained, *causes])}"
     if not met:

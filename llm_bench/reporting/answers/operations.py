@@ -5,9 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from llm_bench.analysis.metrics import catalog
+from llm_bench.analysis.results.overview import Column, Row, Series
 from llm_bench.records import Metric
-from llm_bench.reporting.overview import Column, Row, Series
-from llm_bench.reporting.phrases import format_cells
+from llm_bench.reporting.figures import (
+    format_cells,
+    marked,
+    number,
+)
+from llm_bench.reporting.numbers import show
 
 _MOST_POINTS = 2
 
@@ -73,7 +78,7 @@ def _starts(rows: Sequence[Row]) -> Iterator[str]:
         }
         if phases:
             longest = max(phases, key=lambda phase: phases[phase].value or 0.0)
-            text += f", and its longest phase is {longest}, with {phases[longest].text}"
+            text += f", and its longest phase is {longest}, with {marked(phases[longest])}"
         yield f"{text}."
 
 
@@ -81,14 +86,15 @@ def _jobs(rows: Sequence[Row]) -> Iterator[str]:
     for row in _having(rows, catalog.JOB_TIME):
         text = f"The job {format_cells(row, (catalog.JOB_TIME, 'takes {}'))}"
         load, work = (row.cells.get(Column(catalog.JOB_TIME.name, "value", phase)) for phase in ("load", "work"))
-        yield f"{text}: {load.number} to load and {work.number} to work." if load and work else f"{text}."
+        yield f"{text}: {number(load)} to load and {number(work)} to work." if load and work else f"{text}."
         counts = [(catalog.PROMPT_TOKENS, "prompt"), (catalog.OUTPUT_TOKENS, "output")]
-        tokens = [f"{cell.number} {side} tokens" for metric, side in counts if (cell := row.cell(metric))]
+        tokens = [f"{number(cell)} {side} tokens" for metric, side in counts if (cell := row.cell(metric))]
         parts = [f"has {' and '.join(tokens)}"] if tokens else []
         if energy := row.cell(catalog.JOB_ENERGY):
             cost = row.cell(catalog.JOB_COST)
-            price = f", which costs {cost.number.removesuffix(' currency')} at meters.price_per_kwh" if cost else ""
-            parts.append(f"uses {energy.text}{price}")
+            price = f", which costs {show(cost.value, 'count')} at meters.price_per_kwh" if cost else ""
+            parts.append(f"uses {marked(energy)}{price}")
         if parts:
             yield f"It {', and '.join(parts)}."
-        yield from (f"It {detail}." for detail in row.case.details_of(["rows_skipped"]))
+        if skipped := row.case.checks.get("rows_skipped"):
+            yield f"It {skipped.detail}."

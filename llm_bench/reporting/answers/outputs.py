@@ -6,8 +6,12 @@ from collections import defaultdict
 
 from llm_bench.analysis.metrics import catalog
 from llm_bench.analysis.results.outputs import Agreement, Total, all_of
+from llm_bench.analysis.results.overview import Overview, point_names
 from llm_bench.reporting import phrases
-from llm_bench.reporting.overview import Overview, point_names
+from llm_bench.reporting.figures import (
+    in_full,
+    marked,
+)
 
 _MOST_NAMES = 3
 
@@ -63,7 +67,7 @@ def _validity(overview: Overview) -> list[str]:
     name = worst.series.name if len(overview.series) > 1 else ""
     where = " at ".join(filter(None, [name, point_names([row.point for row in cells])[worst.point]]))
     return [
-        f"{cells[worst].text} of the outputs met their JSON schema{f' in the worst case, {where}' if where else ''}."
+        f"{marked(cells[worst])} of the outputs met their JSON schema{f' in the worst case, {where}' if where else ''}."
     ]
 
 
@@ -77,4 +81,4 @@ def _acceptance(overview: Overview) -> list[str]:
     name = row.series.name if len(overview.series) > 1 else "The engine"
     point = point_names([each.point for each in rows])[row.point]
     at = f" at {point}" if point else ""
-    return [f"{name} accepted {rate.in_full} of the drafted tokens{at}, so a step with a draft gave {length.text}."]
+    return [f"{name} accepted {in_full(rate)} of the drafted tokens{at}, so a step with a draft gave {marked(length)}."]

@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import math
-import statistics
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from llm_bench.analysis.comparison.ratio import launches_to_narrow
+from llm_bench.analysis.comparison.contrasts import Contrast, Contrasts, launches_to_settle, mean_gain
+from llm_bench.analysis.comparison.difference import Standing
+from llm_bench.analysis.comparison.rules import Side
 from llm_bench.analysis.metrics import selection
+from llm_bench.analysis.results.overview import Overview, Series, main_column, point_names
 from llm_bench.records import Point
 from llm_bench.reporting import phrases
-from llm_bench.reporting.contrasts import Contrast, Contrasts, Standing
-from llm_bench.reporting.overview import Overview, Series, main_column, point_names
 
 _MOST_CLAUSES = 3
 _LONGEST_SENTENCE = 300  # characters
 _SAME = 0.10  # with no difference shown, an interval wider than this says too little
-_WANTED_PRECISION = 0.05
 
 
 class _Clause(NamedTuple):
@@ -38,7 +37,7 @@ def ranking(contrasts: Contrasts) -> list[str]:
     bases, tests = contrasts.bases, contrasts.tests
     if not bases:
         return []
-    found = {series: _against(contrasts, series, base, tests) for series, base in bases.items()}
+    found = {series: contrasts.against(series, base, tests) for series, base in bases.items()}
     having_ratios = [each for own in found.values() for each in own if each.ratio]
     if having_ratios and not any(each.standing for each in having_ratios):
         return [_one_launch(contrasts), *_alone(contrasts)]
@@ -47,7 +46,12 @@ def ranking(contrasts: Contrasts) -> list[str]:
     first_base, *other_bases = set(bases.values())
     lead: list[str] = []
     shown = list(clauses.values())
-    if not other_bases and len(gains) > 1 and (won := _winner(contrasts, gains | {first_base: 0.0})):
+    if (
+        not other_bases
+        and len(gains) > 1
+        and first_base not in contrasts.doing_less
+        and (won := _winner(contrasts, gains | {first_base: 0.0}))
+    ):
         lead, shown = [won.lead], [won.closest, won.furthest]
         shown += [clause for clause in clauses.values() if clause.gain is None][:1]
     elif len(shown) > _MOST_CLAUSES:
@@ -57,19 +61,16 @@ def ranking(contrasts: Contrasts) -> list[str]:
     if more := max(clause.more_launches for clause in shown):
         texts.append(phrases.more_launches(more) + _interleaving_hint(contrasts.overview))
     is_short = len("; ".join(texts)) <= _LONGEST_SENTENCE
-    return [*lead, *map(phrases.sentence, ["; ".join(texts)] if is_short else texts), *_alone(contrasts)]
-
-
-def _against(contrasts: Contrasts, series: Series, base: Series, tests: int) -> list[Contrast]:
-    rows = contrasts.shared_rows(series, base)
-    return [contrasts.between(row, base.rows[row.point], main_column(base), tests) for row in rows]
+    names = [series.name for series in contrasts.overview.series]
+    sentences = [phrases.sentence(text, names) for text in (["; ".join(texts)] if is_short else texts)]
+    return [*lead, *sentences, *_alone(contrasts)]
 
 
 def _winner(contrasts: Contrasts, gains: dict[Series, float]) -> _Winner | None:
     """None unless the case with the highest gain shares a point with each of the others."""
     winner, *others = sorted(gains, key=lambda series: -gains[series])
     tests = math.ceil(contrasts.tests * len(gains) / 2)  # it is chosen after the fact, so every pair counts as a test
-    found = [_against(contrasts, series, winner, tests) for series in others]
+    found = [contrasts.against(series, winner, tests) for series in others]
     if not all(found):
         return None
     clauses = [_clause(own, winner, tests) for own in found]
@@ -107,7 +108,7 @@ def _one_launch(contrasts: Contrasts) -> str:
     if contrasts.overview.results.probes:  # the answer has just named the highest rate and the lowest
         doubt = "That is from one launch of each case, which shows"
     remedy = f"add -m repeat='range(5)' to settle it{_interleaving_hint(contrasts.overview)}"
-    return phrases.sentence(f"{doubt} nothing of the noise; {remedy}")
+    return phrases.sentence(f"{doubt} nothing of the noise; {remedy}", ())
 
 
 def _interleaving_hint(overview: Overview) -> str:
@@ -125,21 +126,18 @@ def _clause(contrasts: Sequence[Contrast], base: Series, tests: int) -> _Clause:
     if not left_out:
         return _judged(clean, base, tests, names)
     why_not = phrases.in_short(left_out[0].why_not)
-    if not clean or _is_flattered(clean, left_out, base):
+    if not clean or _is_flattered(clean, left_out):
         return _Clause(f"{_question(contrasts[0].row.series, base)} ({why_not})")
     clause = _judged(clean, base, tests, names)
     points = names[left_out[0].row.point] + (f" and {len(left_out) - 1} more" if left_out[1:] else "")
     return clause._replace(text=f"{clause.text}, leaving out {points} ({why_not})")
 
 
-def _is_flattered(clean: Sequence[Contrast], left_out: Sequence[Contrast], base: Series) -> bool:
-    """Whether the side that lost more requests at a point would come off well, if that point were left out."""
+def _is_flattered(clean: Sequence[Contrast], left_out: Sequence[Contrast]) -> bool:
+    """Whether a side that did less at a point would come off well, if that point were left out."""
     standings = {each.standing for each in clean if each.differs}
-    for each in left_out:
-        own, other = each.row.failed_share, base.rows[each.row.point].failed_share
-        if (own > other and standings != {Standing.WORSE}) or (other > own and standings != {Standing.BETTER}):
-            return True
-    return False
+    losing = {Side.CANDIDATE: {Standing.WORSE}, Side.BASE: {Standing.BETTER}}
+    return any(standings != losing[side] for each in left_out for side in each.difference.did_less)
 
 
 def _question(series: Series, base: Series) -> str:
@@ -151,18 +149,15 @@ def _judged(contrasts: Sequence[Contrast], base: Series, tests: int, names: Mapp
     question = _question(contrasts[0].row.series, base)
     if not all(each.standing for each in contrasts):
         return _Clause(f"{question} yet", more_launches=4)
-    gain = statistics.fmean(each.gain for each in contrasts)
+    gain = mean_gain(contrasts)
     if different := [each for each in contrasts if each.differs]:
         loses = all(each.standing == Standing.WORSE for each in different)
         return _Clause(f"{candidate} is {_differences(different, len(contrasts), base, names)}", gain, loses=loses)
-    if reservation := contrasts[0].reservation:
-        return _Clause(f"{question} ({phrases.in_short(reservation)})")
     reach = max(each.reach for each in contrasts)
     if reach <= _SAME:
         return _Clause(f"{candidate} is the same as {base.name} within {phrases.bound(reach)} in {metric}", gain)
-    ratios = [each.ratio for each in contrasts if each.ratio]
-    more = max(launches_to_narrow(ratio, max(abs(ratio.log), _WANTED_PRECISION), tests) for ratio in ratios)
-    return _Clause(f"{question} yet, as its {metric} may differ by up to {phrases.bound(reach)}", gain, max(more, 1))
+    more = launches_to_settle(contrasts, tests)
+    return _Clause(f"{question} yet, as its {metric} may differ by up to {phrases.bound(reach)}", gain, more)
 
 
 def _differences(different: Sequence[Contrast], points: int, base: Series, names: Mapping[Point, str]) -> str:

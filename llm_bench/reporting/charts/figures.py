@@ -6,14 +6,20 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 
+from llm_bench.analysis.comparison.contrasts import Contrasts
 from llm_bench.analysis.metrics import catalog, selection
+from llm_bench.analysis.results.overview import Column, Overview, Row, Series, main_column, point_names
 from llm_bench.records import Better, Metric, Point
 from llm_bench.reporting.answers import capacity
 from llm_bench.reporting.charts import parts
 from llm_bench.reporting.charts.parts import Chart, Json, Look, Mark, Panel
-from llm_bench.reporting.contrasts import Contrasts
+from llm_bench.reporting.figures import (
+    has_useful_interval,
+    in_full,
+    marked,
+    ratio_text,
+)
 from llm_bench.reporting.numbers import show
-from llm_bench.reporting.overview import Column, Overview, Row, Series, main_column, point_names
 
 MOST_SERIES = 48
 _MOST_MARKS = 48
@@ -55,12 +61,12 @@ def ratios(contrasts: Contrasts) -> Chart | None:
     every.sort(key=lambda each: (points.index(each.row.point), -each.gain if each.ratio else math.inf))
     found, left_out = parts.at_most(every, _MOST_MARKS, "ratios")
     rows = [each.row for each in found]
-    if not any(contrast.text for contrast in found):
+    if not any(map(ratio_text, found)):
         return None
     labels, marks = _labels(overview, rows), []
     for each in found:
-        value = each.ratio.value if each.ratio and "[" in each.text else None
-        text = each.text or "not compared"
+        value = each.ratio.value if each.ratio and has_useful_interval(each) else None
+        text = ratio_text(each) or "not compared"
         marks.append(Mark(look_of(each.row.series), labels[each.row], text, value, (each.low, each.high)))
     edges = [edge for mark in marks if mark.value and mark.interval for edge in mark.interval]
     low, high = min([0.95, *edges]), max([1.05, *edges])
@@ -85,7 +91,7 @@ def _values(overview: Overview, column: Column) -> tuple[Panel, list[Row], str]:
     for row, cell in zip(rows, cells, strict=True):
         value = None if cell.value is None else cell.value * factor
         interval = (cell.interval[0] * factor, cell.interval[1] * factor) if cell.interval else None
-        marks.append(Mark(look_of(row.series), labels[row], cell.text, value, interval))
+        marks.append(Mark(look_of(row.series), labels[row], marked(cell), value, interval))
     title = f"{column.name} ({'higher' if metric.better == Better.HIGHER else 'lower'} is better)"
     return parts.listed(title, marks, parts.from_zero(unit), as_bars=True), list(rows), left_out
 
@@ -111,16 +117,18 @@ def values(overview: Overview) -> Chart | None:
 
 
 def failed_requests(overview: Overview) -> Chart | None:
-    having = [row for row in overview.rows if row.served or row.failed]
-    if not any(row.failed for row in having):
+    having = [row for row in overview.rows if row.work.served or row.work.failed]
+    if not any(row.work.failed for row in having):
         return None
     if len(having) > _MOST_MARKS:
-        having.sort(key=lambda row: -row.failed_share)
+        having.sort(key=lambda row: -row.work.failed_share)
     rows, left_out = parts.at_most(having, _MOST_MARKS, "points")
     marks = []
     for row, label in _labels(overview, rows).items():
-        total = row.failed + row.served
-        marks.append(Mark(look_of(row.series), label, f"{row.failed:,} of {total:,}", 100 * row.failed / total))
+        total = row.work.failed + row.work.served
+        marks.append(
+            Mark(look_of(row.series), label, f"{row.work.failed:,} of {total:,}", 100 * row.work.failed / total)
+        )
     panel = parts.listed("Requests that failed", marks, parts.axis("%", range=[0, 100]), as_bars=True)
     return Chart("failed", "Failed requests", f"Over all launches.{left_out}", [panel], _looks(rows))
 
@@ -137,7 +145,7 @@ def phases(overview: Overview) -> Chart | None:
         for row, label in _labels(overview, rows).items():
             own = {key.phase: cell for key, cell in row.cells.items() if key.phase and cell.metric is metric}
             marks = [
-                Mark(look_of(row.series), phase, cell.text, cell.value, cell.interval) for phase, cell in own.items()
+                Mark(look_of(row.series), phase, marked(cell), cell.value, cell.interval) for phase, cell in own.items()
             ]
             panels.append(parts.listed(f"{metric.name}: {label}", marks, parts.from_zero("s"), as_bars=True))
             drawn.append(row)
@@ -160,11 +168,14 @@ def over_load(overview: Overview) -> Chart | None:
                 for series, rest in shown
             }
             figures = _OF_A_BATCH if key == "batch_size" else _OF_A_LOOP
-            panels = [panel for each in figures if (panel := _curves(named, key, title, *each))]
-            panels.sort(key=lambda panel: not (panel.layout["shapes"] and panel.title.endswith("p99")))  # with an SLO
+            limited = {
+                name for series, _ in shown for name, limit in series.cases[0].record.slo_limits.items() if limit
+            }
+            in_order = sorted(figures, key=lambda each: not (each[0].name in limited and each[1] == "p99"))
+            panels = [panel for each in in_order if (panel := _curves(named, key, title, *each))]
             rows = [row for own in named.values() for row in own]
             caption = "Means over the launches, with 95% intervals where there are several."
-            if any(row.failed for row in rows):
+            if any(row.work.failed for row in rows):
                 caption += " A cross marks a point at which requests failed: its latencies describe only the rest."
             heading = "Figures against batch size" if key == "batch_size" else "Tail latency against offered load"
             return Chart("load", heading, caption + left_out, panels, _looks(rows)) if panels else None
@@ -198,12 +209,12 @@ def _curve(look: Look, rest: str, rows: Sequence[Row], key: str, column: Column,
         parts.hover(
             look.name,
             f"{key}={row.point[key]:g} {rest}",
-            f"{column.name} {cell.in_full}" if cell else "",
-            f"{row.failed:,} of {row.failed + row.served:,} requests failed" if row.failed else "",
+            f"{column.name} {in_full(cell)}" if cell else "",
+            f"{row.work.failed:,} of {row.work.failed + row.work.served:,} requests failed" if row.work.failed else "",
         )
         for row, cell in zip(rows, cells, strict=True)
     ]
     trace = look.trace([row.point[key] for row in rows], values, "lines+markers", **parts.on_hover(texts))
-    trace["marker"]["symbol"] = ["x" if row.failed else look.symbol for row in rows]
-    trace["marker"]["size"] = [12 if row.failed else 8 for row in rows]
+    trace["marker"]["symbol"] = ["x" if row.work.failed else look.symbol for row in rows]
+    trace["marker"]["size"] = [12 if row.work.failed else 8 for row in rows]
     return trace | {"error_y": parts.error_bars(values, intervals, look.colour)}

@@ -8,13 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from llm_bench.analysis.metrics import catalog
+from llm_bench.analysis.results.overview import Overview, point_names
 from llm_bench.analysis.results.sketch import MOST_REQUESTS, SHARES, PointSketch, Timeline
 from llm_bench.records import Point
 from llm_bench.reporting.charts import parts
 from llm_bench.reporting.charts.figures import MOST_SERIES, look_of
 from llm_bench.reporting.charts.parts import Chart, Json, Look, Panel
 from llm_bench.reporting.numbers import show
-from llm_bench.reporting.overview import Overview, point_names
 from llm_bench.store.stored import Array
 
 _MOST_POINTS = 144

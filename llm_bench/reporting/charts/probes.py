@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from llm_bench.analysis.results.overview import Overview, Series, point_names
 from llm_bench.analysis.results.probes import Probe
 from llm_bench.reporting.answers import capacity
 from llm_bench.reporting.charts import parts
 from llm_bench.reporting.charts.figures import MOST_SERIES, look_of
 from llm_bench.reporting.charts.parts import Chart, Json, Look, Panel
 from llm_bench.reporting.numbers import show
-from llm_bench.reporting.overview import Overview, Series, point_names
 
 _MOST_PANELS = 12
 

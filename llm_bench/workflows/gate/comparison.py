@@ -5,44 +5,47 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import pandas as pd
 
-from llm_bench.analysis.comparison import failures
+from llm_bench.analysis.comparison import difference
 from llm_bench.analysis.comparison.agreement import judge_agreement
-from llm_bench.analysis.comparison.pairs import Pair, pairs_across, pairs_within
-from llm_bench.analysis.comparison.ratio import ONE_LOOK, Level, Verdict
-from llm_bench.analysis.comparison.rules import GatedFigure, gated_figures
-from llm_bench.analysis.comparison.verdict import Judgement, Row, judge, judge_failures, without_figure
-from llm_bench.analysis.metrics import catalog
-from llm_bench.analysis.results.results import Results
-from llm_bench.analysis.results.together import read_folder_or_baseline
+from llm_bench.analysis.comparison.difference import ONE_LOOK, Level
+from llm_bench.analysis.comparison.pairs import checked_across, pairs_across, pairs_within
+from llm_bench.analysis.comparison.rules import FAILURE_MARGIN, Kind, Obstacle, Pair
+from llm_bench.analysis.comparison.verdict import TAIL_TOLERANCE, Failures, Judgement, Verdict, judge
+from llm_bench.analysis.metrics import catalog, selection
+from llm_bench.analysis.results.cell import Cell
+from llm_bench.analysis.results.launch import FigureKey
+from llm_bench.analysis.results.results import Results, read_folder_or_baseline
 from llm_bench.errors import UsageError
 from llm_bench.records import Selector
 from llm_bench.store.manifest import Criteria
+from llm_bench.workflows.gate.lines import COLUMNS, Line, Topic
 
-COLUMNS = tuple(field.name for field in dataclasses.fields(Row))
-_AGREEMENT = catalog.OUTPUT_AGREEMENT.name  # it is about both sides at once, so it is no ratio
+_AGREEMENT = catalog.OUTPUT_AGREEMENT  # it is about both sides at once, so it is no ratio
+_FAILED_SHARE = dataclasses.replace(catalog.REQUESTS_FAILED, unit="share")
 
 
 @dataclass
 class Comparison:
-    """`table` is comparison.csv."""
-
-    table: pd.DataFrame
-    judgements: list[Judgement] = field(default_factory=list, repr=False)  # one for each row
-    experiments: Sequence[Results] = field(default=(), repr=False)  # that it was made from
+    lines: list[Line] = field(repr=False)
+    experiments: Sequence[Results]  # that it was made from
 
     @property
     def verdict(self) -> str:
-        """The worst of its rows."""
-        found = set(self.table["verdict"])
-        return next((verdict for verdict in Verdict if verdict in found), Verdict.INCONCLUSIVE).value
+        """The worst of its lines."""
+        return Verdict.worst([line.verdict for line in self.lines]).value
 
-    def only(self, mask: Sequence[bool]) -> Comparison:
-        judgements = [each for each, is_kept in zip(self.judgements, mask, strict=True) if is_kept]
-        return Comparison(self.table[list(mask)], judgements, self.experiments)
+    @cached_property
+    def table(self) -> pd.DataFrame:
+        """comparison.csv."""
+        table = pd.DataFrame([line.row() for line in self.lines], columns=list(COLUMNS))
+        counts = dict.fromkeys(("base_runs", "candidate_runs", "more_launches", "rounds"), "Int64")
+        return table.astype(counts | dict.fromkeys(("base", "candidate", "ratio"), float))
 
 
 def compare(
@@ -54,73 +57,149 @@ def compare(
     tolerance: float = 0.05,
     tolerances: Mapping[str, float] | None = None,
     metrics: Sequence[str] = (),
+    across: Sequence[str] = (),
 ) -> Comparison:
     """Compare two experiments, each a folder or a baseline file, or with `by` the values of one swept key.
 
     `metrics` replaces the gated ones, each as `name` or `name:stat`. `tolerances` overrides `tolerance` by name.
+    `across` names what the sides are meant to differ in: `hardware`, `model`, or a key of the scenario or the workload.
     """
     if (candidate is None) == (by is None) or (baseline and not by):
         raise UsageError("compare takes BASE CANDIDATE, or DIR --by KEY [--baseline VALUE]")
-    criteria = Criteria(tolerance, dict(tolerances or {}), tuple(metrics))
-    sides = [read_folder_or_baseline(folder) for folder in (base, candidate) if folder is not None]
-    if candidate is not None and Path(base).samefile(candidate):
-        raise UsageError(
-            f"both sides are the folder {candidate}, which cannot differ from itself. Measure the candidate into "
-            "another output_dir, or use --by KEY."
-        )
+    criteria = Criteria(tolerance, dict(tolerances or {}), tuple(metrics), tuple(across))
+    sides = [read_folder_or_baseline(Path(folder)) for folder in (base, candidate) if folder is not None]
     if by and Path(base).is_file():
         raise UsageError("--by needs the experiment's folder, since a baseline lacks its rounds and its gate's level")
     if by:
-        return compare_within(sides[0], by, criteria, sides[0].level, baseline)
-    return _comparison(sides, pairs_across(*sides), criteria, ONE_LOOK)
+        return compare_within(sides[0], by, criteria, Level.after(sides[0].gate), baseline)
+    meant = checked_across(across, [record for side in sides for record in side.records.values()])
+    pairs = list(pairs_across(sides[0], sides[1], meant))
+    is_copy = [any(obstacle.kind == Kind.COPY for obstacle in pair.obstacles) for pair in pairs]
+    if Path(base).samefile(str(candidate)) or (pairs and all(is_copy)):
+        raise UsageError(
+            f"{base} and {candidate} hold the same launches, which cannot differ from themselves. Measure the "
+            "candidate into another output_dir, or use --by KEY."
+        )
+    return _comparison(sides, pairs, criteria, ONE_LOOK)
 
 
 def compare_within(
     results: Results, key: str, criteria: Criteria, level: Level, baseline: str | None = None
 ) -> Comparison:
-    return _comparison([results], pairs_within(results, key, baseline), criteria, level)
+    across = checked_across(criteria.across, results.records.values())
+    return _comparison([results], pairs_within(results, key, baseline, across), criteria, level)
+
+
+class _Gated(NamedTuple):
+    topic: Topic
+    key: FigureKey
+    base: Cell | None
+    candidate: Cell | None
 
 
 def _comparison(sides: Sequence[Results], pairs: Iterable[Pair], criteria: Criteria, level: Level) -> Comparison:
     asked = [Selector.parse(text) for text in criteria.metrics]
-    ratios = [selector for selector in asked if selector.metric != _AGREEMENT]
+    ratios = [selector for selector in asked if selector.metric != _AGREEMENT.name]
     has_ratios = bool(ratios or not asked)
-    found = [(pair, list(gated_figures(pair, ratios)) if has_ratios else []) for pair in pairs]
-    if any(len(side.launches) for side in sides):
-        _refuse_unknown_names([figure for _, figures in found for figure in figures], criteria)
-    lost = [judgement for side in sides for judgement in _of_lost_launches(side, criteria.tolerance)]
-    failed = [(pair, each) for pair, _ in found for each in failures.outcomes_of(pair).values() if each.any_failed]
-    tests = len(lost) + len(failed) + sum(len(figures) or 1 for _, figures in found)
-    judgements = [judge_failures(pair, outcomes, tests, level) for pair, outcomes in failed]
-    for pair, figures in found:
+    gated = {pair: list(_gated(pair, ratios)) if has_ratios else [] for pair in pairs}
+    every = [figure for figures in gated.values() for figure in figures]
+    if any(launch.figures for side in sides for launch in side.launches.values()):
+        _refuse_unknown_names([figure.key for figure in every], criteria)
+    lost = [line for side in sides for line in _of_lost_launches(side, criteria.tolerance)]
+    failed = [(pair, each) for pair in gated for each in Failures.of(pair)]
+    # The tails share a chance of a false alarm of their own, so that they do not delay the other figures' verdicts.
+    tails = sum(figure.topic == Topic.TAILS for figure in every)
+    tests = len(lost) + len(failed) + sum(len(figures) or 1 for figures in gated.values()) - tails
+    lines = [_of_failures(pair, each, level.false_alarms / tests) for pair, each in failed]
+    for pair, figures in gated.items():
         if len(ratios) < len(asked):
-            judgements += judge_agreement(pair, criteria.tolerance_of(_AGREEMENT, "value"))
+            lines += _of_outputs(pair, criteria.tolerance_of(_AGREEMENT.name, "value"))
         if has_ratios and not figures:
-            obstacles = pair.obstacles or ["it has none of the gated figures"]
-            judgements.append(without_figure(pair, criteria.tolerance, obstacles))
-        for figure in figures:
-            tolerance = criteria.tolerance_of(figure.key.metric, figure.key.stat)
-            judgements.append(judge(pair, figure, tolerance, tests, level))
-    judgements += lost
-    table = pd.DataFrame([vars(judgement.row) for judgement in judgements], columns=list(COLUMNS))
-    table = table.astype(dict.fromkeys(("base_runs", "candidate_runs", "more_launches", "rounds"), "Int64"))
-    return Comparison(table, judgements, sides)
+            obstacles = pair.obstacles or [Obstacle(Kind.UNKNOWN, "it has none of the gated figures")]
+            lines.append(Line(Topic.SPEED, pair, Judgement(Verdict.INCONCLUSIVE, obstacles), criteria.tolerance))
+        own = [
+            _of_figure(pair, each, criteria, tails if each.topic == Topic.TAILS else tests, level) for each in figures
+        ]
+        if not asked:
+            _excuse_overload(own)
+        # A tail that cannot be judged is left out, and the other figures say why.
+        lines += [
+            line
+            for line in own
+            if line.topic != Topic.TAILS or (line.judgement.ratio and line.judgement.ratio.launches > 1)
+        ]
+    return Comparison([*lines, *lost], sides)
 
 
-def _refuse_unknown_names(figures: Sequence[GatedFigure], criteria: Criteria) -> None:
-    names = {figure.key.metric for figure in figures} | {f"{figure.key.metric}:{figure.key.stat}" for figure in figures}
-    if spellings := {_AGREEMENT, f"{_AGREEMENT}:value"} & set(criteria.metrics):
-        names |= {_AGREEMENT, *spellings}
+def _gated(pair: Pair, asked: Sequence[Selector]) -> Iterator[_Gated]:
+    """The figures that the user asked for, or else the SLO, those that the scenario gates, and their tails."""
+    cases = [case for case in (pair.base, pair.candidate) if case]
+    topics: dict[FigureKey, Topic] = {}
+    for case in cases:
+        main, tails = (asked, []) if asked else (selection.judged(case.record), selection.tails(case.record))
+        for topic, selectors in ((Topic.SPEED, main), (Topic.TAILS, tails)):
+            topics |= {key: topic for selector in selectors for key in case.keys_of(selector)}
+    for key, topic in topics.items():
+        base, candidate = (case.cell(key) if case else None for case in (pair.base, pair.candidate))
+        if asked or not (base and candidate) or base.known or candidate.known:  # decode, say, needs a second token
+            yield _Gated(Topic.SLO if key.metric == catalog.SLO_ATTAINMENT.name else topic, key, base, candidate)
+
+
+def _of_figure(pair: Pair, gated: _Gated, criteria: Criteria, tests: int, level: Level) -> Line:
+    topic, key, base, candidate = gated
+    tolerance = criteria.tolerance_of(key.metric, key.stat)
+    if topic == Topic.TAILS:
+        tolerance = criteria.tolerances.get(f"{key.metric}:{key.stat}", max(tolerance, TAIL_TOLERANCE))
+    if not (base and candidate):
+        judgement = Judgement(
+            Verdict.INCONCLUSIVE, [*pair.obstacles, Obstacle(Kind.MISSING, "only one side has this figure")]
+        )
+        cell = base or candidate
+        return Line(topic, pair, judgement, tolerance, key, cell.metric if cell else None)
+    judgement = judge(difference.compare(base, candidate, pair), tolerance, tests, level, topic == Topic.TAILS)
+    values, runs = (base.value, candidate.value), (len(base.values), len(candidate.values))
+    return Line(topic, pair, judgement, tolerance, key, base.metric, values, runs, candidate.method)
+
+
+def _excuse_overload(lines: Sequence[Line]) -> None:
+    """Among several loads, one that neither side can serve within the SLO does not stand in the way of a pass."""
+    of_slo = [line for line in lines if line.topic == Topic.SLO]
+    if any(line.values[0] for line in of_slo):
+        for line in of_slo:
+            if line.values == (0, 0) and all(each.kind == Kind.UNKNOWN for each in line.judgement.obstacles):
+                line.judgement = Judgement(Verdict.PASS)
+
+
+def _of_failures(pair: Pair, failures: Failures, chance: float) -> Line:
+    verdict = Verdict.INCONCLUSIVE if pair.obstacles else failures.verdict(chance)
+    judgement = Judgement(verdict, pair.obstacles, is_open=verdict == Verdict.INCONCLUSIVE and not pair.obstacles)
+    key, runs = FigureKey(failures.point, _FAILED_SHARE.name, "share"), (len(failures.base), len(failures.candidate))
+    return Line(Topic.FAILURES, pair, judgement, FAILURE_MARGIN, key, _FAILED_SHARE, failures.shares, runs)
+
+
+def _of_outputs(pair: Pair, tolerance: float) -> Iterator[Line]:
+    for point, total, launches, judgement in judge_agreement(pair, tolerance):
+        key = FigureKey(point, _AGREEMENT.name, _AGREEMENT.main_stat)
+        line = Line(Topic.OUTPUTS, pair, judgement, tolerance, key, _AGREEMENT, agreement=total)
+        if not total.why_unknown:
+            line.values, line.runs = (1.0, None if total.why_too_few else total.share), (launches, launches)
+        yield line
+
+
+def _of_lost_launches(results: Results, tolerance: float) -> Iterator[Line]:
+    """A launch with no record belongs to no known case, so it gets a line of its own."""
+    for run_id, (status, error) in results.lost.items():
+        judgement = Judgement(Verdict.INCONCLUSIVE, [Obstacle(Kind.INVALID, f"the run is {status}: {error}")])
+        yield Line(Topic.SPEED, Pair(None, None, swept=False), judgement, tolerance, run_id=run_id)
+
+
+def _refuse_unknown_names(keys: Sequence[FigureKey], criteria: Criteria) -> None:
+    names = {key.metric for key in keys} | {f"{key.metric}:{key.stat}" for key in keys}
+    if spellings := {_AGREEMENT.name, f"{_AGREEMENT.name}:value"} & set(criteria.metrics):
+        names |= {_AGREEMENT.name, *spellings}
     for name in criteria.metrics:
         if name not in names:
             raise UsageError(f"{name} is not a figure that this comparison has. summary.csv lists them.")
     for name in criteria.tolerances:
         if names and name not in names:
             raise UsageError(f"{name} is not a figure that this comparison has. Gate it with --metric.")
-
-
-def _of_lost_launches(results: Results, tolerance: float) -> Iterator[Judgement]:
-    """A launch with no record belongs to no known case, so it gets a row of its own."""
-    for run in results.runs[~results.runs["run_id"].isin(results.records)].itertuples():
-        reason = f"the run is {run.status}: {run.error}"
-        yield Judgement(Row(case=run.run_id, tolerance=tolerance, reason=reason), obstacles=[reason])

@@ -12,10 +12,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from llm_bench.analysis.comparison.pairing import Estimate
-from llm_bench.analysis.comparison.ratio import ONE_LOOK, Level, Verdict, half_width
+from llm_bench.analysis.comparison.difference import ONE_LOOK, Level
+from llm_bench.analysis.comparison.ratio import Estimate
 from llm_bench.analysis.comparison.sequential import Looks
-from llm_bench.analysis.comparison.verdict import Judgement
+from llm_bench.analysis.comparison.verdict import Judgement, Verdict
+from llm_bench.analysis.results.cell import half_width
 from llm_bench.experiment.extra_rounds import Allowance, RoundTimer
 from llm_bench.records import Point
 
@@ -36,6 +37,9 @@ class Subject(Protocol):
 
     def judge(self, level: Level) -> Sequence[Judgement]:
         """The verdicts on all the launches so far."""
+
+    def estimates(self) -> Sequence[tuple[Point, Estimate]]:
+        """Of the figures that the rounds are planned for."""
 
 
 @dataclass(frozen=True)
@@ -64,8 +68,7 @@ def settle(subject: Subject, budget: Budget, now: Callable[[], float], began: fl
             level = looks.next_level(launches, 1.0 if is_last else progress)
             if is_last or _is_settled(subject.judge(level)):
                 return level
-        estimates = [(each.figure.key.point, each.estimate) for each in judgements if each.figure and each.estimate]
-        next_launch = plan_next(costs, estimates, deadline - now(), budget.launches)
+        next_launch = plan_next(costs, subject.estimates(), deadline - now(), budget.launches)
         allowance = Allowance(next_launch.rounds_s, next_launch.shares, deadline)
 
 
@@ -76,7 +79,7 @@ def _cost(seconds: float, timer: RoundTimer | None) -> Cost:
 
 
 def _is_settled(judgements: Sequence[Judgement]) -> bool:
-    has_regression = any(judgement.row.verdict == Verdict.REGRESSION for judgement in judgements)
+    has_regression = any(judgement.verdict == Verdict.REGRESSION for judgement in judgements)
     return has_regression or not any(judgement.is_open for judgement in judgements)
 
 

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import math
 import re
 from pathlib import Path
 from typing import NamedTuple
 from xml.etree import ElementTree
 
-from llm_bench.analysis.comparison.ratio import Verdict
-from llm_bench.analysis.comparison.verdict import Judgement
-from llm_bench.analysis.metrics import catalog
+from llm_bench.analysis.comparison.difference import Level
+from llm_bench.analysis.comparison.verdict import Verdict
 from llm_bench.analysis.results.results import Results
 from llm_bench.errors import UsageError
 from llm_bench.reporting import experiment
@@ -24,14 +22,16 @@ from llm_bench.reporting.document import (
     Role,
     Table,
 )
+from llm_bench.reporting.figures import MARKED_METHODS
 from llm_bench.reporting.files import write_page
 from llm_bench.reporting.markdown import as_markdown
 from llm_bench.reporting.notices import notices
 from llm_bench.reporting.numbers import show, show_ratio, show_time
 from llm_bench.store.csv_file import write_csv
 from llm_bench.store.text_files import write_atomically
-from llm_bench.workflows.gate.answer import case_names, gate_answer
+from llm_bench.workflows.gate.answer import gate_answer
 from llm_bench.workflows.gate.comparison import Comparison, compare_within
+from llm_bench.workflows.gate.lines import Line
 
 _HEADINGS = (
     Heading("Verdict"),
@@ -41,11 +41,10 @@ _HEADINGS = (
     Heading("Note", Role.NOTE),
 )
 _MOST_WARNINGS = 8
-_MARKED_METHODS = ("estimated", "simulated", "chunks")
 _NOT_IN_XML = re.compile(r"[\x00-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
-class _Line(NamedTuple):
+class _Texts(NamedTuple):
     verdict: str
     case: str
     point: str
@@ -60,7 +59,7 @@ class _Line(NamedTuple):
 def verdict_of(results: Results) -> list[str]:
     """The answer of the gate that ran this experiment."""
     assert results.gate
-    return gate_answer(compare_within(results, results.gate.key, results.gate.criteria, results.level))
+    return gate_answer(compare_within(results, results.gate.key, results.gate.criteria, Level.after(results.gate)))
 
 
 def write_gates_page(results: Results) -> None:
@@ -78,42 +77,41 @@ def write_comparison(comparison: Comparison, folder: Path) -> None:
 
 
 def document(comparison: Comparison) -> Document:
-    rows: list[list[Entry | str]] = [
-        [Entry(line.verdict, "" if line.verdict == Verdict.PASS else "worse"), *line[1:]] for line in _lines(comparison)
-    ]
-    differences = dict.fromkeys(each.row.differences for each in comparison.judgements if each.row.differences)
+    sentences = gate_answer(comparison)
+    rows: list[list[Entry | str]] = []
+    firsts = [line.judgement.obstacles[0] for line in comparison.lines if line.judgement.obstacles]
+    failure = firsts[0].told() if firsts and firsts[0].check == "run_failed" else ""  # the answer has it in full
+    for texts in _in_words(comparison):
+        note = texts.note.replace(failure, "the failure above") if failure else texts.note
+        rows.append([Entry(texts.verdict, "" if texts.verdict == Verdict.PASS else "worse"), *texts[1:-1], note])
+    differences = dict.fromkeys(line.differences for line in comparison.lines if line.differences)
     remarks = [
         *(f"Measured: {text}" for text in _when_measured(comparison)),
         *(f"Differs: {text}" for text in differences),
         *(f"Warning: {text}" for text in _warnings(comparison)),
     ]
-    answer, footer = Answer(gate_answer(comparison)), Footer(f"Verdict: {comparison.verdict}")
+    answer, footer = Answer(sentences), Footer(f"Verdict: {comparison.verdict}")
     return Document(comparison.verdict, [answer, Table(_HEADINGS, rows), Remarks(remarks), footer])
 
 
-def _lines(comparison: Comparison) -> list[_Line]:
+def _in_words(comparison: Comparison) -> list[_Texts]:
     """The worst first."""
-    return sorted(map(_line, comparison.judgements), key=lambda line: list(Verdict).index(Verdict(line.verdict)))
+    return [_texts(line) for line in sorted(comparison.lines, key=lambda line: list(Verdict).index(line.verdict))]
 
 
-def _line(judgement: Judgement) -> _Line:
-    row, sides = judgement.row, case_names(judgement)
-    figure = row.metric or ""
-    if row.stat not in (None, "value"):
-        figure += f" {row.stat}"
-    if row.method in _MARKED_METHODS:
-        figure += f" ({row.method})"
-    return _Line(
-        verdict=row.verdict,
-        case=" against ".join(sides) if sides else row.case,
-        point=row.point or "",
-        figure=figure,
-        base=show(row.base, row.unit or ""),
-        candidate=show(row.candidate, row.unit or ""),
-        # One launch gives no interval, and a ratio without one is no result.
-        ratio="" if math.isnan(row.ci_low) else show_ratio(row.ratio, row.ci_low, row.ci_high),
-        tolerance=f"{row.tolerance * 100:g}%",
-        note=row.reason,
+def _texts(line: Line) -> _Texts:
+    judgement, unit = line.judgement, line.metric.unit if line.metric else ""
+    has_interval = judgement.ratio and judgement.ratio.launches > 1  # without one, a ratio is no result
+    return _Texts(
+        verdict=line.verdict,
+        case=" against ".join(reversed(line.names)) if line.names else line.case,
+        point=line.key.point.name if line.key else "",
+        figure=f"{line.figure} ({line.method})" if line.method in MARKED_METHODS else line.figure,
+        base=show(line.values[0], unit),
+        candidate=show(line.values[1], unit),
+        ratio=show_ratio(judgement.ratio.value, *judgement.interval) if judgement.ratio and has_interval else "",
+        tolerance=f"{line.tolerance * 100:g}%",
+        note=line.reason,
     )
 
 
@@ -131,7 +129,7 @@ def _when_measured(comparison: Comparison) -> list[str]:
 
 def _warnings(comparison: Comparison) -> list[str]:
     """The findings that bear on the verdict. Errors are already in the notes of the rows."""
-    gates_energy = comparison.table["metric"].isin(catalog.ENERGY.names).any()
+    gates_energy = any(line.metric and line.metric.of_machine for line in comparison.lines)
     lines = [
         f"{notice.check} ({notice.where}): {notice.detail}"
         for results in comparison.experiments
@@ -149,7 +147,7 @@ def _warnings(comparison: Comparison) -> list[str]:
 
 def _as_junit(comparison: Comparison) -> str:
     """An inconclusive figure is an error, since CI systems show a skipped test as green."""
-    lines = [_Line(*(_NOT_IN_XML.sub(" ", cell) for cell in line)) for line in _lines(comparison)]
+    lines = [_Texts(*(_NOT_IN_XML.sub(" ", cell) for cell in line)) for line in _in_words(comparison)]
     verdicts = [line.verdict for line in lines]
     suite = ElementTree.Element(
         "testsuite",
@@ -167,7 +165,7 @@ def _as_junit(comparison: Comparison) -> str:
     return ElementTree.tostring(suite, encoding="unicode", xml_declaration=True) + "\n"
 
 
-def _message(line: _Line) -> str:
+def _message(line: _Texts) -> str:
     if not line.ratio:
         return line.note
     change = f"{line.base} to {line.candidate}, ratio {line.ratio}, tolerance {line.tolerance}"

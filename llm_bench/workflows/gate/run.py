@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from llm_bench.analysis.comparison.ratio import Level
+from llm_bench.analysis.comparison.difference import Level
+from llm_bench.analysis.comparison.ratio import Estimate
 from llm_bench.analysis.comparison.verdict import Judgement
 from llm_bench.analysis.metrics import catalog
 from llm_bench.analysis.results.results import read
@@ -24,12 +25,15 @@ from llm_bench.experiment.runner import raise_if_all_refused, report_interrupted
 from llm_bench.experiment.scheduler import Scheduler
 from llm_bench.experiment.sweep import Sweep, compose
 from llm_bench.launch.spec import LaunchSpec
-from llm_bench.records import Selector, now
+from llm_bench.records import Point, Selector, now
 from llm_bench.reporting.files import rebuild
 from llm_bench.store.manifest import Criteria, GateRecord
 from llm_bench.workflows.gate.comparison import Comparison, compare_within
+from llm_bench.workflows.gate.lines import Line, Topic
 from llm_bench.workflows.gate.loop import Budget, settle
 from llm_bench.workflows.gate.report import write_comparison, write_gates_page
+
+_BRACKETS_IN_A_TOLERANCE = 4
 
 
 class Gate(NamedTuple):
@@ -59,6 +63,12 @@ def compose_gate(
         ours["meters.energy"] = "false"  # its idle and repeated trials would take time from the rounds
     lines = [*overrides, f"{key}={values}", *(f"{name}={value}" for name, value in ours.items() if name not in given)]
     sweep = compose(config_name, config_dir, lines, multirun=True)
+    # The ratio of two searches is only known to within both their brackets, which must leave room for a pass.
+    precision = criteria.tolerance_of(catalog.MAX_RATE.name, "value") / _BRACKETS_IN_A_TOLERANCE
+    scenarios = [launch.config["scenario"] for launch in sweep.launches]
+    is_coarse = all(each["name"] == "capacity" and each.get("precision", 0) > precision > 0 for each in scenarios)
+    if is_coarse and "scenario.precision" not in {key, *given}:
+        sweep = compose(config_name, config_dir, [*lines, f"scenario.precision={precision:g}"], multirun=True)
     _check(key, sweep, criteria)
     flags = [*config_flags(config_name, config_dir), *_criteria_flags(criteria)]
     sweep = sweep.run_by(["gate", f"{key}={values}", *flags, *overrides])
@@ -72,18 +82,30 @@ def _criteria_flags(criteria: Criteria) -> list[str]:
         flags += ["--tolerance", f"{name}={share * 100:g}%"]
     for name in criteria.metrics:
         flags += ["--metric", name]
+    for name in criteria.across:
+        flags += ["--across", name]
     return flags
 
 
 def _check(key: str, sweep: Sweep, criteria: Criteria) -> None:
     first = sweep.launches[0]
-    if key not in first.swept or len({str(launch.value_of(key)) for launch in sweep.launches}) < 2:
+    values = {str(launch.value_of(key)) for launch in sweep.launches}
+    if len(values) > 2:
+        raise UsageError(
+            f"gate takes two values of {key}, and got {len(values)}. Gate each candidate by itself, or run a sweep "
+            f"and then `llm-bench compare DIR --by {key}`."
+        )
+    if key not in first.swept or len(values) < 2:
         raise UsageError(
             f"gate needs two values of {key} that give different cases, as in {key}=BASE,CANDIDATE. "
             "To try vLLM against itself, use backend.engine_args.seed=0,1."
         )
     if sweep.composer.launcher:
         raise UsageError("gate runs on this machine. On a cluster, run a sweep and then `llm-bench compare`.")
+    if unknown := set(criteria.across) - {"model"}:
+        raise UsageError(
+            f"--across {min(unknown)}: a gate's sides share their machine, and differ in the key that you name"
+        )
     if first.resume:
         raise UsageError("gate always measures afresh, so it cannot take resume=true")
     if SCENARIO.with_target(first.config["scenario"]["_target_"]):  # a user's own may have any metric
@@ -103,6 +125,7 @@ class _Measured:
         self._repeats = itertools.count(first_repeat)
         self._scheduler = Scheduler(folder, progress)
         self._launched: list[LaunchSpec] = []
+        self._lines: list[Line] = []
 
     def launch(self, allowance: Allowance) -> RoundTimer | None:
         repeat = next(self._repeats)
@@ -115,7 +138,12 @@ class _Measured:
         return timer
 
     def judge(self, level: Level) -> Sequence[Judgement]:
-        return compare_within(self._results, self._key, self._criteria, level).judgements
+        self._lines = compare_within(self._results, self._key, self._criteria, level).lines
+        return [line.judgement for line in self._lines]
+
+    def estimates(self) -> Sequence[tuple[Point, Estimate]]:
+        lines = (line for line in self._lines if line.topic == Topic.SPEED)
+        return [(line.key.point, line.judgement.estimate) for line in lines if line.key and line.judgement.estimate]
 
     def record(self, level: Level) -> None:
         folders.plan_only(self._folder, self._launched, GateRecord(self._key, self._criteria, *level))

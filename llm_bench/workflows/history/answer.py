@@ -7,170 +7,199 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 
+from llm_bench.analysis.results.overview import point_names
 from llm_bench.reporting import phrases
 from llm_bench.reporting.numbers import percent
-from llm_bench.reporting.overview import Column, point_names
-from llm_bench.workflows.history.changes import LASTING
-from llm_bench.workflows.history.experiments import Night
-from llm_bench.workflows.history.series import History, Line, Shift, comparable
-from llm_bench.workflows.history.tracks import Entry, Switch, Track, what_else_changed
+from llm_bench.workflows.history.cases import CaseHistory, Observation
+from llm_bench.workflows.history.course import LASTING, Kind
+from llm_bench.workflows.history.series import Change, FigureHistory, Trends
 
-_MOST_NIGHTS = 3
+_MOST_TOLD = 3
 _NEEDED = 2 * LASTING  # experiments, to show a step
 _LONGEST_COMMIT = 12
+_OF_SETUPS = (Kind.HARDWARE, Kind.WORKLOAD, Kind.WORK, Kind.METHOD)
 
 
-def night_name(entry: Entry) -> str:
-    commit = entry.case.commit
+def with_commit(observation: Observation) -> str:
+    commit, name = observation.commit, observation.experiment.name
     if commit and len(commit) == 40:
         commit = commit[:_LONGEST_COMMIT]
-    return f"{entry.night.name} (commit {commit})" if commit else entry.night.name
+    return f"{name} (commit {commit})" if commit else name
 
 
-def line_names(history: History) -> dict[Line, str]:
-    points = point_names(list(dict.fromkeys(line.key.point for line in history.lines)))
+def figure_names(trends: Trends) -> dict[FigureHistory, str]:
+    points = point_names(list(dict.fromkeys(figure.key.point for figure in trends.figures)))
     names = {}
-    for line in history.lines:
-        of_case = f" of {line.track.label}" if len(history.tracks) > 1 else ""
-        at = f" at {points[line.key.point]}" if points[line.key.point] else ""
-        names[line] = f"{Column(line.key.metric, line.key.stat).name}{of_case}{at}"
+    for figure in trends.figures:
+        of_case = f" of {figure.case.label}" if len(trends.cases) > 1 else ""
+        at = f" at {points[figure.key.point]}" if points[figure.key.point] else ""
+        names[figure] = f"{figure.key.name}{of_case}{at}"
     return names
 
 
-def _current(history: History) -> list[Track]:
-    """Those that are not overdue. A case that shares its folder with another job has gaps between its nights."""
-    places = {night: place for place, night in enumerate(history.nights)}
+def _current(trends: Trends) -> list[CaseHistory]:
+    """Those that are not overdue. A case that shares its folder with another job has gaps between its experiments."""
     found = []
-    for track in history.tracks:
-        own = [places[entry.night] for entry in track.entries]
+    for case in trends.cases:
+        own = [observation.experiment.place for observation in case.observations]
         longest_gap = max((later - earlier for earlier, later in itertools.pairwise(own)), default=1)
-        if own[-1] + longest_gap >= len(places):
-            found.append(track)
+        if own[-1] + longest_gap >= len(trends.experiments):
+            found.append(case)
     return found
 
 
-def failures(history: History) -> list[str]:
+def failures(trends: Trends) -> list[str]:
     """Of each case's latest experiment, since a figure that is missing there would otherwise read as unchanged."""
-    names, latest = line_names(history), history.nights[-1]
+    names, latest = figure_names(trends), trends.experiments[-1]
     found = [f"In the latest experiment, {latest.name}, {phrases.in_short(latest.lost)}."] if latest.lost else []
-    for track in _current(history):
-        last = track.entries[-1]
-        doubts = (reading.doubt for reading in last.case.readings.values() if reading.value is not None)
-        gone = [line for line in history.lines if line.track is track and _has_vanished(line, last)]
-        if why := last.case.fault or next(filter(None, doubts), ""):
-            whose = f"{track.label}, in {night_name(last)}"
-            found.append(f"The latest figures of {whose}, do not count: {phrases.in_short(why)}.")
+    spells = {change.observations[-1]: change for change in trends.changes if change.kind == Kind.FAILURES}
+    for case in _current(trends):
+        last, figures = case.observations[-1], [figure for figure in trends.figures if figure.case is case]
+        samples = [figure.samples[-1] for figure in figures if figure.samples[-1].observation is last]
+        gone = [figure for figure in figures if _has_vanished(figure, last)]
+        if spell := spells.get(last):
+            counts = any(sample.setup for sample in samples)
+            fault = "describe only some requests" if counts else "do not count"
+            why = phrases.in_short(spell.detail)
+            text = f"The latest figures of {case.label}, in {with_commit(last)}, {fault}: {why}."
+            if len(spell.observations) > 1:
+                text += f" It has failed in all {len(spell.observations)} experiments since {with_commit(spell.first)}."
+            found.append(
+                text + (f" The last without such failures was {with_commit(spell.before)}." if spell.before else "")
+            )
         elif gone:
             others = f" and {len(gone) - 1} more figure(s) have" if gone[1:] else " has"
-            found.append(f"{names[gone[0]]}{others} no value in {night_name(last)}.")
+            found.append(f"{names[gone[0]]}{others} no value in {with_commit(last)}.")
     return found
 
 
-def _has_vanished(line: Line, last: Entry) -> bool:
-    """Whether it had a value with the present hardware and workload, but has none now."""
-    known = [sample.entry for sample in line.samples if sample.reading.value is not None]
-    return known[-1].night is not last.night and any(entry.setup == last.setup for entry in known)
+def _has_vanished(figure: FigureHistory, last: Observation) -> bool:
+    """Whether it has no value now, though the workload is the same as when it last had one."""
+    known = next(sample.observation for sample in reversed(figure.samples) if sample.cell.value is not None)
+    return known is not last and known.case.record.case == last.case.record.case
 
 
-def answer(history: History) -> list[str]:
-    names = line_names(history)
-    by_night: dict[Night, list[Shift]] = defaultdict(list)
-    for shift in history.shifts:
-        by_night[shift.after.night].append(shift)
-    latest = list(by_night.values())[-_MOST_NIGHTS:]
-    sentences = [_step(shifts, history, names) for shifts in reversed(latest)] or [_no_step(history)]
-    if len(by_night) > len(latest):
-        sentences.append(f"Steps also begin in {len(by_night) - len(latest)} earlier experiment(s).")
-    sentences += [*_switches(history), *_too_young(history), *_ended(history)]
-    return [*sentences, *_odd_ending(history, names)]
+def answer(trends: Trends) -> list[str]:
+    """The latest first. What only the last experiment shows comes last."""
+    names = figure_names(trends)
+    together: dict[tuple[Kind, int], list[Change]] = defaultdict(list)
+    for change in trends.changes:
+        if change.shift:  # where a drift began is too vague to tell two apart by
+            together[change.kind, 0 if change.kind == Kind.DRIFT else change.first.experiment.place].append(change)
+    groups = sorted(together.values(), key=lambda changes: -changes[0].observations[-1].experiment.place)
+    single = [changes for changes in groups if changes[0].kind == Kind.UNCONFIRMED and not changes[0].observations[1:]]
+    lasting = [changes for changes in groups if changes not in single]
+    sentences = [_shift(changes, trends, names) for changes in lasting[:_MOST_TOLD]]
+    if lasting[_MOST_TOLD:]:
+        sentences.append(f"changes.csv has {len(lasting) - _MOST_TOLD} earlier change(s).")
+    setups, others = _setups(trends), [*_past_failures(trends), *_too_young(trends), *_ended(trends)]
+    newest = [_shift(changes, trends, names) for changes in single[:1]]
+    if not sentences and any(change.kind == Kind.WORK for change in trends.changes):
+        return [*setups, _no_step(trends), *others, *newest]
+    return [*(sentences or [_no_step(trends)]), *setups, *others, *newest]
 
 
-def _size(ratio: float) -> float:
+def _size(change: Change) -> float:
     """Rounded, so that of a latency and the throughput that mirrors it, the same one is always named."""
-    return round(abs(math.log(ratio)), 4)
+    assert change.shift
+    return round(abs(math.log(change.shift.ratio)), 4) if change.shift.ratio else math.inf
 
 
-def _longest_run(history: History) -> int:
-    return max((len(samples) for line in history.lines for samples in comparable(line)), default=0)
+def _shift(changes: Sequence[Change], trends: Trends, names: dict[FigureHistory, str]) -> str:
+    largest = max(changes, key=lambda change: (change.is_worse, _size(change)))
+    figure, shift, count = largest.figure, largest.shift, len(largest.observations)
+    assert figure and shift
+    word, first = phrases.word_for(figure.metric.unit, largest.is_worse), with_commit(largest.first)
+    others = len({change.figure for change in changes}) - 1
+    with_it = (
+        f", and {others} more figure(s) {'drifted' if largest.kind == Kind.DRIFT else 'stepped'} with it"
+        if others
+        else ""
+    )
+    if largest.kind in (Kind.STEP, Kind.DRIFT):
+        size = f"{names[figure]} is {phrases.change(shift.ratio, shift.low, shift.high)}"
+    elif math.isinf(shift.ratio):
+        size = f"{names[figure]} is above its usual 0"
+    else:
+        size = (
+            f"{names[figure]} is {percent(abs(shift.ratio - 1))} {'higher' if shift.ratio > 1 else 'lower'} than usual"
+        )
+    if largest.kind == Kind.DRIFT:
+        span = f"from {largest.first.experiment.name} to {largest.observations[-1].experiment.name}"
+        return f"It drifted {span}, and became {word}: in all, {size}{with_it}. No single experiment is the cause."
+    if largest.kind == Kind.STEP:
+        later = trends.changes[trends.changes.index(largest) + 1 :]
+        nexts = (each for each in later if each.figure is figure and each.kind in (Kind.STEP, Kind.DRIFT))
+        span = next((f"until its next {each.kind}, in {each.first.experiment.name}" for each in nexts), "from then on")
+        text = f"It became {word} in {first}: {size} {span}{with_it}."
+    elif largest.kind == Kind.INTERMITTENT:
+        text = f"Since {first} it has been {word} on and off, in {count} experiments up to "
+        text += (
+            f"{largest.observations[-1].experiment.name}: in those, {size}{with_it}. That is not confirmed as a step."
+        )
+    else:
+        when = f"Since {first}, in the last {count} experiments" if count > 1 else f"In the latest experiment, {first}"
+        text = f"{when}, {size}{with_it}. That is not yet confirmed: a step must last for {LASTING} experiments."
+    if largest.before:
+        changed = f", and between them these changed: {phrases.in_short(largest.detail)}" if largest.detail else ""
+        text += f" The experiment before was {with_commit(largest.before)}{changed}."
+    return text
 
 
-def _no_step(history: History) -> str:
-    if (longest := _longest_run(history)) < _NEEDED:
+def _longest_run(trends: Trends) -> int:
+    return max((len(samples) for figure in trends.figures for samples in figure.setups), default=0)
+
+
+def _no_step(trends: Trends) -> str:
+    if (longest := _longest_run(trends)) < _NEEDED:
         return (
             f"Whether there is a lasting step is not known yet: that takes {_NEEDED} experiments with the same "
-            f"hardware and workload, and there {'is' if longest == 1 else 'are'} {longest}."
+            f"hardware and work, and there {'is' if longest == 1 else 'are'} {longest}."
         )
-    return f"No lasting step was found in {len(history.lines)} figure(s) over {len(history.nights):,} experiments."
+    return f"No lasting step was found in {len(trends.figures)} figure(s) over {len(trends.experiments):,} experiments."
 
 
-def _too_young(history: History) -> list[str]:
-    current = _current(history)
-    counts = [
-        len(samples)
-        for line in history.lines
-        for samples in comparable(line)
-        if line.track in current and samples[-1].entry.night is line.track.entries[-1].night and len(samples) < _NEEDED
-    ]
-    if not counts or _longest_run(history) < _NEEDED:
+def _too_young(trends: Trends) -> list[str]:
+    latest = {case.observations[-1] for case in _current(trends)}
+    runs = (samples for figure in trends.figures for samples in figure.setups)
+    counts = [len(samples) for samples in runs if samples[-1].observation in latest and len(samples) < _NEEDED]
+    if not counts or _longest_run(trends) < _NEEDED:
         return []
     return [
         f"For {len(counts)} figure(s) a step cannot show yet: that takes {_NEEDED} experiments with the present "
-        f"hardware, workload and method of measuring, and there {'is' if max(counts) == 1 else 'are'} {max(counts)}."
+        f"hardware, work and method of measuring, and there {'is' if max(counts) == 1 else 'are'} {max(counts)}."
     ]
 
 
-def _ended(history: History) -> list[str]:
-    current = _current(history)
-    ended = [track for track in history.tracks if track not in current]
+def _past_failures(trends: Trends) -> list[str]:
+    spells = [each for each in trends.changes if each.kind == Kind.FAILURES]
+    return [
+        f"{spell.case.label} failed in {len(spell.observations)} experiments, from {with_commit(spell.first)} to "
+        f"{spell.observations[-1].experiment.name}: {phrases.in_short(spell.detail)}."
+        for spell in [each for each in spells if each.observations[-1] is not each.case.observations[-1]][-1:]
+    ]
+
+
+def _ended(trends: Trends) -> list[str]:
+    current = _current(trends)
+    ended = [case for case in trends.cases if case not in current]
     if not ended:
         return []
-    track = max(ended, key=lambda track: track.entries[-1].night.started_at)
+    case = max(ended, key=lambda case: case.observations[-1].experiment.place)
     others = f", and {len(ended) - 1} more case(s) have ended" if ended[1:] else ""
-    return [f"{track.label} was last measured in {night_name(track.entries[-1])}{others}."]
+    return [f"{case.label} was last measured in {with_commit(case.observations[-1])}{others}."]
 
 
-def _step(shifts: Sequence[Shift], history: History, names: dict[Line, str]) -> str:
-    largest = max(shifts, key=lambda shift: (shift.is_worse, _size(shift.ratio)))
-    later = (shift for shift in history.shifts[history.shifts.index(largest) + 1 :] if shift.line is largest.line)
-    span = next((f"until its next step, in {shift.after.night.name}" for shift in later), "from then on")
-    change = phrases.change(largest.ratio, largest.step.low, largest.step.high)
-    word = phrases.word_for(largest.line.metric.unit, largest.is_worse)
-    text = f"It became {word} in {night_name(largest.after)}: {names[largest.line]} is {change} {span}"
-    if len(shifts) > 1:
-        text += f", and {len(shifts) - 1} more figure(s) stepped with it"
-    text += f". The experiment before was {night_name(largest.before)}"
-    if others := what_else_changed(largest.before, largest.after):
-        text += f", and between them these changed: {phrases.in_short(others)}"
-    return f"{text}."
-
-
-def _switches(history: History) -> list[str]:
-    """The latest first. Those back and forth between the same two setups are told once."""
-    found = {(switch.after.night, switch.kind): switch for track in history.tracks for switch in track.switches}
-    alike: dict[tuple[str, frozenset[int]], list[Switch]] = defaultdict(list)
-    for switch in sorted(found.values(), key=lambda switch: -switch.after.night.started_at):
-        alike[switch.kind, frozenset((switch.before.setup, switch.after.setup))].append(switch)
+def _setups(trends: Trends) -> list[str]:
+    """The latest first. Those back and forth between the same two set-ups are told once."""
+    found = {(each.first.experiment, each.kind): each for each in trends.changes if each.kind in _OF_SETUPS}
+    alike: dict[tuple[Kind, frozenset[int | None]], list[Change]] = defaultdict(list)
+    for change in reversed(found.values()):
+        alike[change.kind, change.setups].append(change)
     sentences = []
-    for last, *earlier in list(alike.values())[:_MOST_NIGHTS]:
+    for last, *earlier in list(alike.values())[:_MOST_TOLD]:
         when = f"back and forth {len(earlier) + 1} times, last in" if earlier else "in"
-        sentences.append(f"The {last.kind} changed {when} {night_name(last.after)}: {phrases.in_short(last.detail)}.")
-    if len(alike) > _MOST_NIGHTS:
-        sentences.append("changes.csv has the earlier changes of hardware or workload.")
+        sentences.append(f"The {last.kind} changed {when} {with_commit(last.first)}: {phrases.in_short(last.detail)}.")
+    if len(alike) > _MOST_TOLD:
+        sentences.append("changes.csv has the earlier changes of hardware or work.")
     return [*sentences, "Figures are not compared across such a change."] if sentences else []
-
-
-def _odd_ending(history: History, names: dict[Line, str]) -> list[str]:
-    ends = {line: line.samples[-1] for line in history.lines}
-    odd = {
-        line: last.reading.value / last.level
-        for line, last in ends.items()
-        if last.is_odd and last.entry.night is history.nights[-1] and last.reading.value and last.level
-    }
-    if not odd:
-        return []
-    line = max(odd, key=lambda line: _size(odd[line]))
-    size = f"{percent(abs(odd[line] - 1))} {'higher' if odd[line] > 1 else 'lower'}"
-    return [
-        f"In the latest experiment, {night_name(ends[line].entry)}, {names[line]} is {size} than usual. "
-        f"That counts as a step once it has lasted for {LASTING} experiments."
-    ]

@@ -2,34 +2,33 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from llm_bench.reporting.charts import parts
 from llm_bench.reporting.charts.parts import Chart, Json, Look, Panel
 from llm_bench.reporting.numbers import show_time
-from llm_bench.workflows.history.answer import line_names, night_name
-from llm_bench.workflows.history.experiments import Night
-from llm_bench.workflows.history.series import History, Line, Sample
+from llm_bench.workflows.history.answer import figure_names, with_commit
+from llm_bench.workflows.history.course import Kind
+from llm_bench.workflows.history.series import FigureHistory, Sample, Trends
 
 _MOST_VALUES = 30_000  # on the page
 _MOST_PANELS = 120
 _MOST_LEADING = 6
 _MOST_MARKS = 12
 _CAPTION = (
-    "A dot for each experiment, and a line for the level of each stretch. A ring stands out without lasting, and a "
-    "cross does not count. A dashed upright marks a step, and a dotted one a change of hardware or workload."
+    "A dot for each experiment, and a line for the usual level. A ring stands out without lasting, and a "
+    "cross does not count. A dashed upright marks a step, and a dotted one other hardware, work or failures."
 )
 
 
-def charts(history: History) -> list[Chart]:
+def charts(trends: Trends) -> list[Chart]:
     """The first has the figures that stepped last, or else the first figures."""
-    stepped = [shift.line for shift in reversed(history.shifts)]
-    lines = list(dict.fromkeys([*stepped, *history.lines]))
-    longest = max((len(line.samples) for line in lines), default=1)
-    shown, left_out = parts.at_most(lines, max(1, min(_MOST_PANELS, _MOST_VALUES // longest)), "figures")
-    names, places = line_names(history), {night: place for place, night in enumerate(history.nights, 1)}
-    panels = [_panel(history, line, names[line], places) for line in shown]
+    stepped = [change.figure for change in reversed(trends.changes) if change.figure]
+    figures = list(dict.fromkeys([*stepped, *trends.figures]))
+    longest = max((len(figure.samples) for figure in figures), default=1)
+    shown, left_out = parts.at_most(figures, max(1, min(_MOST_PANELS, _MOST_VALUES // longest)), "figures")
+    names = figure_names(trends)
+    panels = [_panel(trends, figure, names[figure]) for figure in shown]
     leading = min(len(set(stepped)) or _MOST_LEADING, _MOST_LEADING)
     found = [
         Chart("leading", "Figures over time", _CAPTION, panels[:leading]),
@@ -38,50 +37,54 @@ def charts(history: History) -> list[Chart]:
     return [chart for chart in found if chart.panels]
 
 
-def _panel(history: History, line: Line, name: str, places: Mapping[Night, int]) -> Panel:
-    known = [sample for sample in line.samples if sample.reading.value is not None]
-    factor, unit = parts.scale_of(line.metric.unit, max(sample.reading.value or 0 for sample in known))
+def _panel(trends: Trends, figure: FigureHistory, name: str) -> Panel:
+    known = [sample for sample in figure.samples if sample.cell.value is not None]
+    factor, unit = parts.scale_of(figure.metric.unit, max(sample.cell.value or 0 for sample in known))
     look = Look(0, name)
 
     def dots(samples: Sequence[Sample], symbol: str, colour: str, remark: str = "") -> Json:
-        values = [(sample.reading.value or 0) * factor for sample in samples]
+        values = [(sample.cell.value or 0) * factor for sample in samples]
         texts = [
-            parts.hover(night_name(sample.entry), show_time(sample.entry.night.started_at), sample.reading.doubt)
+            parts.hover(
+                with_commit(sample.observation), show_time(sample.observation.experiment.started_at), sample.doubt
+            )
             for sample in samples
         ]
         marker = {"color": colour, "symbol": symbol, "size": 6 if symbol == "circle" else 9}
         template = f"%{{text}}<br>%{{y:,.4r}} {parts.plain(unit).replace('%{', '% {')}{remark}<extra></extra>"
-        xs = [places[sample.entry.night] for sample in samples]
+        xs = [sample.observation.experiment.place + 1 for sample in samples]
         return look.trace(xs, values, "markers", marker=marker, text=texts, hovertemplate=template)
 
     data = [
-        _levels(look, [sample for sample in known if sample.level is not None], places, factor),
+        _levels(look, [sample for sample in known if sample.level is not None], factor),
         dots([sample for sample in known if sample.level is not None and not sample.is_odd], "circle", look.colour),
         dots([sample for sample in known if sample.is_odd], "circle-open", parts.MISSED, ", which stands out"),
         dots([sample for sample in known if sample.level is None], "x", parts.GREY),
     ]
-    marks = [
-        _upright(
-            places[shift.after.night], f"{shift.ratio - 1:+.1%}", "dash", parts.MISSED if shift.is_worse else "#1fa187"
-        )
-        for shift in history.shifts
-        if shift.line is line
-    ]
-    marks += [
-        _upright(places[each.after.night], each.kind.value, "dot", parts.GREY)
-        for each in line.track.switches[-_MOST_MARKS:]
-    ]
-    x_axis = parts.axis("experiment", range=[0, len(places) + 1], tickformat="d")
+    marks = []
+    for change in trends.changes:
+        place = change.first.experiment.place + 1
+        if change.figure is figure and change.shift and change.kind == Kind.STEP:
+            marks.append(
+                _upright(
+                    place, f"{change.shift.ratio - 1:+.1%}", "dash", parts.MISSED if change.is_worse else "#1fa187"
+                )
+            )
+    others = [change for change in trends.changes if change.case is figure.case and not change.figure][-_MOST_MARKS:]
+    marks += [_upright(each.first.experiment.place + 1, each.kind.value, "dot", parts.GREY) for each in others]
+    x_axis = parts.axis("experiment", range=[0, len(trends.experiments) + 1], tickformat="d")
     return Panel(name, data, {"xaxis": x_axis, "yaxis": parts.axis(unit), "shapes": marks})
 
 
-def _levels(look: Look, samples: Sequence[Sample], places: Mapping[Night, int], factor: float) -> Json:
+def _levels(look: Look, samples: Sequence[Sample], factor: float) -> Json:
     xs: list[float | None] = []
     ys: list[float | None] = []
-    for level, group in itertools.groupby(samples, key=lambda sample: sample.level or 0.0):
-        stretch = [places[sample.entry.night] for sample in group]
-        xs += [stretch[0] - 0.5, stretch[-1] + 0.5, None]
-        ys += [level * factor, level * factor, None]
+    for before, sample in zip([None, *samples], samples, strict=False):
+        if before and before.setup != sample.setup:
+            xs.append(None)
+            ys.append(None)
+        xs.append(sample.observation.experiment.place + 1)
+        ys.append((sample.level or 0.0) * factor)
     return look.trace(xs, ys, hoverinfo="skip")
 
 

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
+
+import pandas as pd
 
 from llm_bench.errors import UsageError
 from llm_bench.reporting import setup
@@ -28,17 +32,28 @@ from llm_bench.reporting.files import write_page
 from llm_bench.reporting.numbers import show, show_ratio, show_time
 from llm_bench.store.csv_file import write_csv
 from llm_bench.store.layout import is_experiment
-from llm_bench.workflows.history.answer import answer, failures, line_names, night_name
+from llm_bench.workflows.history.answer import answer, failures, figure_names, with_commit
 from llm_bench.workflows.history.charts import charts
-from llm_bench.workflows.history.series import History, read_history
-from llm_bench.workflows.history.tracks import what_else_changed
+from llm_bench.workflows.history.course import Kind
+from llm_bench.workflows.history.series import Trends, follow
+from llm_bench.workflows.history.tables import changes_table, values_table
 
 _CONSOLE_ROWS = 20
 _CONSOLE_NOTES = 5
 _PAGE_ROWS = 1000
 
 
-class _Change(NamedTuple):
+@dataclass
+class History:
+    """`table` is history.csv, and `changes` is changes.csv."""
+
+    table: pd.DataFrame
+    changes: pd.DataFrame
+    output_dir: Path
+    trends: Trends = field(repr=False)
+
+
+class _Texts(NamedTuple):
     since: str
     what: str
     before: str = ""
@@ -58,60 +73,66 @@ def history(*paths: str | Path, output: str | Path | None = None, metrics: Seque
         raise UsageError("history needs an experiment, a baseline file, or a folder of them")
     is_one_folder = len(sources) == 1 and sources[0].is_dir() and not is_experiment(sources[0])
     folder = Path(output) if output is not None else sources[0] if is_one_folder else Path()
-    found = read_history(sources, metrics, folder)
+    trends = follow(sources, metrics)
+    found = History(values_table(trends), changes_table(trends), folder, trends)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         write_csv(found.table, folder / "history.csv")
         write_csv(found.changes, folder / "changes.csv")
-        write_page(_page(found), folder / "history.html")
+        write_page(_page(trends), folder / "history.html")
     except OSError as error:
         raise UsageError(f"cannot write the history to {folder}: {error.strerror}. Set --output.") from None
     return found
 
 
-def _steps(found: History) -> list[_Change]:
+def _in_words(found: Trends) -> list[_Texts]:
     """The latest first."""
-    names = line_names(found)
-    return [
-        _Change(
-            since=night_name(shift.after),
-            what=names[shift.line],
-            before=show(shift.step.before, shift.line.metric.unit),
-            after=show(shift.step.after, shift.line.metric.unit),
-            ratio=f"x{show_ratio(shift.ratio, shift.step.low, shift.step.high)}",
-            direction="worse" if shift.is_worse else "better",
-            detail=what_else_changed(shift.before, shift.after),
-        )
-        for shift in reversed(found.shifts)
-    ]
+    names, texts = figure_names(found), []
+    for change in reversed(found.changes):
+        since, last = with_commit(change.first), change.observations[-1].experiment.name
+        if change.kind == Kind.DRIFT:
+            since = f"{change.first.experiment.name} to {last}, as a drift"
+        elif change.kind in (Kind.UNCONFIRMED, Kind.INTERMITTENT):
+            since += f", {change.kind}"
+        if change.figure and (shift := change.shift):
+            before, after = (show(value, change.figure.metric.unit) for value in (shift.before, shift.after))
+            ratio = f"{shift.ratio:.2f}" if math.isnan(shift.low) else show_ratio(shift.ratio, shift.low, shift.high)
+            direction = "worse" if change.is_worse else "better"
+            texts.append(_Texts(since, names[change.figure], before, after, f"x{ratio}", direction, change.detail))
+        else:
+            texts.append(_Texts(since, f"the {change.kind} of {change.case.label}", detail=change.detail))
+    return texts
 
 
-def summary(found: History) -> Document:
+def summary(history: History) -> Document:
+    found = history.trends
     notes = found.notes[:_CONSOLE_NOTES]
     if len(found.notes) > len(notes):
         notes.append(f"{len(found.notes) - len(notes)} more are left out.")
     headings = [Heading("since", Role.GROUP), *map(Heading, ("figure", "before", "after", "ratio"))]
-    rows = [[f"from {step.since}", *step[1:4], f"{step.ratio} {step.direction}"] for step in _steps(found)]
+    rows = [
+        [f"from {step.since}", *step[1:4], f"{step.ratio} {step.direction}"] for step in _in_words(found) if step.ratio
+    ]
     blocks: list[Block] = [
         Failures(failures(found)),
         Answer(answer(found)),
         Table(headings, rows[:_CONSOLE_ROWS], rows_left_out=len(rows[_CONSOLE_ROWS:]), rest_in="changes.csv"),
         Remarks(notes),
-        Footer(f"Results: {found.output_dir} (history.csv, changes.csv, history.html)"),
+        Footer(f"Results: {history.output_dir} (history.csv, changes.csv, history.html)"),
     ]
     return Document("history", blocks)
 
 
-def _page(found: History) -> Document:
+def _page(found: Trends) -> Document:
     drawn = charts(found)
-    first, last = (show_time(night.started_at) for night in (found.nights[0], found.nights[-1]))
+    first, last = (show_time(each.started_at) for each in (found.experiments[0], found.experiments[-1]))
     blocks: list[Block] = [
-        Paragraph(f"{len(found.nights)} experiment(s), from {first} to {last}", "quiet"),
+        Paragraph(f"{len(found.experiments)} experiment(s), from {first} to {last}", "quiet"),
         Failures(failures(found)),
         Answer(answer(found)),
         *drawn[:1],
     ]
-    metrics = list({line.metric.name: line.metric for line in found.lines}.values())
+    metrics = list({each.metric.name: each.metric for each in found.figures}.values())
     sections = [
         Section("changes", "Changes", [_table_of_changes(found)], is_open=True),
         *map(Section.of_chart, drawn[1:]),
@@ -122,15 +143,10 @@ def _page(found: History) -> Document:
     return Document("history", blocks, sections)
 
 
-def _table_of_changes(found: History) -> Block:
-    switches = [
-        _Change(night_name(switch.after), f"the {switch.kind} of {track.label}", detail=switch.detail)
-        for track in found.tracks
-        for switch in reversed(track.switches)
-    ]
+def _table_of_changes(found: Trends) -> Block:
     rows: list[list[Entry | str]] = [
         [*each[:4], Entry(f"{each.ratio} {each.direction}".strip(), f"ratio {each.direction}"), each.detail]
-        for each in (*_steps(found), *switches)
+        for each in _in_words(found)
     ]
     if not rows:
         return Paragraph("There are none.")
@@ -143,15 +159,15 @@ def _table_of_changes(found: History) -> Block:
     return Table(headings, rows[:_PAGE_ROWS], notes=notes, rows_left_out=len(rows[_PAGE_ROWS:]), rest_in="changes.csv")
 
 
-def _table_of_experiments(found: History) -> Table:
+def _table_of_experiments(found: Trends) -> Table:
     rows = [
         [
-            f"{place}. {night.name}",
-            show_time(night.started_at),
-            " ".join(f"{key}={value}" for key, value in night.tags),
-            setup.machine_of(night.cases[0].record),
+            f"{place}. {each.name}",
+            show_time(each.started_at),
+            " ".join(f"{key}={value}" for key, value in each.tags),
+            setup.machine_of(each.cases[0].record),
         ]
-        for place, night in enumerate(found.nights, 1)
+        for place, each in enumerate(found.experiments, 1)
     ][::-1]
     headings = [Heading("experiment"), Heading("started"), Heading("tags", Role.NOTE), Heading("hardware")]
     return Table(headings, rows[:_PAGE_ROWS], rows_left_out=len(rows[_PAGE_ROWS:]), rest_in="history.csv")

@@ -2,209 +2,228 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, NamedTuple
 
-import pandas as pd
-
-from llm_bench.analysis.comparison.pairing import FigureKey
+from llm_bench.analysis.comparison import rules
+from llm_bench.analysis.comparison.difference import compare
+from llm_bench.analysis.comparison.rules import FAILURE_MARGIN, Obstacle, Pair
+from llm_bench.analysis.comparison.verdict import TAIL_TOLERANCE
+from llm_bench.analysis.metrics import selection
+from llm_bench.analysis.results.cell import Cell
+from llm_bench.analysis.results.launch import FigureKey
+from llm_bench.analysis.results.work import Work
+from llm_bench.analysis.setup import SetupChange, shown
 from llm_bench.errors import UsageError
 from llm_bench.records import Better, Metric, Selector
-from llm_bench.workflows.history.changes import Step, course_of
-from llm_bench.workflows.history.experiments import Night, Reading, read_nights
-from llm_bench.workflows.history.tracks import Entry, Kind, Switch, Track, tracks_of, what_else_changed
+from llm_bench.workflows.history.cases import CaseHistory, Observation, case_histories
+from llm_bench.workflows.history.course import LASTING, SMALLEST_STEP, Kind, Shift, course_of
+from llm_bench.workflows.history.experiments import Experiment, read_experiments
 
-_FIGURE_COLUMNS = ("label", "case_id", "point", "metric", "stat", "unit")
-_VALUE_COLUMNS = ("value", "ci_low", "ci_high", "runs", "method", "setup", "level", "note")
-_CHANGE_COLUMNS = ("before", "after", "ratio", "ci_low", "ci_high", "direction", "detail")
-ODD = "it stands out from the experiments around it"
+_SETUPS_TRIED = 20  # the latest, for a value that may belong to an earlier one
+# The obstacles that part a figure's values into set-ups, which are each followed by themselves.
+_PARTING = {
+    rules.Kind.HARDWARE: Kind.HARDWARE,
+    rules.Kind.SUBJECT: Kind.WORKLOAD,
+    rules.Kind.METHOD: Kind.METHOD,
+    **dict.fromkeys((rules.Kind.SKIPPED, rules.Kind.PROMPTS, rules.Kind.REPLIES, rules.Kind.CACHE), Kind.WORK),
+}
+_Pairs = Callable[[Observation, Observation], Pair]
 
 
 @dataclass(eq=False)
 class Sample:
-    entry: Entry
-    reading: Reading
-    level: float | None = None  # the usual value of its stretch. None if it took no part in the search.
+    observation: Observation
+    cell: Cell
+    doubt: str = ""  # why it does not count, or nothing
+    setup: int | None = None  # those with the same number can be compared
+    level: float | None = None  # the usual value at its time
     is_odd: bool = False
 
 
 @dataclass(eq=False)
-class Line:
+class FigureHistory:
     """One figure of one case, over time."""
 
-    track: Track
+    case: CaseHistory
     key: FigureKey
+    is_tail: bool
     samples: list[Sample] = field(default_factory=list)
 
     @property
     def metric(self) -> Metric:
-        return self.samples[-1].reading.metric
-
-
-class Shift(NamedTuple):
-    """A lasting step of one line. `before` is the last entry at the old level."""
-
-    line: Line
-    step: Step
-    before: Entry
-    after: Entry
+        return self.samples[-1].cell.metric
 
     @property
-    def ratio(self) -> float:
-        return self.step.after / self.step.before
+    def setups(self) -> list[list[Sample]]:
+        groups = defaultdict(list)
+        for sample in self.samples:
+            if sample.setup is not None:
+                groups[sample.setup].append(sample)
+        return list(groups.values())
+
+
+@dataclass(eq=False)
+class Change:
+    """`observations` show it, and a step has only its first. A change in the values has a `figure` and a `shift`."""
+
+    kind: Kind
+    case: CaseHistory
+    before: Observation | None
+    observations: Sequence[Observation]
+    detail: str = ""
+    figure: FigureHistory | None = None
+    shift: Shift | None = None
+    setups: frozenset[int | None] = frozenset()  # the two that a change of set-up lies between
+
+    @property
+    def first(self) -> Observation:
+        return self.observations[0]
 
     @property
     def is_worse(self) -> bool:
-        return (self.ratio < 1) == (self.line.metric.better == Better.HIGHER)
+        assert self.figure and self.shift
+        return (self.shift.ratio < 1) == (self.figure.metric.better == Better.HIGHER)
 
 
 @dataclass
-class History:
-    """`table` is history.csv, and `changes` is changes.csv."""
+class Trends:
+    """What was found in some experiments."""
 
-    table: pd.DataFrame
-    changes: pd.DataFrame
-    output_dir: Path
-    nights: list[Night] = field(repr=False)
-    tracks: list[Track] = field(repr=False)
-    lines: list[Line] = field(repr=False)
-    shifts: list[Shift] = field(repr=False)
-    notes: list[str] = field(repr=False)  # on what was left out
+    experiments: list[Experiment]
+    cases: list[CaseHistory]
+    figures: list[FigureHistory]
+    changes: list[Change]  # in the order in which they began
+    notes: list[str]  # on what was left out
 
 
-def read_history(paths: Sequence[Path], metrics: Sequence[str], output_dir: Path) -> History:
+def follow(paths: Sequence[Path], metrics: Sequence[str]) -> Trends:
     asked = [Selector.parse(text) for text in metrics]
-    nights, notes = read_nights(paths, asked)
-    tracks = tracks_of(nights)
-    lines = [line for track in tracks for line in _lines_of(track)]
-    for name, stat in asked:
-        if not any(line.key.metric == name and stat in ("", line.key.stat) for line in lines):
-            raise UsageError(
-                f"{name}{':' + stat if stat else ''} is not a figure of these experiments. summary.csv lists them."
-            )
-    searches = [(line, samples) for line in lines for samples in comparable(line)]
-    shifts = [shift for line, samples in searches for shift in _search(line, samples, len(searches))]
-    tags = [f"tags.{name}" for name in dict.fromkeys(name for night in nights for name, _ in night.tags)]
-    places = {night: place for place, night in enumerate(nights)}
-    values = [(sample.entry, _value_row(line, sample)) for line in lines for sample in line.samples]
-    values += [
-        (entry, _empty_row(track, entry)) for track in tracks for entry in track.entries if not entry.case.readings
-    ]
-    changes = [(shift.after, _step_row(shift)) for shift in shifts]
-    changes += [(switch.after, _switch_row(track, switch)) for track in tracks for switch in track.switches]
+    experiments, notes = read_experiments(paths)
+    cases = case_histories(experiments)
+    figures = [figure for case in cases for figure in _figures_of(case, asked)]
+    for text, (name, stat) in zip(metrics, asked, strict=True):
+        if not any(figure.key.metric == name and stat in ("", figure.key.stat) for figure in figures):
+            raise UsageError(f"{text} is not a figure of these experiments. summary.csv lists them.")
+    pairs = functools.cache(lambda old, new: Pair(old.case, new.case, swept=False))
+    of_setups = (change for figure in figures for change in _part_into_setups(figure, pairs))
+    changes = list({(change.kind, change.first): change for change in of_setups}.values())
+    changes += [change for case in cases for change in _failing_spells(case, figures, pairs)]
+    for are_tails in (False, True):  # the tails have a chance of a false alarm of their own
+        searches = [(each, samples) for each in figures if each.is_tail == are_tails for samples in each.setups]
+        changes += [change for search in searches for change in _shifts(*search, len(searches), pairs)]
+    changes.sort(key=lambda change: change.first.experiment.place)
+    return Trends(experiments, cases, figures, changes, notes)
 
-    def table(rows: list[tuple[Entry, dict[str, Any]]], columns: list[str]) -> pd.DataFrame:
-        cells = {night: _night_cells(night) for night in nights}
-        rows.sort(key=lambda row: places[row[0].night])
-        return pd.DataFrame([cells[entry.night] | _tag_cells(entry) | row for entry, row in rows], columns=columns)
 
-    which = ["experiment", "started", "commit", *tags]
-    return History(
-        table=table(values, [*which, *_FIGURE_COLUMNS, *_VALUE_COLUMNS]).astype({"runs": "Int64"}),
-        changes=table(
-            changes, ["kind", *which, "previous_experiment", "previous_commit", *_FIGURE_COLUMNS, *_CHANGE_COLUMNS]
-        ),
-        output_dir=output_dir,
-        nights=nights,
-        tracks=tracks,
-        lines=lines,
-        shifts=sorted(shifts, key=lambda shift: places[shift.after.night]),
-        notes=notes,
+def _figures_of(case: CaseHistory, asked: Sequence[Selector]) -> list[FigureHistory]:
+    figures: dict[FigureKey, FigureHistory] = {}
+    for observation in case.observations:
+        record = observation.case.record
+        main, tails = (asked, []) if asked else (selection.judged(record), selection.tails(record))
+        for selector in (*main, *tails):
+            for cell in filter(None, map(observation.case.cell, observation.case.keys_of(selector))):
+                figure = figures.setdefault(cell.key, FigureHistory(case, cell.key, selector in tails))
+                doubt = observation.fault or ((cell.note or "it is unknown") if cell.value is None else "")
+                figure.samples.append(Sample(observation, cell, doubt))
+    return [figure for figure in figures.values() if any(sample.cell.value is not None for sample in figure.samples)]
+
+
+def _obstacles(old: Sample, new: Sample, pairs: _Pairs) -> Sequence[Obstacle]:
+    return compare(old.cell, new.cell, pairs(old.observation, new.observation)).obstacles
+
+
+def _part_into_setups(figure: FigureHistory, pairs: _Pairs) -> Iterator[Change]:
+    """A value joins the set-up whose first value it can be compared with, even if others came between them."""
+    valid = [sample for sample in figure.samples if not sample.doubt]
+    cleanest = min(valid, key=lambda sample: sample.cell.work.failed_share, default=None)
+    firsts: list[Sample] = []  # of each set-up, with the latest in use last
+    before = None
+    for sample in valid:
+        work = sample.cell.work
+        if work.failed and cleanest and any(o.kind == rules.Kind.FAILURES for o in _obstacles(cleanest, sample, pairs)):
+            sample.doubt = f"{work.failed:,} of {work.requests:,} requests failed"
+            continue
+        partings = []
+        for first in reversed(firsts[-_SETUPS_TRIED:]):
+            partings.append([each for each in _obstacles(first, sample, pairs) if each.kind in _PARTING])
+            if not partings[-1]:
+                firsts.remove(first)
+                break
+        else:
+            first, sample.setup = sample, len(firsts) + 1
+        sample.setup = first.setup
+        firsts.append(first)
+        if before and partings[0]:
+            for change in _setup_changes(figure.case, before.observation, sample.observation, partings[0]):
+                change.setups = frozenset([before.setup, sample.setup])
+                yield change
+        before = sample
+
+
+def _setup_changes(
+    case: CaseHistory, before: Observation, after: Observation, why: Sequence[Obstacle]
+) -> Iterator[Change]:
+    """Another workload brings other work and other methods with it, which then need no mention."""
+    kinds = dict.fromkeys(_PARTING[each.kind] for each in why)
+    for kind in [kind for kind in kinds if kind in (Kind.HARDWARE, Kind.WORKLOAD) or Kind.WORKLOAD not in kinds]:
+        own = (each for each in why if _PARTING[each.kind] == kind)
+        texts = (_in_words([o.change]) if o.change else o.told("the one before", "this experiment") for o in own)
+        yield Change(kind, case, before, [after], "; ".join(texts))
+
+
+def _in_words(changes: Sequence[SetupChange]) -> str:
+    texts = (
+        f"{name} from {shown(old)} to {shown(new)}" if old != new else f"the contents of {name}"
+        for name, old, new in changes
     )
+    return "; ".join(texts)
 
 
-def _lines_of(track: Track) -> list[Line]:
-    lines: dict[FigureKey, Line] = {}
-    for entry in track.entries:
-        for key, reading in entry.case.readings.items():
-            lines.setdefault(key, Line(track, key)).samples.append(Sample(entry, reading))
-    return [line for line in lines.values() if any(sample.reading.value is not None for sample in line.samples)]
+def why_failing(observation: Observation) -> str:
+    works = (Work.total(launches) for launches in observation.case.work.values())
+    work = max(works, key=lambda work: work.failed_share, default=Work())
+    many = f"{work.failed:,} of {work.requests:,} requests failed" if work.failed_share > FAILURE_MARGIN else ""
+    return observation.fault or many
 
 
-def comparable(line: Line) -> list[list[Sample]]:
-    """A step is looked for only among the values of one setup and one method, even if others came between them."""
-    groups = defaultdict(list)
-    for sample in line.samples:
-        if not sample.reading.doubt:
-            groups[sample.entry.setup, sample.reading.method].append(sample)
-    return list(groups.values())
+def _failing_spells(case: CaseHistory, figures: Sequence[FigureHistory], pairs: _Pairs) -> Iterator[Change]:
+    """Those that lasted, or last still. If the launches are invalid for having done less, it is a change of work."""
+    before = None
+    for is_failing, group in itertools.groupby(case.observations, lambda each: bool(why_failing(each))):
+        spell = list(group)
+        if is_failing and (len(spell) >= LASTING or spell[-1] is case.observations[-1]):
+            yield Change(Kind.FAILURES, case, before, spell, why_failing(spell[-1]))
+            if before and spell[0].fault:
+                yield from _setup_changes(case, before, spell[0], _less_work(before, spell[0], figures, pairs)[:1])
+        before = spell[-1]
 
 
-def _search(line: Line, samples: Sequence[Sample], figures: int) -> list[Shift]:
-    course = course_of([sample.reading.value or 0.0 for sample in samples], figures)
+def _less_work(old: Observation, new: Observation, figures: Sequence[FigureHistory], pairs: _Pairs) -> list[Obstacle]:
+    """Nothing if a launch failed, since the requests that it had served are then no fair sample."""
+    if not all(record.status.is_complete for record in new.case.records.values()):
+        return []
+    cells = ((old.case.cell(figure.key), new.case.cell(figure.key)) for figure in figures)
+    found = [compare(one, other, pairs(old, new)) for one, other in cells if one and other]
+    return [each for difference in found for each in difference.obstacles if _PARTING.get(each.kind) == Kind.WORK]
+
+
+def _shifts(figure: FigureHistory, samples: Sequence[Sample], searches: int, pairs: _Pairs) -> Iterator[Change]:
+    bracket = max(sample.cell.bracket for sample in samples)
+    smallest = max(TAIL_TOLERANCE if figure.is_tail else SMALLEST_STEP, bracket**2 - 1)
+    values = [sample.cell.value or 0.0 for sample in samples]
+    course = course_of(values, searches, smallest, figure.metric.better == Better.HIGHER)
     for sample, level in zip(samples, course.levels, strict=True):
         sample.level = level
     for place in course.odd:
         samples[place].is_odd = True
-    return [Shift(line, step, samples[step.place - 1].entry, samples[step.place].entry) for step in course.steps]
-
-
-def _night_cells(night: Night) -> dict[str, Any]:
-    started = datetime.fromtimestamp(night.started_at, UTC).isoformat(timespec="seconds")
-    return {"experiment": night.name, "started": started}
-
-
-def _tag_cells(entry: Entry) -> dict[str, Any]:
-    tags = {f"tags.{name}": value for name, value in entry.case.record.keys.tags.items()}
-    return {"commit": entry.case.commit, **tags}
-
-
-def _case_cells(track: Track, entry: Entry) -> dict[str, Any]:
-    return {"label": track.label, "case_id": entry.case.record.case_id}
-
-
-def _figure_cells(line: Line, entry: Entry) -> dict[str, Any]:
-    point, metric, stat = line.key
-    return _case_cells(line.track, entry) | {
-        "point": point.name,
-        "metric": metric,
-        "stat": stat,
-        "unit": line.metric.unit,
-    }
-
-
-def _value_row(line: Line, sample: Sample) -> dict[str, Any]:
-    reading = sample.reading
-    row = _figure_cells(line, sample.entry) | {
-        "value": reading.value,
-        "runs": reading.launches,
-        "method": reading.method or None,
-        "setup": sample.entry.setup,
-        "level": sample.level,
-        "note": reading.doubt or (ODD if sample.is_odd else None),
-    }
-    if reading.value is not None and reading.half_width is not None:
-        row |= {"ci_low": max(0.0, reading.value - reading.half_width), "ci_high": reading.value + reading.half_width}
-    return row
-
-
-def _empty_row(track: Track, entry: Entry) -> dict[str, Any]:
-    return _case_cells(track, entry) | {"setup": entry.setup, "note": entry.case.fault or "it has none of the figures"}
-
-
-def _previous_cells(entry: Entry) -> dict[str, Any]:
-    return {"previous_experiment": entry.night.name, "previous_commit": entry.case.commit}
-
-
-def _step_row(shift: Shift) -> dict[str, Any]:
-    return {
-        "kind": Kind.STEP.value,
-        **_previous_cells(shift.before),
-        **_figure_cells(shift.line, shift.after),
-        "before": shift.step.before,
-        "after": shift.step.after,
-        "ratio": shift.ratio,
-        "ci_low": shift.step.low,
-        "ci_high": shift.step.high,
-        "direction": "worse" if shift.is_worse else "better",
-        "detail": what_else_changed(shift.before, shift.after) or None,
-    }
-
-
-def _switch_row(track: Track, switch: Switch) -> dict[str, Any]:
-    cells = _previous_cells(switch.before) | _case_cells(track, switch.after)
-    return {"kind": switch.kind.value, **cells, "detail": switch.detail}
+    for shift in course.shifts:
+        observations = [samples[place].observation for place in shift.places]
+        before = samples[shift.places[0] - 1].observation if shift.places[0] and shift.kind != Kind.DRIFT else None
+        detail = _in_words(pairs(before, observations[0]).changes) if before else ""
+        shift = shift._replace(low=shift.low / bracket, high=shift.high * bracket)
+        yield Change(shift.kind, figure.case, before, observations, detail, figure, shift)

@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from llm_bench.analysis.results.names import short_keys
+from llm_bench.analysis.comparison.difference import Standing
+from llm_bench.analysis.names import short_keys
 from llm_bench.reporting import phrases
+from llm_bench.reporting.figures import in_brackets, method_marks
 from llm_bench.reporting.numbers import percent, show, show_ratio
-from llm_bench.workflows.tune.confirmation import Confirmation, Side
 from llm_bench.workflows.tune.effects import Effect
-from llm_bench.workflows.tune.result import Entry, Outcome, Tuning
-from llm_bench.workflows.tune.scores import Score, Status, Values
+from llm_bench.workflows.tune.result import Confirmation, Entry, Outcome, Tuning
+from llm_bench.workflows.tune.scores import Score, Status, pooled_as
 
-_MARKED_METHODS = ("simulated", "estimated", "chunks", "work_only")
 _STATUS_WORDS = {
     Status.OVER_LIMIT: "broke a limit",
     Status.FAILED: "failed",
     Status.REFUSED: "had an invalid config",
     Status.UNKNOWN: "lacked a figure",
+    Status.NOT_COMPARABLE: "could not be compared with the rest",
     Status.UNFINISHED: "did not finish",
 }
 
@@ -37,26 +38,15 @@ def setting_text(tuning: Tuning, entry: Entry) -> str:
     )
 
 
-def figure_text(score: Score, value: float) -> str:
+def figure_text(score: Score) -> str:
     sought = score.known(score.goal.selector)
-    return f"{sought.name} {show(value, sought.metric.unit)}{_marks(score)}"
-
-
-def marked_methods(figures: Sequence[Values]) -> list[str]:
-    """The methods that a reader must be told, since these figures were not plainly measured."""
-    counts = Counter(values.method for values in figures if values.method in _MARKED_METHODS)
-    return [method if count == len(figures) else f"partly {method}" for method, count in counts.items()]
-
-
-def in_brackets(marks: list[str]) -> str:
-    return f" ({', '.join(marks)})" if marks else ""
+    return f"{sought.key.name} {show(score.value, sought.metric.unit)}{_marks(score)}"
 
 
 def _marks(score: Score) -> str:
-    sought = score.known(score.goal.selector)
-    marks = marked_methods([sought])
-    marks += [f"{sought.pooled_as} over {len(sought.at_points)} points"] if sought.at_points[1:] else []
-    return in_brackets(marks)
+    cells = score.at_points(score.goal.selector)
+    pooling = [f"{pooled_as(cells[0].metric)} over {len(cells)} points"] if cells[1:] else []
+    return in_brackets([*method_marks(cells), *pooling])
 
 
 def answer(tuning: Tuning) -> list[str]:
@@ -77,14 +67,10 @@ def answer(tuning: Tuning) -> list[str]:
     return sentences
 
 
-def _in_short(reason: str) -> str:
-    return phrases.in_short(reason.partition(" Log: ")[0])
-
-
 def _why_no_winner(tuning: Tuning) -> str:
     if any(entry.score.is_measured for entry in tuning.others):
         return f"No setting of the search kept {phrases.listed([str(limit) for limit in tuning.goal.limits])}."
-    reasons = Counter(_in_short(entry.score.why) for entry in tuning.others)
+    reasons = Counter(phrases.in_short(entry.score.cause) for entry in tuning.others)
     if not reasons:
         return "The space has nothing but the starting settings."
     return f"No setting of the search gave a result. Most often, {reasons.most_common(1)[0][0]}."
@@ -95,6 +81,8 @@ def _of_other_work(tuning: Tuning) -> Iterator[str]:
     of_work = [key for key in tuning.keys if key.startswith("workload") or key == "scenario"]
     if keys := [key for key in of_work if tuning.winner.value_of(key) != tuning.start.value_of(key)]:
         yield f"The two differ in {phrases.listed(keys)}, so they do not do the same work."
+    if skipped := tuning.winner.score.case and tuning.winner.score.case.checks.get("rows_skipped"):
+        yield f"No setting did more of the work than the winner, which {skipped.detail}."
 
 
 def _of_unsettled(tuning: Tuning) -> Iterator[str]:
@@ -102,7 +90,7 @@ def _of_unsettled(tuning: Tuning) -> Iterator[str]:
     reached = tuning.winner.score.passed_rate if tuning.winner else 0.0
     if higher := [each for each in tuning.entries if not each.score.is_measured and each.score.passed_rate > reached]:
         top = max(higher, key=lambda entry: entry.score.passed_rate)
-        rate, why = show(top.score.passed_rate, "requests/s"), _in_short(top.score.why)
+        rate, why = show(top.score.passed_rate, "requests/s"), phrases.in_short(top.score.cause)
         yield f"{setting_text(tuning, top)} passed {rate}, and may be the best, but has no result: {why}."
 
 
@@ -110,53 +98,53 @@ def _of_winner(tuning: Tuning, fresh: Confirmation) -> Iterator[str]:
     assert tuning.winner
     winner = setting_text(tuning, tuning.winner)
     start = f"the starting settings ({setting_text(tuning, tuning.start)})".removesuffix(" ()")
-    launches = len(fresh.winner.scores)
-    if fresh.winner.problem:
-        yield f"The search's winner, {winner}, did not hold up: {_in_short(fresh.winner.problem)}."
+    launches = len(tuning.record.confirming)
+    if not fresh.winner.has_figures:
+        yield f"The search's winner, {winner}, did not hold up: {phrases.in_short(fresh.winner.cause)}."
         return
-    example = fresh.winner.scores[0]
-    if fresh.start.problem:
-        yield f"{winner} gives {figure_text(example, fresh.winner.value)}, on {launches} fresh launches."
-        yield f"There is no gain to report, since {start} give no result: {_in_short(fresh.start.problem)}."
+    if not fresh.start.has_figures:
+        yield f"{winner} gives {figure_text(fresh.winner)}, on {launches} fresh launches."
+        yield f"There is no gain to report, since {start} give no result: {phrases.in_short(fresh.start.cause)}."
         return
     if fresh.obstacle:
         yield f"Whether {winner} is better than {start} is not known ({phrases.in_short(fresh.obstacle)})."
         return
-    sought = example.known(tuning.goal.selector)
-    _, least, most = fresh.gain
-    standing = "better than" if least > 0 else "worse than" if most < 0 else "no better than"
+    sought, differs = fresh.winner.known(tuning.goal.selector), fresh.standing in (Standing.BETTER, Standing.WORSE)
+    standing = f"{fresh.standing} than" if differs else "no better than"
     if tuning.verdict == Outcome.NO_WINNER:
         yield f"The search's winner, {winner}, breaks a limit when it is measured again."
     elif tuning.verdict == Outcome.NEEDED:
         yield f"{winner} is the best setting found within the limits."
     subjects = {Outcome.BETTER: winner, Outcome.NO_BETTER: f"The search's winner, {winner},"}
     claim = f"{subjects.get(tuning.verdict, 'Limits aside, it')} is {standing} {start}"
-    if not fresh.ratio:
-        yield f"{claim}."
-    elif least > 0 or most < 0:
-        yield f"{claim}, with {sought.name} {phrases.change(tuning.ratio, tuning.ci_low, tuning.ci_high)}."
+    if differs:
+        yield f"{claim}, with {sought.key.name} {phrases.change(tuning.ratio, tuning.ci_low, tuning.ci_high)}."
     else:
         ratio = show_ratio(tuning.ratio, tuning.ci_low, tuning.ci_high)
-        yield f"{claim}, as far as the noise shows: their ratio in {sought.name} is x{ratio} (95% interval)."
+        yield f"{claim}, as far as the noise shows: their ratio in {sought.key.name} is x{ratio} (95% interval)."
     new, old = (show(side.value, sought.metric.unit) for side in (fresh.winner, fresh.start))
-    yield f"That is {new} against {old}{_marks(example)}, on {launches} fresh launches of each."
+    yield f"That is {new} against {old}{_marks(fresh.winner)}, on {launches} fresh launches of each."
 
 
 def _of_limits(tuning: Tuning, fresh: Confirmation) -> Iterator[str]:
-    def standing(side: Side, words: dict[bool | None, str]) -> Iterator[str]:
-        for limit in () if side.problem else tuning.goal.limits:
-            if verb := words.get(side.keeps(limit)):
-                limited, (mean, reach) = side.scores[0].known(limit.selector), side.at_limit(limit)
-                value, spread, bound = (show(each, limited.metric.unit) for each in (mean, reach, limit.value))
-                method = in_brackets(marked_methods([limited]))
-                yield f"{verb} the limit of {bound} on {limited.name}, with {value} ± {spread}{method}."
-
-    yield from standing(
-        fresh.winner, {True: "The winner keeps", None: "The winner may or may not keep", False: "The winner breaks"}
-    )
-    yield from standing(
-        fresh.start, {None: "The starting settings may or may not keep", False: "The starting settings break"}
-    )
+    """Both sides are held to a limit by their means."""
+    for limit in tuning.goal.limits:
+        for side in (fresh.winner, fresh.start):
+            cell = side.known(limit.selector, limit) if side.has_figures else None
+            if cell is None or cell.value is None:
+                continue
+            keeps = limit.excess(cell.value) <= 0
+            is_sure = all((limit.excess(edge) <= 0) == keeps for edge in cell.interval or ())
+            if side is fresh.winner or not (keeps and is_sure):
+                doubt = "" if is_sure else ", but only on average"
+                subject, ending = ("The winner", "s") if side is fresh.winner else ("The starting settings", "")
+                value, spread, bound = (
+                    show(each, cell.metric.unit) for each in (cell.value, cell.half_width, limit.value)
+                )
+                yield (
+                    f"{subject} {'keep' if keeps else 'break'}{ending} the limit of {bound} on {cell.key.name}, with "
+                    f"{value} ± {spread}{in_brackets(method_marks([cell]))}{doubt}."
+                )
 
 
 def about_the_search(tuning: Tuning) -> list[str]:
@@ -167,7 +155,7 @@ def about_the_search(tuning: Tuning) -> list[str]:
     sentences += [f"Of these, {phrases.listed(bad)}. tuning.csv says why."] if bad else []
     if tuning.record.start_setting:
         sentences.append("The config cannot run without the searched keys, so it starts from the first value of each.")
-    if (tuning.search.checks["check"] == "shared_device").any():
+    if any(row.check == "shared_device" for row in tuning.search.check_rows):
         sentences.append("Some of its launches shared a device, which may have misled it. Give each job its own.")
     return [*sentences, _of_keys(tuning)]
 

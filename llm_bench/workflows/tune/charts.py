@@ -6,21 +6,21 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from llm_bench.analysis.results.names import short_keys
+from llm_bench.analysis.names import short_keys
+from llm_bench.analysis.results.cell import Cell
 from llm_bench.records import Selector
 from llm_bench.reporting.charts import parts
 from llm_bench.reporting.charts.parts import Chart, Json, Look, Mark, Panel
+from llm_bench.reporting.figures import in_brackets, method_marks
 from llm_bench.reporting.numbers import show
 from llm_bench.workflows.tune.answer import (
     effect_text,
     figure_text,
-    in_brackets,
-    marked_methods,
     setting_text,
     value_text,
 )
 from llm_bench.workflows.tune.result import Entry, Tuning
-from llm_bench.workflows.tune.scores import Score, Status, Values
+from llm_bench.workflows.tune.scores import Score, Status
 
 _TRIED, _START, _WINNER = Look(0, "tried"), Look(9, "starting settings"), Look(18, "winner")
 _OVER, _FAILED = Look(7, "broke a limit"), Look(27, "no result")
@@ -40,10 +40,10 @@ def charts(tuning: Tuning) -> list[Chart]:
     return [chart for chart in drawn if chart]
 
 
-def _scale(values: Sequence[Values]) -> tuple[float, str]:
+def _scale(cells: Sequence[Cell]) -> tuple[float, str]:
     """The factor, and the title of the axis."""
-    factor, unit = parts.scale_of(values[0].metric.unit, max(each.overall for each in values))
-    return factor, values[0].name + in_brackets([unit, *marked_methods(values)])
+    factor, unit = parts.scale_of(cells[0].metric.unit, max(cell.value or 0 for cell in cells))
+    return factor, cells[0].key.name + in_brackets([unit, *method_marks(cells)])
 
 
 def _sought(tuning: Tuning, scores: Sequence[Score]) -> tuple[float, str]:
@@ -73,7 +73,7 @@ def _marks(
         texts = [
             parts.hover(
                 setting_text(tuning, entry),
-                figure_text(entry.score, entry.score.value) if entry.score.is_measured else "",
+                figure_text(entry.score) if entry.score.is_measured else "",
                 entry.score.why,
             )
             for entry in own
@@ -86,21 +86,15 @@ def _marks(
 def _fresh(tuning: Tuning) -> Chart | None:
     fresh = tuning.confirmation
     sides = [(_START, fresh.start), (_WINNER, fresh.winner)] if fresh else []
-    sides = [(look, side) for look, side in sides if not side.problem]
+    sides = [(look, side) for look, side in sides if side.has_figures]
     if not sides:
         return None
-    factor, title = _sought(tuning, [score for _, side in sides for score in side.scores])
-    unit = sides[0][1].scores[0].known(tuning.goal.selector).metric.unit
-    marks = [
-        Mark(
-            look,
-            look.name,
-            show(side.value, unit),
-            side.value * factor,
-            (min(side.values) * factor, max(side.values) * factor),
-        )
-        for look, side in sides
-    ]
+    factor, title = _sought(tuning, [side for _, side in sides])
+    marks = []
+    for look, side in sides:
+        cell = side.known(tuning.goal.selector)
+        extremes = min(cell.values) * factor, max(cell.values) * factor
+        marks.append(Mark(look, look.name, show(side.value, cell.metric.unit), side.value * factor, extremes))
     panel = parts.listed("On fresh launches", marks, parts.from_zero(title), as_bars=True)
     return Chart("fresh", "The gain", "Each line goes from the lowest launch to the highest.", [panel])
 
@@ -125,7 +119,7 @@ def _effects(tuning: Tuning) -> Chart | None:
 
 def _trade_off(tuning: Tuning, measured: Sequence[Entry]) -> Chart | None:
     throughput, latency = tuning.trade_off
-    entries = [entry for entry in measured if entry.score.values(throughput) and entry.score.values(latency)]
+    entries = [entry for entry in measured if entry.score.figure(throughput) and entry.score.figure(latency)]
     if not entries:
         return None
 
@@ -133,11 +127,7 @@ def _trade_off(tuning: Tuning, measured: Sequence[Entry]) -> Chart | None:
         factor, title = _scale([entry.score.known(selector) for entry in entries])
         limit = next((limit for limit in tuning.goal.limits if limit.selector == selector), None)
 
-        def value(entry: Entry) -> float:
-            known = entry.score.known(selector)
-            return factor * (known.worst(limit) if limit else known.overall)
-
-        return value, factor, title
+        return lambda entry: factor * entry.score.value_of(selector, limit), factor, title
 
     (x, _, x_title), (y, y_factor, y_title) = along(throughput), along(latency)
     front: list[Entry] = []

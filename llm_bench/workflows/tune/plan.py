@@ -9,6 +9,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from llm_bench.analysis.metrics import catalog
 from llm_bench.config.choices import SCENARIO
 from llm_bench.config.hydra_api import plain_errors
@@ -92,7 +94,7 @@ class TunePlan:
 
     @cached_property
     def question(self) -> Question:
-        space = {key: repr(dimension) for key, dimension in self.space.items()}
+        space = {key: msgspec.json.decode(msgspec.json.encode(dimension)) for key, dimension in self.space.items()}
         return Question(self.goal, space, self.start.launch.run_id, self.options.seed)
 
     def cases_with(self, fixed: Mapping[str, str]) -> Cases:

@@ -8,7 +8,8 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from llm_bench.analysis.results.names import short_keys
+from llm_bench.analysis.names import short_keys
+from llm_bench.analysis.results.overview import Overview
 from llm_bench.analysis.results.results import Results
 from llm_bench.config.choices import BACKEND, GROUPS
 from llm_bench.config.masking import MASK
@@ -31,15 +32,15 @@ from llm_bench.reporting.document import (
     Section,
     Table,
 )
+from llm_bench.reporting.figures import in_brackets, method_marks
 from llm_bench.reporting.files import write_page
 from llm_bench.reporting.numbers import show
-from llm_bench.reporting.overview import Overview
 from llm_bench.reporting.text import wrapped
 from llm_bench.store.csv_file import write_csv
 from llm_bench.store.layout import BEST, CONFIRMATION, SERVE_SCRIPT, TUNING_TABLE
 from llm_bench.store.run_record import RunRecord
 from llm_bench.store.text_files import write_atomically
-from llm_bench.workflows.tune.answer import about_the_search, answer, in_brackets, marked_methods, value_text
+from llm_bench.workflows.tune.answer import about_the_search, answer, value_text
 from llm_bench.workflows.tune.charts import charts
 from llm_bench.workflows.tune.result import Entry, Tuning, read_tuning
 from llm_bench.workflows.tune.state import TuningRecord
@@ -92,22 +93,18 @@ def _table(tuning: Tuning, entries: list[Entry], with_reasons: bool) -> Table:
     headings: dict[Selector, str] = {}
     mixed: set[Selector] = set()  # their settings differ in the method, so each cell says its own
     for selector in (*tuning.goal.selectors, *tuning.trade_off):
-        if known := [
-            values for entry in entries if entry.score.is_measured and (values := entry.score.values(selector))
-        ]:
-            heading = known[0].name + in_brackets(marked_methods(known))
+        if known := [cell for entry in entries if entry.score.has_figures and (cell := entry.score.figure(selector))]:
+            heading = known[0].key.name + in_brackets(method_marks(known))
             if heading not in headings.values():
                 headings[selector] = heading
-            if len({values.method for values in known}) > 1:
+            if len({cell.method for cell in known}) > 1:
                 mixed.add(selector)
 
-    def cell(entry: Entry, selector: Selector) -> str:
-        values = entry.score.values(selector)
-        if values is None or not entry.score.is_measured:
+    def text(entry: Entry, selector: Selector) -> str:
+        own = entry.score.figure(selector, None if selector == tuning.goal.selector else limits.get(selector))
+        if own is None or not entry.score.has_figures:
             return ""
-        is_limited = selector in limits and selector != tuning.goal.selector
-        text = show(values.worst(limits[selector]) if is_limited else values.overall, values.metric.unit)
-        return text + in_brackets(marked_methods([values])) if selector in mixed else text
+        return show(own.value, own.metric.unit) + in_brackets(method_marks([own]) if selector in mixed else [])
 
     rows = []
     for entry in entries:
@@ -115,7 +112,7 @@ def _table(tuning: Tuning, entries: list[Entry], with_reasons: bool) -> Table:
         status = entry.score.status.replace("_", " ") if entry.score.why else ""
         remark = f"{status}: {entry.score.why}" if status and with_reasons else status
         rows.append(
-            [role, *(value_text(entry, key) for key in tuning.keys), *(cell(entry, each) for each in headings), remark]
+            [role, *(value_text(entry, key) for key in tuning.keys), *(text(entry, each) for each in headings), remark]
         )
     names = ["", *short_keys(tuning.keys).values(), *headings.values(), ""]
     return Table(list(map(Heading, names)), rows, notes=[_LUCK])
@@ -157,7 +154,7 @@ def _page(tuning: Tuning) -> Document:
         Paragraph(" ".join(about_the_search(tuning))),
     ]
     selectors = (*tuning.goal.selectors, *tuning.trade_off)
-    shown = [values.metric for entry in tuning.entries for values in map(entry.score.values, selectors) if values]
+    shown = [cell.metric for entry in tuning.entries for cell in map(entry.score.figure, selectors) if cell]
     names = [TUNING_TABLE, BEST, SERVE_SCRIPT, f"{CONFIRMATION}/report.html", "runs.csv", "summary.csv", "checks.csv"]
     files = Links({name: name for name in names if (tuning.output_dir / name).exists()})
     every_finding = Paragraph("checks.csv has those of every launch of the search.", "quiet")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from functools import cached_property
 from pathlib import Path
@@ -12,13 +12,15 @@ from typing import Any, NamedTuple
 import pandas as pd
 import yaml
 
+from llm_bench.analysis.comparison.difference import Difference, Standing, compare
+from llm_bench.analysis.comparison.ratio import Ratio
+from llm_bench.analysis.comparison.rules import Kind, Obstacle
 from llm_bench.analysis.metrics import catalog
-from llm_bench.analysis.results.results import Results
+from llm_bench.analysis.results.results import Results, read
 from llm_bench.records import Selector
-from llm_bench.store.layout import CONFIRMATION
-from llm_bench.workflows.tune.confirmation import Confirmation, read_confirmation
+from llm_bench.store.layout import CONFIRMATION, stored_run_ids
 from llm_bench.workflows.tune.effects import Effect, key_effects
-from llm_bench.workflows.tune.scores import Score, Status, best_of, score_of
+from llm_bench.workflows.tune.scores import Score, Status, best_of, differences, held_to_one_work, pair_of, score_of
 from llm_bench.workflows.tune.state import Goal, TuningRecord, read_tuning_record
 
 
@@ -56,6 +58,46 @@ def _plain(text: str) -> Any:
     return value if isinstance(value, int | float | str | None) else text
 
 
+@dataclass(frozen=True)
+class Confirmation:
+    """The fresh launches of the starting settings and of the winner, which alone show the gain."""
+
+    results: Results
+    start: Score
+    winner: Score
+
+    @cached_property
+    def difference(self) -> Difference | None:
+        """The winner against the start, in the figure that is sought. None unless both have it."""
+        if not (self.start.has_figures and self.winner.has_figures):
+            return None
+        pair, sought = pair_of(self.start, self.winner), self.start.goal.selector
+        whole = compare(self.start.known(sought), self.winner.known(sought), pair)
+        at_points = [each for own in differences(self.start, self.winner, pair) for each in own.obstacles]
+        obstacles = [*whole.obstacles, *(each for each in at_points if each.kind.is_less_work)]
+        if len(self.start.at_points(sought)) != len(self.winner.at_points(sought)):
+            obstacles.append(Obstacle(Kind.MISSING, "they have different numbers of points"))
+        return replace(whole, obstacles=obstacles, is_reversed=whole.higher_is_better != self.start.goal.maximize)
+
+    @cached_property
+    def standing(self) -> Standing | None:
+        return self.difference.standing() if self.difference else None
+
+    @property
+    def obstacle(self) -> str:
+        """Why the two cannot be compared, though both have figures."""
+        objections = self.difference.objections(self.standing) if self.difference else []
+        return objections[0].told("the start", "the winner") if objections else ""
+
+    @property
+    def ratio(self) -> Ratio | None:
+        return (
+            self.difference.estimate.ratio
+            if self.difference and self.difference.estimate and not self.obstacle
+            else None
+        )
+
+
 @dataclass
 class Tuning:
     """`table` is tuning.csv, and `best` has the searched keys of best.yaml.
@@ -68,7 +110,7 @@ class Tuning:
     search: Results = field(repr=False)
     start: Entry = field(repr=False)
     others: list[Entry] = field(repr=False)
-    confirmation: Confirmation | None = field(repr=False)
+    confirmation: Confirmation | None = field(default=None, repr=False)
 
     @property
     def goal(self) -> Goal:
@@ -98,16 +140,16 @@ class Tuning:
         fresh = self.confirmation
         if not self.record.is_searched or (self.winner and not fresh):
             return Outcome.UNFINISHED
-        if not (fresh and fresh.winner.may_be_within_limits):
+        # Both sides are held to the limits by their means.
+        if not (fresh and fresh.winner.status in (Status.OK, Status.NOT_COMPARABLE)):
             return Outcome.NO_WINNER
-        if fresh.start.problem:
+        if not fresh.start.has_figures:
             return Outcome.NEEDED
         if fresh.obstacle:
             return Outcome.UNKNOWN
-        _, least, _ = fresh.gain
-        if least > 0:
+        if fresh.standing == Standing.BETTER:
             return Outcome.BETTER
-        return Outcome.NO_BETTER if fresh.start.is_within_limits else Outcome.NEEDED
+        return Outcome.NO_BETTER if fresh.start.status == Status.OK else Outcome.NEEDED
 
     @cached_property
     def chosen(self) -> Entry | None:
@@ -115,11 +157,10 @@ class Tuning:
         fresh = self.confirmation
         if self.verdict == Outcome.UNFINISHED:
             return None
-        has_better_mean = fresh and self.verdict == Outcome.NO_BETTER and fresh.gain[0] > 0
+        has_better_mean = self.verdict == Outcome.NO_BETTER and fresh and fresh.difference and fresh.difference.gain > 0
         if has_better_mean or self.verdict in (Outcome.BETTER, Outcome.NEEDED):
             return self.winner
-        start_will_do = fresh.start.is_within_limits if fresh else self.start.score.status == Status.OK
-        return self.start if start_will_do else None
+        return self.start if (fresh.start if fresh else self.start.score).status == Status.OK else None
 
     @property
     def best(self) -> dict[str, Any] | None:
@@ -148,8 +189,9 @@ class Tuning:
         """A throughput and a latency. If the goal names one, it is that."""
         named = self.goal.selectors
         embeds = any(record.embeds for record in self.search.records.values())
-        throughputs = [each for each in named if each.metric.endswith(("throughput", "goodput", "max_rate"))]
-        latencies = [each for each in named if each.metric.endswith(("latency", "ttft", "tpot", "itl"))]
+        units = {each: metric.unit for each in named if (metric := catalog.find(each.metric))}
+        throughputs = [each for each in units if units[each] in ("tokens/s", "requests/s")]
+        latencies = [each for each in units if units[each] == "s"]
         usual = catalog.REQUEST_THROUGHPUT if embeds else catalog.OUTPUT_THROUGHPUT
         return (*throughputs, Selector(usual.name))[0], (*latencies, Selector(catalog.E2E_LATENCY.name))[0]
 
@@ -174,34 +216,46 @@ class Tuning:
             "run_id": score.run_id or None,
             "note": score.why or None,
         }
-        if score.is_measured:
+        if score.has_figures:
             sought = score.known(self.goal.selector)
-            row |= {
-                "stat": sought.stat,
-                "unit": sought.metric.unit,
-                "value": score.value,
-                "method": sought.method or None,
-            }
-            others = [(values, values.overall) for values in map(score.values, self.trade_off) if values]
-            others += [(known := score.known(limit.selector), known.worst(limit)) for limit in self.goal.limits]
-            for values, value in others:
-                column = values.name.replace(" ", "_")
-                row |= {column: value, f"{column}_method": values.method or None}
+            row |= {"stat": sought.key.stat, "unit": sought.metric.unit}
+            row |= {"value": score.value, "method": sought.method or None}
+            limited = [score.known(limit.selector, limit) for limit in self.goal.limits]
+            for cell in (*filter(None, map(score.figure, self.trade_off)), *limited):
+                column = cell.key.name.replace(" ", "_")
+                row |= {column: cell.value, f"{column}_method": cell.method or None}
         return row
 
 
 def read_tuning(search: Results) -> Tuning:
-    folder = search.output_dir
-    record = read_tuning_record(folder)
-    goal = record.question.goal
-    start = Entry(record.start_setting, score_of(folder, record.question.start, goal, start=None))
-    others, seen = [], {record.question.start}
+    record = read_tuning_record(search.output_dir)
+    goal, first = record.question.goal, record.question.start
+    settings, scores = [record.start_setting], [score_of(first, [search.launches.get(first)], goal, start=None)]
     for attempt in record.attempts:
         if attempt.refusal:
-            others.append(Entry(attempt.setting, Score("", goal, Status.REFUSED, attempt.refusal)))
-        elif attempt.run_id not in seen:
-            seen.add(attempt.run_id)
-            others.append(Entry(attempt.setting, score_of(folder, attempt.run_id, goal, start.score)))
-    return Tuning(
-        folder, record, search, start, others, read_confirmation(folder / CONFIRMATION, goal, record.confirming)
+            scores.append(Score("", goal, Status.OK).without_result(Status.REFUSED, attempt.refusal))
+        elif all(attempt.run_id != score.run_id for score in scores):
+            scores.append(score_of(attempt.run_id, [search.launches.get(attempt.run_id)], goal, scores[0]))
+        else:
+            continue
+        settings.append(attempt.setting)
+    start, *others = map(Entry, settings, held_to_one_work(scores))
+    tuning = Tuning(search.output_dir, record, search, start, others)
+    fresh, winner = _confirmation(search.output_dir, record), tuning.winner
+    # A corrected analysis may choose another winner than the one that was measured again.
+    if fresh and winner and len({each.record and each.record.variant_id for each in (fresh.winner, winner.score)}) == 1:
+        tuning.confirmation = fresh
+    return tuning
+
+
+def _confirmation(folder: Path, record: TuningRecord) -> Confirmation | None:
+    """None until all its launches have ended."""
+    if not (record.confirming and stored_run_ids(folder / CONFIRMATION)):
+        return None
+    results, goal = read(folder / CONFIRMATION), record.question.goal
+    starts, winners = (
+        [results.launches.get(run_id) for run_id in side] for side in zip(*record.confirming, strict=True)
     )
+    start = score_of("", starts, goal, start=None)
+    scores = held_to_one_work([start, score_of("", winners, goal, start)])
+    return None if any(score.status == Status.UNFINISHED for score in scores) else Confirmation(results, *scores)

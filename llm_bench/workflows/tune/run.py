@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from llm_bench.analysis.results.results import read
+import msgspec
+
+from llm_bench.analysis.results.results import read, read_launch
 from llm_bench.config.hydra_api import written_keys
 from llm_bench.config.hydra_keys import environment_with
 from llm_bench.config.identity import digest
@@ -23,11 +26,12 @@ from llm_bench.experiment.scheduler import Scheduler
 from llm_bench.experiment.sweep import Sweep
 from llm_bench.reporting.files import rebuild
 from llm_bench.store.layout import BEST, CONFIRMATION, OF_A_SEARCH, is_tuning, stored_run_ids
+from llm_bench.store.run_record import RunStatus
 from llm_bench.workflows.tune import report, search
 from llm_bench.workflows.tune.answer import figure_text
 from llm_bench.workflows.tune.plan import TunePlan
 from llm_bench.workflows.tune.result import Tuning, read_tuning
-from llm_bench.workflows.tune.scores import Score, Status, best_of, score_of
+from llm_bench.workflows.tune.scores import Score, Status, best_of, held_to_one_work, score_of
 from llm_bench.workflows.tune.state import Attempt, TuningRecord
 
 _FROM_A_VARIABLE = re.compile(r"(Bearer )?\$\{oc\.env:\w+\}")
@@ -62,7 +66,7 @@ def _written(folder: Path) -> Tuning:
 
 def _choose_folder(plan: TunePlan) -> Path:
     start = plan.start.launch
-    name = f"{Path(plan.composer.config_name).stem}-tune-{digest(repr(plan.question), 6)}"
+    name = f"{Path(plan.composer.config_name).stem}-tune-{digest(msgspec.to_builtins(plan.question), 6)}"
 
     def is_finished(folder: Path) -> bool:
         return is_tuning(folder) and bool(stored_run_ids(folder)) and read_tuning(read(folder)).chosen is not None
@@ -105,7 +109,8 @@ class _Searcher:
         for attempt in record.attempts:
             if attempt.run_id and attempt.run_id not in self.planned:
                 self.planned[attempt.run_id] = self._as_before(attempt)
-        self._scores: dict[str, Score] = {}  # of the launches that have ended
+        self._own_scores: dict[str, Score] = {}  # of the launches that have ended
+        self._scores: dict[str, Score] = {}  # the same, held to one work
 
     def _as_before(self, attempt: Attempt) -> Planned:
         planned = self._plan.plan(attempt.setting)
@@ -124,13 +129,17 @@ class _Searcher:
         best = best_of([score for run_id, score in self._scores.items() if run_id != self.record.question.start])
         return next((attempt for attempt in self.record.attempts if best and attempt.run_id == best.run_id), None)
 
-    def _read_scores(self) -> None:
-        start = self.record.question.start
+    def _read_scores(self, ended: Sequence[str] = ()) -> None:
+        """One of those that have `ended` and cannot be read must not be launched for ever."""
+        own = self._own_scores
         for run_id in self.planned:
-            if run_id not in self._scores:
-                score = score_of(self.folder, run_id, self._plan.goal, self._scores.get(start))
-                if score.status != Status.UNFINISHED:
-                    self._scores[run_id] = score
+            if run_id not in own:
+                launch = read_launch(self.folder, run_id)
+                score = score_of(run_id, [launch], self._plan.goal, own.get(self.record.question.start))
+                if score.status != Status.UNFINISHED or run_id in ended:
+                    own[run_id] = score
+        in_order = [own[run_id] for run_id in self.planned if run_id in own]
+        self._scores = {score.run_id: score for score in held_to_one_work(in_order)}
 
     def run(self, progress: ProgressDisplay) -> None:
         if self._scores:
@@ -141,10 +150,9 @@ class _Searcher:
             self.record.write(self.folder)
             folders.plan_only(self.folder, [each.launch for each in self.planned.values()])
             self._launch(batch, progress)
-            self._read_scores()
-            for launch, _ in batch:  # one that cannot be read must not be launched for ever
-                score = self._scores.setdefault(launch.run_id, Score(launch.run_id, self._plan.goal, Status.UNFINISHED))
-                self._tell(score, launch.label, progress)
+            self._read_scores(ended=[launch.run_id for launch, _ in batch])
+            for launch, _ in batch:
+                self._tell(self._scores[launch.run_id], launch.label, progress)
             self._stop_if_the_config_is_at_fault()
         self.record.is_searched = True
         self.record.write(self.folder)
@@ -198,14 +206,16 @@ class _Searcher:
         if score.is_measured:
             best = best_of(list(self._scores.values()))
             standing = score.why or ("the best so far" if best is score else "")
-            progress.say(f"  {who}{', '.join(filter(None, [figure_text(score, score.value), standing]))}")
-        elif on_cluster or score.by_point:  # otherwise the launch's own line has said why
+            progress.say(f"  {who}{', '.join(filter(None, [figure_text(score), standing]))}")
+        elif on_cluster or (
+            score.record and score.record.status == RunStatus.OK
+        ):  # otherwise the launch's own line has said why
             progress.say(f"  {who}{score.status}: {score.why}")
 
     def _stop_if_the_config_is_at_fault(self) -> None:
         start, *others = self._scores.values()
         for scores, enough in (([start, *others], _ALIKE_WITH_THE_START), (others, _ALIKE_WITHOUT_IT)):
-            reasons = {(score.status, score.why.partition(" Log: ")[0]) for score in scores}
+            reasons = {(score.status, score.cause) for score in scores}
             if len(scores) >= enough and len(reasons) == 1 and scores[0].status in (Status.REFUSED, Status.UNKNOWN):
                 _written(self.folder)
                 raise UsageError(f"the search stopped, since every setting has the same fault: {scores[0].why}")

@@ -5,14 +5,17 @@ from __future__ import annotations
 import math
 import re
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from llm_bench.errors import UsageError
 from llm_bench.records import Selector
 from llm_bench.store.layout import TUNING
+from llm_bench.store.older_formats import tuning_with_version
 from llm_bench.store.text_files import write_json
 
+FORMAT = 1
 # For each unit that a limit may have, the metric's own and the factor.
 _UNITS = {
     "s": ("s", 1.0),
@@ -68,7 +71,7 @@ class Question(msgspec.Struct, frozen=True):
     """A search resumes only if this is the same."""
 
     goal: Goal
-    space: dict[str, str]  # each key's values, as a text
+    space: dict[str, dict[str, Any]]  # for each key, the fields of its `Listed` or `Between`
     start: str  # the run id of the starting settings
     seed: int
 
@@ -82,6 +85,7 @@ class Attempt(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class TuningRecord(msgspec.Struct, kw_only=True):
+    format: int = msgspec.field(default=FORMAT, name="llm_bench_tuning")
     question: Question
     start_setting: dict[str, str]  # empty unless the config could not run without values from the space
     attempts: list[Attempt] = []
@@ -99,6 +103,12 @@ class TuningRecord(msgspec.Struct, kw_only=True):
 
 def read_tuning_record(folder: Path) -> TuningRecord:
     try:
-        return msgspec.json.decode((folder / TUNING).read_bytes(), type=TuningRecord)
+        content = msgspec.json.decode((folder / TUNING).read_bytes(), type=dict[str, Any])
+        version = content.get("llm_bench_tuning")
+        if isinstance(version, int) and version > FORMAT:
+            raise UsageError(
+                f"{folder / TUNING} was written by a newer llm-bench (format {version}). Upgrade to use it."
+            )
+        return msgspec.convert(tuning_with_version(content) if version is None else content, TuningRecord)
     except (OSError, ValueError) as error:
         raise UsageError(f"{folder / TUNING} cannot be read: {error}. Set another output_dir.") from None

@@ -1,6 +1,7 @@
 """Lasting steps in a history, and what is no step."""
 
 import json
+import re
 
 import numpy as np
 import pandas as pd
@@ -10,12 +11,16 @@ import llm_bench
 from benchmarks.history import false_alarm_share, found_share
 from llm_bench.cli import execute
 from llm_bench.reporting.text import as_text
-from llm_bench.workflows.history.changes import course_of
+from llm_bench.workflows.history.course import course_of
 from llm_bench.workflows.history.report import summary
 from tests.helpers import edit_info, figure, planted
 from tests.nights import nights
 
 USUAL, SLOW = [1, 1.01, 0.99, 1], [1.2, 1.212, 1.188, 1.2]
+
+
+def steps_of(course):
+    return [shift for shift in course.shifts if shift.kind != "unconfirmed"]
 
 
 @pytest.mark.slow
@@ -30,19 +35,20 @@ def test_a_bad_night_or_two_are_no_step(place, length, factor):
     values = np.random.default_rng(place).lognormal(0, 0.02, 60)
     values[place : place + length] *= factor
     course = course_of(values, figures=1)
-    assert (course.steps, course.odd) == ([], list(range(place, place + length)))
+    assert (steps_of(course), course.odd) == ([], list(range(place, place + length)))
+    assert [(shift.kind, shift.places) for shift in course.shifts] == [("unconfirmed", course.odd)] * (59 in course.odd)
 
 
 def test_a_step_and_its_revert_are_both_found_beside_a_bad_night():
     values = np.random.default_rng(0).lognormal(0, 0.02, 60) * np.repeat([1, 1.2, 1], [20, 25, 15])
     values[5] *= 3
-    up, down = course_of(values, figures=6).steps
-    assert (up.place, down.place) == (20, 45) and up.low < 1.2 < up.high and down.low < 1 / 1.2 < down.high
+    up, down = steps_of(course_of(values, figures=6))
+    assert (up.places[0], down.places[0]) == (20, 45) and up.low < 1.2 < up.high and down.low < 1 / 1.2 < down.high
 
 
 def test_values_with_no_noise_step_only_by_a_size_that_matters():
-    assert not course_of([1.0] * 10 + [1.005] * 10, figures=1).steps
-    assert [step.place for step in course_of([1.0] * 10 + [1.02] * 3, figures=1).steps] == [10]
+    assert not steps_of(course_of([1.0] * 10 + [1.005] * 10, figures=1))
+    assert [step.places[0] for step in steps_of(course_of([1.0] * 10 + [1.02] * 3, figures=1))] == [10]
 
 
 def test_a_step_names_its_first_experiment_its_commit_its_size_and_what_changed(tmp_path, template, capsys):
@@ -92,7 +98,7 @@ def test_two_jobs_in_one_folder_are_followed_apart(tmp_path, template):
     found = llm_bench.history(
         nights(tmp_path, template, stretches, lambda night, info: night % 2 and other_lengths(info))
     )
-    assert found.changes.empty and len(found.tracks) == 2
+    assert found.changes.empty and len(found.trends.cases) == 2
 
 
 def test_failed_nights_do_not_count_and_the_latest_is_said_first(tmp_path, template, capsys):
@@ -124,7 +130,7 @@ def test_a_baseline_stands_in_for_its_folder(tmp_path, template, capsys):
         pd.testing.assert_frame_equal(llm_bench.compare(*sides, metrics=["ttft:p99"]).table, of_folders, rtol=1e-6)
     assert execute(["compare", str(kept), str(new)]) == 1
     found = llm_bench.history(kept, base, new, output=tmp_path / "out")
-    assert set(found.table["experiment"]) == {"kept", "new"} and "copy of kept" in found.notes[0]
+    assert set(found.table["experiment"]) == {"kept", "new"} and "copy of kept" in found.trends.notes[0]
 
 
 def test_a_baseline_that_its_raw_files_have_outgrown_is_not_believed(tmp_path, template):
@@ -139,7 +145,9 @@ def test_a_baseline_that_its_raw_files_have_outgrown_is_not_believed(tmp_path, t
     [
         (lambda text: text[:-200], "is not a whole baseline"),
         (lambda text: json.dumps({"other": 1}), "is not a baseline"),
-        (lambda text: text.replace('baseline":1', 'baseline":2'), "newer llm-bench"),
+        (lambda text: text.replace('baseline":2', 'baseline":3'), "newer llm-bench"),
+        (lambda text: re.sub(r'{"0":[^}]*', '{"0":NaN', text), "has the value nan"),
+        (lambda text: re.sub(r'{"0":[^}]*', '{"0":1e999', text), "has the value inf"),
         (lambda text: text.replace('{"0":', '{"7":'), "has no record"),
     ],
 )
@@ -156,7 +164,7 @@ def history_says(folder):
 def test_two_steps_two_nights_apart_name_no_innocent_night():
     for seed in range(20):
         values = np.random.default_rng(seed).lognormal(0, 0.005, 40) * np.repeat([1, 1.1, 1.2], [20, 2, 18])
-        assert {step.place for step in course_of(values, figures=1).steps} <= {20, 22}
+        assert {step.places[0] for step in steps_of(course_of(values, figures=1))} <= {20, 22}
 
 
 def test_another_value_of_a_swept_key_is_another_case_and_no_step(tmp_path, template):
@@ -199,4 +207,93 @@ def test_a_baseline_survives_a_formatter_and_a_file_that_is_none_is_named(tmp_pa
     (kept / "sorted.json").write_text(json.dumps(content, sort_keys=True, indent=4))
     found = llm_bench.history(kept)
     latency = found.table.query("metric == 'decode_latency'").set_index("label")["value"]
-    assert latency["2"] / latency["1"] == pytest.approx(2, rel=0.01) and "empty.json is left out" in found.notes[0]
+    assert (
+        latency["2"] / latency["1"] == pytest.approx(2, rel=0.01) and "empty.json is left out" in found.trends.notes[0]
+    )
+
+
+def kinds_of(values, seed, noise=0.005):
+    noisy = values * np.random.default_rng(seed).lognormal(0, noise, len(values))
+    return course_of(noisy.tolist(), figures=3).shifts
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize(
+    "values, noise",
+    [
+        (1.1 ** np.arange(8), 0.005),
+        (1.1 ** np.arange(-12, 9).clip(0), 0.005),
+        (1.1 ** np.arange(-12, 19).clip(0, 8), 0.005),
+        (1.005 ** np.arange(60), 0.02),
+        (0.995 ** np.arange(60), 0),
+    ],
+)
+def test_a_drift_is_one_change_with_its_total(values, noise, seed):
+    (drift,) = kinds_of(values, seed, noise)
+    assert drift.kind == "drift" and drift.ratio == pytest.approx(values[-1] / values[0], rel=0.03)
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize(
+    "values, expected",
+    [
+        ([1] * 10 + [2] * 2, [("unconfirmed", 10)]),
+        ([1] * 4 + [2] * 2, [("unconfirmed", 4)]),
+        ([1] * 10 + [1.5, 1] * 5, [("intermittent", 10)]),
+        ([1] * 20 + [1.2, 1, 1] * 5, [("intermittent", 20)]),
+        ([1] * 3 + [1.2] * 3 + [1.44] * 4, [("step", 3), ("step", 6)]),
+        ([1] * 4 + [1.2] * 4 + [1.44] * 2, [("step", 4), ("unconfirmed", 8)]),
+        ([1] * 8 + [0] * 4, [("step", 8)]),
+    ],
+)
+def test_each_change_is_named_by_its_first_night(values, expected, seed):
+    assert [(shift.kind, shift.places[0]) for shift in kinds_of(np.array(values), seed)] == expected
+
+
+def test_a_step_within_a_drift_is_still_a_step():
+    (step,) = (s for s in kinds_of(1.005 ** np.arange(60) * np.repeat([1, 1.2], 30), 0, 0.02) if s.kind == "step")
+    assert step.places == [30] and step.low < 1.2 < step.high
+
+
+def test_a_drift_blames_no_commit(tmp_path, template):
+    text = history_says(nights(tmp_path, template, [1.1**night for night in range(8)]))
+    assert text.startswith("It drifted from night-0 to night-7, and became slower: in all, ") and "95% higher" in text
+    changes = pd.read_csv(tmp_path / "changes.csv")
+    assert "commit c" not in text and set(changes["kind"]) == {"drift"} and changes["commit"].isna().all()
+
+
+@pytest.mark.parametrize(
+    "last, words",
+    [
+        ([2, 2.01], "Since night-8 (commit c8), in the last 2 experiments, "),
+        ([2, 1, 2.01, 1, 2], "Since night-8 (commit c8) it has been slower on and off, in 3 experiments"),
+    ],
+)
+def test_what_is_not_confirmed_names_its_first_commit(tmp_path, template, last, words):
+    text = history_says(nights(tmp_path, template, USUAL * 2 + last))
+    assert text.startswith(words) and "confirmed" in text and "before was night-7 (commit c7)" in text
+
+
+def test_failures_are_followed_back_to_their_first_night(tmp_path, template):
+    def fail(night, info):
+        if 2 <= night < 5 or night >= 8:
+            info.update(status="failed", error="30 of 100 requests failed")
+
+    text = history_says(nights(tmp_path, template, USUAL * 3, fail))
+    assert "in all 4 experiments since night-8 (commit c8). The last without such failures was night-7" in text
+    assert "failed in 3 experiments, from night-2 (commit c2) to night-4" in text
+    changes = pd.read_csv(tmp_path / "changes.csv")
+    assert changes[["kind", "commit"]].values.tolist() == [["failures", "c2"], ["failures", "c8"]]
+
+
+def test_a_correction_to_the_analysis_reaches_the_history(tmp_path, template, monkeypatch):
+    llm_bench.report(folder := planted(tmp_path / "one", template, {1: [1]}))
+    stored = folder / "baseline.json"
+    stored.write_text(re.sub(r'("decode_latency","value".*?"0":)[^}]*', r"\g<1>77", stored.read_text()))
+
+    def decode_s():
+        return llm_bench.history(folder, output=tmp_path).table.set_index("metric")["value"]["decode_latency"]
+
+    assert decode_s() == 77
+    monkeypatch.setattr("llm_bench.analysis.results.baseline.analysis_digest", lambda: "corrected")
+    assert decode_s() == pytest.approx(figure(llm_bench.read(template), "decode_latency"))

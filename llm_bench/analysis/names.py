@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -52,23 +51,24 @@ def _by_swept_keys(cases: Mapping[str, RunRecord]) -> dict[str, str]:
     labels = [record.label for record in cases.values()]
     shown = [key for key in swept if any(f" {key.rpartition('.')[2]}=" in label for label in labels)]
     keys = [key for key in shown if len({str(record.swept_value(key)) for record in cases.values()}) > 1]
-    backends = {variant: _backend_words(record.label, shown) for variant, record in cases.items()}
+    backends = {variant: _backend_words(record, shown) for variant, record in cases.items()}
     names_backend = not keys or len(set(backends.values())) > 1
     short = short_keys(keys)
     names = {}
     for variant, record in cases.items():
         words = [backends[variant]] if names_backend else []
         words += [f"{short[key]}={_shown(record.swept_value(key))}" for key in keys if record.has_key(key)]
-        if set_apart := re.search(r"\(\d+\)$", record.label):  # see consistency.set_unlike_launches_apart
-            words.append(set_apart[0])
+        if record.set_apart:
+            words.append(f"({record.set_apart})")
         names[variant] = " ".join(words)
     return names
 
 
-def _backend_words(label: str, keys: Sequence[str]) -> str:
+def _backend_words(record: RunRecord, keys: Sequence[str]) -> str:
+    label = record.label.removesuffix(f" ({record.set_apart})")
     for key in keys:
         label = label.partition(f" {key.rpartition('.')[2]}=")[0]
-    return re.sub(r" \(\d+\)$", "", label)
+    return label
 
 
 def _shown(value: Any) -> str:

@@ -25,7 +25,7 @@ from llm_bench.workflows.tune import search
 from llm_bench.workflows.tune.effects import key_effects
 from llm_bench.workflows.tune.plan import Options, TunePlan
 from llm_bench.workflows.tune.report import summary
-from llm_bench.workflows.tune.scores import Values
+from llm_bench.workflows.tune.scores import over_points
 from tests.helpers import COMMAND, QUIET, ChildHere, cli, file_of, need_module, own, snapshot, wait_for
 from tests.virtual import VirtualEngine
 
@@ -148,7 +148,7 @@ def test_bad_input_is_refused_before_anything_runs(args, words, capsys, tmp_path
     "metric, overall", [(catalog.GOODPUT, 0), (catalog.SLO_ATTAINMENT, 0.5), (catalog.HOST_MEMORY, 1)]
 )
 def test_a_zero_at_one_point_does_not_change_the_kind_of_mean(metric, overall):
-    assert Values(metric, "value", [1, 0], "").overall == overall
+    assert over_points(metric, [1, 0]) == overall
 
 
 def test_a_key_that_does_nothing_is_not_said_to_matter():
@@ -269,7 +269,16 @@ class TestSearch:
 
         tuning = tune(f"{SEQS}=2,3", engine=engine, limits=["tpot<=15ms"])
         assert (tuning.verdict, tuning.best) == ("needed", {SEQS: 3})
-        assert "Limits aside, it is worse" in said(tuning) and "starting settings may or may not keep" in said(tuning)
+        assert "Limits aside, it is worse" in said(tuning) and "starting settings break the limit" in said(tuning)
+        assert "with 16.5 ms ± 4.59 ms, but only on average" in said(tuning)
+
+    def test_both_sides_are_held_to_a_limit_alike(self, tune):
+        def engine(args, repeat):
+            return VirtualEngine(ttft_s=0.01, tpot_s=[0.0149, 0.019][repeat % 2] if args else 0.0155)
+
+        tuning = tune(f"{SEQS}=2,3", engine=engine, limits=["tpot<=15ms"])
+        assert (tuning.verdict, tuning.best) == ("no winner", None) and not (tuning.output_dir / "best.yaml").exists()
+        assert "The winner breaks the limit" in said(tuning) and "The starting settings break" in said(tuning)
 
     def test_replies_that_end_early_keep_no_limit(self, tune):
         class Curt(VirtualEngine):
@@ -280,9 +289,12 @@ class TestSearch:
             return (Curt if args else VirtualEngine)(ttft_s=0.02, tpot_s=0.02)
 
         tuning = tune(f"{SEQS}=2,3", "workload.ignore_eos=false", engine=engine, limits=["e2e_latency<=0.1"])
-        assert (tuning.verdict, tuning.best) == ("unknown", None) and "replies are shorter" in said(tuning)
+        assert (tuning.verdict, tuning.best) == ("no winner", None) and "replies are shorter" in said(tuning)
 
-    def test_skipping_more_rows_than_the_start_is_a_failure(self, tune, tmp_path):
+    @pytest.mark.parametrize("start", [500, 20, None])
+    def test_only_a_setting_that_does_the_most_rows_can_win(self, tune, tmp_path, start):
+        """The start does as many as any, fewer, or runs out of memory."""
+
         class Limited(VirtualEngine):
             def open_model(self):
                 model = super().open_model()
@@ -291,8 +303,8 @@ class TestSearch:
 
         def engine(args, _):
             made = Limited()
-            made.max_len = args.get("max_model_len", 500)
-            return made
+            made.max_len = args.get("max_model_len", start)
+            return made if made.max_len else OutOfMemory()
 
         file = file_of(tmp_path, *({"input_len": length, "output_len": 2} for length in (10, 100, 900)))
         load = *QUIET, BATCH[-1], "scenario=job", *file
@@ -301,6 +313,10 @@ class TestSearch:
             "failed",
             "ok",
         ]
+        assert tuning.winner.setting == {"backend.engine_args.max_model_len": "200"}
+        assert tuning.verdict == ("no better" if start == 500 else "needed") and "which skipped 1 request" in said(
+            tuning
+        )
 
     def test_other_work_is_said_to_be_so(self, tune):
         assert "do not do the same work" in said(tune("workload.input_len=8,16", "repeat=range(2)"))

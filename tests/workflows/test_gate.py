@@ -8,8 +8,7 @@ import pytest
 
 import llm_bench
 from benchmarks.gate_power import MACHINES, Machine, SimulatedGate, outcomes
-from llm_bench.analysis.comparison.pairing import Estimate
-from llm_bench.analysis.comparison.ratio import paired_ratio
+from llm_bench.analysis.comparison.ratio import Estimate, paired_ratio
 from llm_bench.cli import execute
 from llm_bench.experiment.extra_rounds import Allowance, RoundTimer
 from llm_bench.records import Point
@@ -84,6 +83,8 @@ def test_under_one_gate_in_a_hundred_is_wrong(machine):
         (["backend.step_ms"], "KEY=BASE,CANDIDATE"),
         (["backend.step_ms=5"], "needs two values"),
         (["backend.step_ms=5,5"], "needs two values"),
+        (["backend.step_ms=8,6,4"], "takes two values of backend.step_ms, and got 3"),
+        (["backend.step_ms=5,6", "--across", "hardware"], "share their machine"),
         (["backend.step_ms=5,6", "backend.step_ms=7"], "given twice"),
         (["backend.step_ms=5,6", "--metric", "speed"], "speed is not a metric"),
         (["backend.step_ms=5,6", "--budget-s", "0"], "positive number of seconds"),

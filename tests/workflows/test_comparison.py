@@ -8,7 +8,8 @@ import pytest
 import scipy.stats
 
 import llm_bench
-from llm_bench.analysis.comparison.ratio import Rule, ratio_of
+from llm_bench.analysis.comparison.ratio import ratio_of
+from llm_bench.analysis.comparison.verdict import Rule
 from llm_bench.cli import execute
 from tests.helpers import edit_info, planted
 
@@ -136,7 +137,8 @@ def test_what_is_missing_failed_or_invalid_never_passes(tmp_path, template, how,
 @pytest.mark.parametrize(
     "change, column, words, verdict",
     [
-        (lambda info: info["hardware"].update(cpu="Other CPU"), "differences", "Other CPU", "pass"),
+        (lambda info: info["hardware"].update(cpu="Other CPU"), "reason", "Other CPU", "inconclusive"),
+        (lambda info: info["versions"].update(vllm="0.99"), "differences", "against 0.99", "pass"),
         (
             lambda info: (
                 info["case"].update({"workload.input_len": 9}),

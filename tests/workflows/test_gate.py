@@ -12,7 +12,9 @@ from llm_bench.analysis.comparison.ratio import Estimate, paired_ratio
 from llm_bench.cli import execute
 from llm_bench.experiment.extra_rounds import Allowance, RoundTimer
 from llm_bench.records import Point
+from llm_bench.store.manifest import Criteria
 from llm_bench.workflows.gate.loop import Budget, Cost, plan_next, settle
+from llm_bench.workflows.gate.run import compose_gate
 from tests.helpers import ROOT, cli, own
 
 SMALL, LARGE = Point(batch_size=1), Point(batch_size=8)
@@ -68,6 +70,25 @@ def test_a_plain_difference_does_not_spend_a_large_budget_on_a_few_launches():
     tenfold = SimulatedGate(Machine(load_s=10), 10.0, seed=0)
     settle(tenfold, Budget(600, launches=4), lambda: tenfold.time, began=0.0)
     assert tenfold.time < 150
+
+
+def test_a_gate_goes_on_while_a_tail_seems_worse_and_no_longer_for_one_that_is_only_noisy():
+    def gates(tail_spread, tail_slowdown):
+        machine = Machine(trial_spread=0.01, launch_spread=0.001, drift_spread=0, load_s=10, tail_spread=tail_spread)
+        own = [SimulatedGate(machine, 1.0, seed, tail_slowdown) for seed in range(10)]
+        return {gate.run() for gate in own}, np.median([gate.launches for gate in own])
+
+    (_, without), (noisy, with_noisy), (worse, with_worse) = gates(0, 1), gates(0.2, 1), gates(0.2, 2)
+    assert (noisy, worse) == ({"pass"}, {"regression"}) and with_noisy <= without + 1 < with_worse
+
+
+@pytest.mark.parametrize(
+    "keys, tolerance, precision", [([], 0.05, 0.0125), ([], 0.4, 0.05), (["scenario.precision=0.1"], 0.05, 0.1)]
+)
+def test_a_gate_searches_for_a_capacity_as_finely_as_its_tolerance_needs(keys, tolerance, precision):
+    keys = "scenario=capacity", "scenario.slo.ttft=1", *keys
+    gate = compose_gate("backend.engine_args.seed=0,1", "default", None, keys, Criteria(tolerance))
+    assert {launch.config["scenario"]["precision"] for launch in gate.sweep.launches} == {precision}
 
 
 @pytest.mark.slow

@@ -39,7 +39,8 @@ class StoredFigure(msgspec.Struct, array_like=True):
     flags: Annotated[int, msgspec.Meta(ge=0, le=15)]  # see `records.Flag`
 
 
-_Amount = Annotated[float, msgspec.Meta(ge=0, le=1e18)] | None
+_Amount = Annotated[float, msgspec.Meta(ge=0, le=1e18)]
+_Tokens = Annotated[tuple[_Amount | None, ...], msgspec.Meta(min_length=4, max_length=4)]
 
 
 class StoredWork(msgspec.Struct, array_like=True):
@@ -49,15 +50,9 @@ class StoredWork(msgspec.Struct, array_like=True):
     point: str
     served: Annotated[int, msgspec.Meta(ge=0)]
     failed: Annotated[int, msgspec.Meta(ge=0)]
-    prompt_tokens: _Amount
-    cut_tokens: _Amount
-    cached_prompts: _Amount
-    output_tokens: _Amount
-    unused_tokens: _Amount
-
-    @property
-    def tokens(self) -> tuple[float | None, ...]:
-        return msgspec.structs.astuple(self)[4:]
+    cached: _Amount
+    prompts: _Tokens
+    replies: _Tokens
 
 
 class StoredCheck(msgspec.Struct, array_like=True):

@@ -19,6 +19,7 @@ _TARGETS = {
     "llm_bench.load.synthetic.Synthetic": "llm_bench.workloads.synthetic.Synthetic",
 }
 _SKIPPED = re.compile(r"skipped (\d+) request\(s\) that (.*) \(the first")
+_WRONG_LENGTH = re.compile(r"(\d+) of ([1-9]\d*) requests had the wrong (\w+) length, such as (\d+) tokens, not (\d+)")
 _CAUSES = {
     r"are too long for the model's limit of (\d+)": "max_len={}",
     r"hold token ids beyond the model's vocabulary of (\d+)": "vocab_size={}",
@@ -60,18 +61,27 @@ def baseline_with_flags(content: dict[str, Any]) -> dict[str, Any]:
 
 def work_in(figures: Mapping[str, float], record: RunRecord, findings: Sequence[Finding]) -> tuple[Any, ...]:
     """The fields of a launch's work at one point, from its figures there in a baseline of format 1."""
-    wrong = " ".join(finding.detail for finding in findings if finding.check == "wrong_length")
+    served = figures["requests_ok"]
+
+    def tokens(side: str, is_forced: bool) -> tuple[float | None, ...]:
+        """A finding tells of one trial, and has one example. It is taken to stand for the launch."""
+        done = figures.get(f"{side}_tokens")
+        for match in (_WRONG_LENGTH.match(each.detail) for each in findings if each.check == "wrong_length"):
+            if match and match[3] == side:
+                count, among, got, asked = map(int, match.group(1, 2, 4, 5))
+                short, lacking = served * count / among, max(0, asked - got)
+                done = served * asked - short * lacking if done is None else done
+                return done, None, short * lacking, short * (lacking > max(asked / 10, 2))
+        return done, None, 0 if is_forced else None, 0
+
     may_stop = any(finding.check in ("may_stop_early", "not_forced") for finding in findings)
-    is_forced = record.config["workload"].get("ignore_eos") is not False and not may_stop
     hit_rate = max(0.0, figures.get("cache_hit_rate", 0.0) - figures.get("planned_cache_hit_rate", 0.0))
     return (
-        int(figures["requests_ok"]),
+        int(served),
         0 if "max_rate" in figures else int(figures.get("requests_failed", 0)),
-        figures.get("prompt_tokens"),
-        None if "wrong prompt length" in wrong else 0.0,
-        min(1.0, hit_rate) * figures["requests_ok"],
-        figures.get("output_tokens"),
-        0.0 if is_forced and "wrong output length" not in wrong else None,
+        min(1.0, hit_rate) * served,
+        tokens("prompt", is_forced=True),
+        tokens("output", is_forced=record.config["workload"].get("ignore_eos") is not False and not may_stop),
     )
 
 

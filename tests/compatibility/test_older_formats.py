@@ -1,7 +1,6 @@
 """Baselines, searches and raw files of earlier releases mean today what they meant then."""
 
 import json
-import math
 
 import pandas as pd
 import pytest
@@ -21,6 +20,11 @@ def stored(tmp_path):
     return unpack(tmp_path)
 
 
+def known_of(works):
+    """Format 1 has neither the prompts' tokens nor the scatter of the lengths."""
+    return {point: (*work[:3], work.prompts.lacking, work.replies._replace(squares=0)) for point, work in works.items()}
+
+
 @pytest.mark.parametrize("side", ["before", "sweep", "lossy", "curve", "capacity"])
 def test_a_baseline_of_format_1_has_the_figures_and_the_work_of_its_folder(stored, side):
     assert json.loads((stored / side / "baseline.json").read_text())["llm_bench_baseline"] == 1
@@ -33,17 +37,24 @@ def test_a_baseline_of_format_1_has_the_figures_and_the_work_of_its_folder(store
             assert figure.value == pytest.approx(true.figures[key].value)
             assert figure.flags == true.figures[key].flags
         if side != "capacity":  # it has no counts for a whole search
-            assert all(math.isnan(work.prompt_tokens) for work in launch.work.values())  # which it never stored
-            rest = [
-                {point: work._replace(prompt_tokens=0) for point, work in each.work.items()} for each in (launch, true)
-            ]
-            assert rest[0] == rest[1]
+            assert known_of(launch.work) == known_of(true.work)
 
 
 def test_a_baseline_of_format_1_gives_the_verdicts_of_its_folder(stored):
     old, raw = (llm_bench.compare(stored / base, stored / "after").table for base in ("kept.json", "before"))
     assert raw["ratio"].notna().all()
     pd.testing.assert_frame_equal(old, raw)
+
+
+@pytest.mark.parametrize("cut_side", [0, 1])
+def test_a_baseline_of_format_1_whose_prompts_were_cut_gets_no_ratio(stored, cut_side):
+    paths = [stored / name / "baseline.json" for name in ("before", "after")]
+    content = json.loads(paths[cut_side].read_text())
+    detail = "4 of 4 requests had the wrong prompt length, such as 3 tokens, not 8"
+    content["checks"] += [[record["launch"], "wrong_length", "warning", detail] for record in content["records"]]
+    paths[cut_side].write_text(json.dumps(content))
+    table = llm_bench.compare(*paths).table
+    assert table["ratio"].isna().all() and table["reason"].str.contains("prompts are shorter").all()
 
 
 def test_skipped_rows_are_recovered_from_a_launch_that_only_named_them(tmp_path, model):

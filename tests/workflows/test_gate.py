@@ -105,7 +105,7 @@ def test_under_one_gate_in_a_hundred_is_wrong(machine):
         (["backend.step_ms=5"], "needs two values"),
         (["backend.step_ms=5,5"], "needs two values"),
         (["backend.step_ms=8,6,4"], "takes two values of backend.step_ms, and got 3"),
-        (["backend.step_ms=5,6", "--across", "hardware"], "share their machine"),
+        (["backend.step_ms=5,6", "--across", "hardwear"], "takes hardware or model"),
         (["backend.step_ms=5,6", "backend.step_ms=7"], "given twice"),
         (["backend.step_ms=5,6", "--metric", "speed"], "speed is not a metric"),
         (["backend.step_ms=5,6", "--budget-s", "0"], "positive number of seconds"),

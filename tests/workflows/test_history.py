@@ -243,6 +243,8 @@ def test_a_drift_is_one_change_with_its_total(values, noise, seed):
         ([1] * 20 + [1.2, 1, 1] * 5, [("intermittent", 20)]),
         ([1] * 3 + [1.2] * 3 + [1.44] * 4, [("step", 3), ("step", 6)]),
         ([1] * 4 + [1.2] * 4 + [1.44] * 2, [("step", 4), ("unconfirmed", 8)]),
+        ([1] * 8 + [1.3, 2], [("unconfirmed", 8)]),
+        ([1] * 8 + [1.3, 2, 4], [("unconfirmed", 8)]),
         ([1] * 8 + [0] * 4, [("step", 8)]),
     ],
 )
@@ -266,6 +268,7 @@ def test_a_drift_blames_no_commit(tmp_path, template):
     "last, words",
     [
         ([2, 2.01], "Since night-8 (commit c8), in the last 2 experiments, "),
+        ([2, 2.01, 1.5], "Since night-8 (commit c8), in the last 3 experiments, "),
         ([2, 1, 2.01, 1, 2], "Since night-8 (commit c8) it has been slower on and off, in 3 experiments"),
     ],
 )
@@ -284,6 +287,35 @@ def test_failures_are_followed_back_to_their_first_night(tmp_path, template):
     assert "failed in 3 experiments, from night-2 (commit c2) to night-4" in text
     changes = pd.read_csv(tmp_path / "changes.csv")
     assert changes[["kind", "commit"]].values.tolist() == [["failures", "c2"], ["failures", "c8"]]
+
+
+def test_failures_that_come_and_go_are_told_though_the_last_night_is_fine(tmp_path, template):
+    def fail(night, info):
+        if night in (4, 6, 8, 10):
+            info.update(status="failed", error="30 of 100 requests failed")
+
+    text = history_says(nights(tmp_path, template, USUAL * 3, fail))
+    assert "failed in 4 of 7 experiments, from night-4 (commit c4) to night-10" in text
+
+
+def test_first_nights_at_another_level_are_named(tmp_path, template):
+    text = history_says(nights(tmp_path, template, USUAL[:2] + SLOW * 2))
+    assert "Values in night-0 (commit c0) and night-1 (commit c1) stood out" in text
+
+
+def test_a_figure_that_one_request_can_move_changes_only_when_its_odds_do():
+    rng = np.random.default_rng(0)
+
+    def p99(slow_share):
+        return np.quantile(rng.lognormal(0, 0.05, 100) + 3 * (rng.random(100) < slow_share), 0.99)
+
+    def starts(values, *options):
+        return [(shift.kind, shift.places[0]) for shift in steps_of(course_of(values, 3, *options, jumps=True))]
+
+    assert np.mean([bool(starts([p99(0.01) for _ in range(30)], 0.25)) for _ in range(100)]) < 0.1
+    assert np.mean([bool(starts(rng.binomial(100, 0.998, 30) / 100, 0.01, True)) for _ in range(100)]) < 0.1
+    assert starts([p99(share) for share in [0] * 20 + [0.1] * 4], 0.25) == [("step", 20)]
+    assert starts([p99(share) for share in [0] * 12 + [0.1, 0] * 5], 0.25) == [("intermittent", 12)]
 
 
 def test_a_correction_to_the_analysis_reaches_the_history(tmp_path, template, monkeypatch):

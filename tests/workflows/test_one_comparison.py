@@ -188,6 +188,82 @@ def test_replies_that_differ_by_the_luck_of_their_sampling_are_the_same_work(tmp
     assert llm_bench.compare(results.output_dir, by=KEY).table["ratio"].notna().all()
 
 
+def test_replies_that_are_shorter_night_after_night_are_other_work_though_each_night_may_be_luck(tmp_path):
+    class Sampling(VirtualEngine):
+        def submit(self, id, job):
+            super().submit(id, dataclasses.replace(job, output_len=self.mean + (30 if id % 2 else -30)))
+
+    for night in range(10):
+        engine = Sampling()
+        engine.mean = 50 - 8 * (night >= 5) + night % 2
+        keys = "workload.output_len=99", "workload.ignore_eos=false", "workload.temperature=1"
+        in_process(tmp_path / f"night-{night}", *SERVE, "scenario.num_requests=20", *keys, backend=engine)
+    changes = llm_bench.history(tmp_path).changes
+    assert ["work", "night-5"] in changes[["kind", "experiment"]].values.tolist()
+    assert "better" not in set(changes["direction"])
+
+
+def lengths_file(folder, lengths):
+    return file_of(folder, *({"input_len": prompt, "output_len": reply} for prompt, reply in lengths))
+
+
+@pytest.mark.parametrize("is_free", [False, True])
+def test_a_side_that_only_got_further_through_the_file_did_equal_work(tmp_path, is_free):
+    class ByPrompt(VirtualEngine):
+        def submit(self, id, job):
+            super().submit(id, dataclasses.replace(job, output_len=len(job.prompt)))
+
+    chance = random.Random(1)
+    sizes = [2 + int(chance.lognormvariate(2.5, 1)) % 120 for _ in range(2000)]
+    file = lengths_file(tmp_path, [(size, 128 if is_free else size) for size in sizes])
+    engines = [lambda _, own=own: ByPrompt(ttft_s=0.04 * own, tpot_s=0.01 * own) for own in (1, 4)]
+    keys = "scenario.duration_s=4", f"workload.ignore_eos={not is_free}"
+    results = measured(tmp_path / "out", engines, *SERVE, *file, *keys)
+    lengths = [work.replies.mean for case in results.cases for work, *_ in case.work.values()]
+    assert min(lengths) < 0.9 * max(lengths) and said(results).startswith("seed=1 is slower than seed=0")
+
+
+def test_a_slower_side_cannot_pass_by_not_reaching_the_longer_rows(tmp_path):
+    file = lengths_file(tmp_path, [(8, 2 + row // 4) for row in range(2000)])
+    engines = [lambda _, own=own: VirtualEngine(ttft_s=0.001, tpot_s=0.01 * own) for own in (1, 1.4)]
+    measured(tmp_path / "out", engines, *SERVE, *file, "scenario.duration_s=4")
+    (row,) = llm_bench.compare(tmp_path / "out", by=KEY, metrics=["e2e_latency"], tolerance=0.25).table.itertuples()
+    assert row.candidate < 1.25 * row.base and row.verdict == "inconclusive" and "replies are shorter" in row.reason
+
+
+def test_cutting_only_the_longest_prompts_meets_no_slo(tmp_path):
+    class Cutting(VirtualEngine):
+        def submit(self, id, job):
+            self.ttft_s = 0.001 * len(job.prompt[: self.most])
+            super().submit(id, dataclasses.replace(job, prompt=job.prompt[: self.most]))
+
+    engines = [lambda _, most=most: type("Own", (Cutting,), {"most": most})() for most in (None, 190)]
+    file = lengths_file(tmp_path, [(100 if row % 50 else 290, 4) for row in range(100)])
+    results = measured(tmp_path / "out", engines, *SERVE, "scenario.slo.ttft=0.2", *file)
+    assert "2.0% of seed=1's prompts were cut" in said(results)
+    assert {each.verdict for each in verdicts(results, tmp_path)} == {"inconclusive"}
+    assert as_nights(results, tmp_path / "nights")["kind"].tolist() == ["work"]
+    assert as_search(results, tmp_path / "search", "ttft:p99", maximize=False)[0] == "failed"
+
+
+def test_slightly_shorter_replies_that_empty_a_queue_give_no_better_ttft(tmp_path):
+    engines = [lambda _, share=share: Shirking("ending early", share, slots=1) for share in (0, 0.09)]
+    load = "scenario.rate=1.05", "scenario.arrival=constant", "scenario.num_requests=30"
+    measured(tmp_path, engines, *SERVE, *load, "workload.output_len=100", "workload.ignore_eos=false")
+    assert llm_bench.compare(tmp_path, by=KEY, metrics=["ttft"]).verdict == "inconclusive"
+
+
+@pytest.mark.parametrize("key, values", [("scenario.concurrency", (8, 16)), ("workload.seed", (1, 2))])
+def test_a_key_that_is_meant_to_differ_excuses_no_skipped_row_of_a_job(tmp_path, model, key, values):
+    file = lengths_file(tmp_path, [(20 if row else 100, 2) for row in range(200)])
+    for way, value in zip(("", "skipping"), values, strict=True):
+        for repeat in range(2):
+            keys = "scenario=job", *file, f"backend.model={model}", f"{key}={value}", f"repeat={repeat}"
+            in_process(tmp_path / f"by {way}", *keys, backend=Shirking(way, model=str(model)))
+    (row,) = llm_bench.compare(tmp_path / "by ", tmp_path / "by skipping", across=[key]).table.itertuples()
+    assert row.verdict == "inconclusive" and "the jobs are not the same" in row.reason
+
+
 def test_outputs_do_not_agree_by_the_rows_that_are_left(tmp_path, model):
     engines = [lambda _, way=way: Shirking(way, model=str(model)) for way in ("", "skipping")]
     results = measured(tmp_path / "out", engines, *LOADS["closed loop"], *texts(tmp_path, model, 0.6), repeats=1)
@@ -217,6 +293,22 @@ def test_a_tail_that_is_shown_to_be_worse_is_a_regression_and_a_step(tmp_path):
     assert gate_answer(comparison)[0].startswith("seed=1 is slower than seed=0, with ttft p99 750% higher")  # 340 / 40
     changes = as_nights(llm_bench.read(tmp_path / "out"), tmp_path / "nights").set_index(["metric", "stat"])
     assert changes["ratio"]["ttft"].to_dict() == {"p99": pytest.approx(8.5)}
+
+
+@pytest.mark.parametrize(
+    "failing_side, tail, verdict", [(0, 25, "inconclusive"), (1, 25, "regression"), (0, 0, "pass"), (1, 0, "pass")]
+)
+def test_one_failed_request_hides_no_worse_tail_and_blocks_no_pass(tmp_path, failing_side, tail, verdict):
+    def engine(side, repeat):
+        own = Shirking(tail=tail * side)
+        fails = side == failing_side and not repeat
+        own.end = lambda reply, status="ok": Shirking.end(own, reply, "error" if fails and reply.id == 3 else status)
+        return own
+
+    engines = [lambda repeat, side=side: engine(side, repeat) for side in (0, 1)]
+    measured(tmp_path, engines, *LOADS["open loop"], "scenario.num_requests=100", "workload.output_len=40")
+    comparison = llm_bench.compare(tmp_path, by=KEY)
+    assert comparison.verdict == verdict and ("ttft p99" in gate_answer(comparison)[0]) == bool(tail)
 
 
 def test_a_tail_that_is_uncertain_blocks_no_pass_and_says_what_was_ruled_out(tmp_path):

@@ -92,12 +92,13 @@ class Difference:
 
     @property
     def did_less(self) -> dict[Side, Obstacle]:
-        """Each side that did less of the work than the other in some way, and how."""
+        """Each side that certainly did less of the work than the other in some way, and how."""
         found = reversed([*self.obstacles, *self.doubts])
-        return {each.side: each for each in found if each.side and each.kind.is_less_work}
+        return {each.side: each for each in found if each.side and each.kind.is_less_work and not each.may_be_chance}
 
 
 def compare(base: Cell, candidate: Cell, pair: Pair) -> Difference:
     """`pair` has the cases that the two cells belong to."""
-    obstacles, doubts = list(rules.obstacles(base, candidate, pair)), list(rules.doubts(base, candidate, pair))
+    found = list(rules.obstacles(base, candidate, pair))
+    obstacles, doubts = ([each for each in found if each.leaves_ratio == leaves] for leaves in (False, True))
     return Difference(base, candidate, obstacles, doubts, pair.may_pair)

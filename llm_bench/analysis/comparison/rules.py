@@ -6,7 +6,7 @@ docs/comparing.md lists these rules for users.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from enum import StrEnum
 from functools import cached_property
 from typing import NamedTuple
@@ -17,17 +17,21 @@ from llm_bench.analysis.metrics import catalog
 from llm_bench.analysis.names import point_keys
 from llm_bench.analysis.results.cell import Case, Cell
 from llm_bench.analysis.results.launch import LaunchResult
+from llm_bench.analysis.results.work import START_TOKENS, Tokens, Work
 from llm_bench.analysis.setup import Aspect, SetupChange
 from llm_bench.config.options import each
 from llm_bench.records import Better, Flag, Follows, Pooling
 
 FAILURE_MARGIN = 0.01  # of all requests
+_TAIL_MARGINS = {"p99": 0.001, "max": 0.0}
 # By how much a length may differ: if the figure follows it closely, if it does so loosely, and by the luck of a draw.
-_CLOSE, _LOOSE, _LUCK = 0.02, 0.10, 0.25
-_START_TOKENS = 2  # that a server may add to a prompt
+_CLOSE, _LOOSE, _MOST_LUCK = 0.02, 0.10, 0.25
+_WHOLE = 0.99  # of the tokens that were asked for. A server's own count of a text may be a little lower than ours.
 # With one of these findings, taking turns may have made a slower candidate look like the base.
 _HIDE_A_SLOWDOWN = ("queue_cut_short", "rounds_too_short", "busy_while_waiting")
-_SHAPE_REQUESTS = ("workload.", "scenario.", "backend.model", "backend.endpoint", "backend.tokenizer")
+_SHAPE_REQUESTS = (
+    "workload.", "scenario.name", "scenario.num_requests", "backend.model", "backend.endpoint", "backend.tokenizer",
+)  # fmt: skip
 
 
 class Side(StrEnum):
@@ -61,6 +65,7 @@ class Obstacle(NamedTuple):
     kind: Kind
     detail: str
     side: Side | None = None
+    leaves_ratio: bool = False  # it can only flatter its side, so the ratio stands, but not in that side's favour
     check: str = ""  # the finding behind it
     change: SetupChange | None = None  # the same for a difference in the set-up
     may_be_chance: bool = False  # further launches may clear it
@@ -72,18 +77,13 @@ class Obstacle(NamedTuple):
         return self.detail.replace("{other}", other, 1).replace("{side}", side, 1)
 
 
-def failure_margin(stat: str) -> float:
-    """A tail is a small share of the requests, so a smaller difference in those that are absent can hide it."""
-    return {"p99": 0.001, "max": 0.0}.get(stat, FAILURE_MARGIN)
-
-
 def faults_of(case: Case | None, side: Side) -> Iterator[Obstacle]:
     if case is None:
         yield Obstacle(Kind.MISSING, "the case is missing from {side}", side)
         return
     for row in case.checks.values():
         if row.is_failure:
-            yield Obstacle(Kind.INVALID, f"{{side}} has {row.check}: {row.detail}", side, row.check)
+            yield Obstacle(Kind.INVALID, f"{{side}} has {row.check}: {row.detail}", side, check=row.check)
 
 
 class Pair:
@@ -101,6 +101,26 @@ class Pair:
     def cases(self) -> tuple[Case, Case]:
         assert self.base and self.candidate
         return self.base, self.candidate
+
+    def case(self, side: Side) -> Case:
+        return self.cases[side == Side.CANDIDATE]
+
+    def skipped_by(self, side: Side) -> int:
+        """How many more requests than the other. For the same causes, one has only read further in the file."""
+        own, other = self.cases[::-1] if side == Side.CANDIDATE else self.cases
+        if own.skipped.keys() == other.skipped.keys() and own.record.model == other.record.model:
+            return 0
+        return max(0, sum(own.skipped.values()) - sum(other.skipped.values()))
+
+    @cached_property
+    def is_sampled(self) -> bool:
+        """Whether a reply may be another each time. Made-up prompts may be new in each launch."""
+        workloads = (case.record.config["workload"] for case in self.cases)
+        return any(workload.get("temperature") or not workload.get("path") for workload in workloads)
+
+    @cached_property
+    def is_drawn(self) -> bool:
+        return any(setup.has_random_lengths(case.record) for case in self.cases)
 
     @cached_property
     def may_pair(self) -> bool:
@@ -188,19 +208,13 @@ def _is_among(case: Case, other: Case) -> bool:
 
 
 def obstacles(base: Cell, candidate: Cell, pair: Pair) -> Iterator[Obstacle]:
-    """Why these two have no ratio."""
     yield from pair.obstacles
     if base.metric.follows not in (Follows.NOTHING, Follows.START):
-        yield from _less_work(base, candidate, pair)
+        yield from _less_work(candidate, base, Side.CANDIDATE, pair)
+        yield from _less_work(base, candidate, Side.BASE, pair)
     yield from _unlike_measuring(base, candidate, pair)
-
-
-def doubts(base: Cell, candidate: Cell, pair: Pair) -> Iterator[Obstacle]:
-    """What may make its `side` look too good. The ratio stands, but not in that side's favour."""
-    if base.metric.follows not in (Follows.NOTHING, Follows.START):
-        yield from _more_failures(base, candidate, Side.BASE)
-    rows = (pair.cases[1].checks.get(check) for check in _HIDE_A_SLOWDOWN)
-    yield from (Obstacle(Kind.METHOD, "for {side}, " + row.detail, Side.CANDIDATE, row.check) for row in rows if row)
+    for row in filter(None, map(pair.case(Side.CANDIDATE).checks.get, _HIDE_A_SLOWDOWN)):
+        yield Obstacle(Kind.METHOD, "for {side}, " + row.detail, Side.CANDIDATE, leaves_ratio=True, check=row.check)
 
 
 def _unlike_measuring(base: Cell, candidate: Cell, pair: Pair) -> Iterator[Obstacle]:
@@ -229,114 +243,98 @@ def _unlike_measuring(base: Cell, candidate: Cell, pair: Pair) -> Iterator[Obsta
             yield Obstacle(Kind.METHOD, f"the starts were not alike, since {why}. Use scenario=startup.")
 
 
-def _less_work(base: Cell, candidate: Cell, pair: Pair) -> Iterator[Obstacle]:
-    skipped = _skipped_more(pair)
-    requests = [max(launch.work.requests for launch in cell.launches) for cell in (base, candidate)]
-    if pair.cases[0].record.is_job and all(requests) and requests[0] != requests[1] and not pair.asks_otherwise:
-        detail = (
-            f"the jobs are not the same: {{side}} has {min(requests):,} request(s), and {{other}} {max(requests):,}"
-        )
-        yield Obstacle(Kind.SKIPPED, detail, Side.BASE if requests[0] < requests[1] else Side.CANDIDATE)
-    elif skipped and skipped[1] > failure_margin(base.key.stat) * max(requests) > 0:
-        side, count = skipped
-        yield Obstacle(Kind.SKIPPED, f"{{side}} skipped {count:,} more request(s) of the file than {{other}}", side)
-    yield from _more_failures(base, candidate, Side.CANDIDATE)
-    if base.work.served and candidate.work.served:
-        follows = base.metric.follows
-        for_prompts = _CLOSE if follows in (Follows.PROMPTS, Follows.WHOLE_REQUESTS) else _LOOSE
-        for_replies = _CLOSE if follows in (Follows.REPLIES, Follows.WHOLE_REQUESTS) else _LOOSE
-        lengths = _Lengths(base, candidate, pair, same_rows=not skipped)
-        yield from filter(
-            None, [lengths.prompts(for_prompts), lengths.replies(for_replies), lengths.cache(for_prompts)]
-        )
+def _less_work(own: Cell, other: Cell, side: Side, pair: Pair) -> Iterator[Obstacle]:
+    """In which ways `own`, which is of `side`, did less than `other`."""
+    requests, others = (max(launch.work.requests for launch in cell.launches) for cell in (own, other))
+    is_job, skipped = pair.case(side).record.is_job, pair.skipped_by(side)
+    if is_job and 0 < requests < others and (skipped or not pair.asks_otherwise):
+        detail = f"the jobs are not the same: {{side}} has {requests:,} request(s), and {{other}} {others:,}"
+        yield Obstacle(Kind.SKIPPED, detail, side)
+    elif skipped and requests:
+        detail = f"{{side}} skipped {skipped:,} more request(s) of the file than {{other}}"
+        yield from _if_many(skipped / max(requests, others), own, Obstacle(Kind.SKIPPED, detail, side))
+
+    shares = own.work.failed_share, other.work.failed_share
+    detail = f"{shares[0]:.1%} of {{side}}'s requests failed, and {shares[1]:.1%} of {{other}}'s"
+    # A candidate that mends the base's failures must still be able to pass.
+    failing = Obstacle(Kind.FAILURES, f"{detail}, and the figures describe only the rest", side, side == Side.BASE)
+    yield from _if_many(shares[0] - shares[1], own, failing)
+
+    if own.work.served and other.work.served:
+        yield from _shorter(_PROMPTS, own, other, side, pair)
+        yield from _shorter(_REPLIES, own, other, side, pair)
+        # Hits in a cache that was empty when the trial began are the engine's own doing.
+        hits, others_hits = (cell.work.cached / cell.work.served for cell in (own, other))
+        if 1 - hits < (1 - _PROMPTS.margin(own)) * (1 - others_hits) and not pair.case(side).record.resets_cache:
+            detail = f"{{side}} found {hits:.0%} of its prompts in a prefix cache, and {{other}} {others_hits:.0%}"
+            yield Obstacle(Kind.CACHE, detail, side)
 
 
-def _skipped_more(pair: Pair) -> tuple[Side, int] | None:
-    """For the same causes, two cases skip the same rows, and one has only read further in the file."""
-    base, candidate = (case.skipped for case in pair.cases)
-    more = sum(candidate.values()) - sum(base.values())
-    is_one_model = pair.cases[0].record.model == pair.cases[1].record.model
-    if not more or (base.keys() == candidate.keys() and is_one_model):
-        return None
-    return Side.CANDIDATE if more > 0 else Side.BASE, abs(more)
+def _if_many(share: float, cell: Cell, obstacle: Obstacle) -> Iterator[Obstacle]:
+    """For this share of the requests. A tail is a small share itself, so fewer can hide it."""
+    if share > FAILURE_MARGIN:
+        yield obstacle
+    elif share > _TAIL_MARGINS.get(cell.key.stat, FAILURE_MARGIN):
+        yield obstacle._replace(leaves_ratio=True)
 
 
-def _more_failures(base: Cell, candidate: Cell, side: Side) -> Iterator[Obstacle]:
-    own, other = (cell.work.failed_share for cell in ((base, candidate) if side == Side.BASE else (candidate, base)))
-    if own - other > failure_margin(base.key.stat):
-        shares = f"{own:.1%} of {{side}}'s requests failed, and {other:.1%} of {{other}}'s"
-        yield Obstacle(Kind.FAILURES, f"{shares}, and the figures describe only the rest", side)
+class _Length(NamedTuple):
+    kind: Kind
+    of: Callable[[Work], Tokens]
+    followed_by: Follows
+
+    def margin(self, cell: Cell) -> float:
+        return _CLOSE if cell.metric.follows in (self.followed_by, Follows.WHOLE_REQUESTS) else _LOOSE
 
 
-class _Lengths:
-    """Holds the tokens that two sides really had against each other.
+_PROMPTS = _Length(Kind.PROMPTS, lambda work: work.prompts, Follows.PROMPTS)
+_REPLIES = _Length(Kind.REPLIES, lambda work: work.replies, Follows.REPLIES)
 
-    A side's shortfall from what it was asked for is the same whichever requests it drew, and so has a narrow margin.
-    The lengths themselves also differ with how far each side got in its time, and have a loose one.
-    """
 
-    def __init__(self, base: Cell, candidate: Cell, pair: Pair, same_rows: bool) -> None:
-        self._cells, self._pair, self._same_rows = (base, candidate), pair, same_rows
-        records = [case.record for case in pair.cases]
-        workloads = [record.config["workload"] for record in records]
-        self._is_sampled = any(workload.get("temperature") or not workload.get("path") for workload in workloads)
-        self._is_drawn = any(map(setup.has_random_lengths, records))
+def _shorter(length: _Length, own: Cell, other: Cell, side: Side, pair: Pair) -> Iterator[Obstacle]:
+    """Against a side that did all that it was asked, a shortfall is certain. Otherwise the mean lengths must tell."""
+    mine, theirs, margin = length.of(own.work), length.of(other.work), length.margin(own)
+    is_sampled = length is _REPLIES and pair.is_sampled
+    sizes = f": {mine.mean:.4g} tokens against {theirs.mean:.4g}" if mine.mean < theirs.mean else " than was asked for"
+    shorter = Obstacle(length.kind, f"{{side}}'s {length.kind} are shorter{sizes}", side)
+    fell_short = mine.share < (1 - margin) * theirs.share
+    if theirs.share > _WHOLE and fell_short:
+        yield shorter
+        return
+    if theirs.share > _WHOLE and margin == _CLOSE and not is_sampled:
+        cut = mine.cut / mine.requests - theirs.cut / theirs.requests
+        yield from _if_many(cut, own, Obstacle(length.kind, f"{cut:.1%} of {{side}}'s {length.kind} were cut", side))
 
-    def prompts(self, margin: float) -> Obstacle | None:
-        base, candidate = self._totals("prompt_len")
-        if abs(base - candidate) <= _START_TOKENS and self._totals("prompt_share") == (1, 1):
-            return None
-        return self._shorter(Kind.PROMPTS, "prompt_share", "prompt_len", margin, share_varies=False)
+    skipped = pair.skipped_by(side)
+    if pair.asks_otherwise and not (fell_short or skipped):
+        return
+    if mine.share > _WHOLE and theirs.share > _WHOLE and not skipped:
+        # Each did what it was asked, but one may have got further through its requests in the time. That matters
+        # only if it could explain much of the difference in the figure.
+        margin = _LOOSE
+        figures, means = _gap(own.value, other.value), _gap(mine.mean, theirs.mean)
+        if (mine.requests != theirs.requests and figures > 2 * means) or theirs.mean - mine.mean <= START_TOKENS:
+            return
+    if not mine.mean < (1 - margin) * theirs.mean:
+        return
+    are_independent = is_sampled or pair.is_drawn
+    if theirs.mean - mine.mean > min(_luck(length, own, other, are_independent), _MOST_LUCK * theirs.mean):
+        yield shorter
+    elif are_independent:
+        old, new = ([length.of(each.work).mean for each in cell.known or cell.launches] for cell in (other, own))
+        if ratio_of(old, new, pair.may_pair and are_paired(own, other) and len(old) == len(new)).interval()[1] < 1:
+            yield shorter._replace(may_be_chance=True)
 
-    def replies(self, margin: float) -> Obstacle | None:
-        are_free = not any(share == 1 for share in self._totals("reply_share"))
-        return self._shorter(Kind.REPLIES, "reply_share", "reply_len", margin, are_free and self._is_sampled)
 
-    def cache(self, margin: float) -> Obstacle | None:
-        """Hits in a cache that was empty when the trial began are the engine's own doing."""
-        shares = self._totals("cached_share")
-        more = int(shares[1] > shares[0])
-        if 1 - shares[more] >= (1 - margin) * (1 - shares[1 - more]) or self._pair.cases[more].record.resets_cache:
-            return None
-        found = (
-            f"{{side}} found {shares[more]:.0%} of its prompts in a prefix cache, and {{other}} {shares[1 - more]:.0%}"
-        )
-        return Obstacle(Kind.CACHE, found, list(Side)[more])
+def _gap(one: float | None, other: float | None) -> float:
+    return abs(math.log(one / other)) if one and other else math.inf
 
-    def _shorter(self, kind: Kind, share: str, length: str, margin: float, share_varies: bool) -> Obstacle | None:
-        shares, lengths = self._totals(share), self._totals(length)
-        length_varies = share_varies or self._is_drawn
-        found = self._less(share, margin, share_varies)
-        if self._pair.asks_otherwise:
-            found = found and self._less(length, margin, length_varies)
-        elif not found:
-            is_judged = self._same_rows and not any(map(math.isnan, shares))
-            found = self._less(length, _LOOSE if is_judged else margin, length_varies)
-        if not found:
-            if any(map(math.isnan, lengths)) and any(map(math.isnan, shares)) and any(s < 1 - margin for s in shares):
-                return Obstacle(kind, f"one side's {kind} fell short, and the other's are unknown")
-            return None
-        less, may_be_chance = found
-        sizes = f"{lengths[less]:.4g} tokens against {lengths[1 - less]:.4g}"
-        if any(map(math.isnan, lengths)):
-            sizes = f"{shares[less]:.0%} of the tokens that were asked for"
-        return Obstacle(kind, f"{{side}}'s {kind} are shorter: {sizes}", list(Side)[less], may_be_chance=may_be_chance)
 
-    def _totals(self, name: str) -> tuple[float, float]:
-        return getattr(self._cells[0].work, name), getattr(self._cells[1].work, name)
-
-    def _less(self, name: str, margin: float, varies: bool) -> tuple[int, bool] | None:
-        """The place of the side that has less by over `margin`, and whether that may be chance.
-
-        What `varies` by chance must also differ beyond its scatter from launch to launch.
-        """
-        totals = self._totals(name)
-        less = int(totals[1] < totals[0])
-        if not totals[less] < (1 - margin) * totals[1 - less]:
-            return None
-        if not varies or totals[less] < (1 - _LUCK) * totals[1 - less]:
-            return less, False
-        base, candidate = ([getattr(each.work, name) for each in cell.known or cell.launches] for cell in self._cells)
-        paired = self._pair.may_pair and are_paired(*self._cells) and len(base) == len(candidate)
-        low, high = ratio_of(base, candidate, paired).interval()
-        return (less, True) if low > 1 or high < 1 else None
+def _luck(length: _Length, own: Cell, other: Cell, are_independent: bool) -> float:
+    """By how many tokens the two mean lengths may differ by chance, to judge from the scatter between requests."""
+    mine, theirs = length.of(own.work), length.of(other.work)
+    deviation = math.sqrt(max(0, mine.variance, theirs.variance))  # NaN, from an old baseline, counts as 0
+    if are_independent:
+        return 4 * deviation * math.sqrt(1 / mine.requests + 1 / theirs.requests)
+    # Every launch has the same requests, and those of one side are the first of the other's.
+    return 3 * deviation * math.sqrt(abs(len(own.launches) / mine.requests - len(other.launches) / theirs.requests))

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from llm_bench.analysis.comparison.difference import ONE_LOOK, Difference, Level
 from llm_bench.analysis.comparison.ratio import MOST_LAUNCHES, Estimate, Ratio
-from llm_bench.analysis.comparison.rules import FAILURE_MARGIN, Obstacle, Pair, Side
+from llm_bench.analysis.comparison.rules import FAILURE_MARGIN, Kind, Obstacle, Pair, Side
 from llm_bench.analysis.results.work import Work
 from llm_bench.records import Point
 
@@ -106,7 +106,10 @@ def judge(difference: Difference, tolerance: float, tests: int, level: Level, is
         is_open = rule.loss(ratio.value) > tolerance and rule.losses(ratio, _SUSPECT)[0] > 0
         verdict = verdict if rule.losses(ratio, ONE_LOOK.tail)[0] > tolerance else Verdict.PASS
     favoured = {Verdict.PASS: Side.CANDIDATE, Verdict.REGRESSION: Side.BASE}.get(verdict)
-    if favoured and (doubts := difference.against(favoured)):
+    doubts = difference.against(favoured) if favoured else []
+    if is_tail and verdict == Verdict.PASS:  # a few failures only make it uncertain, and have a verdict of their own
+        doubts = [each for each in doubts if each.kind != Kind.FAILURES]
+    if doubts:
         return Judgement(Verdict.INCONCLUSIVE, doubts)
     more = rule.more_launches(ratio) if verdict == Verdict.INCONCLUSIVE else None
     return Judgement(

@@ -41,8 +41,7 @@ class Topic:
 # fmt: off
 _latency = Topic("Latency of a request")
 TTFT = _latency.add("ttft", "s", LOWER,
-    "Time to first token: from when the request was due until its first chunk with a token arrived.", DISTRIBUTION,
-    follows=PROMPTS)
+    "Time to first token: from when the request was due until its first chunk with a token arrived.", DISTRIBUTION)
 ANSWER_TTFT = _latency.add("answer_ttft", "s", LOWER,
     "For a model that reasons: from when the request was due until the first token of its answer arrived.",
     DISTRIBUTION)

@@ -93,10 +93,8 @@ def _acceptance(run: Run, start: float, end: float) -> Iterator[Figure]:
     if np.isnan([drafts, drafted, accepted]).any():
         yield from (Figure(metric, note="the engine's counters were not read") for metric in (rate, length))
         return
-    method, why_empty = (
-        "engine",
-        "the engine drafted nothing",
-    )  # one method in every mode, so that modes can be compared
+    # One method in every mode, so that modes can be compared.
+    method, why_empty = "engine", "the engine drafted nothing"
     yield Figure(rate, accepted, over=drafted, method=method, why_empty=why_empty)
     yield Figure(length, accepted + drafts, over=drafts, method=method, why_empty=why_empty)
 

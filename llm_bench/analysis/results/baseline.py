@@ -12,7 +12,7 @@ from llm_bench.analysis.findings.launch import CheckRow
 from llm_bench.analysis.metrics.figure import WHOLE
 from llm_bench.analysis.metrics.selection import metric_named
 from llm_bench.analysis.results.launch import FigureKey, LaunchResult
-from llm_bench.analysis.results.work import Work
+from llm_bench.analysis.results.work import Tokens, Work
 from llm_bench.records import Flag, Point
 from llm_bench.store.baseline import (
     Baseline,
@@ -59,7 +59,8 @@ def packed(name: str, raw: str, launches: Mapping[str, LaunchResult], lost: Mapp
         for row in launch.checks:
             checks.setdefault((row.run_id, row.check, row.severity), StoredCheck(row.run_id, *row[2:5]))
         for point, done in launch.work.items():
-            work.append(StoredWork(place, point.json, done.served, done.failed, *map(_rounded, done[2:])))
+            prompts, replies = (tuple(map(_rounded, each[1:])) for each in (done.prompts, done.replies))
+            work.append(StoredWork(place, point.json, done.served, done.failed, done.cached, prompts, replies))
     return Baseline(
         name=name,
         analysed_by=analysis_digest(),
@@ -76,8 +77,13 @@ def unpacked(baseline: Baseline) -> dict[str, LaunchResult]:
     by_id = {run_id: LaunchResult(run_id, record) for run_id, record in baseline.whole_records.items()}
     launches = list(by_id.values())
     for done in baseline.work:
-        tokens = (math.nan if count is None else count for count in done.tokens)
-        launches[done.launch].work[Point.from_json(done.point)] = Work(done.served, done.failed, *tokens)
+        prompts, replies = (
+            Tokens(done.served, *(math.nan if each is None else each for each in own))
+            for own in (done.prompts, done.replies)
+        )
+        launches[done.launch].work[Point.from_json(done.point)] = Work(
+            done.served, done.failed, done.cached, prompts, replies
+        )
     for figure in baseline.figures:
         key = FigureKey(Point.from_json(figure.point), figure.metric, figure.stat)
         for place, value in figure.values.items():

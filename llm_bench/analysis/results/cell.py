@@ -144,9 +144,8 @@ class Case:
     def keys_of(self, selector: Selector) -> list[FigureKey]:
         """Its overall figures of that name, one for each point that is no probe."""
         keys = self._overall_keys.get(selector.metric, [])
-        stats = {
-            key.stat for key in keys
-        }  # and not the catalog's, since a user's scenario need not declare its metrics
+        # A user's scenario need not declare its metrics, so the catalog cannot tell their statistics.
+        stats = {key.stat for key in keys}
         stat = selector.stat or next((stat for stat in ("p50", "value", "max", "mean") if stat in stats), "")
         return [key for key in keys if key.stat == stat]
 

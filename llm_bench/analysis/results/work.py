@@ -13,23 +13,54 @@ from llm_bench.analysis.metrics.requests import unplanned_hits
 from llm_bench.records import Point, TrialKind
 from llm_bench.store.stored import Array, Run, Trial
 
+START_TOKENS = 2  # by which servers may count one prompt differently
+
+
+class Tokens(NamedTuple):
+    """Those of the served requests' prompts, or of their replies. What is unknown is NaN."""
+
+    requests: int = 0
+    done: float = 0.0
+    squares: float = 0.0  # of each request's
+    lacking: float = 0.0  # asked for or allowed, and not done
+    cut: float = 0.0  # the requests that lack over a tenth
+
+    @classmethod
+    def of(cls, done: Array, asked: Array) -> Tokens:
+        lacking = (asked - done).clip(min=0)
+        cut = (lacking > np.maximum(asked / 10, START_TOKENS)).sum()
+        return cls(
+            len(done), float(done.sum()), float(np.square(done, dtype=float).sum()), float(lacking.sum()), int(cut)
+        )
+
+    @property
+    def mean(self) -> float:
+        return self.done / self.requests if self.requests else math.nan
+
+    @property
+    def variance(self) -> float:
+        return self.squares / self.requests - self.mean**2
+
+    @property
+    def share(self) -> float:
+        """Of the tokens that were asked for, those that were done."""
+        return self.done / (self.done + self.lacking) if self.lacking else 1.0
+
 
 class Work(NamedTuple):
-    """Tokens are those of the served requests, and NaN if unknown. The rows that were skipped, and the set-up, are the
-    same at every point, and so are in the launch's record.
-    """
+    """The rows that were skipped, and the set-up, are the same at every point, and so are in the launch's record."""
 
     served: int = 0
     failed: int = 0
-    prompt_tokens: float = 0.0
-    cut_tokens: float = 0.0  # of the prompts: sent, and not counted by the engine
-    cached_prompts: float = 0.0  # how many prompts' worth was in the prefix cache, beyond what the workload planned
-    output_tokens: float = 0.0
-    unused_tokens: float = 0.0  # of the replies: allowed, and not generated
+    cached: float = 0.0  # how many prompts' worth was in the prefix cache, beyond what the workload planned
+    prompts: Tokens = Tokens()
+    replies: Tokens = Tokens()
 
     @classmethod
     def total(cls, parts: Iterable[Work]) -> Work:
-        return cls(*map(sum, zip(*parts, strict=True)))
+        served, failed, cached, *tokens = zip(cls(), *parts, strict=True)
+        prompts, replies = (Tokens(*map(sum, zip(*own, strict=True))) for own in tokens)
+        return cls(sum(served), sum(failed), sum(cached), prompts, replies)
 
     @property
     def requests(self) -> int:
@@ -38,32 +69,6 @@ class Work(NamedTuple):
     @property
     def failed_share(self) -> float:
         return self.failed / self.requests if self.failed else 0.0
-
-    @property
-    def prompt_len(self) -> float:
-        return _divided(self.prompt_tokens, self.served)
-
-    @property
-    def reply_len(self) -> float:
-        return _divided(self.output_tokens, self.served)
-
-    @property
-    def prompt_share(self) -> float:
-        """Of the tokens that were sent, those that the engine took."""
-        return _divided(self.prompt_tokens, self.prompt_tokens + self.cut_tokens) if self.cut_tokens else 1.0
-
-    @property
-    def reply_share(self) -> float:
-        """Of the tokens that were allowed, those that the engine generated."""
-        return _divided(self.output_tokens, self.output_tokens + self.unused_tokens) if self.unused_tokens else 1.0
-
-    @property
-    def cached_share(self) -> float:
-        return _divided(self.cached_prompts, self.served) if self.cached_prompts else 0.0
-
-
-def _divided(amount: float, over: float) -> float:
-    return amount / over if over else math.nan
 
 
 def work_of(run: Run) -> dict[Point, Work]:
@@ -78,18 +83,11 @@ def work_of(run: Run) -> dict[Point, Work]:
 
 def _of_trial(trial: Trial) -> Work:
     ok = trial.served.requests
-    allowed = np.fmax(ok.max_output_tokens, ok.planned_output_tokens)
     cached = float(unplanned_hits(ok, np.nan_to_num(ok.planned_cached_tokens)).sum())
     return Work(
         served=len(ok),
         failed=int((trial.requests.status != "cancelled").sum()) - len(ok),
-        prompt_tokens=float(ok.prompt_tokens.sum()),
-        cut_tokens=_lacking(ok.prompt_tokens, ok.planned_prompt_tokens),
-        cached_prompts=cached and len(ok) * cached / max(cached, float(np.nansum(ok.prompt_tokens))),
-        output_tokens=float(ok.output_tokens.sum()),
-        unused_tokens=_lacking(ok.output_tokens, allowed),
+        cached=cached and len(ok) * cached / max(cached, float(np.nansum(ok.prompt_tokens))),
+        prompts=Tokens.of(ok.prompt_tokens, ok.planned_prompt_tokens),
+        replies=Tokens.of(ok.output_tokens, np.fmax(ok.max_output_tokens, ok.planned_output_tokens)),
     )
-
-
-def _lacking(done: Array, asked: Array) -> float:
-    return float((asked - done).clip(min=0).sum())

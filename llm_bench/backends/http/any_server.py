@@ -241,7 +241,7 @@ class AnyServer(HttpBackend):
             if may_be_a_refused_form(reply) or reply.cause is Cause.REJECTED:
                 return False
             await asyncio.sleep(attempt + 1)
-        if reply.error.startswith("HTTP 500"):  # some servers refuse in this way
+        if reply.http_status == 500:  # some servers refuse in this way
             return False
         cause = reply.error or f"no token came in {_PATIENCE_S} s"
         raise EngineError(f"cannot find out what {pool.name} accepts: {cause}. Set backend.dialect.")

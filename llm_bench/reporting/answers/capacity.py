@@ -74,7 +74,7 @@ def sentences(contrasts: Contrasts) -> list[str]:
     found = []
     for point, name in list(names.items())[:_MOST_SEARCHES]:
         ranked = sorted((row for row in rows if row.point == point), key=lambda row: -max_rate(row))
-        found.append(_sentence(overview, ranked, f" at {name}" if name else ""))
+        found.append(_sentence(overview, ranked, f" at {name}" if name else "", not contrasts.doing_less))
     return [*found, *phrases.others_in_the_table(len(names) - _MOST_SEARCHES, "point"), *_unanswered(overview)]
 
 
@@ -91,14 +91,15 @@ def _unanswered(overview: Overview) -> list[str]:
     return [f"{which} found no highest rate: {phrases.in_short(failed[0].detail)}."]
 
 
-def _sentence(overview: Overview, ranked: list[Row], at: str) -> str:
+def _sentence(overview: Overview, ranked: list[Row], at: str, is_of_all: bool) -> str:
     best, last = ranked[0], ranked[-1]
     highest, lowest = best.cell(catalog.MAX_RATE), last.cell(catalog.MAX_RATE)
     assert highest and lowest
     record = best.case.record
     share = record.config["scenario"].get("attainment")
     slo = phrases.slo(record.slo_limits) + (f", for {share * 100:g}% of requests" if share else "")
-    text = f"The highest rate within the SLO ({slo}){at} is {in_full(highest)}"
+    lead = "The" if is_of_all else "Leaving out the cases that did less of the work, the"
+    text = f"{lead} highest rate within the SLO ({slo}){at} is {in_full(highest)}"
     if len(overview.series) > 1:
         tied = sum(_may_reach(row, max_rate(best)) for row in ranked[1:])
         text += f", reached by {best.series.name}"

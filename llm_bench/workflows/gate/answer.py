@@ -51,7 +51,8 @@ def _not_known(line: Line) -> str:
     why = obstacle.told(base, candidate).rstrip(".")
     if line.topic == Topic.OUTPUTS:
         return f"whether {candidate} gives the same outputs as {base} is not known ({why})"
-    about = f"{line.figure}: " if line.key and not (line.pair.obstacles or obstacle.kind.is_less_work) else ""
+    is_general = line.pair.obstacles or (obstacle.kind.is_less_work and line.topic != Topic.TAILS)
+    about = f"{line.figure}: " if line.key and not is_general else ""
     return f"whether {candidate} is slower than {base} is not known ({about}{why})"
 
 

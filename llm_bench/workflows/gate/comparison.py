@@ -122,12 +122,7 @@ def _comparison(sides: Sequence[Results], pairs: Iterable[Pair], criteria: Crite
         ]
         if not asked:
             _excuse_overload(own)
-        # A tail that cannot be judged is left out, and the other figures say why.
-        lines += [
-            line
-            for line in own
-            if line.topic != Topic.TAILS or (line.judgement.ratio and line.judgement.ratio.launches > 1)
-        ]
+        lines += [line for line in own if line.topic != Topic.TAILS or _adds_to(line, own)]
     return Comparison([*lines, *lost], sides)
 
 
@@ -159,6 +154,14 @@ def _of_figure(pair: Pair, gated: _Gated, criteria: Criteria, tests: int, level:
     judgement = judge(difference.compare(base, candidate, pair), tolerance, tests, level, topic == Topic.TAILS)
     values, runs = (base.value, candidate.value), (len(base.values), len(candidate.values))
     return Line(topic, pair, judgement, tolerance, key, base.metric, values, runs, candidate.method)
+
+
+def _adds_to(tail: Line, lines: Sequence[Line]) -> bool:
+    """Not if it is unknown, or if what keeps it from a verdict does the same to another figure."""
+    if tail.judgement.ratio:
+        return tail.judgement.ratio.launches > 1
+    told = [each for line in lines if line.topic != Topic.TAILS for each in line.judgement.obstacles]
+    return any(each not in told and each.kind not in (Kind.UNKNOWN, Kind.MISSING) for each in tail.judgement.obstacles)
 
 
 def _excuse_overload(lines: Sequence[Line]) -> None:

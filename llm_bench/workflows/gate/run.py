@@ -102,10 +102,8 @@ def _check(key: str, sweep: Sweep, criteria: Criteria) -> None:
         )
     if sweep.composer.launcher:
         raise UsageError("gate runs on this machine. On a cluster, run a sweep and then `llm-bench compare`.")
-    if unknown := set(criteria.across) - {"model"}:
-        raise UsageError(
-            f"--across {min(unknown)}: a gate's sides share their machine, and differ in the key that you name"
-        )
+    if unknown := set(criteria.across) - {"hardware", "model"}:
+        raise UsageError(f"--across {min(unknown)}: a gate takes hardware or model, since it sweeps its own key")
     if first.resume:
         raise UsageError("gate always measures afresh, so it cannot take resume=true")
     if SCENARIO.with_target(first.config["scenario"]["_target_"]):  # a user's own may have any metric

@@ -63,14 +63,26 @@ def failures(trends: Trends) -> list[str]:
             why = phrases.in_short(spell.detail)
             text = f"The latest figures of {case.label}, in {with_commit(last)}, {fault}: {why}."
             if len(spell.observations) > 1:
-                text += f" It has failed in all {len(spell.observations)} experiments since {with_commit(spell.first)}."
-            found.append(
-                text + (f" The last without such failures was {with_commit(spell.before)}." if spell.before else "")
+                text += f" It has failed in {_how_often(spell)} since {with_commit(spell.first)}."
+            before = (
+                "The experiment before that"
+                if _span(spell) > len(spell.observations)
+                else "The last without such failures"
             )
+            found.append(text + (f" {before} was {with_commit(spell.before)}." if spell.before else ""))
         elif gone:
             others = f" and {len(gone) - 1} more figure(s) have" if gone[1:] else " has"
             found.append(f"{names[gone[0]]}{others} no value in {with_commit(last)}.")
     return found
+
+
+def _span(spell: Change) -> int:
+    return spell.case.observations.index(spell.observations[-1]) - spell.case.observations.index(spell.first) + 1
+
+
+def _how_often(spell: Change) -> str:
+    count = len(spell.observations)
+    return f"all {count} experiments" if count == _span(spell) else f"{count} of {_span(spell)} experiments"
 
 
 def _has_vanished(figure: FigureHistory, last: Observation) -> bool:
@@ -126,7 +138,7 @@ def _shift(changes: Sequence[Change], trends: Trends, names: dict[FigureHistory,
         )
     if largest.kind == Kind.DRIFT:
         span = f"from {largest.first.experiment.name} to {largest.observations[-1].experiment.name}"
-        return f"It drifted {span}, and became {word}: in all, {size}{with_it}. No single experiment is the cause."
+        return f"It drifted {span}, and became {word}: in all, {size}{with_it}. No single experiment stands out."
     if largest.kind == Kind.STEP:
         later = trends.changes[trends.changes.index(largest) + 1 :]
         nexts = (each for each in later if each.figure is figure and each.kind in (Kind.STEP, Kind.DRIFT))
@@ -139,7 +151,8 @@ def _shift(changes: Sequence[Change], trends: Trends, names: dict[FigureHistory,
         )
     else:
         when = f"Since {first}, in the last {count} experiments" if count > 1 else f"In the latest experiment, {first}"
-        text = f"{when}, {size}{with_it}. That is not yet confirmed: a step must last for {LASTING} experiments."
+        why = f"a step must last for {LASTING} experiments" + (" at one level" if count >= LASTING else "")
+        text = f"{when}, {size}{with_it}. That is not yet confirmed: {why}."
     if largest.before:
         changed = f", and between them these changed: {phrases.in_short(largest.detail)}" if largest.detail else ""
         text += f" The experiment before was {with_commit(largest.before)}{changed}."
@@ -156,7 +169,12 @@ def _no_step(trends: Trends) -> str:
             f"Whether there is a lasting step is not known yet: that takes {_NEEDED} experiments with the same "
             f"hardware and work, and there {'is' if longest == 1 else 'are'} {longest}."
         )
-    return f"No lasting step was found in {len(trends.figures)} figure(s) over {len(trends.experiments):,} experiments."
+    text = f"No lasting step was found in {len(trends.figures)} figure(s) over {len(trends.experiments):,} experiments."
+    told = {each for change in trends.changes for each in change.observations}
+    odd = {each.observation for figure in trends.figures for each in figure.samples if each.is_odd} - told
+    names = list(dict.fromkeys(map(with_commit, sorted(odd, key=lambda each: each.experiment.place))))
+    names[_MOST_TOLD:] = [f"{len(names) - _MOST_TOLD} more"] if names[_MOST_TOLD:] else []
+    return f"{text} Values in {phrases.listed(names)} stood out, and were set aside." if names else text
 
 
 def _too_young(trends: Trends) -> list[str]:
@@ -174,7 +192,7 @@ def _too_young(trends: Trends) -> list[str]:
 def _past_failures(trends: Trends) -> list[str]:
     spells = [each for each in trends.changes if each.kind == Kind.FAILURES]
     return [
-        f"{spell.case.label} failed in {len(spell.observations)} experiments, from {with_commit(spell.first)} to "
+        f"{spell.case.label} failed in {_how_often(spell).removeprefix('all ')}, from {with_commit(spell.first)} to "
         f"{spell.observations[-1].experiment.name}: {phrases.in_short(spell.detail)}."
         for spell in [each for each in spells if each.observations[-1] is not each.case.observations[-1]][-1:]
     ]

@@ -34,7 +34,7 @@ class Kind(StrEnum):
 
     STEP = "step"
     DRIFT = "drift"
-    UNCONFIRMED = "unconfirmed"  # a step that is too new to have lasted
+    UNCONFIRMED = "unconfirmed"  # the latest values stand out, and have not stayed at one level for long enough
     INTERMITTENT = "intermittent"  # a second level, which comes and goes
     # These are not in the values.
     HARDWARE = "hardware"
@@ -113,16 +113,40 @@ class _Model:
 
 
 def course_of(
-    values: Sequence[float], figures: int, smallest: float = SMALLEST_STEP, higher_is_better: bool = False
+    values: Sequence[float],
+    figures: int,
+    smallest: float = SMALLEST_STEP,
+    higher_is_better: bool = False,
+    jumps: bool = False,
 ) -> Course:
-    """`figures` counts those that share the history's chance of a false alarm. A change under `smallest` is none."""
+    """`figures` counts those that share the history's chance of a false alarm. A change under `smallest` is none.
+
+    A figure that `jumps` has two or three usual values, and only a lasting move among them is a change.
+    """
+    course = _course_of(values, figures, smallest, higher_is_better, jumps)
+    # Where the latest values are far out, they hide that the ones before them had already moved.
+    for latest in (each for each in course.shifts if each.kind == Kind.UNCONFIRMED):
+        earlier = course_of(values[: latest.places[0]], figures, smallest, higher_is_better, jumps)
+        for first in earlier.shifts[-1:]:
+            if first.kind == Kind.UNCONFIRMED and (first.ratio > 1) == (latest.ratio > 1):
+                whole = first._replace(
+                    places=[*first.places, *latest.places], after=float(np.mean(values[first.places[0] :]))
+                )
+                levels = earlier.levels + earlier.levels[-1:] * len(latest.places)
+                return Course([*earlier.shifts[:-1], whole], [*earlier.odd, *latest.places], levels)
+    return course
+
+
+def _course_of(values: Sequence[float], figures: int, smallest: float, higher_is_better: bool, jumps: bool) -> Course:
     least = _LEAST_VALUE * max(values) if min(values) <= 0 else 0.0
     if len(values) < 2 * LASTING or max(values) <= 0:
         return Course([], [], [float(np.median(values))] * len(values))
     logs, smallest = np.log(np.maximum(values, least)), math.log1p(smallest)
-    spells = _spells(-logs if higher_is_better else logs, max(smallest, _SMALLEST_SPELL))
+    badness = -logs if higher_is_better else logs
+    spells = _spells(badness, max(smallest, _SMALLEST_SPELL))
+    spells = spells if spells and (not jumps or _are_new(spells, badness)) else []
     places = np.setdiff1d(np.arange(len(logs)), spells)
-    noise = _noise(logs[places])
+    noise = max(_noise(logs[places]), _size_of_jumps(logs[places]) if jumps else 0)
     places = places[np.abs(logs[places] - _running_median(logs[places])) <= max(_ODD * noise, smallest)]
     tail = _FALSE_ALARMS / 2 / figures / max(1, len(places) - 2 * LASTING + 1)  # for every place of every figure
     model = _best_model(places, logs[places], noise, tail, smallest)
@@ -154,6 +178,11 @@ def _noise(logs: Array) -> float:
     return max(float(min(usual, 2.5 * robust)), _LEAST_NOISE)
 
 
+def _size_of_jumps(logs: Array) -> float:
+    """The deviation that all gaps between neighbours show, but for the largest, which may be a step."""
+    return math.sqrt((np.sort(np.diff(logs) ** 2)[:-1]).mean() / 2)
+
+
 def _running_median(logs: Array) -> Array:
     """It follows a step at once, but not a spell that is too short to count as lasting."""
     width, margin = 2 * LASTING - 1, LASTING - 1
@@ -167,6 +196,17 @@ def _running_median(logs: Array) -> Array:
     return medians
 
 
+def runs_of(is_bad: Sequence[bool]) -> list[list[list[int]]]:
+    """The places of each bad spell. One that lasted stands alone, and short ones with short lulls form a run."""
+    runs: list[list[list[int]]] = []
+    for spell in (list(group) for key, group in itertools.groupby(range(len(is_bad)), is_bad.__getitem__) if key):
+        if runs and max(len(spell), len(runs[-1][-1])) < LASTING and spell[0] - runs[-1][-1][-1] <= _LONGEST_LULL:
+            runs[-1].append(spell)
+        else:
+            runs.append([spell])
+    return runs
+
+
 def _spells(badness: Array, smallest: float) -> list[int]:
     """The places of the latest run of short bad spells, if the values fall clearly into a good and a bad group."""
     for count in dict.fromkeys(min(count, len(badness)) for count in (len(badness), 24, 12)):
@@ -176,17 +216,17 @@ def _spells(badness: Array, smallest: float) -> list[int]:
         good, bad = np.split(ordered, [sizes[(sums**2 / sizes / (count - sizes)).argmax()]])
         gap, spread = bad.mean() - good.mean(), math.sqrt((good.var() * len(good) + bad.var() * len(bad)) / count)
         if gap > max(smallest, (3.5 + 40 / count) * spread):  # any noise splits into groups 3 deviations apart
-            is_bad = badness > good.mean() + gap / 2
-            groups = (list(group) for key, group in itertools.groupby(range(len(badness)), is_bad.item) if key)
-            runs: list[list[list[int]]] = [[]]
-            for spell in groups:
-                if len(spell) >= LASTING or (runs[-1] and spell[0] - runs[-1][-1][-1] > _LONGEST_LULL):
-                    runs.append([])
-                if len(spell) < LASTING:
-                    runs[-1].append(spell)
+            runs = runs_of((badness > good.mean() + gap / 2).tolist())
             if lasting := [run for run in runs if len(run) >= LASTING]:
                 return [place for spell in lasting[-1] for place in spell]
     return []
+
+
+def _are_new(spells: Sequence[int], badness: Array) -> bool:
+    """Whether so long a time without them came first that it is hardly chance."""
+    first, count = spells[0], len(badness)
+    is_unlikely = math.comb(count - first, len(spells)) < _FALSE_ALARMS * math.comb(count, len(spells))
+    return is_unlikely and badness[:first].max() < (np.median(badness[:first]) + badness[spells].mean()) / 2
 
 
 def _best_model(places: Array, logs: Array, noise: float, tail: float, smallest: float) -> _Model:

@@ -21,9 +21,10 @@ from llm_bench.analysis.setup import SetupChange, shown
 from llm_bench.errors import UsageError
 from llm_bench.records import Better, Metric, Selector
 from llm_bench.workflows.history.cases import CaseHistory, Observation, case_histories
-from llm_bench.workflows.history.course import LASTING, SMALLEST_STEP, Kind, Shift, course_of
+from llm_bench.workflows.history.course import LASTING, SMALLEST_STEP, Kind, Shift, course_of, runs_of
 from llm_bench.workflows.history.experiments import Experiment, read_experiments
 
+_POOLED = 10  # experiments on each side of a change
 _SETUPS_TRIED = 20  # the latest, for a value that may belong to an earlier one
 # The obstacles that part a figure's values into set-ups, which are each followed by themselves.
 _PARTING = {
@@ -111,12 +112,12 @@ def follow(paths: Sequence[Path], metrics: Sequence[str]) -> Trends:
             raise UsageError(f"{text} is not a figure of these experiments. summary.csv lists them.")
     pairs = functools.cache(lambda old, new: Pair(old.case, new.case, swept=False))
     of_setups = (change for figure in figures for change in _part_into_setups(figure, pairs))
-    changes = list({(change.kind, change.first): change for change in of_setups}.values())
-    changes += [change for case in cases for change in _failing_spells(case, figures, pairs)]
+    changes = [*of_setups, *(change for case in cases for change in _failing_spells(case, figures, pairs))]
     for are_tails in (False, True):  # the tails have a chance of a false alarm of their own
         searches = [(each, samples) for each in figures if each.is_tail == are_tails for samples in each.setups]
         changes += [change for search in searches for change in _shifts(*search, len(searches), pairs)]
-    changes.sort(key=lambda change: change.first.experiment.place)
+    once = {(change.kind, change.first, change.figure): change for change in changes}
+    changes = sorted(once.values(), key=lambda change: change.first.experiment.place)
     return Trends(experiments, cases, figures, changes, notes)
 
 
@@ -133,8 +134,10 @@ def _figures_of(case: CaseHistory, asked: Sequence[Selector]) -> list[FigureHist
     return [figure for figure in figures.values() if any(sample.cell.value is not None for sample in figure.samples)]
 
 
-def _obstacles(old: Sample, new: Sample, pairs: _Pairs) -> Sequence[Obstacle]:
-    return compare(old.cell, new.cell, pairs(old.observation, new.observation)).obstacles
+def _obstacles(old: Sample, new: Sample, pairs: _Pairs) -> list[Obstacle]:
+    """Among so many experiments, some would be parted by chance, and so only the certain ones count."""
+    difference = compare(old.cell, new.cell, pairs(old.observation, new.observation))
+    return [*(each for each in difference.obstacles if not each.kind.is_less_work), *difference.did_less.values()]
 
 
 def _part_into_setups(figure: FigureHistory, pairs: _Pairs) -> Iterator[Change]:
@@ -166,7 +169,7 @@ def _part_into_setups(figure: FigureHistory, pairs: _Pairs) -> Iterator[Change]:
 
 
 def _setup_changes(
-    case: CaseHistory, before: Observation, after: Observation, why: Sequence[Obstacle]
+    case: CaseHistory, before: Observation | None, after: Observation, why: Sequence[Obstacle]
 ) -> Iterator[Change]:
     """Another workload brings other work and other methods with it, which then need no mention."""
     kinds = dict.fromkeys(_PARTING[each.kind] for each in why)
@@ -192,15 +195,15 @@ def why_failing(observation: Observation) -> str:
 
 
 def _failing_spells(case: CaseHistory, figures: Sequence[FigureHistory], pairs: _Pairs) -> Iterator[Change]:
-    """Those that lasted, or last still. If the launches are invalid for having done less, it is a change of work."""
-    before = None
-    for is_failing, group in itertools.groupby(case.observations, lambda each: bool(why_failing(each))):
-        spell = list(group)
-        if is_failing and (len(spell) >= LASTING or spell[-1] is case.observations[-1]):
+    """Those that lasted or came back, or last still. If the launches did less, it is a change of work too."""
+    observations = case.observations
+    for run in runs_of([bool(why_failing(each)) for each in observations]):
+        places = list(itertools.chain(*run))
+        spell, before = [observations[place] for place in places], observations[places[0] - 1] if places[0] else None
+        if len(spell) >= LASTING or spell[-1] is observations[-1]:
             yield Change(Kind.FAILURES, case, before, spell, why_failing(spell[-1]))
             if before and spell[0].fault:
                 yield from _setup_changes(case, before, spell[0], _less_work(before, spell[0], figures, pairs)[:1])
-        before = spell[-1]
 
 
 def _less_work(old: Observation, new: Observation, figures: Sequence[FigureHistory], pairs: _Pairs) -> list[Obstacle]:
@@ -216,7 +219,7 @@ def _shifts(figure: FigureHistory, samples: Sequence[Sample], searches: int, pai
     bracket = max(sample.cell.bracket for sample in samples)
     smallest = max(TAIL_TOLERANCE if figure.is_tail else SMALLEST_STEP, bracket**2 - 1)
     values = [sample.cell.value or 0.0 for sample in samples]
-    course = course_of(values, searches, smallest, figure.metric.better == Better.HIGHER)
+    course = course_of(values, searches, smallest, figure.metric.better == Better.HIGHER, _rests_on_few(figure))
     for sample, level in zip(samples, course.levels, strict=True):
         sample.level = level
     for place in course.odd:
@@ -224,6 +227,32 @@ def _shifts(figure: FigureHistory, samples: Sequence[Sample], searches: int, pai
     for shift in course.shifts:
         observations = [samples[place].observation for place in shift.places]
         before = samples[shift.places[0] - 1].observation if shift.places[0] and shift.kind != Kind.DRIFT else None
+        if less := _less_work_across(shift, samples, pairs):
+            yield from _setup_changes(figure.case, before, observations[0], less)
+            continue
         detail = _in_words(pairs(before, observations[0]).changes) if before else ""
         shift = shift._replace(low=shift.low / bracket, high=shift.high * bracket)
         yield Change(shift.kind, figure.case, before, observations, detail, figure, shift)
+
+
+def _rests_on_few(figure: FigureHistory) -> bool:
+    """Whether one or two requests can make its value jump."""
+    return figure.is_tail or figure.metric.unit == "share"
+
+
+def _less_work_across(shift: Shift, samples: Sequence[Sample], pairs: _Pairs) -> list[Obstacle]:
+    """Several experiments together can show shorter replies that in each of them might be luck."""
+    start = shift.places[len(shift.places) // 2 if shift.kind == Kind.DRIFT else 0]
+    before = samples[max(0, start - _POOLED) : start]
+    after = (
+        samples[start : start + _POOLED]
+        if shift.kind in (Kind.STEP, Kind.DRIFT)
+        else [samples[each] for each in shift.places]
+    )
+    if not before:
+        return []
+    old, new = (
+        Cell(own[0].cell.key, [launch for each in own for launch in each.cell.launches]) for own in (before, after)
+    )
+    found = compare(old, new, pairs(before[-1].observation, after[0].observation)).obstacles
+    return [each for each in found if _PARTING.get(each.kind) == Kind.WORK]

@@ -91,11 +91,8 @@ class Confirmation:
 
     @property
     def ratio(self) -> Ratio | None:
-        return (
-            self.difference.estimate.ratio
-            if self.difference and self.difference.estimate and not self.obstacle
-            else None
-        )
+        estimate = self.difference.estimate if self.difference and not self.obstacle else None
+        return estimate.ratio if estimate else None
 
 
 @dataclass

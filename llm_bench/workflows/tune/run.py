@@ -207,9 +207,8 @@ class _Searcher:
             best = best_of(list(self._scores.values()))
             standing = score.why or ("the best so far" if best is score else "")
             progress.say(f"  {who}{', '.join(filter(None, [figure_text(score), standing]))}")
-        elif on_cluster or (
-            score.record and score.record.status == RunStatus.OK
-        ):  # otherwise the launch's own line has said why
+        # Otherwise the launch's own line has said why.
+        elif on_cluster or (score.record and score.record.status == RunStatus.OK):
             progress.say(f"  {who}{score.status}: {score.why}")
 
     def _stop_if_the_config_is_at_fault(self) -> None:

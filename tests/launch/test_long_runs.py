@@ -1,6 +1,6 @@
 """One long trial against a real server: what survives its interruption, and what is shown while it runs."""
 
-import contextlib
+import gc
 import os
 import pty
 import re
@@ -9,15 +9,32 @@ import select
 import signal
 import subprocess
 import time
+import tracemalloc
 
 import numpy as np
 import pandas as pd
-import psutil
 import pytest
 
 import llm_bench
-from tests.helpers import DATA, cli, error_of, figure, found, measured_requests, need_program, own, raw, rows, wait_for
+from llm_bench.backends.http.client import HttpBackend
+from llm_bench.load import tally
+from llm_bench.load.scribe import Scribe
+from tests.helpers import (
+    DATA,
+    cli,
+    error_of,
+    figure,
+    found,
+    in_process,
+    measured_requests,
+    need_program,
+    own,
+    raw,
+    rows,
+    wait_for,
+)
 from tests.launch.test_faults import alive, family, running
+from tests.virtual import VirtualEngine
 
 pytestmark = pytest.mark.slow
 SERVE = "scenario=serve", "scenario.warmup=0", "workload.output_len=4"
@@ -130,23 +147,53 @@ def test_a_terminal_shows_live_figures_and_the_sweep_outlives_it(paced, tmp_path
     assert pd.read_csv(tmp_path / "runs.csv")["status"].tolist() == ["ok", "ok"]
 
 
-def peak_mib_while_measuring(server, folder, requests):
+def bytes_held_after(requests, server, folder):
+    """Of what a trial allocated, once all is stored. Until then it holds the last second's requests, however many."""
+    hand_over_to, finish, drivers, sizes = HttpBackend.hand_over_to, Scribe.finish, [], []
+
+    def trace(backend, take):
+        hand_over_to(backend, take)
+        if take:
+            drivers.append(take.__self__)  # so that what it holds is weighed too
+            tracemalloc.start()
+
+    def weigh(scribe):
+        finish(scribe)
+        gc.collect()
+        # pathlib interns its names, and the interpreter's table of those doubles at a moment of its own.
+        snapshot = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(False, "*/pathlib*")])
+        tracemalloc.stop()
+        sizes.append(sum(each.size for each in snapshot.traces))
+
     keys = "scenario.concurrency=32", f"scenario.num_requests={requests}", "workload.input_len=256"
-    with running(*server.overrides, *SERVE, *keys, f"output_dir={folder}") as command:
-        peak = 0
-        while command.poll() is None:
-            with contextlib.suppress(psutil.Error):
-                children = (each for each in family(command) if "llm_bench.launch.child" in each.cmdline())
-                peak = max([peak, *(each.memory_info().rss for each in children)])
-            time.sleep(0.1)
-    assert command.returncode == 0
-    return peak / 2**20
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(HttpBackend, "hand_over_to", trace)
+        patch.setattr(Scribe, "finish", weigh)
+        results = in_process(folder / str(requests), *server.overrides, *SERVE, *keys)
+    assert figure(results, "requests_ok") == requests
+    return sizes[0]
 
 
-def test_ten_times_the_requests_take_the_same_memory(paced, tmp_path):
+def test_ten_times_the_requests_take_the_same_memory(paced, tmp_path, monkeypatch):
+    monkeypatch.setattr(tally, "_SAMPLED_REQUESTS", 100)  # so that the short trial fills the sample too
     server = paced("--ttft-ms", 0, "--itl-ms", 0)
-    few, many = (peak_mib_while_measuring(server, tmp_path / str(count), count) for count in (3000, 30_000))
-    assert many < 1.2 * few
+    bytes_held_after(32, server, tmp_path)  # what is imported or cached on first use
+    few, many = (bytes_held_after(requests, server, tmp_path) for requests in (1000, 10_000))
+    assert many - few < 50_000  # one pointer for each further request would be 72,000
+
+
+def test_a_closed_loop_builds_its_requests_only_a_little_ahead(tmp_path):
+    class Counting(VirtualEngine):
+        built = most_ahead = 0
+
+        def prepare(self, request):
+            self.built += 1
+            self.most_ahead = max(self.most_ahead, self.built - len(self.seen))
+            return request
+
+    keys = "scenario.concurrency=32", "scenario.num_requests=3000", "workload.input_len=250"
+    in_process(tmp_path, *SERVE, *keys, backend=(engine := Counting()))
+    assert engine.built == 3000 and engine.most_ahead < 1100  # 250,000 tokens are 1,000 of them
 
 
 @pytest.mark.parametrize(

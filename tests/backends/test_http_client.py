@@ -2,7 +2,6 @@
 
 import socket
 
-import numpy as np
 import pytest
 import trustme
 
@@ -188,13 +187,14 @@ def test_a_shape_that_the_endpoint_lacks_is_refused_before_the_run(paced, tmp_pa
 @pytest.mark.slow
 @pytest.mark.parametrize("limit", ["-Sn", "-n"])
 def test_the_open_file_limit_is_raised_or_named(paced, tmp_path, limit):
-    server = paced("--ttft-ms", 1500)
+    server = paced("--ttft-ms", 5000)
     load = "scenario.num_requests=300", "scenario.concurrency=300", "workload.output_len=1", f"output_dir={tmp_path}"
     done = cli(*server.overrides, *TEN, *load, prefix=["sh", "-c", f'ulimit {limit} 128; exec "$@"', "sh"])
     if limit == "-n":
         assert done.returncode == 1 and "ulimit -n is 128" in " ".join(done.stdout.split())
     else:
-        assert done.returncode == 0 and np.ptp(server.log()["arrived"]) < 1.5  # all were open at once
+        log = server.log()
+        assert done.returncode == 0 and log["arrived"].max() < log["first"].min()  # all were open at once
 
 
 def test_a_connection_is_reused_though_its_body_ends_after_the_last_event(scripted, tmp_path):

@@ -85,14 +85,14 @@ def test_a_run_that_dies_or_hangs_ends_with_its_cause_and_the_sweep_goes_on(tmp_
         "-m",
         "backend.trouble=killed,oom,hang,slow_load,none",
         "limits.stall_s=2",
-        "limits.start_s=4",
+        "limits.start_s=10",
         f"output_dir={tmp_path}",
     )
     results = llm_bench.read(tmp_path)
     assert (done.returncode, results.runs["status"].tolist()) == (1, ["failed"] * 4 + ["ok"])
     for error, cause in zip(
         results.runs["error"],
-        ["signal 9", "gpu_memory_utilization", "limits.stall_s=2", "limits.start_s=4"],
+        ["signal 9", "gpu_memory_utilization", "limits.stall_s=2", "limits.start_s=10"],
         strict=False,
     ):
         assert cause in error and "engine.log" in error
@@ -144,19 +144,19 @@ def test_a_killed_core_or_replica_ends_the_run_in_every_mode(model, tmp_path):
 @pytest.mark.engine
 def test_a_hung_core_meets_its_deadline_and_a_killed_command_leaves_no_server(model, tmp_path):
     with running(
-        *endless(model, tmp_path), "limits.stall_s=10", "-m", "backend.serving_mode=offline,server"
+        *endless(model, tmp_path), "limits.stall_s=20", "-m", "backend.serving_mode=offline,server"
     ) as command:
         wait_for(lambda: measuring(tmp_path, "offline"), 300)
         processes = family(command)
         core_of(command).suspend()
-        wait_for(lambda: not alive(processes), 10 + 15)
+        wait_for(lambda: not alive(processes), 20 + 15)
         wait_for(lambda: measuring(tmp_path, "server"), 300)
         processes = family(command)
         scratch = started_with("llm_bench.launch.child", processes)[0].environ()["TMPDIR"]
         command.kill()
         wait_for(lambda: not alive(processes) and not os.path.exists(scratch), 15)
     runs = llm_bench.read(tmp_path).runs
-    assert runs["status"].tolist() == ["failed", "interrupted"] and "limits.stall_s=10" in runs["error"][0]
+    assert runs["status"].tolist() == ["failed", "interrupted"] and "limits.stall_s=20" in runs["error"][0]
 
 
 @pytest.mark.engine

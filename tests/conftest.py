@@ -1,4 +1,5 @@
 import os
+import runpy
 import subprocess
 
 import pytest
@@ -12,7 +13,10 @@ from tests.helpers import QUIET, ROOT, Paced, need_program
 from tests.scripted_server import Scripted
 
 os.environ |= {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1", "RAY_USAGE_STATS_ENABLED": "0", "SE_OFFLINE": "true"}
-os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(ROOT / "examples")])
+# Tests share the cores, and a thread that spins while it waits takes one from another test.
+os.environ |= {"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_NUM_THREADS": "1"}
+os.environ["PYTHONPATH"] = os.pathsep.join(map(str, [ROOT, ROOT / "examples", ROOT / "tests/site"]))
+runpy.run_path(ROOT / "tests/site/sitecustomize.py")
 os.environ.pop("OPENAI_API_KEY", None)
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=200)
 settings.load_profile("seeded")

@@ -6,7 +6,7 @@ BIN := .venv/bin
 STAMP := $(shell date +%Y%m%d-%H%M%S)
 INSTALLED := .venv/.installed-$(FLAVOUR)
 
-.PHONY: bench install test test-fast test-gpu test-latest test-base lint docs perf-gate constraints check-pins
+.PHONY: bench install test test-extended test-fast test-gpu test-latest test-base lint docs perf-gate constraints check-pins
 
 # The machine is checked before anything is downloaded, unless PREFLIGHT=no.
 PREFLIGHT ?= yes
@@ -28,30 +28,42 @@ $(INSTALLED): pyproject.toml scripts/install.sh $(wildcard constraints/*)
 	sh scripts/install.sh $(PYTHON) .venv-latest gpu
 	touch $@
 
-# Starting an engine keeps one core busy, so two start at once. The tests that time a server run alone.
-TWO_AT_ONCE := --numprocesses 2 --dist loadscope
+# Tests wait for much of their time, so more of them run at once than 2 cores would suggest. The timing tests run alone.
+# The markers are explained in pyproject.toml.
+SEVERAL := --numprocesses 3 --dist worksteal
+BY_ENGINE := --dist loadgroup --no-loadscope-reorder
+USUAL := not extended and not gpu
 test: $(INSTALLED)
-	$(BIN)/pytest -m "not engine and not simulated and not gpu" $(ARGS)
-	$(BIN)/pytest -m "engine and not simulated and not gpu" $(TWO_AT_ONCE) $(ARGS)
-	$(BIN)/pytest -m simulated $(TWO_AT_ONCE)
+	$(BIN)/pytest -m "not timing and not engine and not simulated and $(USUAL)" $(SEVERAL) $(ARGS)
+	$(BIN)/pytest -m "timing and not simulated and $(USUAL)" $(ARGS)
+	$(BIN)/pytest -m "engine and not timing and not simulated and $(USUAL)" --numprocesses 3 $(BY_ENGINE) $(ARGS)
+	$(BIN)/pytest -m "simulated and $(USUAL)" --numprocesses 2 $(BY_ENGINE) $(ARGS)
 
-FAST := "not engine and not slow and not simulated and not gpu"
+test-extended: $(INSTALLED)
+	$(BIN)/pytest -m "extended and not gpu" --numprocesses 2 $(BY_ENGINE) $(ARGS)
+
+FAST := not engine and not slow and not simulated and $(USUAL)
+define fast_tests
+$(1)/pytest -m "not timing and $(FAST)" $(SEVERAL) $(ARGS)
+$(1)/pytest -m "timing and $(FAST)" $(ARGS)
+endef
 test-fast: $(INSTALLED)
-	$(BIN)/pytest -m $(FAST) --numprocesses 2 --dist loadfile $(ARGS)
+	$(call fast_tests,$(BIN))
 
 # The fast tests with no extras installed, on the newest supported Python.
 NEWEST_PYTHON ?= python3.13
 test-base: $(INSTALLED)
 	$(BIN)/uv venv --quiet --clear --python $(NEWEST_PYTHON) .venv-base
 	$(BIN)/uv pip install --quiet --python .venv-base --compile-bytecode --constraints constraints/gpu.txt --group test --editable .
-	.venv-base/bin/pytest -m $(FAST) --numprocesses 2 --dist loadfile $(ARGS)
+	.venv-base/bin/python -m compileall -q llm_bench
+	$(call fast_tests,.venv-base/bin)
 
 test-gpu: $(INSTALLED)
 	$(BIN)/pytest -m gpu $(ARGS)
 
 # The newest official vLLM, on the simulated device.
 test-latest: .venv-latest/.installed
-	.venv-latest/bin/pytest -m simulated $(TWO_AT_ONCE) $(ARGS)
+	.venv-latest/bin/pytest -m simulated --numprocesses 2 $(BY_ENGINE) $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -124,6 +124,24 @@ def nvml(nvml_library, tmp_path):
     return environment
 
 
+def longest_first(item):
+    markers = {marker.name for marker in item.iter_markers()}
+    if "xdist_group" in markers:
+        return 0
+    if "engine" in markers:
+        return 1 if "slow" in markers else 2 if item.cls else 3
+    return 4
+
+
+def pytest_collection_modifyitems(items):
+    """For `--dist loadgroup`: no worker is left with a long test at the end, and no two start the same engine."""
+    items.sort(key=longest_first)
+    for item in items:
+        if item.cls and not item.get_closest_marker("xdist_group"):
+            mode = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+            item.add_marker(pytest.mark.xdist_group(f"{item.module.__name__}.{item.cls.__name__}.{mode}"))
+
+
 def pytest_terminal_summary(terminalreporter, config):
     if config.option.markexpr == "gpu":
         terminalreporter.section("to paste into a bug report")

@@ -41,7 +41,7 @@ def wheel(tmp_path_factory):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.extended)])
 def test_the_base_package_measures_a_server_outside_the_checkout(tmp_path, paced, wheel, source):
     command = installed(tmp_path / "env", wheel if source == "wheel" else f"llm-bench @ git+{ROOT.as_uri()}")
     assert not [*tmp_path.glob("env/lib/*/site-packages/torch"), *tmp_path.glob("env/lib/*/site-packages/vllm")]
@@ -55,6 +55,7 @@ def test_the_base_package_measures_a_server_outside_the_checkout(tmp_path, paced
 
 
 @pytest.mark.engine
+@pytest.mark.slow
 def test_quickstart_runs_from_a_wheel_with_only_loopback_and_tries_no_other_address(tmp_path, wheel):
     need_module("vllm")
     subprocess.run([UV, "venv", "--quiet", "--python", sys.executable, tmp_path / "env"], check=True)
@@ -107,6 +108,8 @@ def test_quickstart_runs_from_a_wheel_with_only_loopback_and_tries_no_other_addr
 
 
 @pytest.mark.engine
+@pytest.mark.slow
+@pytest.mark.extended
 def test_the_startup_example(model, tmp_path):
     need_module("vllm")
     inline = "backend.serving_mode=offline", "backend.core=inline"
@@ -130,6 +133,7 @@ def test_the_startup_example(model, tmp_path):
 
 
 @pytest.mark.engine
+@pytest.mark.slow
 def test_an_engine_that_fails_to_start_gives_its_own_cause(model, tmp_path):
     need_module("vllm")
     broken = shutil.copytree(model, tmp_path / "model")

@@ -18,6 +18,7 @@ def most_at_once(log):
     return (np.arange(1, len(log) + 1) - np.searchsorted(np.sort(log["last"]), arrived)).max()
 
 
+@pytest.mark.timing
 def test_two_clients_send_the_requests_of_one_at_the_same_times(paced, tmp_path):
     keys = "scenario.rate=100", "scenario.num_requests=100", "workload.input_spread=0.5"
     tables, bodies = [], []
@@ -34,6 +35,7 @@ def test_two_clients_send_the_requests_of_one_at_the_same_times(paced, tmp_path)
     assert late_s.min() > -1e-6 and np.median(late_s) < 0.02
 
 
+@pytest.mark.timing
 def test_clients_share_one_cap_and_carry_conversations_and_timeouts(paced, tmp_path):
     server = paced("--fault", "stall")
     keys = "scenario.concurrency=5", "scenario.num_requests=20", "workload.turns=2", "scenario.timeout_s=0.5"
@@ -67,6 +69,7 @@ def test_an_engine_in_this_process_takes_no_clients(tmp_path):
     assert "scenario.clients=2 is unsupported" in error_of(results)
 
 
+@pytest.mark.timing
 @pytest.mark.parametrize("nagle", [True, False])
 def test_a_server_that_waits_for_acknowledgements_is_not_kept_waiting(paced, tmp_path, nagle):
     server = paced("--itl-ms", 12, *(["--nagle"] if nagle else []))

@@ -84,6 +84,7 @@ def test_a_key_on_the_command_line_is_masked_and_is_no_part_of_the_id(as_list):
 
 
 @pytest.mark.slow
+@pytest.mark.timing
 def test_it_is_started_metered_and_stopped(model, nvml, tmp_path):
     """The server leaves a daemon behind, and tells the stand-in driver that it is on the last two GPUs."""
     marker = "600.16"
@@ -191,6 +192,7 @@ def test_llama_cpp_honours_the_fields_of_its_dialect(model, gguf, tmp_path):
 
 
 @pytest.mark.engine
+@pytest.mark.slow
 def test_the_example_compares_vllm_with_llama_cpp(model, gguf, tmp_path, monkeypatch):
     need_module("vllm")
     monkeypatch.setenv("GGUF", str(gguf))

@@ -22,6 +22,7 @@ def scored(results, server):
     return measured_requests(results).merge(server.log(), on="request", suffixes=("", "_true"))
 
 
+@pytest.mark.timing
 @pytest.mark.parametrize(
     "quirk, endpoint, tokens",
     [(None, "completions", 17), ("burst", "completions", 17), ("short", "completions", 8)]
@@ -125,6 +126,7 @@ def test_keys_and_headers_reach_the_server_and_no_file(paced, tmp_path, monkeypa
     assert not [secret for secret in (b"sk-right-key", b"sk-wrong-key", b"tenant-secret") if secret in everything]
 
 
+@pytest.mark.timing
 @pytest.mark.parametrize("routing", ["round_robin", "least_in_flight"])
 def test_routing_over_a_slow_and_a_fast_server(paced, tmp_path, routing):
     slow, fast = paced("--ttft-ms", 300), paced("--ttft-ms", 1)
@@ -142,6 +144,7 @@ def test_routing_over_a_slow_and_a_fast_server(paced, tmp_path, routing):
     assert served == [6, 6] if routing == "round_robin" else served[0] <= 2
 
 
+@pytest.mark.timing
 def test_sticky_routing_keeps_a_conversation_and_its_real_replies_on_one_server(paced, tmp_path):
     servers = [paced("--ttft-ms", 1, "--itl-ms", 1, "--log-requests") for _ in range(2)]
     keys = (

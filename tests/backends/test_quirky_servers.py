@@ -24,6 +24,7 @@ def setting(results, name):
     return record.setting(name)
 
 
+@pytest.mark.timing
 @pytest.mark.parametrize(
     "mode, route, ttft_s, expected_checks",
     [
@@ -64,6 +65,7 @@ def test_the_defaults_give_the_true_figures(quirky, tmp_path, mode, route, ttft_
         assert rows(results.summary, "answer_ttft").empty
 
 
+@pytest.mark.timing
 @pytest.mark.parametrize("mode", ["buffered", "hidden-reasoning"])
 def test_a_batch_whose_first_tokens_were_not_seen_has_no_phases(quirky, tmp_path, mode):
     keys = "scenario.iterations=1", "scenario.warmup=0", "workload.output_len=10"
@@ -132,6 +134,7 @@ def test_a_named_dialect_is_not_second_guessed(quirky, tmp_path):
     assert len(server.log()) == 8
 
 
+@pytest.mark.timing
 def test_a_connection_that_closes_after_each_stream_fails_no_request(quirky, tmp_path):
     server = quirky("close-after")
     results = run(tmp_path, server, "scenario.num_requests=24", output_len=2)

@@ -143,6 +143,7 @@ class TestInlineCore(VllmContract):
         assert backend.settings["weights_bytes"] == WEIGHTS_BYTES
 
 
+@pytest.mark.extended
 class TestTensorParallel:
     @pytest.fixture(scope="class")
     @classmethod

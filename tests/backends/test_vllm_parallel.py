@@ -13,7 +13,8 @@ import llm_bench
 from tests.helpers import cli, error_of, figure, need_module, need_program, raw
 from tests.tiny_model import WEIGHTS_BYTES
 
-pytestmark = pytest.mark.simulated
+# One layout alone fills the cores, so one worker takes them in turn.
+pytestmark = [pytest.mark.simulated, pytest.mark.extended, pytest.mark.xdist_group("layouts")]
 BYTES_PER_TOKEN = 2 * 2 * 128 * 4  # K and V, layers, width, bytes
 CACHE_TOKENS = 524_288
 BATCH, OUTPUT_LEN = 16, 100

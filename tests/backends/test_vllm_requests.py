@@ -33,6 +33,7 @@ def jobs(tmp_path_factory):
     return tmp_path_factory.mktemp("jobs")
 
 
+@pytest.mark.xdist_group("jobs")  # its modes are compared with each other, so one worker runs them all
 class TestGeneration(Texts):
     @pytest.fixture(scope="class", params=MODES)
     @classmethod
@@ -121,6 +122,7 @@ class TestGeneration(Texts):
         assert rows(results.summary, "output_agreement")["value"].tolist() == [1] * (len(results.runs) - 1)
 
 
+@pytest.mark.xdist_group("encoder")  # engines that start together would each inspect the new architecture, at length
 class TestEmbeddings:
     @pytest.fixture(scope="class", params=[*MODES, "transformers"])
     @classmethod

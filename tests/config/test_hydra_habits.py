@@ -222,6 +222,7 @@ def test_a_failure_is_printed_once_and_hydras_variables_reach_the_engine(tmp_pat
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_a_cluster_runs_a_mixed_sweep_in_batches(tmp_path):
     need_module("submitit")
     (tmp_path / "backend").mkdir()

@@ -71,6 +71,7 @@ def test_a_users_backend_takes_turns_on_the_same_prompts_and_only_one_works_at_a
 
 
 @pytest.mark.slow
+@pytest.mark.timing
 def test_the_faster_case_sets_the_number_of_rounds(tmp_path):
     results = interleaved(tmp_path, *BATCH, "backend.step_ms=2,50", "scenario.iterations=1", "scenario.duration_s=0.05")
     counts = trials_of(results).query("kind == 'measure'")["label"].value_counts()
@@ -172,6 +173,7 @@ def test_a_scenario_that_cannot_take_turns_alternates_whole_launches_and_says_so
 
 
 @pytest.mark.slow
+@pytest.mark.timing
 def test_a_neighbours_work_does_not_count_as_a_busy_host():
     with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as neighbour:
         try:
@@ -190,7 +192,7 @@ def test_a_neighbours_work_does_not_count_as_a_busy_host():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("load", ["scenario.rate=40", "scenario.concurrency=2"])
+@pytest.mark.parametrize("load", [pytest.param("scenario.rate=40", marks=pytest.mark.timing), "scenario.concurrency=2"])
 def test_two_servers_get_the_same_prompts_and_arrivals_in_rounds(tmp_path, paced, load):
     servers = [paced("--ttft-ms", ttft_ms, "--log-requests") for ttft_ms in (10, 30)]
     urls = f"backend.base_url={servers[0].url},{servers[1].url}"
@@ -220,6 +222,7 @@ def test_cases_on_one_server_get_other_tokens_so_that_neither_finds_the_others_i
 
 
 @pytest.mark.slow
+@pytest.mark.timing
 @pytest.mark.parametrize("rate, overloaded", [(25, False), (70, True)])
 def test_rounds_that_hide_a_growing_queue_say_so(tmp_path, paced, rate, overloaded):
     """The servers take 50 requests a second."""
@@ -269,6 +272,7 @@ def test_an_engine_may_die_while_it_waits_for_its_turn(tmp_path, at_request):
 
 
 @pytest.mark.slow
+@pytest.mark.timing
 def test_an_engine_that_is_busy_while_it_waits_is_named(tmp_path, monkeypatch):
     monkeypatch.setattr(machine, "cores", lambda: [0, 1])
     keys = "backend._target_=tests.stand_ins.Restless", "backend.spins=false,true", "backend.step_ms=100"

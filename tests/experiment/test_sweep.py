@@ -111,6 +111,7 @@ def test_a_case_runs_in_another_environment(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_submitit_gathers_results_and_flags_jobs_that_shared_the_machine(tmp_path):
     need_module("submitit")
     args = *own(), *SMALL, "-m", "hydra/launcher=submitit_local", "backend.step_ms=1,2", "output_dir=out"
@@ -124,6 +125,7 @@ def test_submitit_gathers_results_and_flags_jobs_that_shared_the_machine(tmp_pat
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_ray_spreads_jobs_over_two_nodes(tmp_path):
     """The second node has a folder of its own at the experiment's path, as a machine with no shared disk would."""
     need_module("ray")

@@ -127,6 +127,7 @@ def endless(model, folder):
 
 
 @pytest.mark.engine
+@pytest.mark.extended
 def test_a_killed_core_or_replica_ends_the_run_in_every_mode(model, tmp_path):
     with running(*endless(model, tmp_path), "-m", "backend.serving_mode=offline,online,server") as command:
         for mode in ("offline", "online", "server"):
@@ -142,6 +143,7 @@ def test_a_killed_core_or_replica_ends_the_run_in_every_mode(model, tmp_path):
 
 
 @pytest.mark.engine
+@pytest.mark.extended
 def test_a_hung_core_meets_its_deadline_and_a_killed_command_leaves_no_server(model, tmp_path):
     with running(
         *endless(model, tmp_path), "limits.stall_s=20", "-m", "backend.serving_mode=offline,server"
@@ -160,6 +162,7 @@ def test_a_hung_core_meets_its_deadline_and_a_killed_command_leaves_no_server(mo
 
 
 @pytest.mark.engine
+@pytest.mark.extended
 def test_ctrl_c_while_the_online_engine_loads_leaves_nothing(model, tmp_path):
     with running(*endless(model, tmp_path), "backend.serving_mode=online") as command:
         wait_for(lambda: started_with("spawn_main", family(command)), 300)

@@ -104,6 +104,7 @@ def test_a_full_temporary_folder_is_named(tmp_path):
     assert f"The temporary folder {tmp_path}/small is full" in " ".join(done.stdout.split())
 
 
+@pytest.mark.timing
 def test_ctrl_z_holds_the_load_and_is_no_hang(paced, tmp_path):
     server = paced()
     keys = "scenario.rate=50", "scenario.arrival=constant", "scenario.num_requests=150", "limits.stall_s=2"

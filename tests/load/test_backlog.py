@@ -60,6 +60,7 @@ def slow_to_build(count):
         yield task()
 
 
+@pytest.mark.timing
 def test_the_wait_for_a_prompt_is_no_latency_in_a_closed_loop_and_is_counted():
     window = drive(SteadyBackend(0), Plan(slow_to_build(50), Load.CLOSED, slots=8), itertools.count(), 100)
     waits_s = sorted(done.reply.sent - done.due for done in window.done)

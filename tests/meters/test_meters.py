@@ -70,6 +70,7 @@ def cell(results, metric, **labels):
 
 
 @pytest.mark.slow
+@pytest.mark.timing
 def test_energy_is_within_two_percent_and_only_for_the_engines_gpus(nvml, rapl, tmp_path):
     prices = "meters.grid_intensity=400", "meters.price_per_kwh=0.3", f"meters.rapl_dir={rapl}"
     results, _ = on_gpus(tmp_path, nvml(CUDA_VISIBLE_DEVICES="2,1"), *ONE_PASS, "workload.output_len=260", *prices)
@@ -101,6 +102,7 @@ def test_energy_is_within_two_percent_and_only_for_the_engines_gpus(nvml, rapl, 
 
 
 @pytest.mark.slow
+@pytest.mark.timing
 def test_a_short_phase_is_repeated_and_estimates_are_labelled(nvml, tmp_path):
     env = nvml("no_counter", "hidden", "hot", "intruder")
     results, _ = on_gpus(
@@ -146,6 +148,7 @@ def test_a_gpu_that_is_lost_in_mid_run_leaves_the_latencies(nvml, rapl, tmp_path
 
 
 @pytest.mark.slow
+@pytest.mark.timing
 def test_a_remote_server_is_measured_only_on_the_gpus_that_the_user_names(nvml, paced, tmp_path):
     common = (
         *paced().overrides,
@@ -166,6 +169,7 @@ def test_a_remote_server_is_measured_only_on_the_gpus_that_the_user_names(nvml, 
 
 
 @pytest.mark.slow
+@pytest.mark.timing
 def test_with_no_gpu_estimates_are_labelled_on_the_console_and_nothing_reaches_the_network(tmp_path):
     strace = (
         need_program("strace"),
@@ -236,6 +240,7 @@ def test_doctor_names_each_gpu_and_what_is_estimated(nvml):
 
 
 @pytest.mark.slow
+@pytest.mark.timing
 @pytest.mark.parametrize("faults, ratio", [((), 1), (("half_power",), 0.5)])
 def test_the_counter_is_held_against_the_power_readings(tmp_path, nvml, faults, ratio):
     results, _ = on_gpus(tmp_path, nvml(*faults), *ONE_PASS, "workload.output_len=150")

@@ -22,6 +22,7 @@ from llm_bench.load.scribe import Scribe
 from tests.helpers import (
     DATA,
     cli,
+    edit_info,
     error_of,
     figure,
     found,
@@ -69,7 +70,9 @@ def test_a_signal_keeps_the_finished_requests_as_a_partial_result(paced, tmp_pat
     if number == signal.SIGKILL:
         assert "(partial)" in cli("report", out).stdout
         copy = subprocess.run(["cp", "-r", out, tmp_path / "copy"], check=True).args[-1]
-        assert llm_bench.compare(out, copy, tolerance=0.5).verdict == "inconclusive"
+        edit_info(next(copy.glob("runs/*")), lambda info: info.update(started_at=info["started_at"] + 60))
+        comparison = llm_bench.compare(out, copy, tolerance=0.5)
+        assert comparison.verdict == "inconclusive" and "partial" in comparison.table["reason"][0]
 
 
 def test_a_server_that_freezes_keeps_what_it_had_served(paced, tmp_path):

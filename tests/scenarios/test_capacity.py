@@ -101,6 +101,7 @@ def test_an_slo_that_a_lone_request_misses_ends_the_search(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.timing
 def test_capacity_of_a_real_server_is_within_a_tenth_of_its_limit(paced, tmp_path):
     server = paced("--slots", 8, "--ttft-ms", 40, "--itl-ms", 20)
     keys = "scenario.slo.ttft=0.12", "scenario.duration_s=2.5", "workload.output_len=9"

@@ -92,6 +92,7 @@ def test_a_gate_searches_for_a_capacity_as_finely_as_its_tolerance_needs(keys, t
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 @pytest.mark.parametrize("machine", ["with a noisy neighbour", "starts that differ by 4%"])
 def test_under_one_gate_in_a_hundred_is_wrong(machine):
     assert outcomes(MACHINES[machine], 1.0, gates=300)[0]["regression"] <= 0.01

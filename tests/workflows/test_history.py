@@ -24,6 +24,7 @@ def steps_of(course):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_a_step_of_5_percent_is_found_and_an_unchanged_history_has_none():
     assert found_share(np.random.default_rng(1), histories=1500) >= 0.95
     assert false_alarm_share(np.random.default_rng(2), histories=400) <= 0.05

@@ -370,6 +370,7 @@ class TestSearch:
         args = yaml.safe_load((tuning.output_dir / "best.yaml").read_text())["backend"]["engine_args"]
         assert args == {"max_num_seqs": 4, "hf_token": "${oc.env:OF_MINE}", "a_key": "???"}
 
+    @pytest.mark.extended
     def test_it_is_ahead_of_a_random_search(self):
         need_module("optuna")
         shares = benchmark.shares_of_best(benchmark.ENGINES[0], launches=30, noise=0.02, seeds=range(1))
@@ -389,6 +390,7 @@ class TestSearch:
         (record,) = llm_bench.read(tmp_path / "again").records.values()
         assert (record.config["backend"]["size"], record.settings) == (6, {"variable": "1"})
 
+    @pytest.mark.extended
     def test_a_launcher_runs_the_search_several_at_once_and_the_fresh_launches_alone(self, tmp_path):
         need_module("optuna")
         on_cluster = "hydra/launcher=submitit_local", "--parallel", "2", "output_dir=out"

@@ -129,6 +129,14 @@ def test_a_comparison_says_its_verdict_and_what_it_ruled_out(tmp_path, candidate
     assert gate_answer(llm_bench.compare(tmp_path, by="side", metrics=["decode_latency"])) == [sentence]
 
 
+def test_an_interval_that_allows_half_the_throughput_is_not_told_as_a_bound(tmp_path):
+    stored_rounds(tmp_path, {"a": BASE, "b": launches(1.0, [0.3, 3.0, 0.4, 2.5])})
+    comparison = llm_bench.compare(tmp_path, by="side", metrics=["output_throughput"])
+    (sentence,), (row,) = gate_answer(comparison), comparison.table.itertuples()
+    assert row.ci_low < 0.5 and row.reason.startswith("the noise hides the answer")
+    assert sentence.startswith("Whether b is slower than a is not known yet; ")
+
+
 def test_a_slowdown_that_may_be_within_the_tolerance_is_still_called_one(tmp_path):
     stored_rounds(tmp_path, {"a": BASE, "b": launches(1.06, [1.0, 1.015, 0.985, 1.0])})
     (sentence,) = gate_answer(llm_bench.compare(tmp_path, by="side", metrics=["decode_latency"]))

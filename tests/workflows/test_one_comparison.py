@@ -295,6 +295,16 @@ def test_a_tail_that_is_shown_to_be_worse_is_a_regression_and_a_step(tmp_path):
     assert changes["ratio"]["ttft"].to_dict() == {"p99": pytest.approx(8.5)}
 
 
+def test_an_answer_that_found_a_worse_tail_does_not_go_on_to_ask_whether_it_is_slower(tmp_path):
+    engines = lambda _: Shirking(), lambda repeat: Shirking(tail=25, ttft_s=(0.04, 0.035, 0.046)[repeat])
+    measured(tmp_path, engines, *LOADS["open loop"], "scenario.num_requests=100", "workload.output_len=4")
+    comparison = llm_bench.compare(tmp_path, by=KEY)
+    verdicts = comparison.table.set_index(["metric", "stat"])["verdict"]["ttft"].to_dict()
+    assert verdicts == {"p50": "inconclusive", "p99": "regression"}
+    (sentence,) = gate_answer(comparison)
+    assert sentence.startswith("seed=1 is slower than seed=0, with ttft p99")
+
+
 @pytest.mark.parametrize(
     "failing_side, tail, verdict", [(0, 25, "inconclusive"), (1, 25, "regression"), (0, 0, "pass"), (1, 0, "pass")]
 )

@@ -22,8 +22,11 @@ def gate_answer(comparison: Comparison) -> list[str]:
     verdicts = {topic: Verdict.worst([line.verdict for line in lines]) for topic, lines in topics.items()}
     sentences: list[str] = []
     told: list[Obstacle] = []
+    is_slower = Verdict.REGRESSION in (verdicts.get(Topic.SPEED), verdicts.get(Topic.TAILS))
     for topic in sorted(topics, key=lambda topic: list(Verdict).index(verdicts[topic])):
         deciding = [line for line in topics[topic] if line.verdict == verdicts[topic]]
+        if is_slower and topic in (Topic.SPEED, Topic.TAILS) and verdicts[topic] == Verdict.INCONCLUSIVE:
+            continue  # its sentence would ask what the other one has answered
         if blocked := next((line for line in deciding if line.judgement.obstacles), None):
             obstacle = blocked.judgement.obstacles[0]
             if obstacle in told or (
@@ -144,13 +147,15 @@ def _unsettled(lines: Sequence[Line], comparison: Comparison) -> str:
     question = f"whether {candidate} is slower than {base} is not known yet"
     if any(math.isnan(line.judgement.losses[1]) for line in lines):
         return f"{question}, since one launch shows nothing of the noise; {remedy}"
-    slowdown = phrases.bound(max(line.judgement.losses[1] for line in lines))
+    is_bounded = not any(line.may_be_twice_as_slow for line in lines)
+    ruled_out = f"there is no slowdown over {phrases.bound(max(line.judgement.losses[1] for line in lines))}"
     if (worst := _surest_loss(lines)).judgement.losses[0] > NEGLIGIBLE:
         doubt = f"whether that is beyond {_tolerance(worst)} is not known yet"
         if worst.judgement.losses[0] > worst.tolerance:
             doubt = "among so many figures that may still be chance"
-        return f"{_difference(worst, comparison)}; there is no slowdown over {slowdown}, but {doubt}; {remedy}"
-    return f"{question}, but there is no slowdown over {slowdown}; {remedy}"
+        doubt = f"{ruled_out}, but {doubt}" if is_bounded else doubt
+        return f"{_difference(worst, comparison)}; {doubt}; {remedy}"
+    return f"{question}, but {ruled_out}; {remedy}" if is_bounded else f"{question}; {remedy}"
 
 
 def _remedy(lines: Sequence[Line], comparison: Comparison) -> str:

@@ -13,7 +13,7 @@ from llm_bench.analysis.comparison.verdict import Judgement, Verdict
 from llm_bench.analysis.results.cell import Case
 from llm_bench.analysis.results.launch import FigureKey
 from llm_bench.analysis.results.outputs import Total
-from llm_bench.records import Metric
+from llm_bench.records import Better, Metric
 from llm_bench.reporting import phrases
 
 COLUMNS = (
@@ -79,6 +79,12 @@ class Line:
         return self.judgement.more_launches is None and largest - least < self.tolerance
 
     @property
+    def may_be_twice_as_slow(self) -> bool:
+        """Then a bound would mislead: a throughput that is at most 99% lower may be a hundredth."""
+        low, high = self.judgement.interval
+        return low <= 0.5 if self.metric and self.metric.better == Better.HIGHER else high >= 2
+
+    @property
     def lacks_precision(self) -> bool:
         """Whether the brackets of its searches, and not the noise, leave it open."""
         ratio = self.judgement.ratio
@@ -105,14 +111,12 @@ class Line:
         more, (_, largest) = self.judgement.more_launches, self.judgement.losses
         if math.isnan(largest):
             return f"one launch shows nothing of the noise: add about {more} launch(es) a side"
-        ruled_out = f"no slowdown over {phrases.bound(largest)}"
+        why = "the noise hides the answer" + (f": add about {more} launch(es) a side" if more else "")
         if self.lacks_precision:
-            return f"{ruled_out}, but the searches' brackets are too wide: lower scenario.precision"
-        if self.sits_on_tolerance:
-            return f"{ruled_out}, but the ratio sits on the tolerance"
-        return f"{ruled_out}, but the noise hides the answer" + (
-            f": add about {more} launch(es) a side" if more else ""
-        )
+            why = "the searches' brackets are too wide: lower scenario.precision"
+        elif self.sits_on_tolerance:
+            why = "the ratio sits on the tolerance"
+        return why if self.may_be_twice_as_slow else f"no slowdown over {phrases.bound(largest)}, but {why}"
 
     def row(self) -> dict[str, Any]:
         """None is an empty cell."""

@@ -207,6 +207,7 @@ def lengths_file(folder, lengths):
     return file_of(folder, *({"input_len": prompt, "output_len": reply} for prompt, reply in lengths))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_free", [False, True])
 def test_a_side_that_only_got_further_through_the_file_did_equal_work(tmp_path, is_free):
     class ByPrompt(VirtualEngine):
@@ -223,6 +224,7 @@ def test_a_side_that_only_got_further_through_the_file_did_equal_work(tmp_path, 
     assert min(lengths) < 0.9 * max(lengths) and said(results).startswith("seed=1 is slower than seed=0")
 
 
+@pytest.mark.slow
 def test_a_slower_side_cannot_pass_by_not_reaching_the_longer_rows(tmp_path):
     file = lengths_file(tmp_path, [(8, 2 + row // 4) for row in range(2000)])
     engines = [lambda _, own=own: VirtualEngine(ttft_s=0.001, tpot_s=0.01 * own) for own in (1, 1.4)]
@@ -231,6 +233,7 @@ def test_a_slower_side_cannot_pass_by_not_reaching_the_longer_rows(tmp_path):
     assert row.candidate < 1.25 * row.base and row.verdict == "inconclusive" and "replies are shorter" in row.reason
 
 
+@pytest.mark.slow
 def test_cutting_only_the_longest_prompts_meets_no_slo(tmp_path):
     class Cutting(VirtualEngine):
         def submit(self, id, job):
@@ -246,6 +249,7 @@ def test_cutting_only_the_longest_prompts_meets_no_slo(tmp_path):
     assert as_search(results, tmp_path / "search", "ttft:p99", maximize=False)[0] == "failed"
 
 
+@pytest.mark.slow
 def test_slightly_shorter_replies_that_empty_a_queue_give_no_better_ttft(tmp_path):
     engines = [lambda _, share=share: Shirking("ending early", share, slots=1) for share in (0, 0.09)]
     load = "scenario.rate=1.05", "scenario.arrival=constant", "scenario.num_requests=30"
@@ -295,6 +299,7 @@ def test_a_tail_that_is_shown_to_be_worse_is_a_regression_and_a_step(tmp_path):
     assert changes["ratio"]["ttft"].to_dict() == {"p99": pytest.approx(8.5)}
 
 
+@pytest.mark.slow
 def test_an_answer_that_found_a_worse_tail_does_not_go_on_to_ask_whether_it_is_slower(tmp_path):
     engines = lambda _: Shirking(), lambda repeat: Shirking(tail=25, ttft_s=(0.04, 0.035, 0.046)[repeat])
     measured(tmp_path, engines, *LOADS["open loop"], "scenario.num_requests=100", "workload.output_len=4")
@@ -305,6 +310,7 @@ def test_an_answer_that_found_a_worse_tail_does_not_go_on_to_ask_whether_it_is_s
     assert sentence.startswith("seed=1 is slower than seed=0, with ttft p99")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "failing_side, tail, verdict", [(0, 25, "inconclusive"), (1, 25, "regression"), (0, 0, "pass"), (1, 0, "pass")]
 )
@@ -321,6 +327,7 @@ def test_one_failed_request_hides_no_worse_tail_and_blocks_no_pass(tmp_path, fai
     assert comparison.verdict == verdict and ("ttft p99" in gate_answer(comparison)[0]) == bool(tail)
 
 
+@pytest.mark.slow
 def test_a_tail_that_is_uncertain_blocks_no_pass_and_says_what_was_ruled_out(tmp_path):
     engines = lambda _: Shirking(), lambda repeat: Shirking(tail=98 if repeat == 1 else 0)
     measured(tmp_path, engines, *SERVE, "scenario.num_requests=100", "workload.output_len=100")
@@ -337,6 +344,7 @@ def test_an_slo_that_is_set_is_gated_and_leads_the_answer(tmp_path):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tails, verdict", [((0, 1), "regression"), ((1, 1), "inconclusive"), ((1, 0), "pass")])
 @pytest.mark.parametrize("metrics", [["goodput"], []])
 def test_a_fall_to_zero_is_a_regression_and_zero_on_both_sides_says_nothing(tmp_path, tails, metrics, verdict):
@@ -367,6 +375,7 @@ def test_a_load_that_neither_side_can_serve_does_not_block_a_pass_at_the_others(
     ]
 
 
+@pytest.mark.slow
 def test_the_interval_of_a_capacity_covers_its_searchs_bracket(tmp_path):
     """One slot serves 10 requests a second at 100 ms each, and 9.43 at 106 ms."""
     engines = [lambda _, own=own: VirtualEngine(ttft_s=own, slots=1) for own in (0.1, 0.106)]

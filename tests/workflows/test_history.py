@@ -278,6 +278,11 @@ def test_what_is_not_confirmed_names_its_first_commit(tmp_path, template, last, 
     assert text.startswith(words) and "confirmed" in text and "before was night-7 (commit c7)" in text
 
 
+def test_what_stood_out_before_other_hardware_is_not_called_the_latest(tmp_path, template):
+    folder = nights(tmp_path, template, [*USUAL * 2, 2, 2.01, 1], lambda night, info: night == 10 and other_cpu(info))
+    assert history_says(folder).startswith("From night-8 (commit c8) to night-9, ")
+
+
 def test_failures_are_followed_back_to_their_first_night(tmp_path, template):
     def fail(night, info):
         if 2 <= night < 5 or night >= 8:

@@ -151,6 +151,8 @@ def _shift(changes: Sequence[Change], trends: Trends, names: dict[FigureHistory,
         )
     else:
         when = f"Since {first}, in the last {count} experiments" if count > 1 else f"In the latest experiment, {first}"
+        if (last := largest.observations[-1].experiment) is not trends.experiments[-1]:
+            when = f"From {first} to {last.name}" if count > 1 else f"In {first}"
         why = f"a step must last for {LASTING} experiments" + (" at one level" if count >= LASTING else "")
         text = f"{when}, {size}{with_it}. That is not yet confirmed: {why}."
     if largest.before:

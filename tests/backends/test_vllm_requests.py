@@ -108,6 +108,16 @@ class TestGeneration(Texts):
             assert results.requests["status"].tolist() == ["ok", "ok", "error"]
             assert "1024" in results.requests["error"][2]
 
+    @pytest.mark.parametrize("at_once", [1, 3])
+    def test_an_image_that_a_refused_request_brought_first_still_serves_the_next(self, backend, tmp_path, at_once):
+        Image.new("RGB", (30, 20), (0, at_once, 0)).save(tmp_path / "new.png")
+        chat = {"messages": [{"role": "user", "content": "!"}], "max_tokens": 2, "image": "new.png"}
+        too_long = {"messages": chat["messages"], "images": ["new.png"] * 9, "max_tokens": 990}
+        keys = "scenario=serve", "scenario.max_failure_rate=1", "scenario.warmup=0", f"scenario.concurrency={at_once}"
+        results = in_process(tmp_path / "out", *keys, *file_of(tmp_path, too_long, chat, chat), backend=backend)
+        first = "ok" if backend.options.serving_mode == "server" else "error"
+        assert results.requests["status"].tolist() == [first, "ok", "ok"]
+
     def test_the_example_job_agrees_with_the_modes_before_it(self, backend, jobs):
         mode = backend.options.serving_mode
         keys = (

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 from llm_bench.backends.base import JobError
@@ -17,6 +18,7 @@ class Inputs:
         self._llm, self._vllm = llm, vllm
         # Building these costs more than the rest of sending a request. vLLM copies them, so requests can share them.
         self._plain_params = functools.lru_cache(maxsize=4096)(self._sampling_params)
+        self._unsent_images: dict[str, Any] = {}
 
     def params(self, request: Request) -> Any:
         if request.embeds:
@@ -60,10 +62,32 @@ class Inputs:
         """Only now are the images' tokens known. The engine would cut the output short without a word."""
         tokens, limit = len(prompt["prompt_token_ids"]), self._llm.model_config.max_model_len
         if tokens + request.output_len > limit:
+            self._keep_images(prompt)
             lengths = f"{tokens} prompt and {request.output_len} output tokens"
             raise JobError(f"{lengths} are beyond the model's limit of {limit}", Cause.REJECTED)
         reply.prompt_tokens = tokens
+        if self._unsent_images:
+            for key, items, place in _images_of(prompt):
+                unsent = self._unsent_images.pop(key, None)
+                if items[place] is None:
+                    items[place] = unsent
         return prompt
+
+    def _keep_images(self, refused: Any) -> None:
+        """The renderer gives an image's data only once, and then takes the engine to have it.
+
+        So the next prompt with that image must carry it. That may be rendered already: too late to clear the cache.
+        """
+        if (cache := self._llm.renderer.mm_processor_cache) is not None:
+            own = {key: items[place] for key, items, place in _images_of(refused) if items[place] is not None}
+            kept = self._unsent_images | own
+            self._unsent_images = {key: item for key, item in kept.items() if cache.is_cached_item(key)}
+
+
+def _images_of(prompt: Any) -> Iterator[tuple[str, list[Any], int]]:
+    """Each one's hash, and the list and the place that hold its data or None."""
+    for place, key in enumerate(prompt.get("mm_hashes", {}).get("image", ())):
+        yield key, prompt["mm_kwargs"]["image"], place
 
 
 def is_chat(request: Request) -> bool:

@@ -67,21 +67,25 @@ class Inputs:
             raise JobError(f"{lengths} are beyond the model's limit of {limit}", Cause.REJECTED)
         reply.prompt_tokens = tokens
         if self._unsent_images:
-            for key, items, place in _images_of(prompt):
-                unsent = self._unsent_images.pop(key, None)
-                if items[place] is None:
-                    items[place] = unsent
+            self._pass_on_images(prompt)
         return prompt
 
     def _keep_images(self, refused: Any) -> None:
-        """The renderer gives an image's data only once, and then takes the engine to have it.
+        """vLLM's renderer puts an image's data only into the first prompt that shows it.
 
-        So the next prompt with that image must carry it. That may be rendered already: too late to clear the cache.
+        If we refuse that prompt, the next one must carry the data. Dropping the image from the renderer's cache would
+        not do, since that next prompt may have been rendered already.
         """
         if (cache := self._llm.renderer.mm_processor_cache) is not None:
             own = {key: items[place] for key, items, place in _images_of(refused) if items[place] is not None}
             kept = self._unsent_images | own
             self._unsent_images = {key: item for key, item in kept.items() if cache.is_cached_item(key)}
+
+    def _pass_on_images(self, prompt: Any) -> None:
+        for key, items, place in _images_of(prompt):
+            unsent = self._unsent_images.pop(key, None)
+            if items[place] is None:
+                items[place] = unsent
 
 
 def _images_of(prompt: Any) -> Iterator[tuple[str, list[Any], int]]:

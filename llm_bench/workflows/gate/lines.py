@@ -80,9 +80,11 @@ class Line:
 
     @property
     def may_be_twice_as_slow(self) -> bool:
-        """Then a bound would mislead: a throughput that is at most 99% lower may be a hundredth."""
+        """If so, "no slowdown over 99%" would mislead, since that allows a hundredth of the throughput."""
         low, high = self.judgement.interval
-        return low <= 0.5 if self.metric and self.metric.better == Better.HIGHER else high >= 2
+        if self.metric and self.metric.better == Better.HIGHER:
+            return low <= 0.5
+        return high >= 2
 
     @property
     def lacks_precision(self) -> bool:

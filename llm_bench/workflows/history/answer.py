@@ -150,9 +150,13 @@ def _shift(changes: Sequence[Change], trends: Trends, names: dict[FigureHistory,
             f"{largest.observations[-1].experiment.name}: in those, {size}{with_it}. That is not confirmed as a step."
         )
     else:
-        when = f"Since {first}, in the last {count} experiments" if count > 1 else f"In the latest experiment, {first}"
-        if (last := largest.observations[-1].experiment) is not trends.experiments[-1]:
+        last = largest.observations[-1].experiment
+        if last is not trends.experiments[-1]:
             when = f"From {first} to {last.name}" if count > 1 else f"In {first}"
+        elif count > 1:
+            when = f"Since {first}, in the last {count} experiments"
+        else:
+            when = f"In the latest experiment, {first}"
         why = f"a step must last for {LASTING} experiments" + (" at one level" if count >= LASTING else "")
         text = f"{when}, {size}{with_it}. That is not yet confirmed: {why}."
     if largest.before:

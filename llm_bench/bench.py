@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-import secrets
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -18,6 +17,7 @@ from llm_bench.errors import BenchError, RunError, describe
 from llm_bench.host import process
 from llm_bench.launch.link import Link
 from llm_bench.launch.messages import Described, Measured, Progress, Stage, Started, Warn
+from llm_bench.launch.supply import Supply
 from llm_bench.launch.trial_observer import TrialObserver
 from llm_bench.launch.turns import Turns
 from llm_bench.load.arrivals import arrival_seed
@@ -42,14 +42,13 @@ from llm_bench.records import (
 from llm_bench.store.writer import RunFiles
 from llm_bench.workloads import fit
 from llm_bench.workloads.base import Shape, Workload
-from llm_bench.workloads.prompts import Prompter, salt
+from llm_bench.workloads.prompts import Prompter
 
 T = TypeVar("T")
 
 _PAUSED_CHECK_S = 0.1
 _RESET_PATIENCE_S = 30.0
 _SENSOR_LAG_S = 0.2
-_DRAWS_PER_REPEAT = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -110,13 +109,13 @@ class Bench:
         self._traffic = fit.traffic_of(workload, backend, self.model)
         backend.plan_for(self._traffic)
         self._check_fit()
-        self.prompter = Prompter(self.model, backend.prompt_form)
+        self._supply = Supply(backend, workload, self.model, self.link, self.context.repeat, self.finding)
         if self.model.max_len:
             workload.check(self.model.max_len)
         else:
             workload.check_without_limit()
-        self._choose_seed()
-        self._follow_prompt_form()
+        self._supply.choose_seed(self.turns)
+        self._supply.follow_backend()
 
     def _check_fit(self) -> None:
         """Also once the engine has started, since only then may a server have said what it is."""
@@ -125,24 +124,9 @@ class Bench:
                 self.warn(finding.detail)
             self.finding(*finding)
 
-    def _follow_prompt_form(self) -> None:
-        """A server may turn out to take only text."""
-        if self.prompter.form != self.backend.prompt_form:
-            self.prompter = Prompter(self.model, self.backend.prompt_form)
-        if not self.prompter.exact:
-            detail = "no usable tokenizer was found, so made-up prompts count words, not tokens. Set backend.tokenizer."
-            self.finding("approximate_prompts", "warning", detail)
-
-    def _choose_seed(self) -> None:
-        """A server that outlives the launch remembers its prompts, so by default it never gets the same ones twice."""
-        remote = not self.backend.local
-        fresh = remote and self.workload.seed is None
-        seed = secrets.randbits(32) if fresh else self.workload.seed or 0
-        self._seed = self.turns.wait_to_load(self.backend, seed, bool(self.workload.has_text))
-        self.link.send(Described(seed=self._seed))
-        if remote and (not fresh or self.workload.has_text):
-            detail = "the server's prefix cache cannot be reset: prompts that an earlier run sent will look too fast"
-            self.finding("cache_not_reset", "warning", detail)
+    @property
+    def prompter(self) -> Prompter:
+        return self._supply.prompter
 
     @contextlib.contextmanager
     def workspace(self) -> Iterator[None]:
@@ -180,16 +164,15 @@ class Bench:
             self.model.max_len = limit
             self.workload.check(limit)
         self._check_fit()
-        self._follow_prompt_form()
+        self._supply.follow_backend()
         return window
 
     def start_over(self) -> None:
         """After StartOver, which comes before any trial with requests is stored."""
         if self.backend.start_over():
-            self._seed = salt(self._seed, "again") % 2**32  # the server may have cached the prompts
-            self.link.send(Described(seed=self._seed))
+            self._supply.start_over()
         self._tally = Tally()
-        self._follow_prompt_form()
+        self._supply.follow_backend()
 
     def record_workload(self) -> None:
         self.link.send(Described(skipped=self.workload.skipped()))
@@ -206,16 +189,12 @@ class Bench:
     # Work that is not stored
 
     def tasks(self, shape: Shape, *key: object, warm: bool = False, draw: int = 0) -> Iterator[Task]:
-        """The workload's tasks, which are new in each repeat and never depend on the backend.
+        """The workload's tasks. Those of each `key` are new to the engine, and their lengths differ with `draw`."""
+        return self._supply.tasks(shape, key, warm, draw)
 
-        Their tokens differ with `key`, and their lengths with `draw`.
-        """
-        seed = salt(self._seed, self.context.repeat, shape, warm, key)
-        if warm:
-            tasks = self.workload.warm_tasks(self.prompter, shape, seed)
-        else:
-            tasks = self.workload.tasks(self.prompter, shape, seed, draw + self.context.repeat * _DRAWS_PER_REPEAT)
-        return self.workload.extras.added_to(tasks, seed)
+    def sample(self, shape: Shape, *key: object, count: int, draw: int = 0) -> Iterator[Task]:
+        """Like `tasks`, but without end. The first `count` stand for the whole workload."""
+        return self._supply.sample(shape, key, count, draw)
 
     def arrival_seed(self, draw: int) -> int:
         return arrival_seed(self.workload.seed or 0, self.context.repeat, draw)

@@ -38,6 +38,7 @@ class Request:
     image_bytes: int = 0  # of the data URLs in its messages
     content_hash: int | None = None  # of the text or the messages that `prompt` was made from
     request_hash: int | None = None  # requests with the same one ask for the same output, on any backend
+    cache_salt: str | None = None  # only requests with the same one share the engine's prefix cache
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from llm_bench.analysis.findings.machine import cold_disk, energy_findings, meter_findings
-from llm_bench.analysis.findings.requests import few_requests, request_findings
+from llm_bench.analysis.findings.requests import request_findings
+from llm_bench.analysis.findings.sending import few_requests, sending_findings
 from llm_bench.analysis.findings.steadiness import drift_findings, round_findings
 from llm_bench.analysis.metrics.launch import LaunchFigures
 from llm_bench.analysis.setup import ONLY_FORGETS, only_forgets_adapters, replays_one_draw
@@ -52,6 +53,7 @@ def launch_findings(run: Run, figures: LaunchFigures) -> Iterator[CheckRow]:
     for trial in measured:
         if len((load := trial.without_canaries).requests):
             of_trial: list[Finding | Sized] = [
+                *sending_findings(load, run.record),
                 *request_findings(load, figures.streamed[trial.number], run.record),
             ]
             if not run.record.is_job:  # it is not meant to be steady

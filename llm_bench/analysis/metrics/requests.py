@@ -7,16 +7,15 @@ from collections.abc import Iterator
 import numpy as np
 
 from llm_bench.analysis.metrics import catalog
+from llm_bench.analysis.metrics.cache import cache_hit_rates
 from llm_bench.analysis.metrics.figure import WHOLE, Breakdown, Figure, distribution
 from llm_bench.analysis.metrics.slo import Slo
 from llm_bench.analysis.metrics.streams import CHUNK_RESOLUTION_S, Streamed, came_in_one_piece, parts
 from llm_bench.records import Load, Metric
 from llm_bench.store.run_record import RunRecord
-from llm_bench.store.stored import Array, Requests, Trial
+from llm_bench.store.stored import Array, Trial
 
 _MOST_UNFINISHED = 0.05
-# Two random prompts can share a first token or two, which a cache that matches single tokens will find.
-_CHANCE_HITS = 2
 _BATCH_FAILED = "a request of the batch failed"
 _STOPPED = "the trial was stopped early, so its slowest requests are absent"
 _COUNTED_SO_FAR = (catalog.REQUESTS_OK, catalog.REQUESTS_FAILED, catalog.OUTPUT_TOKENS, catalog.SEND_LAG)
@@ -65,7 +64,7 @@ def _of_requests(trial: Trial, streamed: Streamed, record: RunRecord) -> Iterato
         yield Figure(catalog.MEASURED_TIME, trial.length_s)
     if trial.load == Load.OPEN:
         yield _offered_rate(trial)
-    yield from _cache_hit_rates(trial)
+    yield from cache_hit_rates(trial)
     for part, mask in parts(trial.requests, trial.point):
         share, tpot_s = trial.only(mask), streamed.tpot_s[mask[trial.ok]]
         for figure in (
@@ -168,27 +167,6 @@ def _offered_rate(trial: Trial) -> Figure:
     if not span_s:
         return Figure(catalog.OFFERED_RATE, note="all requests were due at the same time")
     return Figure(catalog.OFFERED_RATE, len(trial.requests) - 1, over=span_s)
-
-
-def _cache_hit_rates(trial: Trial) -> Iterator[Figure]:
-    ok = trial.served.requests
-    not_planned, not_reported = "none is planned for real text", "the backend does not report cached tokens"
-    yield _share(catalog.PLANNED_CACHE_HIT_RATE, ok.planned_cached_tokens, ok.planned_prompt_tokens, not_planned)
-    yield _share(catalog.CACHE_HIT_RATE, ok.cached_tokens, ok.prompt_tokens, not_reported)
-
-
-def unplanned_hits(ok: Requests, planned: Array) -> Array:
-    """For each request, the tokens that it found in the prefix cache beyond those `planned`. Unknown counts as none."""
-    added_by_server = np.nan_to_num(ok.prompt_tokens - ok.planned_prompt_tokens).clip(min=0)
-    unplanned = ok.cached_tokens - planned - added_by_server
-    return np.where((ok.samples == 1) & (unplanned > _CHANCE_HITS), unplanned, 0.0)
-
-
-def _share(metric: Metric, parts: Array, wholes: Array, why_unknown: str) -> Figure:
-    part, whole = parts.sum(), wholes.sum()
-    if np.isnan(part) or np.isnan(whole):
-        return Figure(metric, note=why_unknown)
-    return Figure(metric, part, over=whole)
 
 
 def steady_span(trial: Trial) -> tuple[float, float] | None:

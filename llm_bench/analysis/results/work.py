@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from llm_bench.analysis.metrics.requests import unplanned_hits
+from llm_bench.analysis.metrics.cache import unplanned_hits
 from llm_bench.records import Point, TrialKind
 from llm_bench.store.stored import Array, Run, Trial
 

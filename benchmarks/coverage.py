@@ -16,9 +16,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy.optimize import brentq
 
-from llm_bench.analysis.findings.steadiness import too_few_bursts
 from llm_bench.analysis.metrics import catalog
 from llm_bench.analysis.metrics.figure import distribution
+from llm_bench.analysis.metrics.queueing import why_no_p99
 from llm_bench.analysis.results.cell import Cell
 from llm_bench.analysis.results.launch import FigureKey, LaunchValue
 from llm_bench.load.arrivals import arrival_seed, arrivals
@@ -34,7 +34,7 @@ class Coverage(NamedTuple):
 
 class Simulation(NamedTuple):
     coverage: dict[str, Coverage]
-    warned: float  # the share of experiments with the finding `few_bursts`
+    withheld: float  # the share of experiments that get no p99
 
 
 def true_latency(load: float, share: float) -> float:
@@ -56,11 +56,12 @@ def latencies(arrivals: np.ndarray) -> np.ndarray:
 
 
 def simulate(load: float, requests: int, launches: int, experiments: int) -> Simulation:
-    launch_values, warned = defaultdict(list), set()
+    launch_values, withheld = defaultdict(list), set()
     for seed, repeat in itertools.product(range(experiments), range(launches)):
-        seen = latencies(np.fromiter(arrivals(requests, load, "poisson", 1.0, arrival_seed(seed, repeat, 0)), float))
-        if too_few_bursts(seen):
-            warned.add(seed)
+        due = np.fromiter(arrivals(requests, load, "poisson", 1.0, arrival_seed(seed, repeat, 0)), float)
+        seen = latencies(due)
+        if why_no_p99(due, seen, arrivals_are_random=True):
+            withheld.add(seed)
         for stat, value in distribution(catalog.E2E_LATENCY, seen).stats().items():
             launch_values[stat, seed].append(LaunchValue(catalog.E2E_LATENCY, value))
 
@@ -73,7 +74,7 @@ def simulate(load: float, requests: int, launches: int, experiments: int) -> Sim
         cells = [Cell(key, launch_values[stat, seed]) for seed in range(experiments)]
         rerun = statistics.fmean(value for cell in cells for value in cell.values)
         found[stat] = Coverage(covered(cells, true_latency(load, share)), covered(cells, rerun))
-    return Simulation(found, len(warned) / experiments)
+    return Simulation(found, len(withheld) / experiments)
 
 
 def main() -> None:
@@ -82,8 +83,8 @@ def main() -> None:
     parser.add_argument("--experiments", type=int, default=1000)
     args = parser.parse_args()
     for load, requests in itertools.product((0.6, 0.8), (100, 1000, 10_000)):
-        coverage, warned = simulate(load, requests, args.launches, args.experiments)
-        print(f"load {load:.0%}, {requests} requests, few_bursts in {warned:.0%}")
+        coverage, withheld = simulate(load, requests, args.launches, args.experiments)
+        print(f"load {load:.0%}, {requests} requests, no p99 in {withheld:.0%}")
         for stat, covered in coverage.items():
             print(f"  {stat}: a rerun {covered.of_a_rerun:.0%}, the queue {covered.of_the_queue:.0%}")
 

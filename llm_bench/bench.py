@@ -21,6 +21,7 @@ from llm_bench.launch.supply import Supply
 from llm_bench.launch.trial_observer import TrialObserver
 from llm_bench.launch.turns import Turns
 from llm_bench.load.arrivals import arrival_seed
+from llm_bench.load.attempts import Attempt
 from llm_bench.load.backlog import Task
 from llm_bench.load.collector import Collector
 from llm_bench.load.driver import Observer, drive
@@ -93,6 +94,7 @@ class Bench:
         self.failed = 0  # those of them that failed
         self.first_error = ""
         self._ids = itertools.count()
+        self._round: int | None = None
         self._findings: set[tuple[str, str]] = set()
         self._traffic = Traffic()
         self._kept: dict[type, Any] = {}
@@ -188,16 +190,18 @@ class Bench:
 
     # Work that is not stored
 
-    def tasks(self, shape: Shape, *key: object, warm: bool = False, draw: int = 0) -> Iterator[Task]:
+    def tasks(
+        self, shape: Shape, *key: object, warm: bool = False, draw: int = 0, again: bool = False
+    ) -> Iterator[Task]:
         """The workload's tasks. Those of each `key` are new to the engine, and their lengths differ with `draw`."""
         return self._supply.tasks(shape, key, warm, draw)
 
-    def sample(self, shape: Shape, *key: object, count: int, draw: int = 0) -> Iterator[Task]:
+    def sample(self, shape: Shape, *key: object, count: int, draw: int = 0, again: bool = False) -> Iterator[Task]:
         """Like `tasks`, but without end. The first `count` stand for the whole workload."""
-        return self._supply.sample(shape, key, count, draw)
+        return self._supply.sample(shape, key, count, draw % 2**19)
 
-    def arrival_seed(self, draw: int) -> int:
-        return arrival_seed(self.workload.seed or 0, self.context.repeat, draw)
+    def arrival_seed(self, *draw: int) -> int:
+        return arrival_seed(self.workload.seed or 0, self.context.repeat, *draw)
 
     def run(self, plan: Plan, before: Callable[[], None] = lambda: None, observer: Observer | None = None) -> Window:
         """Drive a plan without storing it."""
@@ -234,21 +238,27 @@ class Bench:
 
     @contextlib.contextmanager
     def checked_trial(
-        self, plan: Plan, point: Mapping[str, Any], kind: TrialKind | str = TrialKind.MEASURE, total: int | None = None
+        self,
+        plan: Plan,
+        point: Mapping[str, Any],
+        kind: TrialKind | str = TrialKind.MEASURE,
+        total: int | None = None,
+        again: bool = False,
     ) -> Iterator[Outcome]:
         """Run one timed window, from an empty prefix cache. Its requests are stored as they finish.
 
         The `with` block proves that an operation took effect. If it raises, the trial is stored as invalid and gives no
         figure. `total` counts the requests that are still to come at this point, for the progress display.
+        A trial that runs `again`, in place of a void one, keeps that one's turn.
         """
-        round = self.turns.wait_for_trial()
+        round = self._round = self._round if again else self.turns.wait_for_trial()
         while self.link.parent_is_suspended():
             self.clock.sleep(_PAUSED_CHECK_S)
         tally = self._begin_stage(plan, Point(point), kind, total)
         with self.turns.placed():
             if not plan.keeps_cache:
                 self.reset_cache()
-        before = tally.counts
+        before = tally.copy()
         # A trial with commands proves nothing until it has ended.
         scribe = Scribe(self.files, TrialKind.INVALID if plan.side else kind, Point(point), tally, round)
         outcome = Outcome(self._run_stored(plan, scribe))
@@ -260,10 +270,10 @@ class Bench:
             raise
         if outcome.is_void:
             scribe.close(TrialKind.INVALID)
-            self._tally = Tally()
+            self._tally = before
             return
         scribe.close(kind, outcome.facts)
-        self._count(kind, tally, before, outcome)
+        self._count(kind, tally, before.counts, outcome)
 
     def _begin_stage(self, plan: Plan, point: Point, kind: TrialKind | str, total: int | None) -> Tally:
         if self._tallied != (kind, point):
@@ -294,6 +304,28 @@ class Bench:
         """A `checked_trial` with nothing to check or add."""
         with self.checked_trial(plan, point, kind, total) as outcome:
             return outcome.window
+
+    def undisturbed_trial(
+        self, plan_for: Callable[[Attempt], Plan], point: Mapping[str, Any], total: int | None = None
+    ) -> Window:
+        """A measured `trial` that runs again, with a new plan, if the client has held it up."""
+        attempt = Attempt()
+        while True:
+            with self.checked_trial(plan_for(attempt), point, total=total, again=attempt.number > 0) as outcome:
+                following = attempt.after(outcome.window)
+                outcome.is_void = following is not None
+            if following is None:
+                self._report_late_prompts(outcome.window, Point(point))
+                return outcome.window
+            attempt = following
+
+    def _report_late_prompts(self, window: Window, point: Point) -> None:
+        if window.was_starved:
+            detail = (
+                f"at {point.name or 'this load'}, {window.late_prompts:,} of {window.finished:,} requests were put off "
+                "because their prompts were not built in time, so the load was lighter than asked for"
+            )
+            self.finding("client_limited", "warning", detail)
 
     def span(self, kind: TrialKind | str, point: Mapping[str, Any], work: Callable[[], Any]) -> Window:
         """Store a trial with no jobs in it, so that the meters cover `work`."""
@@ -344,6 +376,9 @@ class Bench:
         if (check, detail) not in self._findings:
             self._findings.add((check, detail))
             self.files.add_finding(None, check, severity, detail)
+
+    def say(self, text: str) -> None:
+        self.link.send(Warn(text))
 
     def warn(self, text: str) -> None:
         """Tell the user at once. Nothing is stored."""

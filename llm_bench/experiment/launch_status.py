@@ -5,7 +5,8 @@ from __future__ import annotations
 from llm_bench.launch import messages
 from llm_bench.load.tally import Standing
 from llm_bench.records import TrialKind, now
-from llm_bench.reporting.numbers import show, show_duration
+from llm_bench.records.clock import show_duration
+from llm_bench.reporting.numbers import show
 
 _STAGE_WORDS = {TrialKind.LOAD: "loading", TrialKind.MEASURE: "measuring", TrialKind.WARMUP: "warming up"}
 

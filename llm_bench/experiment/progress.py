@@ -10,7 +10,7 @@ from llm_bench.launch import messages
 from llm_bench.launch.parent import Listener
 from llm_bench.launch.spec import LaunchSpec
 from llm_bench.records import now
-from llm_bench.reporting.numbers import show_duration
+from llm_bench.records.clock import show_duration
 from llm_bench.store.run_record import RunRecord, RunStatus
 
 _REDRAW_S = 0.5

@@ -58,7 +58,7 @@ def _prompt_tokens(job: Any) -> int:
 class Backlog:
     """A plan's tasks in order. The first `ahead` are prepared now, or all if that is None.
 
-    It then fills up for a moment more. Whenever it is half empty, a thread fills it again.
+    It then fills up for a moment more, to `most` tasks. Whenever it is half empty, a thread fills it again.
     """
 
     def __init__(
@@ -68,7 +68,9 @@ class Backlog:
         ahead: int | None,
         beat: Callable[[], None],
         pace: Pace | None = None,
+        most: int = _MOST_TASKS,
     ) -> None:
+        self._most = most
         self._source, self._prepare = iter(tasks), prepare
         self._ready: deque[Task] = deque()
         self._fewest = 2 * (ahead or 1)
@@ -83,7 +85,7 @@ class Backlog:
         until = now() + _HEAD_START_S
         while not self.has_all and len(self) < self._size() and now() < until:
             self._add()
-        if self._image_bytes:
+        if self._image_bytes and most == _MOST_TASKS:
             self._build_up_to(min(_IMAGE_REQUESTS_AHEAD, _IMAGE_BYTES_AHEAD * len(self) / self._image_bytes), beat)
         if pace and (now() - began) * pace.tasks_per_s > _BUSIEST_BUILDER * len(self):
             self._build_up_to(pace.tasks, beat)
@@ -107,7 +109,7 @@ class Backlog:
         """How many tasks it holds when it is full."""
         tasks_per_token = self._tasks / max(1, self._tokens)
         fewest = max(self._fewest, min(_FEWEST_TASKS, int(_MOST_TOKENS * tasks_per_token)))
-        return max(fewest, min(_MOST_TASKS, int(MEMORY_TOKENS * tasks_per_token)))
+        return max(fewest, min(self._most, int(MEMORY_TOKENS * tasks_per_token)))
 
     def _add(self) -> None:
         task = next(self._source, None)

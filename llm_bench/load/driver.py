@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import heapq
 import itertools
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from llm_bench.backends.base import Backend
 from llm_bench.load.backlog import Backlog, Task
 from llm_bench.load.collector import Collector
 from llm_bench.load.follow_ups import CHECK_S, FollowUps
-from llm_bench.load.pauses import Pauses
+from llm_bench.load.lead import Led, Role
+from llm_bench.load.pauses import LOOK_S, Pauses, Stalls
 from llm_bench.load.plan import Plan
 from llm_bench.load.slots import Outage, Slots
 from llm_bench.records import SYSTEM_CLOCK, Clock, Command, Done, Load, Reply, Unfinished, Window
@@ -24,6 +26,7 @@ _OPEN_LOOP_STREAMS = 16  # how many an open loop will need is not known beforeha
 _MOST_STREAMS = 4096
 _PAUSED_BEAT_S = 0.05
 _LATE_S = 0.005
+_LEAD_AHEAD = 256  # few, since those that are not sent were built in vain
 
 
 class Observer:
@@ -55,21 +58,27 @@ def drive(
     `before` is called once the first requests are prepared, just ahead of the window. `beat` gets the count of finished
     jobs now and then, for as long as the engine shows life.
     """
-    backlog = Backlog(plan.tasks, backend.prepare, _prepared_beforehand(plan), lambda: beat(0), plan.pace)
-    follow_ups = FollowUps(clock)
-    try:
+    with contextlib.ExitStack() as stack:
+
+        def backlog_of(tasks: Iterable[Task], **size: int) -> Backlog:
+            pace = None if size else plan.pace
+            made = Backlog(tasks, backend.prepare, _prepared_beforehand(plan), lambda: beat(0), pace, **size)
+            return stack.enter_context(contextlib.closing(made))
+
+        backlog = backlog_of(plan.tasks)
+        others = backlog_of(plan.lead.tasks, most=_LEAD_AHEAD) if plan.lead else None
+        follow_ups = stack.enter_context(contextlib.closing(FollowUps(clock)))
+        stack.callback(Collector(backend).after_window)
+        stack.callback(backend.hand_over_to, None)
         before()
-        backend.expect(_streams(plan, backlog))
-        return _Driver(backend, plan, backlog, follow_ups, ids, timeout_s, clock, observer or Observer()).run(beat)
-    finally:
-        backend.hand_over_to(None)
-        Collector(backend).after_window()
-        follow_ups.close()
-        backlog.close()
+        backend.expect(_streams(plan, backlog if others is None else others))
+        driver = _Driver(backend, plan, backlog, others, follow_ups, ids, timeout_s, clock, observer or Observer())
+        return driver.run(beat)
 
 
 def _prepared_beforehand(plan: Plan) -> int | None:
-    if plan.ahead is None and (isinstance(plan.tasks, Collection) or plan.load not in (Load.OPEN, Load.CLOSED)):
+    is_whole = isinstance(plan.tasks, Collection) and not plan.lead
+    if plan.ahead is None and (is_whole or plan.load not in (Load.OPEN, Load.CLOSED)):
         return None
     first_wave = plan.slots if plan.load == Load.CLOSED else 1
     return max(plan.ahead or 1, first_wave or 1)
@@ -86,6 +95,7 @@ class _InFlight(NamedTuple):
     on_side: bool
     due: float
     held_s: float
+    role: Role
 
 
 class _Deferred(NamedTuple):
@@ -95,6 +105,7 @@ class _Deferred(NamedTuple):
     order: int
     task: Task
     on_side: bool
+    role: Role
 
 
 class _Deadline(NamedTuple):
@@ -108,13 +119,14 @@ class _Driver:
         backend: Backend,
         plan: Plan,
         backlog: Backlog,
+        others: Backlog | None,
         follow_ups: FollowUps,
         ids: Iterator[int],
         timeout_s: float,
         clock: Clock,
         observer: Observer,
     ) -> None:
-        self.backend, self.plan, self.backlog = backend, plan, backlog
+        self.backend, self.plan = backend, plan
         self.follow_ups, self.collector, self.observer = follow_ups, Collector(backend), observer
         self.ids, self.timeout_s, self.now = ids, timeout_s, clock.now
         self.has_real_time = clock is SYSTEM_CLOCK  # no time passes on another clock while the backlog is filled
@@ -136,6 +148,11 @@ class _Driver:
         self.window = Window(self.now(), load=plan.load, slots=plan.slots)
         self.origin = self.window.start  # of the tasks' due times. A pause moves it.
         self.pauses = Pauses(self.window)
+        # Only in a process that holds no part of the engine is a stall sure to be the client's.
+        self.stalls = Stalls(self.window) if backend.client_apart and self.has_real_time else None
+        self.led = Led(plan.lead, others, backlog, self.window) if plan.lead and others is not None else None
+        self.backlog = self.led or backlog
+        self.roles: dict[int, Role] = {}  # of the replies whose next turn is being built
         self.slots = Slots(plan.slots, self.origin) if plan.slots else None
         observer.began(self.window)
         for task in plan.side:
@@ -150,10 +167,12 @@ class _Driver:
 
     def run(self, beat: Callable[[int], None]) -> Window:
         window, now = self.window, self.now
-        next_beat = window.start + _BEAT_S
+        began, next_beat = window.start, window.start + _BEAT_S
         self.backend.hand_over_to(self.take)
         while True:
             self.until = min(self.send_what_is_due(), self.cancel_overdue(), next_beat)
+            if self.stalls:
+                self.until = min(self.until, now() + LOOK_S)
             if self.is_over:
                 break
             for reply in self.backend.poll(self.until):
@@ -170,8 +189,10 @@ class _Driver:
                     self.collector.during_window()
                 next_beat = now() + _BEAT_S
                 self.showed_life = False
-        window.end = window.end if window.finished else now()
+        window.end = window.end or now()
         window.client_cpu_s = max(after - before for before, after in zip(self.cpu_before_s, self.cpu_s(), strict=True))
+        if self.led and window.end > began:
+            window.client_cpu_s *= window.length_s / (window.end - began)
         return window
 
     @property
@@ -187,15 +208,22 @@ class _Driver:
     def follow_pause(self) -> bool:
         """Say whether the command is suspended. Afterwards the schedule goes on from where it stopped."""
         is_wanted = self.observer.wants_pause()
-        if is_wanted and not self.pauses.is_on and self.plan.is_steady:
+        if is_wanted and not self.pauses.is_on and self.plan.is_loop:
             self.pauses.begin(self.now())
         elif not is_wanted and self.pauses.is_on:
-            lasted_s = self.pauses.end(self.now(), bool(self.in_flight))
-            self.origin += lasted_s
-            self.deferred = [each._replace(due=each.due + lasted_s) for each in self.deferred]
+            self.put_off(self.pauses.end(self.now(), bool(self.in_flight)))
             if self.slots:
                 self.slots.hold_until(self.pauses.resumed_at)
         return is_wanted
+
+    def follow_stall(self) -> None:
+        """Sending all that fell due meanwhile would be a burst of the client's own making."""
+        if self.stalls and (lasted_s := self.stalls.look(self.now())) and self.plan.is_loop and not self.pauses.is_on:
+            self.put_off(lasted_s)
+
+    def put_off(self, seconds: float) -> None:
+        self.origin += seconds
+        self.deferred = [each._replace(due=each.due + seconds) for each in self.deferred]
 
     def unfinished(self) -> Unfinished:
         dues = [sent.due for sent in self.in_flight.values()]
@@ -205,25 +233,28 @@ class _Driver:
 
     def send_what_is_due(self) -> float:
         """Returns when something more will be."""
+        self.follow_stall()
         if self.pauses.is_on:
             return math.inf
+        if self.led and self.led.is_over:
+            self.send_no_more()
         return min(self.take_follow_ups(), self.send_deferred(), self.send_backlog())
 
-    def defer(self, task: Task, due: float, on_side: bool) -> None:
-        heapq.heappush(self.deferred, _Deferred(due, next(self.order), task, on_side))
+    def defer(self, task: Task, due: float, on_side: bool, role: Role = Role.MEASURED) -> None:
+        heapq.heappush(self.deferred, _Deferred(due, next(self.order), task, on_side, role))
 
     def take_follow_ups(self) -> float:
         """Schedule the turns that have been built, and return when to look for more."""
         if not self.follow_ups:
             return math.inf
         for reply, task, built in self.follow_ups.take():
-            ready = max(built, self.pauses.resumed_at)
+            ready, role = max(built, self.pauses.resumed_at), self.roles.pop(reply.id)
             due = max(reply.done + (task.due_s or 0.0), ready) if task else math.inf
             if task and self.requests_left > 0 and due <= self.last_due:
                 self.requests_left -= 1
-                self.defer(task, due, on_side=False)
+                self.defer(task, due, on_side=False, role=role)
             else:
-                self.free_slot(ready)
+                self.end_task(role, ready)
         return self.now() + CHECK_S if self.follow_ups else math.inf
 
     def send_deferred(self) -> float:
@@ -232,7 +263,7 @@ class _Driver:
             if self.deferred[0].due > self.now():
                 return self.deferred[0].due
             deferred = heapq.heappop(self.deferred)
-            self.send(_InFlight(deferred.task, deferred.on_side, deferred.due, held_s=0.0))
+            self.send(_InFlight(deferred.task, deferred.on_side, deferred.due, held_s=0.0, role=deferred.role))
         return math.inf
 
     def send_backlog(self) -> float:
@@ -251,22 +282,22 @@ class _Driver:
                 break
             if freed is None:
                 break
-            # In a closed loop, a request is not due before it exists.
-            due = max(freed, self.prompt_came_at) if task.due_s is None else self.origin + task.due_s
-            if due > self.last_due or self.requests_left <= 0:
+            planned = freed if task.due_s is None else self.origin + task.due_s
+            due = max(planned, self.prompt_came_at)  # a request is not due before it exists
+            is_wanted = (planned if task.due_s is not None else due) <= self.last_due and self.requests_left > 0
+            if is_wanted and max(due, freed) > self.now():
+                return max(due, freed)
+            if not is_wanted or (self.led and not self.led.admits(due)):
                 self.has_more = False
                 break
-            if max(due, freed) > self.now():
-                return max(due, freed)
             if self.slots:
                 self.slots.take()
             self.requests_left -= 1
             self.next_task = None
-            wanted_at = freed if task.due_s is None else max(due, freed)
-            self.window.late_prompts += self.prompt_came_at - wanted_at > _LATE_S
+            self.window.late_prompts += self.prompt_came_at - max(planned, freed) > _LATE_S
             was_held_by_cap = self.slots and freed > self.pauses.resumed_at
             held_s = max(0.0, freed - due) if was_held_by_cap else 0.0
-            self.send(_InFlight(task, on_side=False, due=due, held_s=held_s))
+            self.send(_InFlight(task, False, due, held_s, self.led.role if self.led else Role.MEASURED))
         return math.inf
 
     def send(self, sent: _InFlight) -> None:
@@ -292,6 +323,10 @@ class _Driver:
         sent = self.in_flight.pop(reply.id)
         reply.done = reply.done or self.now()
         done = Done.of(sent.task.job, reply, sent.due, sent.held_s, sent.task.is_canary)
+        self.follow_stall()
+        done.is_lead, done.stalled = sent.role != Role.MEASURED, bool(self.stalls and self.stalls.touched(done))
+        if self.led:
+            self.led.finished(sent.role, done)
         if self.timed_out(done):
             reply.status = "timeout"
             reply.error = f"not finished within scenario.timeout_s={self.timeout_s:g}"
@@ -308,10 +343,14 @@ class _Driver:
     def record(self, done: Done) -> None:
         window = self.window
         window.end = max(window.end, done.reply.done)
-        window.last_due = max(window.last_due, done.due)
-        window.finished += 1
-        if self.plan.keeps_done:
-            window.done.append(done)
+        if not done.is_lead:
+            window.last_due = max(window.last_due, done.due)
+            window.finished += 1
+            if self.plan.keeps_done:
+                window.done.append(done)
+        window.stalled_requests += done.stalled and not done.is_lead
+        if self.plan.watch:
+            self.plan.watch(done)
         self.observer.finished(done)
 
     def timed_out(self, done: Done) -> bool:
@@ -330,12 +369,16 @@ class _Driver:
                 self.defer(following, reply.done + (following.due_s or 0.0), on_side=True)
             return
         free_at = self.outage.slot_free_at(done)
-        if then:
+        if then and not (self.led and self.led.is_over):
+            self.roles[reply.id] = sent.role
             self.follow_ups.add(then, reply)
         else:
-            self.free_slot(free_at)
+            self.end_task(sent.role, free_at)
 
-    def free_slot(self, since: float) -> None:
+    def end_task(self, role: Role, since: float) -> None:
+        """Its slot is free `since` then."""
+        if self.led:
+            self.led.ended(role)
         if not self.slots:
             return
         if not self.plan.lockstep:
@@ -343,10 +386,13 @@ class _Driver:
         elif not self.in_flight:
             self.slots.free_all(since)
 
-    def stop(self) -> None:
-        self.window.stopped = True
+    def send_no_more(self) -> None:
         self.has_more = False
         self.deferred.clear()
         self.follow_ups.close()
+
+    def stop(self) -> None:
+        self.window.stopped = True
+        self.send_no_more()
         for id in list(self.in_flight):
             self.backend.cancel(id)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from llm_bench.load.backlog import Pace, Task
+from llm_bench.load.lead import Lead
 from llm_bench.records import Done, Load
 
 
@@ -29,8 +30,10 @@ class Plan:
     pace: Pace | None = None  # if given, and building is too slow for it, its tasks are built beforehand
     usual_request_s: float | None = None  # as the warm-up showed
     usual_wait_s: float = 0.0  # for which a conversation keeps its slot between turns, for each request
+    watch: Callable[[Done], None] | None = None  # sees each finished job
+    lead: Lead | None = None  # for a loop that is to count only while its load is steady
 
     @property
-    def is_steady(self) -> bool:
+    def is_loop(self) -> bool:
         """Whether it is a loop and nothing else, so that its sending can be held up."""
         return self.load in (Load.OPEN, Load.CLOSED) and not self.side

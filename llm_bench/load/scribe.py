@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from llm_bench.load import chores
 from llm_bench.load.tally import Standing, Tally
 from llm_bench.records import Done, Fact, Point, Reading, TrialKind, Unfinished, Window, now
+from llm_bench.store import layout
 from llm_bench.store.writer import RunFiles
 
 _STEP_S = 0.8
@@ -29,6 +30,7 @@ class Scribe:
         self.readings: deque[Reading] = deque()
         self.standing: Standing | None = None
         self._stored_until = 0.0
+        self._stalls_stored = 0
         self._unfinished: Unfinished | None = None
         self._error: Exception | None = None
         self._stop = threading.Event()
@@ -59,11 +61,15 @@ class Scribe:
         slices, hurry_at = chores.Slices(), now() + _HURRY_AFTER_S
 
         def after_each(done: Done) -> None:
-            self._tally.add(done)
+            self._tally.add(done, self.window)
             if is_beside_driver and now() < hurry_at and not self._stop.is_set():
                 slices.rest_if_due()
 
         self._files.add_samples(self.readings.popleft() for _ in range(len(self.readings)))
+        if self.window:
+            stalls = self.window.stalls[self._stalls_stored :]
+            self._files.add_samples(Reading(ended, layout.STALLS, ended - began) for began, ended in stalls)
+            self._stalls_stored += len(stalls)
         if jobs := [self.jobs.popleft() for _ in range(count)]:
             self._trial.add(jobs, after_each)
             self._stored_until = max(self._stored_until, *(done.reply.done for done in jobs))
@@ -90,7 +96,7 @@ class Scribe:
 
     def close(self, kind: TrialKind | str, facts: Iterable[Fact] = ()) -> None:
         assert self.window
-        self._tally.closed_s += self.window.length_s
+        self._tally.close(self.window)
         if self._trial.is_open:
             self._trial.close(kind, self.window, facts)
         else:  # the scenario has stored another trial meanwhile

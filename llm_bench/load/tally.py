@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import copy
+import math
 import random
 import statistics
 from collections import deque
 from collections.abc import Iterable
 from typing import Generic, NamedTuple, TypeVar
 
-from llm_bench.records import Cause, Done
+from llm_bench.records import Cause, Done, Load, Window
 
 T = TypeVar("T")
 
@@ -83,15 +85,32 @@ class Tally:
     def counts(self) -> Counts:
         return Counts(self._requests, self._failed, self._hopeless)
 
-    def add(self, done: Done) -> None:
+    def copy(self) -> Tally:
+        other = copy.copy(self)
+        other._sample, other._recent, other._marks = copy.copy(self._sample), self._recent.copy(), self._marks.copy()
+        other._sample.items = self._sample.items.copy()
+        return other
+
+    def close(self, window: Window) -> None:
+        self.closed_s += window.length_s - sum(ended - began for began, ended in window.stalls)
+
+    def add(self, done: Done, window: Window | None = None) -> None:
         reply = done.reply
+        is_served = reply.status == "ok" and not done.is_canary
+        if window and window.is_steady and window.load == Load.OPEN:  # the engine may not keep up with what is due
+            is_in_time = window.start < reply.done <= (window.span_end or math.inf)
+        else:
+            is_in_time = not done.is_lead
+        if is_served and is_in_time:
+            self._tokens += (reply.prompt_tokens or 0) if done.embeds else reply.output_tokens
+        if done.is_lead:
+            return
         self._requests += 1
         if reply.status in ("error", "timeout"):
             self._failed += 1
             self._hopeless += reply.cause in _HOPELESS
             self.first_error = self.first_error or reply.error
-        elif reply.status == "ok" and not done.is_canary:
-            self._tokens += (reply.prompt_tokens or 0) if done.embeds else reply.output_tokens
+        elif is_served and not done.stalled:
             ttft_s = None if done.first is None or done.embeds else done.first - done.due
             latencies = _Latencies(ttft_s, done.tpot, done.end - done.due)
             self._sample.add(latencies)

@@ -22,12 +22,12 @@ from llm_bench.records.jobs import (
 from llm_bench.records.metrics import Better, Flag, Follows, Metric, Pooling, Selector
 from llm_bench.records.observations import JOULES_PER_KWH, Fact, Finding, Reading, Severity, Sized, unused_key
 from llm_bench.records.replies import Cause, Done, Reply
-from llm_bench.records.trials import Load, Pause, Point, TrialKind, Unfinished, Window
+from llm_bench.records.trials import Load, Pause, Point, Stall, TrialKind, Unfinished, Window
 
 __all__ = [
     "JOULES_PER_KWH", "SYSTEM_CLOCK", "Better", "Cause", "Checksum", "Clock", "Command", "Done", "Fact", "Finding",
     "Flag", "Follows", "Footprint", "JoinGroup", "ListAdapters", "Load", "LoadAdapter", "MeasureMemory", "Message",
     "Metric", "Pause", "Point", "Pooling", "Profile", "Reading", "Reply", "Request", "ResetCache", "Sampling",
-    "Selector", "Severity", "Sized", "Sleep", "SyncWeights", "TrialKind", "Unfinished", "UnloadAdapter", "Wake",
-    "Window", "now", "unused_key",
+    "Selector", "Severity", "Sized", "Sleep", "Stall", "SyncWeights", "TrialKind", "Unfinished", "UnloadAdapter",
+    "Wake", "Window", "now", "unused_key",
 ]  # fmt: skip

@@ -19,3 +19,15 @@ class Clock:
 
 
 SYSTEM_CLOCK = Clock(now, time.sleep)
+
+
+def show_duration(seconds: float) -> str:
+    """In its two largest units."""
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    if days:
+        return f"{days} d {hours} h"
+    if hours:
+        return f"{hours} h {minutes} min"
+    return f"{minutes} min {seconds} s" if minutes else f"{seconds} s"

@@ -43,6 +43,8 @@ class Flag(IntFlag):
     SURVIVORS = 2  # some requests failed, and it describes the rest
     UNSAMPLED = 4  # it is unknown only because its meter took no sample in the window
     IDLE_NEIGHBOURS = 8  # it includes the other cases' idle engines
+    STEADY = 16  # of a loop whose load was on before and after its measured requests
+    LONG = 32  # of a loop that began idle and drained, but ran for so long that neither matters
 
 
 _MAIN_STATS = {Pooling.DISTRIBUTION: "p50", Pooling.PEAK: "max", Pooling.MEAN: "mean"}

@@ -127,6 +127,8 @@ class Done:
     request_hash: int | None = None
     output: Output | None = None  # until it is stored
     schema: Params | None = None  # that the output is to meet
+    is_lead: bool = False  # it only kept the load on, before or after the measured requests
+    stalled: bool = False  # the client stood still at one of its times, so its latencies are unknown
 
     @classmethod
     def of(cls, job: Request | Command, reply: Reply, due: float, held_s: float, is_canary: bool) -> Done:

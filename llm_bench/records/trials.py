@@ -104,6 +104,18 @@ class Pause(NamedTuple):
     idle_s: float  # for how long of it none was in flight either
 
 
+class Stall(NamedTuple):
+    """A time for which the client stood still, and so neither sent requests nor stamped their tokens."""
+
+    began: float
+    ended: float
+
+    @property
+    def settled(self) -> float:
+        """By then it has read what arrived meanwhile."""
+        return self.ended + 0.05
+
+
 class Unfinished(NamedTuple):
     """The requests that a window has not finished yet."""
 
@@ -128,6 +140,10 @@ class Window:
     pauses: list[Pause] = field(default_factory=list)
     unfinished: Unfinished | None = None  # as of a moment ago
     late_prompts: int = 0  # requests that had to wait for their prompt to be built
+    stalls: list[Stall] = field(default_factory=list)
+    stalled_requests: int = 0  # those whose latencies are unknown for a stall
+    is_steady: bool = False  # its load is on before `start` and after `span_end`
+    span_end: float | None = None  # known once the last measured task has been sent
 
     @property
     def was_starved(self) -> bool:
@@ -142,7 +158,7 @@ class Window:
 
     @property
     def length_s(self) -> float:
-        return self.end - self.start - (self.paused_s or 0.0)
+        return (self.span_end or self.end) - self.start - (self.paused_s or 0.0)
 
     @property
     def requests(self) -> list[Done]:

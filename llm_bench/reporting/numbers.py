@@ -38,18 +38,6 @@ def show_ratio(ratio: float, low: float, high: float) -> str:
     return f"{ratio:.{decimals}f} [{bottom}, {top}]"
 
 
-def show_duration(seconds: float) -> str:
-    """In its two largest units."""
-    minutes, seconds = divmod(round(seconds), 60)
-    hours, minutes = divmod(minutes, 60)
-    days, hours = divmod(hours, 24)
-    if days:
-        return f"{days} d {hours} h"
-    if hours:
-        return f"{hours} h {minutes} min"
-    return f"{minutes} min {seconds} s" if minutes else f"{seconds} s"
-
-
 def show_time(unix_time: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(unix_time))
 

@@ -4,35 +4,47 @@ from __future__ import annotations
 
 import itertools
 import math
-import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Annotated, NamedTuple
+from typing import Annotated
 
 import msgspec
+import numpy as np
 
 from llm_bench.analysis.metrics import catalog
+from llm_bench.analysis.metrics.queueing import queue_grows
 from llm_bench.analysis.metrics.slo import Slo
 from llm_bench.backends.base import Needs
 from llm_bench.bench import Bench
 from llm_bench.config.limits import Duration, Processes, Rate, Total, Warmups
 from llm_bench.config.options import Count, Positive
 from llm_bench.errors import RunError, UsageError
-from llm_bench.load.arrivals import Arrival, arrivals
-from llm_bench.load.backlog import Pace, Task
+from llm_bench.load.arrivals import Arrival, gaps, typical_gaps
+from llm_bench.load.attempts import Attempt
+from llm_bench.load.lead import Lead, arrivals_to_lead
 from llm_bench.load.plan import Plan
-from llm_bench.load.tally import Sample
-from llm_bench.records import Done, Fact, Finding, Load, Point, TrialKind, unused_key
-from llm_bench.scenarios.base import Scenario, needs_clients, note_reuse, single_turns
-from llm_bench.scenarios.overload import Timing, queue_grows
+from llm_bench.records import Done, Fact, Finding, Load, Point, unused_key
+from llm_bench.records.clock import show_duration
+from llm_bench.scenarios.base import Scenario, needs_clients
+from llm_bench.scenarios.loops import (
+    LATENCIES_TO_LAST,
+    TIME_LIMIT_S,
+    Timings,
+    at_times,
+    pilot,
+    request_length_s,
+    warm_up,
+)
 from llm_bench.scenarios.rate_search import Search, find_bracket
-from llm_bench.scenarios.serve import at_times, warm_up
-from llm_bench.workloads.base import Shape
+from llm_bench.workloads.base import Shape, Workload
+from llm_bench.workloads.synthetic import Synthetic
 
-_ESTIMATE_SLOTS = 32
-_MOST_PROBES, _AT_PRECISION = 16, 0.05
-_LATENCIES_IN_A_PROBE = 20  # in that time, an overload of 5% doubles a request's latency
-_SAMPLED_REQUESTS = 10_000
+_PILOT_SLOTS = 4, 64
+_MOST_PROBES, _AT_PRECISION = 30, 0.05
+# How many misses a probe at the limit should expect. Its arrivals are chosen to be typical, but its lengths cannot be.
+_MISSES_FOR_ARRIVALS, _MISSES_FOR_LENGTHS = 10, 40
+_FULL_PROBES = 8  # about what a search costs
+_ALONE_TO_TELL = 3
 
 
 class _Watch:
@@ -40,23 +52,32 @@ class _Watch:
 
     def __init__(self, slo: Slo, allowed: int) -> None:
         self._slo, self._allowed = slo, allowed
+        self.timings = Timings()
         self.misses = 0
-        self.timings = Sample[Timing](_SAMPLED_REQUESTS)
+        self._leads = self._lead_misses = 0
+        self._lives: list[tuple[float, float]] | None = []  # until a request meets the SLOs
 
     def has_failed_with(self, done: Done) -> bool:
-        self.timings.add(Timing(done.due, done.first, done.end))
-        self.misses += not self._slo.met_by(done)
+        if done.stalled:
+            return False
+        self.timings.add(done)
+        has_missed = not self._slo.met_by(done)
+        if has_missed and self._lives is not None:
+            self._lives.append((done.due, done.end))
+        else:
+            self._lives = None
+        if done.is_lead:  # a lead-in can be long, and only a plain overload ends it
+            self._leads, self._lead_misses = self._leads + 1, self._lead_misses + has_missed
+            return self._lead_misses > max(self._allowed, _ALONE_TO_TELL, self._leads / 2)
+        self.misses += has_missed
         return self.misses > self._allowed
 
-
-class _Probe(NamedTuple):
-    requests: int
-    lasted_s: float
-    latency_s: float  # the median
-    was_stopped: bool
-    was_prebuilt: bool
-    was_starved: bool
-    is_void: bool
+    @property
+    def misses_even_alone(self) -> bool:
+        """Whether every request has missed, though several had the engine to themselves."""
+        due, end = np.array(sorted(self._lives or [(0.0, 0.0)])).T
+        is_apart = np.maximum.accumulate(end)[:-1] <= due[1:]
+        return bool((np.append(True, is_apart)[:-1] & is_apart).sum() >= _ALONE_TO_TELL)
 
 
 @dataclass
@@ -67,15 +88,16 @@ class Capacity(Scenario):
 
     slo: Slo = field(default_factory=Slo)
     attainment: Annotated[float, msgspec.Meta(gt=0, le=1)] = 0.99
-    arrival: Arrival = "constant"
+    arrival: Arrival = "poisson"
     burstiness: Positive = 1.0
     rate: Rate | None = None  # of the first probe
     duration_s: Duration = 10.0
-    num_requests: Total = 100
+    num_requests: Total | None = None
     precision: Positive = 0.05
     max_probes: Count | None = None
     warmup: Warmups = 4
     clients: Processes = 1
+    time_limit_s: Duration | None = None
 
     def __post_init__(self) -> None:
         if not self.slo:
@@ -92,8 +114,6 @@ class Capacity(Scenario):
         return needs_clients(bench, self.clients)
 
     def measure(self, bench: Bench) -> None:
-        if bench.workload.size:
-            note_reuse(bench)
         for shape in bench.workload.points():
             self._find_max_rate(bench, shape)
 
@@ -101,109 +121,115 @@ class Capacity(Scenario):
         """Failures under overload are what the search looks for, and each has already counted as a miss."""
 
     def _find_max_rate(self, bench: Bench, shape: Shape) -> None:
-        warm_up(bench, shape, self.warmup, self.warmup)
-        probes: list[_Probe] = []
-
-        def passes(rate: float) -> bool | None:
-            if probes and probes[-1].was_stopped:  # a server may still be working on the requests that were cancelled
-                warm_up(bench, shape, count=1, slots=1)
-            number, prebuilds = len(probes) + 1, bool(probes and probes[-1].was_prebuilt)
-            for attempt in itertools.count():
-                outcome, probe = self._probe(bench, shape, rate, number, attempt, prebuilds)
-                if not probe.is_void:
-                    break
-                prebuilds |= probe.was_starved
-                warm_up(bench, shape, count=1, slots=1)
-            probes.append(probe)
-            return outcome
-
+        request_s = request_length_s(bench, shape, warm_up(bench, shape, self.warmup, self.warmup))
+        prober = _Prober(self, bench, shape, request_s)
         point = Point({"arrival": self.arrival, **shape})
         try:
-            first_rate = self.rate or self._estimate(bench, shape)
-            found = find_bracket(passes, first_rate, self.precision, self.max_probes or self._usual_max_probes)
+            first_rate = self.rate or 0.7 * pilot(bench, shape, *_PILOT_SLOTS)
+            bench.say(f"The search will take about {show_duration(_FULL_PROBES * prober.seconds_at(first_rate))}.")
+            found = find_bracket(prober.passes, first_rate, self.precision, self.max_probes or self._usual_max_probes)
         except RunError:
             bench.result(point, _facts(Search(why_not="the launch failed during the search")))
             raise
         bench.result(point, _facts(found))
         if found.bracket is None:
             bench.finding("no_max_rate", "error", found.why_not)
-            return
-        for rate in found.contradicted:
-            detail = f"at {rate:.3g} requests/s one probe passed and another missed, as if the engine had paused"
-            bench.finding("probes_disagree", "info", detail)
-        last_at_answer = max(place for place, probe in enumerate(found.probes) if probe == (found.bracket.passed, True))
-        self._check_length(bench, probes[last_at_answer])
 
     @property
     def _usual_max_probes(self) -> int:
-        """Each halving of the bracket takes a probe, and perhaps a second to confirm it."""
-        return _MOST_PROBES + 2 * max(0, math.ceil(math.log2(_AT_PRECISION / self.precision)))
+        """Each halving of the bracket takes a probe, and perhaps two more to confirm it."""
+        return _MOST_PROBES + 3 * max(0, math.ceil(math.log2(_AT_PRECISION / self.precision)))
 
-    def _check_length(self, bench: Bench, probe: _Probe) -> None:
-        """A short probe ends before a slight overload has built up a queue, or before a rare miss has happened."""
-        lasted_s, needed_s = probe.lasted_s, _LATENCIES_IN_A_PROBE * probe.latency_s
-        needed_requests = math.ceil(1 / (1 - self.attainment) - 1e-9) if self.attainment < 1 else 0
-        remedies = []
-        if lasted_s < needed_s:
-            remedies.append(f"scenario.duration_s={math.ceil(needed_s)}")
-        if probe.requests < needed_requests:
-            remedies.append(f"scenario.num_requests={needed_requests}")
-        if remedies:
-            detail = (
-                f"probes of {probe.requests} requests in {lasted_s:.3g} s are too short to show a slight overload, so "
-                f"max_rate may be too high. Set {' and '.join(remedies)} or more."
-            )
-            bench.finding("short_probes", "warning", detail)
 
-    def _estimate(self, bench: Bench, shape: Shape) -> float:
-        """A first guess from a short closed loop, which saves the probes that would climb up to it."""
-        count = min(2 * _ESTIMATE_SLOTS, self.num_requests)
-        plan = Plan(single_turns(_endless_tasks(bench, shape, probe=0), count), Load.CLOSED, slots=_ESTIMATE_SLOTS)
-        window = bench.trial(plan, shape, TrialKind.WARMUP, total=count)
-        served = sum(done.reply.status == "ok" for done in window.done)
-        if not served:
-            raise RunError(f"every request failed: {window.done[0].reply.error}")
-        return 0.8 * served / window.length_s
+class _Prober:
+    """Runs the probes of one search, each for as long as it needs."""
 
-    def _probe(
-        self, bench: Bench, shape: Shape, rate: float, number: int, attempt: int, prebuilds: bool
-    ) -> tuple[bool | None, _Probe]:
-        """Whether the rate passes. None if every request missed though none had to share the engine.
+    def __init__(self, keys: Capacity, bench: Bench, shape: Shape, request_s: float) -> None:
+        self._keys, self._bench, self._shape = keys, bench, shape
+        self._turns_each = bench.workload.turns_each
+        self._request_s = self._latency_s = request_s  # alone, and under the load that last passed
+        self._rates: list[float] = []
+        self._attempt = Attempt()
+        self._was_stopped = False
 
-        A probe says nothing of the engine if it was suspended, or if its prompts were not built in time.
-        """
-        count = max(self.num_requests, math.ceil(rate * self.duration_s))
-        watch = _Watch(self.slo, allowed=math.floor((1 - self.attainment) * count + 1e-9))
-        turns, seed = bench.workload.turns_each, bench.arrival_seed(number)
-        times = arrivals(math.ceil(count / turns), rate / turns, self.arrival, self.burstiness, seed)
-        plan = Plan(
-            at_times(_endless_tasks(bench, shape, number, attempt), times),
+    def _requests_at(self, rate: float) -> int:
+        """Enough for a slight overload to build up a queue, and for the rare misses to happen."""
+        keys, limit_s = self._keys, self._keys.time_limit_s or TIME_LIMIT_S
+        for_a_miss = 1 / ((1 - keys.attainment) or 0.01)
+        misses = 1 if keys.arrival == "constant" else _MISSES_FOR_ARRIVALS
+        wanted = min(
+            (_MISSES_FOR_LENGTHS if _lengths_vary(self._bench.workload) else misses) * for_a_miss, rate * limit_s
+        )
+        lasting_s = max(LATENCIES_TO_LAST * self._request_s, min(LATENCIES_TO_LAST * self._latency_s, limit_s))
+        return math.ceil(max(keys.num_requests or wanted, for_a_miss, rate * max(keys.duration_s, lasting_s)) - 1e-6)
+
+    def seconds_at(self, rate: float) -> float:
+        task_s = self._turns_each * self._request_s + (self._turns_each - 1) * self._bench.workload.think_s
+        return 1.1 * self._requests_at(rate) / rate + 2 * task_s
+
+    def passes(self, rate: float) -> bool | None:
+        """None if every request missed, even those that did not have to share the engine."""
+        is_first = rate not in self._rates
+        self._rates.append(rate)
+        self._attempt = self._attempt._replace(number=0)
+        while True:
+            if self._was_stopped:  # a server may still be working on the requests that were cancelled
+                warm_up(self._bench, self._shape, 1, 1, len(self._rates), self._attempt.number)
+            failure, watch, following = self._probe(rate, may_end_early=is_first)
+            if following is None:
+                return None if failure and watch.misses_even_alone else not failure
+            self._attempt = following
+
+    def _probe(self, rate: float, may_end_early: bool) -> tuple[str, _Watch, Attempt | None]:
+        """Why it missed, what it saw, and the attempt that takes its place if it is void."""
+        keys, attempt, requests = self._keys, self._attempt, self._requests_at(rate)
+        watch = _Watch(keys.slo, allowed=math.floor((1 - keys.attainment) * requests + 1e-9))
+        plan = self._plan(rate, requests, watch, may_end_early)
+        point = Point({"probe": len(self._rates), "rate": float(f"{rate:.4g}"), "arrival": keys.arrival, **self._shape})
+        with self._bench.checked_trial(plan, point, total=requests) as trial:
+            window, (due, ttft_s, latency_s) = trial.window, watch.timings.columns()
+            self._was_stopped = window.stopped
+            failure = "too many requests missed an SLO" if window.stopped else ""
+            failure = failure or ("the queue grew" if queue_grows(due, ttft_s, latency_s) else "")
+            if not failure and len(latency_s):
+                self._latency_s = float(np.median(latency_s))
+            following = attempt.after(window)
+            if not following and (window.pauses or (not failure and self._requests_at(rate) > 1.25 * requests)):
+                following = attempt._replace(number=attempt.number + 1)
+            trial.is_void = following is not None
+            trial.facts.append(catalog.PROBE_PASSED.fact(0 if failure else 1, note=failure))
+            trial.remark = f"missed, since {failure}" if failure else "passed"
+        return failure, watch, following
+
+    def _plan(self, rate: float, requests: int, watch: _Watch, may_end_early: bool) -> Plan:
+        keys, bench, number = self._keys, self._bench, len(self._rates)
+        count, key = math.ceil(requests / self._turns_each), (number, self._attempt.number)
+        process = rate / self._turns_each, keys.arrival, keys.burstiness
+        tasks = bench.sample(self._shape, *key, count=count, draw=number)
+        own_gaps = typical_gaps(count, *process, bench.arrival_seed(number), min(keys.attainment, 1 - 1 / requests))
+        others = bench.sample(self._shape, *key, "lead", count=count, draw=-number, again=True)
+        blocks = (gaps(count, *process, bench.arrival_seed(number, block, 1)) for block in itertools.count())
+        others = at_times(others, itertools.chain.from_iterable(blocks))
+        early_s = max(keys.duration_s, LATENCIES_TO_LAST * self._latency_s)
+
+        def is_plainly_easy(sent: int, lasted_s: float) -> bool:
+            """Such a rate is tried again in full before it can be the answer."""
+            return may_end_early and sent >= count / 4 and lasted_s >= early_s and not watch.misses
+
+        return Plan(
+            at_times(tasks, own_gaps),
             Load.OPEN,
             give_up=watch.has_failed_with,
             keeps_done=False,
-            expected_s=count / rate,
-            pace=Pace(math.inf, math.inf) if prebuilds else None,
+            expected_s=requests / rate,
+            pace=self._attempt.pace and self._attempt.pace._replace(tasks=count),
+            lead=Lead(others, arrivals_to_lead(count), is_plainly_easy),
         )
-        point = Point({"probe": number, "rate": float(f"{rate:.4g}"), "arrival": self.arrival, **shape})
-        with bench.checked_trial(plan, point, total=count) as trial:
-            trial.is_void = bool(trial.window.pauses) or trial.window.was_starved
-            if trial.window.stopped:
-                failure = "too many requests missed an SLO"
-            elif queue_grows(watch.timings.items):
-                failure = "the queue grew"
-            else:
-                failure = ""
-            trial.facts.append(catalog.PROBE_PASSED.fact(0 if failure else 1, note=failure))
-            trial.remark = f"missed, since {failure}" if failure else "passed"
-        window, timings = trial.window, watch.timings
-        latency_s = statistics.median(timing.end - timing.due for timing in timings.items)
-        probe = _Probe(
-            window.finished, window.length_s, latency_s, window.stopped, prebuilds, window.was_starved, trial.is_void
-        )
-        all_missed = watch.misses == window.finished > 1
-        if all_missed and timings.is_whole and _none_overlap(timings.items):
-            return None, probe
-        return not failure, probe
+
+
+def _lengths_vary(workload: Workload) -> bool:
+    is_fixed = isinstance(workload, Synthetic) and not (workload.input_spread or workload.output_spread)
+    return not is_fixed
 
 
 def _facts(found: Search) -> list[Fact]:
@@ -213,16 +239,3 @@ def _facts(found: Search) -> list[Fact]:
         catalog.MIN_MISSED_RATE.fact(missed, note=found.why_not),
     ]
     return [*facts, catalog.PROBES.fact(len(found.probes))] if found.probes else facts
-
-
-def _endless_tasks(bench: Bench, shape: Shape, probe: int, attempt: int = 0) -> Iterator[Task]:
-    for lap in itertools.count():
-        if lap:
-            bench.finding("too_few_rows", "warning", "a probe needs more rows than the file has, and repeats them")
-        key = (probe, lap, attempt) if attempt else (probe, lap)  # a server remembers the prompts of a void probe
-        yield from bench.tasks(shape, *key, draw=probe)
-
-
-def _none_overlap(requests: list[Timing]) -> bool:
-    in_order = sorted(requests, key=lambda done: done.due)
-    return all(earlier.end <= later.due for earlier, later in itertools.pairwise(in_order))

@@ -5,101 +5,35 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
-import statistics
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
+from llm_bench.analysis.metrics.queueing import P99_REQUESTS
 from llm_bench.analysis.metrics.slo import Slo
 from llm_bench.backends.base import Needs
 from llm_bench.bench import Bench
 from llm_bench.config.limits import AtOnceEach, Duration, Processes, RateEach, Total, Warmups, check_length
 from llm_bench.config.options import Positive, each
 from llm_bench.errors import UsageError
-from llm_bench.load import rounds
 from llm_bench.load.arrivals import Arrival, arrivals
+from llm_bench.load.attempts import Attempt
 from llm_bench.load.backlog import Pace, Task
 from llm_bench.load.plan import Plan
-from llm_bench.records import Finding, Load, Point, TrialKind, Window, unused_key
-from llm_bench.scenarios.base import ENGINE_HEADLINE, REQUEST_HEADLINE, Scenario, first_turns, needs_clients, note_reuse
+from llm_bench.records import Finding, Load, unused_key
+from llm_bench.records.clock import show_duration
+from llm_bench.scenarios.base import ENGINE_HEADLINE, REQUEST_HEADLINE, Scenario, needs_clients
 from llm_bench.scenarios.cache_room import Demand, demands
-from llm_bench.workloads.base import Shape, Workload
+from llm_bench.scenarios.lasting_load import TAIL_REQUESTS, LastingLoad, Level, Size
+from llm_bench.scenarios.loops import TIME_LIMIT_S, at_times, request_length_s, warm_up
+from llm_bench.workloads.base import Workload
 
-_DEFAULT_REQUESTS = 100
 _DEFAULT_CONCURRENCY = 8
-_ROWS_SAMPLED = 50
 _UNKNOWN_TASK_S = 0.1
-
-
-def at_times(tasks: Iterable[Task], times: Iterable[float | None]) -> Iterator[Task]:
-    return (dataclasses.replace(task, due_s=time) for time, task in zip(times, tasks, strict=False))
-
-
-def warm_up(bench: Bench, shape: Shape, count: int, slots: int) -> Window | None:
-    if not count:
-        return None
-    tasks = first_turns(bench.tasks(shape, count, warm=True), count)
-    return bench.trial(Plan(tasks, Load.CLOSED, slots=min(slots, count)), shape, TrialKind.WARMUP, total=count)
-
-
-def _request_length_s(bench: Bench, shape: Shape, warm: Window | None) -> float:
-    """About how long a request takes, or 0 if there was no warm-up."""
-    workload = bench.workload
-    request_s = statistics.median(done.end - done.due for done in warm.done) if warm else 0.0
-    if warm and workload.size and not workload.extras.embeds:  # a file's warm-up requests are cut short
-        rows = itertools.islice(bench.tasks(shape), _ROWS_SAMPLED)
-        warm_len = next(bench.tasks(shape, warm=True)).job.output_len
-        request_s *= max(1.0, statistics.fmean(task.job.output_len for task in rows) / warm_len)
-    return request_s
 
 
 def _task_length_s(workload: Workload, request_s: float) -> float:
     """Of a request, or of a whole conversation."""
     return workload.turns_each * request_s + (workload.turns_each - 1) * workload.think_s
-
-
-class _RoundLength(NamedTuple):
-    arrivals_s: float
-    latency_s: float  # the median
-
-    @classmethod
-    def of(cls, window: Window) -> _RoundLength:
-        return cls(window.last_due - window.start, statistics.median(done.end - done.due for done in window.done))
-
-
-def _check_round_length(bench: Bench, level: _Level, lengths: list[_RoundLength]) -> None:
-    """The rounds of an open loop were planned from the warm-up, and requests may take far longer under load."""
-    if len(lengths) < 2:
-        return
-    arrivals_s = statistics.fmean(length.arrivals_s for length in lengths)
-    latency_s = statistics.median(length.latency_s for length in lengths)
-    if arrivals_s < latency_s:
-        detail = (
-            f"at {level.point.name or 'this load'}, a round's arrivals ended before a request did, so the load never "
-            "built up. Raise scenario.warmup, or set interleave=false."
-        )
-        bench.finding("rounds_too_short", "warning", detail)
-
-
-class _Level(NamedTuple):
-    """One point. A rate of None is a closed loop or a trace, and a cap of None is no limit on concurrency."""
-
-    shape: Shape
-    rate: float | None
-    cap: int | None
-    requests: int | None  # None if only the duration or the file limits them
-
-    @property
-    def point(self) -> Point:
-        return Point({"rate": self.rate, "concurrency": self.cap, **self.shape})
-
-
-def _about_late_prompts(window: Window, level: _Level) -> str:
-    effect = "the load was lighter than asked for" if window.load == Load.CLOSED else "that wait is part of their TTFT"
-    return (
-        f"at {level.point.name or 'this load'}, {window.late_prompts:,} of {window.finished:,} requests had to wait "
-        f"for their prompt to be built, so {effect}. Set scenario.prebuild=true."
-    )
 
 
 class _Source:
@@ -138,16 +72,19 @@ class Serve(Scenario):
     slo: Slo = field(default_factory=Slo)
     clients: Processes = 1
     prebuild: bool = False
+    time_limit_s: Duration | None = None
 
     def __post_init__(self) -> None:
         if self.burstiness != 1 and self.arrival != "gamma":
             raise UsageError("scenario.burstiness needs scenario.arrival=gamma")
         if self.rate and not self.duration_s:
-            check_length(self.num_requests or _DEFAULT_REQUESTS, min(each(self.rate)))
+            check_length(self.num_requests or P99_REQUESTS, min(each(self.rate)))
 
     def unused_keys(self) -> Iterator[Finding]:
         if self.arrival != "poisson" and not self.rate:
             yield unused_key("scenario.arrival", "scenario.rate is not set")
+        if self.time_limit_s and (self.num_requests or self.duration_s):
+            yield unused_key("scenario.time_limit_s", "scenario.num_requests or scenario.duration_s gives the size")
 
     def cache_demands(self, bench: Bench) -> Iterator[Demand]:
         """Only a closed loop is sure to reach its concurrency."""
@@ -170,98 +107,94 @@ class Serve(Scenario):
         rates, caps = each(self.rate), each(self.concurrency)  # None stands for no rate, and for no cap
         if not (self.rate or self.concurrency or workload.timed):
             caps = [_DEFAULT_CONCURRENCY]
-        if self.rate and workload.timed:
-            bench.finding("trace_times_ignored", "info", "scenario.rate replaces the times in the file")
-        if workload.size and len(caps) * len(rates) > 1:
-            note_reuse(bench)
-        points = len(workload.points()) * len(rates) * len(caps)
+        points, size = len(workload.points()) * len(rates) * len(caps), self._size(workload)
         for shape in workload.points():
             warm = warm_up(bench, shape, self.warmup, max(cap or _DEFAULT_CONCURRENCY for cap in caps))
-            request_s = _request_length_s(bench, shape, warm)
-            task_s = bench.turns.longest(_task_length_s(workload, request_s)) if bench.turns.interleaved else 0.0
-            for rate, cap in itertools.product(rates, caps):
-                level = _Level(shape, rate, cap, self._requests(workload, cap))
-                if bench.turns.interleaved:
-                    self._measure_in_rounds(bench, level, points, task_s)
-                else:
-                    self._measure_whole(bench, level, request_s)
+            request_s = request_length_s(bench, shape, warm)
+            levels = [Level(shape, rate, cap) for rate, cap in itertools.product(rates, caps)]
+            if not (size.is_given or workload.timed) and shape == workload.points()[0]:
+                self._announce(bench, levels, size, request_s)
+            for level in levels:
+                if self._needs_a_lead(bench, level, size):
+                    load = LastingLoad(bench, level, size, self.arrival, self.burstiness, request_s)
+                    load.measure(points, self._pace(workload, level, request_s))
+                    self._report_shortfall(bench, round(load.sent * workload.turns_each), load.measured_s)
+                    continue
+                for lap in itertools.count():
+                    if not bench.turns.another_round(level.point, points, wanted=lap == 0):
+                        break
+                    self._measure_from_idle(bench, level, request_s, lap)
 
-    def _requests(self, workload: Workload, cap: int | None) -> int | None:
-        if self.num_requests is None and self.duration_s is None and workload.size is None:
-            return max(_DEFAULT_REQUESTS, 4 * (cap or 0))
-        return self.num_requests
+    def _size(self, workload: Workload) -> Size:
+        """Conversations stay whole."""
+        asked = math.ceil(self.num_requests / workload.turns_each) if self.num_requests else None
+        tasks = min(filter(None, (asked, workload.size)), default=None)
+        return Size(tasks, self.duration_s, self.time_limit_s or TIME_LIMIT_S)
 
-    def _measure_whole(self, bench: Bench, level: _Level, request_s: float) -> None:
-        source = _Source(bench.tasks(level.shape, level.rate, level.cap))
-        workload = bench.workload
-        plan = self._plan(source, bench, level)
-        plan = dataclasses.replace(
-            plan,
-            pace=self._pace(workload, plan, level, request_s),
-            usual_request_s=request_s,
-            usual_wait_s=workload.think_s * (1 - 1 / workload.turns_each),
-        )
-        window = bench.trial(plan, level.point, total=self._expected_requests(workload, level))
-        if window.was_starved:
-            bench.finding("prompts_late", "warning", _about_late_prompts(window, level))
-        if source.ran_out:
-            self._report_shortfall(bench, level, window.finished, window.last_due - window.start)
+    def _needs_a_lead(self, bench: Bench, level: Level, size: Size) -> bool:
+        """Otherwise it sends just what the user has asked for, to an idle engine."""
+        if not level.rate and (bench.workload.timed or (size.tasks or math.inf) <= (level.cap or 0)):
+            return False  # a trace has its own ups and downs, and one wave is a batch
+        has_later_turns = bool(level.rate) and bench.workload.turns_each > 1  # their rate builds up slowly
+        return bench.turns.interleaved or has_later_turns or not size.is_given
 
-    def _pace(self, workload: Workload, plan: Plan, level: _Level, request_s: float) -> Pace | None:
+    def _announce(self, bench: Bench, levels: list[Level], size: Size, request_s: float) -> None:
+        task_s, shapes = _task_length_s(bench.workload, request_s), len(bench.workload.points())
+        least_s = most_s = 0.0
+        for level in levels:
+            rate = level.rate or (level.cap or 1) * bench.workload.turns_each / (task_s or _UNKNOWN_TASK_S)
+            longest_s, lead_s = max(P99_REQUESTS / rate, size.time_limit_s), 4 * task_s
+            least_s += min((TAIL_REQUESTS if level.rate else P99_REQUESTS) / rate, longest_s) + lead_s
+            most_s += 1.1 * longest_s + lead_s
+        least, most = (show_duration(shapes * seconds) for seconds in (least_s, most_s))
+        bench.say(f"Measuring until the tail is known will take from about {least} to {most}.")
+
+    def _measure_from_idle(self, bench: Bench, level: Level, request_s: float, lap: int) -> None:
+        workload, sources = bench.workload, []
+
+        def plan_for(attempt: Attempt) -> Plan:
+            key = (level.rate, level.cap, *((lap, attempt.number) if lap or attempt.number else ()))
+            sources.append(_Source(bench.tasks(level.shape, *key, draw=lap)))
+            plan = self._plan(sources[-1], bench, level, lap)
+            pace = attempt.pace or self._pace(workload, level, request_s)
+            wait_s = workload.think_s * (1 - 1 / workload.turns_each)
+            return dataclasses.replace(plan, pace=pace, usual_request_s=request_s, usual_wait_s=wait_s)
+
+        window = bench.undisturbed_trial(plan_for, level.point, self._expected_requests(workload, level))
+        if sources[-1].ran_out and not lap:
+            self._report_shortfall(bench, window.finished, window.last_due - window.start)
+
+    def _pace(self, workload: Workload, level: Level, request_s: float) -> Pace | None:
         """Tokenising a file's texts may be slower than the engine. The file is in memory anyway, so they can be too."""
         if self.prebuild:
             return Pace(math.inf, math.inf)
         if not (workload.size and workload.has_text):
             return None
-        if plan.load == Load.OPEN:
-            return Pace(level.rate or workload.size / max(plan.expected_s or 0.0, 1e-3), math.inf)
+        if level.rate or workload.timed:
+            return Pace(level.rate or workload.size / max(self._last_due_s(workload) or 0.0, 1e-3), math.inf)
         tasks_per_s = (level.cap or 1) / (_task_length_s(workload, request_s) or _UNKNOWN_TASK_S)
-        return Pace(tasks_per_s, tasks_per_s * plan.duration_s)
+        return Pace(tasks_per_s, tasks_per_s * (self.duration_s or math.inf))
 
-    def _expected_requests(self, workload: Workload, level: _Level) -> int | None:
+    def _expected_requests(self, workload: Workload, level: Level) -> int | None:
         """None if only the engine's speed, or a trace's times, decide how many fit into the duration."""
         of_file = round(workload.size * workload.turns_each) if workload.size else None
         by_rate = math.ceil(level.rate * self.duration_s) if level.rate and self.duration_s else None
-        if self.duration_s and not (by_rate or level.requests):
+        if self.duration_s and not (by_rate or self.num_requests):
             return None
-        return min((count for count in (level.requests, of_file, by_rate) if count), default=None)
+        return min(filter(None, (self.num_requests, of_file, by_rate)), default=None)
 
-    def _measure_in_rounds(self, bench: Bench, level: _Level, points: int, task_s: float) -> None:
-        """The first lap is the load that the config asks for. More follow if other launches or the gate go on."""
-        for lap in itertools.count():
-            source = _Source(bench.tasks(level.shape, level.rate, level.cap, lap, draw=lap))
-            whole = self._plan(source, bench, level, lap)
-            sent, measured_s, lengths = 0, 0.0, []
-            for place, tasks in enumerate(_rounds_of(whole, bench.workload, level, task_s)):
-                # Arrival times end an open loop, but only the time that has been measured can end a closed one.
-                is_over = whole.load == Load.CLOSED and measured_s >= whole.duration_s
-                if not bench.turns.another_round(level.point, points, wanted=lap == 0 and not is_over):
-                    return
-                if lap and bench.workload.size:
-                    note_reuse(bench)
-                window = bench.trial(Plan(tasks, whole.load, level.cap, keeps_cache=place > 0), level.point)
-                sent, measured_s = sent + len(window.done), measured_s + window.length_s
-                lengths.append(_RoundLength.of(window))
-            if whole.load == Load.OPEN:
-                _check_round_length(bench, level, lengths)
-            if lap == 0 and source.ran_out:
-                self._report_shortfall(bench, level, sent, measured_s)
-            if not sent:  # as when the first row of a trace is due after `duration_s`
-                return
-
-    def _plan(self, source: Iterable[Task], bench: Bench, level: _Level, lap: int = 0) -> Plan:
+    def _plan(self, source: Iterable[Task], bench: Bench, level: Level, lap: int) -> Plan:
         workload = bench.workload
-        tasks: Iterator[Task] = itertools.islice(source, level.requests)
+        tasks: Iterator[Task] = itertools.islice(source, self.num_requests)
         duration_s = self.duration_s or math.inf
         load, expected_s = Load.OPEN, self._last_due_s(workload)
         if level.rate:
-            starts_per_s = level.rate / workload.turns_each  # the rate counts every turn of a conversation
-            starts = min(level.requests or math.inf, starts_per_s * duration_s, workload.size or math.inf)
-            expected_s = min(starts / starts_per_s, (level.requests or math.inf) / level.rate)
-            if starts == workload.size:
-                starts += 1  # asking for one more shows that the file ran out
+            count = min(self.num_requests or math.inf, level.rate * duration_s, workload.size or math.inf)
+            expected_s = count / level.rate
+            if count == workload.size:
+                count += 1  # asking for one more shows that the file ran out
             seed = bench.arrival_seed(lap)
-            tasks = at_times(tasks, arrivals(math.ceil(starts), starts_per_s, self.arrival, self.burstiness, seed))
+            tasks = at_times(tasks, arrivals(math.ceil(count), level.rate, self.arrival, self.burstiness, seed))
         elif workload.timed:
             tasks = itertools.takewhile(lambda task: (task.due_s or 0) <= duration_s, tasks)
         else:
@@ -271,29 +204,15 @@ class Serve(Scenario):
             load,
             slots=level.cap,
             duration_s=duration_s,
-            max_requests=level.requests,
+            max_requests=self.num_requests,
             keeps_done=False,
             expected_s=expected_s,
         )
 
-    def _report_shortfall(self, bench: Bench, level: _Level, sent: int, lasted_s: float) -> None:
-        if level.requests and sent < level.requests:
-            asked = f"{level.requests} requests"
-        elif self.duration_s and lasted_s < 0.9 * self.duration_s:
-            asked = f"{self.duration_s:g} s"
-        else:
-            return
-        bench.finding("too_few_rows", "warning", f"the file gave {sent} request(s), fewer than the {asked} asked for")
-
-
-def _rounds_of(whole: Plan, workload: Workload, level: _Level, task_s: float) -> Iterator[list[Task]]:
-    """A conversation stays whole inside its round, so `level.requests` is met in whole conversations."""
-    most_tasks = math.ceil(level.requests / workload.turns_each) if level.requests else None
-    tasks = itertools.islice(whole.tasks, most_tasks)
-    total = min((limit for limit in (most_tasks, workload.size) if limit), default=None)
-    if whole.load == Load.CLOSED:
-        return rounds.by_count(tasks, level.cap or _DEFAULT_CONCURRENCY, total)
-    if not level.rate:  # a trace
-        return rounds.by_time(tasks, rounds.round_length_s(task_s, total_s=None))
-    total_s = min(whole.duration_s, (total or math.inf) * workload.turns_each / level.rate)
-    return rounds.by_time(tasks, rounds.round_length_s(task_s, total_s))
+    def _report_shortfall(self, bench: Bench, sent: int, lasted_s: float) -> None:
+        lacks_requests = self.num_requests is None or sent < self.num_requests
+        lacks_time = self.duration_s is None or lasted_s < 0.9 * self.duration_s
+        if bench.workload.size and (self.num_requests or self.duration_s) and lacks_requests and lacks_time:
+            asked = f"{self.num_requests} requests" if self.num_requests else f"{self.duration_s:g} s"
+            detail = f"the file gave {sent} request(s), fewer than the {asked} asked for"
+            bench.finding("too_few_rows", "warning", detail)

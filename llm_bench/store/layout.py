@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-SCHEMA_VERSION = 2
+SCHEMA_VERSION = 3
 
 MANIFEST = "experiment.json"
 BASELINE = "baseline.json"
@@ -27,12 +27,13 @@ FINDINGS = "findings.csv"
 SAMPLES = "samples.csv"
 OUTPUTS = "outputs.jsonl"  # only with workload.save_outputs
 UNFINISHED = "unfinished_trial.csv"  # the row that trials.csv would get if the trial in progress ended now
+STALLS = "client_stall"  # the meter in samples.csv that has the end of each stall, and its length
 
 COLUMNS = {
     TRIALS: (
         "trial", "kind", "point", "load", "slots", "start_s", "end_s", "stopped", "client_cpu_s",
         "requests", "chunks", "commands", "round", "partial", "unfinished", "complete_until_s",
-        "paused_s", "paused_from_s", "paused_until_s",
+        "paused_s", "paused_from_s", "paused_until_s", "steady",
     ),
     REQUESTS: (
         "trial", "request", "due_s", "sent_s", "first_s", "end_s", "status", "error",
@@ -40,7 +41,7 @@ COLUMNS = {
         "planned_prompt_tokens", "planned_output_tokens", "planned_cached_tokens", "samples",
         "probe", "replica", "adapter", "conversation", "weight_version",
         "max_output_tokens", "reasoned", "answer_s", "unseen_tokens", "resent", "clash", "client", "source_line",
-        "request_hash", "output_hash", "output_form", "valid_outputs",
+        "request_hash", "output_hash", "output_form", "valid_outputs", "lead", "stalled",
     ),
     CHUNKS: ("request", "choice", "time_us", "tokens"),
     COMMANDS: ("trial", "command", "due_s", "sent_s", "end_s", "status", "error", "adapter", "phase", "bytes"),
@@ -48,11 +49,11 @@ COLUMNS = {
     FINDINGS: ("trial", "check", "severity", "detail"),
     SAMPLES: ("time_s", "meter", "value", "method", "device", "note"),
 }  # fmt: skip
-# The files of schema version 1 may lack these.
+# The files of earlier schema versions may lack these.
 ADDED_COLUMNS = {
     "round", "partial", "unfinished", "complete_until_s", "paused_s", "paused_from_s", "paused_until_s",
     "max_output_tokens", "reasoned", "answer_s", "unseen_tokens", "resent", "clash", "client", "source_line",
-    "request_hash", "output_hash", "output_form", "valid_outputs",
+    "request_hash", "output_hash", "output_form", "valid_outputs", "steady", "lead", "stalled",
 }  # fmt: skip
 
 

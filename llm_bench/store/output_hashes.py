@@ -16,7 +16,7 @@ from llm_bench.store.stored import Run
 from llm_bench.store.table import Array
 
 _COLUMNS = ("request", "source_line", "request_hash", "output_hash", "output_form", "status")
-_OF_OTHER_WORK = ("probe", "adapter", "weight_version")
+_OF_OTHER_WORK = ("probe", "lead", "adapter", "weight_version")
 
 
 class Hashes(NamedTuple):
@@ -62,7 +62,7 @@ class LaunchOutputs:
         return cls(run.id, run.record, layout.run_folder(experiment.absolute(), run.id) / layout.REQUESTS, spans)
 
     def read(self) -> dict[Point, Hashes]:
-        """Without canaries, and without requests to an adapter or to new weights. Raises Damaged."""
+        """Only the measured requests, and without requests to an adapter or to new weights. Raises Damaged."""
         if not self.spans:
             return {}
         with reading(self.path) as path:
@@ -72,8 +72,8 @@ class LaunchOutputs:
             hashes = Hashes._make(
                 [*(table.column(name, rows) for name in _COLUMNS), np.full(rows.stop - rows.start, trial)]
             )
-            canary, adapter, version = (table.column(name, rows) for name in _OF_OTHER_WORK)
-            counts = (canary == 0) & (adapter == "") & (version == 0) & ~np.isnan(hashes.request_hash)
+            canary, lead, adapter, version = (table.column(name, rows) for name in _OF_OTHER_WORK)
+            counts = (canary == 0) & (lead != 1) & (adapter == "") & (version == 0) & ~np.isnan(hashes.request_hash)
             in_order = np.argsort(hashes.request, kind="stable")
             if counts.any():
                 by_point.setdefault(point, []).append(hashes.only(in_order[counts[in_order]]))

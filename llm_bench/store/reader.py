@@ -14,7 +14,7 @@ from typing import NamedTuple, TypeVar, cast
 
 import numpy as np
 
-from llm_bench.records import Fact, Finding, Load, Point, Severity, TrialKind
+from llm_bench.records import Fact, Finding, Load, Point, Severity, Stall, TrialKind
 from llm_bench.store import layout, older_formats
 from llm_bench.store.chunk_file import ChunkFile
 from llm_bench.store.parsing import RESAVED, ROWS_IN_A_PART, read_rows, read_table, reading
@@ -180,6 +180,7 @@ def _trial(
         commands=commands[head.commands],
         facts=facts.get(number, []),
         round=int(cells["round"]) if cells.get("round") else None,
+        is_steady=cells.get("steady") == "1",
         is_partial=cells.get("partial") == "1",
         unfinished=int(cells["unfinished"]) if cells.get("unfinished") else 0,
         complete_until=_finite(cells["complete_until_s"]) if cells.get("complete_until_s") else math.inf,
@@ -207,9 +208,15 @@ def read_run(folder: Path, record: RunRecord) -> Run:
     older_formats.complete(record, findings)
     with reading(folder / layout.SAMPLES) as path:
         series = _series(path)
+        stalls = series.pop((layout.STALLS, ""), None)
     with reading(folder / layout.TRIALS) as path:
         trials = [_trial(head, requests, chunks, commands, facts) for head in heads]
         for trial in trials:
             trial.may_be_proxied = record.client_apart and not record.local
+            if stalls and len(trial.requests):
+                own = stalls.between(trial.start, max(trial.end, trial.requests.end_s.max()))
+                trial.stalls = [
+                    Stall(end - length, end) for end, length in zip(stalls.time[own], stalls.value[own], strict=True)
+                ]
         _refuse_rounded(path, record, [time for trial in trials for time in (trial.start, trial.end)], requests)
     return Run(folder.name, record, trials, series, findings)

@@ -98,6 +98,8 @@ class Rows:
             output.hash if output else None,
             output.form.value if output else None,
             output.count_valid(done.schema) if output and done.schema is not None else None,
+            int(done.is_lead),
+            int(done.stalled),
         )
 
     def output_line(self, trial: int, done: Done) -> bytes:

@@ -211,6 +211,11 @@ class RunRecord(msgspec.Struct, kw_only=True, dict=True):
         return self.config["scenario"].get("_target_") == "llm_bench.scenarios.job.Job"
 
     @property
+    def has_short_rounds(self) -> bool:
+        """In raw files of version 2, each round of `serve` starts on an idle engine and drains."""
+        return self.schema_version == 2 and bool(self.interleaving) and self.keys.scenario.name == "serve"
+
+    @property
     def is_remote(self) -> bool:
         """Whether it measures a running server, so that its hardware and versions are only the client's."""
         return bool(self.servers) or (not self.local and self.settings is not None)

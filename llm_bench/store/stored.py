@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from llm_bench.records import Fact, Finding, Load, Point, TrialKind
+from llm_bench.records import Fact, Finding, Load, Point, Stall, TrialKind
 from llm_bench.store.run_record import RunRecord
 from llm_bench.store.table import Array, Table
 
@@ -53,6 +53,8 @@ class Requests:
     resent: Array  # 1 or 0, and NaN in the files of the first release
     clash: Array
     valid_outputs: Array  # NaN for a request that has no schema
+    lead: Array  # it only kept the load on
+    stalled: Array  # the client stood still at one of its times
 
     COLUMNS: ClassVar[tuple[str, ...]]
 
@@ -63,7 +65,7 @@ class Requests:
     def of_table(cls, table: Table) -> Requests:
         def column(name: str, rows: slice) -> Array:
             values = table.column("probe" if name == "is_canary" else name, rows)
-            if name in ("is_canary", "reasoned"):
+            if name in ("is_canary", "reasoned", "lead", "stalled"):
                 return values == 1
             if name == "unseen_tokens":
                 return np.where(np.isnan(values), 0.0, values)
@@ -83,6 +85,14 @@ class Requests:
     def hides_reasoning(self) -> Array:
         """One unseen token for each sample is only the end of its sequence."""
         return self.unseen_tokens > self.samples
+
+    @property
+    def is_measured(self) -> Array:
+        return ~(self.is_canary | self.lead)
+
+    def since_due(self, times_s: Array) -> Array:
+        """A latency of each. It is NaN where the client stalled, since that time is not the engine's."""
+        return np.where(self.stalled, np.nan, times_s - self.due_s)
 
     def __len__(self) -> int:
         return self._count
@@ -210,14 +220,16 @@ class Trial:
     complete_until: float = math.inf  # it has every request that was due before this
     paused_s: float | None = None  # if its command was suspended: for how long nothing was in flight
     paused_span: tuple[float, float] | None = None  # from the start of the first pause to the end of the last
+    is_steady: bool = False  # the load was on before `start` and after `end`, between which its measured tasks fell due
+    stalls: Sequence[Stall] = ()
 
     @property
     def length_s(self) -> float:
         return self.end - self.start - (self.paused_s or 0.0)
 
     @property
-    def is_round_of_a_loop(self) -> bool:
-        return self.round is not None and self.kind == TrialKind.MEASURE and self.load in (Load.OPEN, Load.CLOSED)
+    def is_loop(self) -> bool:
+        return self.load in (Load.OPEN, Load.CLOSED)
 
     def only(self, mask: Array) -> Trial:
         """The same trial with only these requests."""
@@ -239,8 +251,9 @@ class Trial:
             start = stop
 
     @cached_property
-    def without_canaries(self) -> Trial:
-        return self.only(~self.requests.is_canary)
+    def measured(self) -> Trial:
+        """Without its canaries, its lead-in and its lead-out."""
+        return self.only(self.requests.is_measured)
 
     @cached_property
     def ok(self) -> Array:

@@ -113,7 +113,7 @@ class OpenTrial:
         for done in requests:
             lines.append(self._rows.request_line(self.number, done))
             chunk_lines.append(self._rows.chunk_lines(done.reply))
-            if self._saves_outputs:
+            if self._saves_outputs and not done.is_lead:
                 output_lines.append(self._rows.output_line(self.number, done))
             done.output = None
             after_each(done)
@@ -135,6 +135,8 @@ class OpenTrial:
         _append(self._folder / layout.FACTS, as_lines((self.number, *fact) for fact in scrubbed))
         _append(self._folder / layout.TRIALS, self._line(kind, window, is_partial))
         self._files.trials += 1
+        if self._saves_outputs and kind != TrialKind.MEASURE:
+            os.truncate(self._folder / layout.OUTPUTS, self._sizes[layout.OUTPUTS])
         self._end()
 
     def drop(self) -> None:
@@ -155,7 +157,7 @@ class OpenTrial:
             window.load,
             window.slots,
             self._rows.time(window.start),
-            self._rows.time(window.end),
+            self._rows.time(max(window.start, window.span_end or window.end)),
             int(window.stopped),
             window.client_cpu_s,
             self.requests,
@@ -168,5 +170,6 @@ class OpenTrial:
             window.paused_s,
             self._rows.time(window.pauses[0].began) if window.pauses else None,
             self._rows.time(window.pauses[-1].ended) if window.pauses else None,
+            int(window.is_steady),
         )
         return as_lines([row])

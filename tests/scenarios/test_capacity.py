@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llm_bench.analysis.findings.trend import keeps_rising, rises
+from llm_bench.analysis.metrics.queueing import keeps_rising, rises
 from llm_bench.scenarios.rate_search import find_bracket
 from tests.helpers import figure, found, in_process, rows
 from tests.virtual import VirtualEngine

@@ -27,8 +27,6 @@ _TAIL_MARGINS = {"p99": 0.001, "max": 0.0}
 # By how much a length may differ: if the figure follows it closely, if it does so loosely, and by the luck of a draw.
 _CLOSE, _LOOSE, _MOST_LUCK = 0.02, 0.10, 0.25
 _WHOLE = 0.99  # of the tokens that were asked for. A server's own count of a text may be a little lower than ours.
-# With one of these findings, taking turns may have made a slower candidate look like the base.
-_HIDE_A_SLOWDOWN = ("queue_cut_short", "rounds_too_short", "busy_while_waiting")
 _SHAPE_REQUESTS = (
     "workload.", "scenario.name", "scenario.num_requests", "backend.model", "backend.endpoint", "backend.tokenizer",
 )  # fmt: skip
@@ -141,8 +139,8 @@ class Pair:
             return found
         if not self._changes and (_is_among(self.base, self.candidate) or _is_among(self.candidate, self.base)):
             found.append(Obstacle(Kind.COPY, "the two sides are the same launches, so one is a copy of the other"))
-        if self._only_one_has("cut_into_rounds"):
-            detail = "only one side was interleaved, and short rounds give other figures than one long trial"
+        if self.base.record.has_short_rounds != self.candidate.record.has_short_rounds:
+            detail = "one side was measured by an earlier release, whose rounds started idle. Measure it again."
             found.append(Obstacle(Kind.METHOD, detail))
         if side := self._only_one_has("fields_not_sent"):
             found.append(Obstacle(Kind.PROMPTS, "{side} was not sent all the fields that {other} was", side))
@@ -213,7 +211,7 @@ def obstacles(base: Cell, candidate: Cell, pair: Pair) -> Iterator[Obstacle]:
         yield from _less_work(candidate, base, Side.CANDIDATE, pair)
         yield from _less_work(base, candidate, Side.BASE, pair)
     yield from _unlike_measuring(base, candidate, pair)
-    for row in filter(None, map(pair.case(Side.CANDIDATE).checks.get, _HIDE_A_SLOWDOWN)):
+    if row := pair.case(Side.CANDIDATE).checks.get("busy_while_waiting"):  # it may have slowed the base
         yield Obstacle(Kind.METHOD, "for {side}, " + row.detail, Side.CANDIDATE, leaves_ratio=True, check=row.check)
 
 
@@ -224,6 +222,9 @@ def _unlike_measuring(base: Cell, candidate: Cell, pair: Pair) -> Iterator[Obsta
         return
     if len(methods := sorted({launch.method or "directly" for launch in (*base.known, *candidate.known)})) > 1:
         yield Obstacle(Kind.METHOD, f"it was measured in different ways: {', '.join(methods)}")
+    if {cell.flags & (Flag.STEADY | Flag.LONG) for cell in (base, candidate)} == {Flag.STEADY, Flag.NONE}:
+        detail = "one side was measured under lasting load, and the other in a short run from an idle engine"
+        yield Obstacle(Kind.METHOD, f"{detail}. Measure both with the same keys and release.")
     if metric.better == Better.HIGHER and base.value == candidate.value == 0:
         yield Obstacle(Kind.UNKNOWN, "it is 0 on both sides, so no loss could show")
     if metric.pooling == Pooling.PEAK and Flag.IDLE_NEIGHBOURS in base.flags | candidate.flags:

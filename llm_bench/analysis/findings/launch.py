@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from llm_bench.analysis.findings.machine import cold_disk, energy_findings, meter_findings
 from llm_bench.analysis.findings.requests import request_findings
-from llm_bench.analysis.findings.sending import few_requests, sending_findings
+from llm_bench.analysis.findings.sending import sending_findings
 from llm_bench.analysis.findings.steadiness import drift_findings, round_findings
 from llm_bench.analysis.metrics.launch import LaunchFigures
 from llm_bench.analysis.setup import ONLY_FORGETS, only_forgets_adapters, replays_one_draw
@@ -51,7 +50,7 @@ def launch_findings(run: Run, figures: LaunchFigures) -> Iterator[CheckRow]:
     yield from (CheckRow.of(run.id, each) for each in of_launch)
     measured = [trial for trial in run.trials if trial.kind == TrialKind.MEASURE]
     for trial in measured:
-        if len((load := trial.without_canaries).requests):
+        if len((load := trial.measured).requests):
             of_trial: list[Finding | Sized] = [
                 *sending_findings(load, run.record),
                 *request_findings(load, figures.streamed[trial.number], run.record),
@@ -59,11 +58,6 @@ def launch_findings(run: Run, figures: LaunchFigures) -> Iterator[CheckRow]:
             if not run.record.is_job:  # it is not meant to be steady
                 of_trial += drift_findings(load, figures.over_time.get(trial.number, ()))
             yield from (CheckRow.of(run.id, each, trial) for each in of_trial)
-    served = Counter[Point]()
-    for trial in (trial for trial in measured if trial.is_round_of_a_loop):
-        served[trial.point] += len(trial.served.requests)
-    for point, count in served.items():
-        yield from (CheckRow.of(run.id, each)._replace(point=point) for each in few_requests(count))
     if measured:
         for (meter, device), series in run.series.items():
             if run.uses(meter, device):

@@ -6,26 +6,17 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from llm_bench.analysis.findings.steadiness import BURSTS_NEEDED, too_few_bursts
-from llm_bench.analysis.setup import has_random_arrivals
-from llm_bench.records import Finding, Load, Sized
+from llm_bench.records import Finding, Sized
 from llm_bench.store.run_record import RunRecord
 from llm_bench.store.stored import Trial
 
-P99_REQUESTS = 100
 _LATE_S = 0.005
+_BUSY, _FULL = 0.5, 0.9  # of a core. An idler client sends late only in a burst, or while a server is slow to accept.
 
 
 def sending_findings(trial: Trial, record: RunRecord) -> Iterator[Finding | Sized]:
     yield from _interruptions(trial)
-    if trial.stopped:
-        detail = "the probe was stopped once it had missed, so it has no latencies, throughput or attainment"
-        yield Finding("stopped_early", "info", detail)
-    served = len(trial.served.requests)
-    if trial.load in (Load.OPEN, Load.CLOSED) and served:
-        if not (trial.stopped or record.is_job) and trial.round is None:  # the rounds of a point are counted together
-            yield from few_requests(served)
-            yield from _few_bursts(trial, record)
+    if trial.is_loop and len(trial.served.requests):
         yield from _client_limits(trial, record)
 
 
@@ -43,24 +34,13 @@ def _interruptions(trial: Trial) -> Iterator[Finding | Sized]:
             "in flight are left out of the throughput, but any queue drained."
         )
         yield Finding("suspended", "warning", detail)
-
-
-def few_requests(served: int) -> Iterator[Finding | Sized]:
-    if 0 < served < P99_REQUESTS:
-        detail = f"p99 rests on {served} requests, and needs {P99_REQUESTS} or more"
-        yield Finding("few_requests", "warning", detail).sized(-served)
-
-
-def _few_bursts(trial: Trial, record: RunRecord) -> Iterator[Finding | Sized]:
-    ok = trial.served.requests
-    if not has_random_arrivals(record) or trial.point.is_probe or len(ok) < P99_REQUESTS:
-        return
-    if bursts := too_few_bursts((ok.first_s - ok.due_s)[np.argsort(ok.due_s, kind="stable")]):
+    if stalled := trial.requests.stalled.sum():
+        lasted_s = sum(ended - began for began, ended in trial.stalls)
         detail = (
-            f"p99 rests on {bursts} burst(s) of slow requests, and needs {BURSTS_NEEDED} or more. Under lasting load "
-            "it is likely to be higher. Send more requests."
+            f"the client stood still{at}, for {lasted_s:,.1f} s in all. That time is left out of the throughput, and "
+            f"the {stalled:,} request(s) that it touched are left out of the latencies."
         )
-        yield Finding("few_bursts", "warning", detail).sized(-bursts)
+        yield Finding("client_stalled", "info", detail).sized(lasted_s)
 
 
 def _client_limits(trial: Trial, record: RunRecord) -> Iterator[Finding | Sized]:
@@ -68,14 +48,16 @@ def _client_limits(trial: Trial, record: RunRecord) -> Iterator[Finding | Sized]
     if held := (requests.held_s > 0).sum():
         detail = f"{held} requests waited behind scenario.concurrency={trial.slots}: the client's cap limited the load"
         yield Finding("client_limited", "warning", detail).sized(requests.held_s.max())
-    if record.blocking or np.isnan(ok.first_s).all() or trial.length_s <= 0:
+    ttft_s = ok.since_due(ok.first_s)
+    if record.blocking or np.isnan(ttft_s).all() or trial.length_s <= 0:
         return
-    late_s = np.nanquantile(requests.sent_s - requests.due_s - requests.held_s, 0.9)
+    late_s = np.nan_to_num(np.nanquantile(requests.since_due(requests.sent_s) - requests.held_s, 0.9))
+    is_late = late_s > max(_LATE_S, 0.1 * np.nanmedian(ttft_s))
     busy = (trial.client_cpu_s or 0) / trial.length_s
-    if late_s > max(_LATE_S, 0.1 * np.nanmedian(ok.first_s - ok.due_s)) or busy > 0.9:
+    lateness = f"a tenth of requests left {late_s * 1000:.1f} ms late or more"
+    if busy > (_BUSY if is_late else _FULL):
         who = "the client" if record.client_apart else "the process of the driver and the engine's front end"
-        used = f"it used {busy:.0%} of a core, and " if trial.client_cpu_s else ""
-        detail = f"{who} was the limit: {used}a tenth of requests left {late_s * 1000:.1f} ms late or more"
-        if record.client_apart and busy > 0.5:
+        detail = f"{who} was the limit: it used {busy:.0%} of a core, and {lateness}"
+        if record.client_apart:
             detail += ". If this machine has cores to spare, raise scenario.clients."
         yield Finding("client_limited", "warning", detail).sized(late_s)

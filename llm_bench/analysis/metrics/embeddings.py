@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator
 
 from llm_bench.analysis.metrics import catalog
 from llm_bench.analysis.metrics.figure import Figure
+from llm_bench.analysis.metrics.throughput import Throughput
 from llm_bench.records import Selector
 from llm_bench.store.run_record import RunRecord
-from llm_bench.store.stored import Trial
 
 _STAND_INS = {
     catalog.OUTPUT_THROUGHPUT.name: catalog.PROMPT_THROUGHPUT.name,
@@ -40,6 +40,6 @@ def selectors(of_generating: Iterable[Selector], record: RunRecord) -> list[Sele
     return [selector for selector in renamed if selector.metric not in _OF_GENERATING]
 
 
-def tokens(served: Trial, record: RunRecord) -> float:
+def tokens(done: Throughput, record: RunRecord) -> float:
     """Those that energy is divided by. NaN if they are unknown."""
-    return float((served.requests.prompt_tokens if record.embeds else served.requests.output_tokens).sum())
+    return done.total(done.requests.prompt_tokens if record.embeds else done.requests.output_tokens)

@@ -53,6 +53,8 @@ class Figure:
     is_unsampled: bool = False  # it is unknown only because its meter took no sample in the window
     repeats: Array | None = None  # how often each of `samples` occurs, if they are kept as distinct values
     known_stats: dict[str, float | None] | None = None  # in place of `samples`, if it is never pooled
+    steadiness: Flag = Flag.NONE  # STEADY or LONG, if it is of such a loop
+    why_no_p99: str = ""
     why_empty: str = ""  # its note if `over` is 0, which that of a pooled figure need not be
 
     @property
@@ -60,16 +62,21 @@ class Figure:
         """Figures with the same key and the same point are pooled."""
         return self.part, self.metric.name, self.metric.pooling
 
-    @property
-    def remark(self) -> str:
+    def remark(self, stat: str) -> str:
         """Its cell in the `note` column."""
-        note = self.note or (self.why_empty if not self.over else "") or (_SURVIVORS if self.is_of_survivors else "")
+        note = self.why_no_p99 if stat == "p99" and self.n else ""
+        note = (
+            note
+            or self.note
+            or (self.why_empty if not self.over else "")
+            or (_SURVIVORS if self.is_of_survivors else "")
+        )
         return "; ".join(filter(None, [_PARTIAL, note])) if self.is_partial else note
 
     @property
     def flags(self) -> Flag:
         bits = self.is_partial * Flag.PARTIAL + self.is_of_survivors * Flag.SURVIVORS
-        return Flag(bits + self.is_unsampled * Flag.UNSAMPLED)
+        return Flag(bits + self.is_unsampled * Flag.UNSAMPLED) | self.steadiness
 
     def method_on(self, simulated: bool) -> str:
         return "simulated" if simulated and self.method in _FROM_THE_ENGINE else self.method
@@ -86,7 +93,8 @@ class Figure:
         ranks = None if self.repeats is None else self.repeats.cumsum()
         quantiles = {stat: _quantile(self.samples, ranks, self.n, share) for stat, share in _QUANTILES.items()}
         total = self.samples.sum() if self.repeats is None else self.samples @ self.repeats
-        return {"mean": float(total) / self.n, **quantiles, "max": float(self.samples[-1])}
+        stats = {"mean": float(total) / self.n, **quantiles, "max": float(self.samples[-1])}
+        return {**stats, "p99": None} if self.why_no_p99 else {**stats}
 
 
 def _quantile(ordered: Array, ranks: Array | None, count: int, share: float) -> float:

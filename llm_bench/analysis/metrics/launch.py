@@ -12,6 +12,7 @@ from llm_bench.analysis.metrics import catalog, embeddings, energy, over_time
 from llm_bench.analysis.metrics.figure import Breakdown, Figure, pool
 from llm_bench.analysis.metrics.operations import command_figures, job_figures
 from llm_bench.analysis.metrics.over_time import Stretch
+from llm_bench.analysis.metrics.queueing import never_settles, why_no_p99
 from llm_bench.analysis.metrics.requests import (
     OVER_THE_WINDOW,
     PAUSED,
@@ -23,11 +24,15 @@ from llm_bench.analysis.metrics.requests import (
 )
 from llm_bench.analysis.metrics.resources import engine_sizes, gauge_figures, memory_figures
 from llm_bench.analysis.metrics.streams import Streamed
-from llm_bench.records import Follows, Load, Point, Pooling, TrialKind
+from llm_bench.analysis.metrics.throughput import Throughput
+from llm_bench.records import Flag, Follows, Load, Point, Pooling, TrialKind
+from llm_bench.store.run_record import RunRecord
 from llm_bench.store.stored import Run, Trial
 
 _IDLE_NEIGHBOURS = "includes the idle engines of the other cases"
 _SHARED_START = "other engines were loading or loaded at the time"
+_LONG = 100  # latencies, beside which a loop's ramp-up and drain are small
+_OF_REQUESTS = (catalog.TTFT, catalog.ANSWER_TTFT, catalog.TPOT, catalog.E2E_LATENCY)
 _SHORT_ROUNDS = "over short rounds, each of which starts idle and drains"
 
 
@@ -42,12 +47,18 @@ def figures_of(run: Run) -> LaunchFigures:
     by_trial, streamed, stretches = [], {}, {}
     for trial in run.trials:
         if trial.kind == TrialKind.MEASURE:
-            load = trial.without_canaries
+            load = trial.measured
             streamed[trial.number] = Streamed(trial, [*moments(load), *over_time.edges(load)])
-            if found := over_time.stretches(load, streamed[trial.number], run.record):
+            if found := over_time.stretches(trial, streamed[trial.number], run.record):
                 stretches[trial.number] = found
         if figures := _of_trial(run, trial, streamed):
             by_trial.append((trial, figures))
+    loops: dict[Point, list[tuple[Trial, list[Figure]]]] = defaultdict(list)
+    for trial, figures in by_trial:
+        if trial.kind == TrialKind.MEASURE and trial.is_loop and not run.record.is_job:
+            loops[trial.point].append((trial.measured, figures))
+    for own in loops.values():
+        _hold_to_lasting_load([trial for trial, _ in own], [each for _, figures in own for each in figures], run.record)
     groups: dict[Point, dict[Hashable, list[Figure]]] = defaultdict(lambda: defaultdict(list))
     for trial, figures in by_trial:
         of_point = groups[trial.point]
@@ -58,6 +69,25 @@ def figures_of(run: Run) -> LaunchFigures:
             of_point[figure.key].append(figure)
     by_point = {point: [pool(group) for group in of_point.values()] for point, of_point in groups.items()}
     return LaunchFigures(by_trial, by_point, streamed, stretches)
+
+
+def _hold_to_lasting_load(trials: list[Trial], figures: list[Figure], record: RunRecord) -> None:
+    """Marks the figures of a point's loops with how well they stand for a load that goes on."""
+    served = [trial.served.requests for trial in trials]
+    due = np.concatenate([ok.due_s for ok in served])
+    ttft_s = np.concatenate([ok.since_due(ok.first_s) for ok in served])
+    rows = np.argsort(due, kind="stable")
+    due, ttft_s = (column[rows[~np.isnan(ttft_s[rows])]] for column in (due, ttft_s))
+    steadiness = Flag.STEADY if trials[0].is_steady else Flag.NONE
+    if not steadiness and len(ttft_s) and trials[0].length_s > _LONG * np.mean(served[0].end_s - served[0].due_s):
+        steadiness = Flag.LONG
+    why = ""
+    if record.keys.scenario.name == "serve" and record.schema_version > 2:  # stored results keep their figures
+        is_random = bool(trials[0].point.get("rate")) and record.config["scenario"].get("arrival") != "constant"
+        # An overloaded engine has no lasting tail, so all its latencies are those of this run.
+        why = why_no_p99(due, ttft_s, is_random and (trials[0].is_steady or not never_settles(served[0])))
+    for figure in figures:
+        figure.steadiness, figure.why_no_p99 = steadiness, why if figure.metric in _OF_REQUESTS else ""
 
 
 def _of_trial(run: Run, trial: Trial, streamed: Mapping[int, Streamed]) -> list[Figure]:
@@ -82,18 +112,18 @@ def _of_trial(run: Run, trial: Trial, streamed: Mapping[int, Streamed]) -> list[
     for figure in found:
         figure.is_partial = trial.is_partial
     if run.record.interleaving:
-        _note_taking_turns(trial, found)
+        _note_taking_turns(trial, found, run.record)
     return found
 
 
-def _note_taking_turns(trial: Trial, figures: list[Figure]) -> None:
+def _note_taking_turns(trial: Trial, figures: list[Figure], record: RunRecord) -> None:
     for figure in figures:
         note = ""
         if figure.metric.of_machine:
             note = _IDLE_NEIGHBOURS
         elif figure.metric.follows == Follows.START:
             note = _SHARED_START
-        elif trial.is_round_of_a_loop and figure.metric.name in OVER_THE_WINDOW:
+        elif trial.is_loop and record.has_short_rounds and figure.metric.name in OVER_THE_WINDOW:
             note = _SHORT_ROUNDS
         if note and figure.amount is not None:
             figure.note = f"{note}; {figure.note}" if figure.note else note
@@ -122,14 +152,14 @@ def _of_facts(trial: Trial) -> Iterator[Figure]:
 
 
 def _of_measured_trial(run: Run, trial: Trial, streamed: Streamed) -> Iterator[Figure]:
-    start, end, load = trial.start, trial.end, trial.without_canaries
+    start, end, load = trial.start, trial.end, trial.measured
     has_requests = len(load.requests) > 0
     yield from command_figures(trial)
     if has_requests:
-        yield from request_figures(load, streamed, run.record)
+        yield from request_figures(trial, streamed, run.record)
     if run.record.is_job:
         yield from job_figures(run, load)
-    yield from _energy(run, load)
+    yield from _energy(run, trial)
     yield from memory_figures(run, start, end)
     if has_requests:
         yield from gauge_figures(run, start, end)
@@ -143,7 +173,9 @@ def _of_measured_trial(run: Run, trial: Trial, streamed: Streamed) -> Iterator[F
 def _energy(run: Run, load: Trial) -> Iterator[Figure]:
     if load.is_partial and load.load == Load.BATCH:  # most of it went into requests that never finished
         return
-    tokens = embeddings.tokens(load.served, run.record) if len(load.requests) and not load.stopped else None
+    tokens = None
+    if len(load.measured.requests) and not load.stopped:
+        tokens = embeddings.tokens(Throughput.of(load), run.record)
     for figure in energy.energy_figures(run, load.start, load.end, tokens=tokens):
         if load.paused_s is not None and figure.amount is not None:
             figure.amount, figure.note = None, PAUSED
@@ -161,5 +193,5 @@ def _of_energy_rounds(run: Run, trial: Trial) -> Iterator[Figure]:
     if trial.kind == TrialKind.ENERGY_PREFILL:
         return energy.energy_figures(run, trial.start, trial.end, "prefill", passes=passes)
     return energy.energy_figures(
-        run, trial.start, trial.end, tokens=embeddings.tokens(trial, run.record), passes=passes
+        run, trial.start, trial.end, tokens=embeddings.tokens(Throughput.of(trial), run.record), passes=passes
     )

@@ -11,10 +11,9 @@ import numpy as np
 
 from llm_bench.analysis.metrics import catalog, embeddings
 from llm_bench.analysis.metrics.figure import Figure, distribution, summarised
-from llm_bench.analysis.metrics.requests import PAUSED, meets_slo
+from llm_bench.analysis.metrics.requests import PAUSED, STALLED, judged_by_slo, meets_slo
 from llm_bench.analysis.metrics.slo import Slo
 from llm_bench.analysis.metrics.streams import Streamed
-from llm_bench.records import Load
 from llm_bench.store.run_record import RunRecord
 from llm_bench.store.stored import Array, Trial
 
@@ -39,7 +38,7 @@ class Stretch(NamedTuple):
 def edges(load: Trial) -> list[float]:
     """Where a trial is cut into stretches. Nothing unless it is one long loop."""
     length_s, requests = load.end - load.start, len(load.requests)
-    is_loop = load.load in (Load.OPEN, Load.CLOSED) and load.round is None and not load.point.is_probe
+    is_loop = load.is_loop and load.round is None and not load.point.is_probe
     if not (is_loop and requests and _SHORTEST_POINT_S <= length_s <= _MOST_STRETCHES * _STEPS_S[-1]):
         return []
     wanted_s = min(length_s * _REQUESTS_WANTED / requests, length_s / _FEWEST_STRETCHES / 2)
@@ -48,8 +47,9 @@ def edges(load: Trial) -> list[float]:
     return [*(load.start + place * step_s for place in range(count)), load.end]
 
 
-def stretches(load: Trial, streamed: Streamed, record: RunRecord) -> list[Stretch]:
+def stretches(trial: Trial, streamed: Streamed, record: RunRecord) -> list[Stretch]:
     """Latencies and failures count where their request was due, and throughput where the tokens arrived."""
+    load = trial.measured
     times = edges(load)
     if not times:
         return []
@@ -62,17 +62,22 @@ def stretches(load: Trial, streamed: Streamed, record: RunRecord) -> list[Stretc
     def totals(places: Array, weights: Array | None = None) -> Array:
         return np.bincount(places, weights, minlength=len(spans))
 
-    due_in, served_due_in, ended_in = stretch_of(requests.due_s), stretch_of(ok.due_s), stretch_of(ok.end_s)
-    ended, unseen = totals(ended_in), totals(ended_in, ok.unseen_tokens)
-    counted = totals(due_in[requests.status != "cancelled"])
-    failed = counted - totals(served_due_in)
+    due_in, served_due_in = stretch_of(requests.due_s), stretch_of(ok.due_s)
+    in_time = trial.served.requests if trial.is_steady else ok
+    if trial.is_steady:
+        in_time = in_time[(in_time.end_s > load.start) & (in_time.end_s <= load.end)]
+    ended_in = stretch_of(in_time.end_s)
+    ended, unseen = totals(ended_in), totals(ended_in, in_time.unseen_tokens)
+    counted = totals(due_in[judged_by_slo(requests)])
+    failed = totals(due_in[requests.status != "cancelled"]) - totals(served_due_in)
+    first, last = (load.start, load.end) if trial.is_steady else (-math.inf, math.inf)
     offered = totals(due_in, np.nan_to_num(requests.planned_prompt_tokens) + np.nan_to_num(requests.max_output_tokens))
     slo = Slo(**record.slo_limits)
     met = totals(served_due_in[meets_slo(load.served, streamed.tpot_s, slo)]) if slo else None
-    embedded = totals(ended_in, ok.prompt_tokens) if record.embeds else None
+    embedded = totals(ended_in, in_time.prompt_tokens) if record.embeds else None
     found = []
     for place, (start, end) in enumerate(spans):
-        arrived = streamed.between(start if place else -math.inf, end if end < load.end else math.inf)
+        arrived = streamed.between(start if place else first, end if end < load.end else last)
         method = load.served.token_method or ("" if arrived.sizes_are_known else "estimated")
         figures = [
             Figure(catalog.OUTPUT_THROUGHPUT, arrived.tokens + unseen[place], over=end - start, method=method),
@@ -92,24 +97,25 @@ def stretches(load: Trial, streamed: Streamed, record: RunRecord) -> list[Stretc
         stretch.figures[:] = embeddings.that_apply(stretch.figures, record)
         for figure in stretch.figures:
             figure.is_partial = load.is_partial
-            if figure.metric in _THROUGHPUTS and _was_paused(load, stretch):
-                figure.amount, figure.note = None, PAUSED
+            if figure.metric in _THROUGHPUTS and (gap := _gap_in_the_load(load, stretch)):
+                figure.amount, figure.note = None, gap
     # The later ones lack the requests that were in flight, and would look like a collapse.
     return [stretch for stretch in found if load.start + stretch.end_s <= load.complete_until]
 
 
-def _was_paused(load: Trial, stretch: Stretch) -> bool:
-    began, ended = load.paused_span or (math.inf, math.inf)
-    return began < load.start + stretch.end_s and load.start + stretch.start_s < ended
+def _gap_in_the_load(load: Trial, stretch: Stretch) -> str:
+    gaps = [(PAUSED, load.paused_span or (math.inf, math.inf)), *((STALLED, stall) for stall in load.stalls)]
+    start, end = load.start + stretch.start_s, load.start + stretch.end_s
+    return next((why for why, (began, ended) in gaps if began < end and start < ended), "")
 
 
 def _latencies(served: Trial, streamed: Streamed, due_in: Array, count: int) -> Iterator[tuple[int, Figure]]:
     """One metric at a time, since each takes an array as long as the trial."""
     ok = served.requests
     for metric, values_s in (
-        (catalog.TTFT, lambda: ok.first_s - ok.due_s),
+        (catalog.TTFT, lambda: ok.since_due(ok.first_s)),
         (catalog.TPOT, lambda: streamed.tpot_s),
-        (catalog.E2E_LATENCY, lambda: ok.end_s - ok.due_s),
+        (catalog.E2E_LATENCY, lambda: ok.since_due(ok.end_s)),
     ):
         values = values_s()
         method = served.token_method if metric is catalog.TPOT else ""

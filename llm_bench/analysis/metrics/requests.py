@@ -11,14 +11,16 @@ from llm_bench.analysis.metrics.cache import cache_hit_rates
 from llm_bench.analysis.metrics.figure import WHOLE, Breakdown, Figure, distribution
 from llm_bench.analysis.metrics.slo import Slo
 from llm_bench.analysis.metrics.streams import CHUNK_RESOLUTION_S, Streamed, came_in_one_piece, parts
+from llm_bench.analysis.metrics.throughput import Throughput
 from llm_bench.records import Load, Metric
 from llm_bench.store.run_record import RunRecord
-from llm_bench.store.stored import Array, Trial
+from llm_bench.store.stored import Array, Requests, Trial
 
 _MOST_UNFINISHED = 0.05
 _BATCH_FAILED = "a request of the batch failed"
 _STOPPED = "the trial was stopped early, so its slowest requests are absent"
 _COUNTED_SO_FAR = (catalog.REQUESTS_OK, catalog.REQUESTS_FAILED, catalog.OUTPUT_TOKENS, catalog.SEND_LAG)
+STALLED = "the client stood still during the trial"
 PAUSED = "the command was suspended during the trial"
 OVER_THE_WINDOW = {
     metric.name
@@ -31,15 +33,15 @@ _NO_CHUNK_SIZES = "the server does not say how many tokens each chunk holds"
 
 def moments(trial: Trial) -> list[float]:
     """Those between which `of_requests` counts the chunks of a trial."""
-    if trial.load in (Load.CLOSED, Load.OPEN):
+    if trial.is_loop:
         return list(steady_span(trial) or ())
     boundary = prefill_end(trial) if trial.load == Load.BATCH else None
     return [] if boundary is None else [boundary - CHUNK_RESOLUTION_S, boundary + CHUNK_RESOLUTION_S]
 
 
 def request_figures(trial: Trial, streamed: Streamed, record: RunRecord) -> Iterator[Figure]:
-    """`trial` is a measured one that has requests, without its canaries."""
-    for figure in _of_requests(trial, streamed, record):
+    """`trial` has measured requests."""
+    for figure in _of_requests(trial.measured, Throughput.of(trial), streamed, record):
         if trial.stopped and figure.metric not in _COUNTED_SO_FAR:
             samples = None if figure.samples is None else np.empty(0)
             yield Figure(figure.metric, samples=samples, n=0, note=_STOPPED, part=figure.part)
@@ -47,30 +49,32 @@ def request_figures(trial: Trial, streamed: Streamed, record: RunRecord) -> Iter
             yield figure
 
 
-def _of_requests(trial: Trial, streamed: Streamed, record: RunRecord) -> Iterator[Figure]:
+def _of_requests(trial: Trial, done: Throughput, streamed: Streamed, record: RunRecord) -> Iterator[Figure]:
     slo = Slo(**record.slo_limits)
     if trial.load == Load.BATCH and not trial.is_partial:
         yield from _batch_phases(trial, streamed)
         if record.simulated:
             yield from _engine_overhead(trial)
     yield from _latencies(trial, streamed.tpot_s, streamed.gaps.get(WHOLE))
-    yield from _totals(trial, streamed.tpot_s, slo)
-    yield from _of_prompts(trial, record)
+    yield from _totals(trial, done, streamed.tpot_s, slo)
+    yield from _of_prompts(trial, done, record)
     yield from _valid_outputs(trial)
     if record.client_apart and not np.isnan(trial.requests.resent).any():
         yield Figure(catalog.REQUESTS_RESENT, trial.requests.resent.sum())
-    if trial.load in (Load.CLOSED, Load.OPEN):
-        yield _steady_throughput(trial, streamed)
+    if trial.is_loop:
+        yield _steady_throughput(trial, done, streamed)
         yield Figure(catalog.MEASURED_TIME, trial.length_s)
     if trial.load == Load.OPEN:
-        yield _offered_rate(trial)
+        yield _offered_rate(trial, done.seconds)
     yield from cache_hit_rates(trial)
+    done_by = dict(parts(done.requests, trial.point))
     for part, mask in parts(trial.requests, trial.point):
+        own = done.only(done_by.get(part, np.zeros(len(done.requests), bool)))
         share, tpot_s = trial.only(mask), streamed.tpot_s[mask[trial.ok]]
         for figure in (
             *_latencies(share, tpot_s, streamed.gaps.get(part)),
-            *_totals(share, tpot_s, slo),
-            *_of_prompts(share, record),
+            *_totals(share, own, tpot_s, slo),
+            *_of_prompts(share, own, record),
         ):
             figure.part = part
             yield figure
@@ -89,18 +93,18 @@ def _latencies(trial: Trial, tpot_s: Array, gaps: Figure | None) -> Iterator[Fig
         _ttft(served),
         tpot,
         gaps if gaps and gaps.n else distribution(catalog.ITL, np.empty(0), why_no_gaps),
-        distribution(catalog.E2E_LATENCY, ok.end_s - ok.due_s),
+        distribution(catalog.E2E_LATENCY, ok.since_due(ok.end_s)),
         *_answer_ttft(served),
     ):
         figure.is_of_survivors = any_failed
         yield figure
-    yield distribution(catalog.SEND_LAG, trial.requests.sent_s - trial.requests.due_s, "no request was sent")
+    yield distribution(catalog.SEND_LAG, trial.requests.since_due(trial.requests.sent_s), "no request was sent")
     tokens = None if served.token_method else ok.output_tokens.sum() - ok.unseen_tokens.sum()
     yield Figure(catalog.TOKENS_PER_CHUNK, tokens, over=ok.chunks.sum())
 
 
 def _ttft(served: Trial) -> Figure:
-    figure = distribution(catalog.TTFT, served.requests.first_s - served.requests.due_s)
+    figure = distribution(catalog.TTFT, served.requests.since_due(served.requests.first_s))
     if served.requests.hides_reasoning.any():
         figure.note = f"it includes reasoning, since {_UNSEEN}"
     return figure
@@ -110,7 +114,7 @@ def _answer_ttft(served: Trial) -> Iterator[Figure]:
     ok = served.requests
     if ok.reasoned.any():
         answered_s = np.where(ok.reasoned, ok.answer_s, ok.first_s)
-        figure = distribution(catalog.ANSWER_TTFT, answered_s - ok.due_s, "every reply ended while it was reasoning")
+        figure = distribution(catalog.ANSWER_TTFT, ok.since_due(answered_s), "every reply ended while it was reasoning")
         if 0 < figure.n < len(ok):
             figure.note = "only of the replies that reached an answer"
         yield figure
@@ -119,36 +123,39 @@ def _answer_ttft(served: Trial) -> Iterator[Figure]:
 def meets_slo(served: Trial, tpot_s: Array, slo: Slo) -> Array:
     ok = served.requests
     one_piece = came_in_one_piece(served)
-    return slo.met(True, ok.first_s - ok.due_s, tpot_s, ok.end_s - ok.due_s, one_piece)
+    return slo.met(~ok.stalled, ok.first_s - ok.due_s, tpot_s, ok.end_s - ok.due_s, one_piece)
 
 
-def _totals(trial: Trial, tpot_s: Array, slo: Slo) -> Iterator[Figure]:
+def judged_by_slo(requests: Requests) -> Array:
+    return (requests.status != "cancelled") & ~(requests.stalled & (requests.status == "ok"))
+
+
+def _totals(trial: Trial, done: Throughput, tpot_s: Array, slo: Slo) -> Iterator[Figure]:
     ok, method = trial.served.requests, trial.served.token_method
-    tokens = ok.output_tokens.sum()
-    not_cancelled = (trial.requests.status != "cancelled").sum()
+    failed = (trial.requests.status != "cancelled").sum() - len(ok)
     yield Figure(catalog.REQUESTS_OK, len(ok))
-    yield Figure(catalog.REQUESTS_FAILED, not_cancelled - len(ok))
-    yield Figure(catalog.OUTPUT_TOKENS, tokens, method=method)
-    yield Figure(catalog.OUTPUT_THROUGHPUT, tokens, over=trial.length_s, method=method)
-    yield Figure(catalog.REQUEST_THROUGHPUT, len(ok), over=trial.length_s)
+    yield Figure(catalog.REQUESTS_FAILED, failed)
+    yield Figure(catalog.OUTPUT_TOKENS, ok.output_tokens.sum(), method=method)
+    yield Figure(catalog.OUTPUT_THROUGHPUT, done.total(done.requests.output_tokens), over=done.seconds, method=method)
+    yield Figure(catalog.REQUEST_THROUGHPUT, done.served, over=done.seconds)
     if slo:
-        met = meets_slo(trial.served, tpot_s, slo).sum()
-        yield Figure(catalog.GOODPUT, met, over=trial.length_s)
-        if trial.unfinished > _MOST_UNFINISHED * not_cancelled:
+        met, judged = meets_slo(trial.served, tpot_s, slo).sum(), judged_by_slo(trial.requests).sum()
+        yield Figure(catalog.GOODPUT, met * done.served / max(1, judged - failed), over=done.seconds)
+        if trial.unfinished > _MOST_UNFINISHED * judged:
             yield Figure(
                 catalog.SLO_ATTAINMENT, note=f"{trial.unfinished:,} requests were in flight, and may have missed"
             )
         else:
-            yield Figure(catalog.SLO_ATTAINMENT, met, over=not_cancelled)
+            yield Figure(catalog.SLO_ATTAINMENT, met, over=judged)
 
 
-def _of_prompts(trial: Trial, record: RunRecord) -> Iterator[Figure]:
+def _of_prompts(trial: Trial, done: Throughput, record: RunRecord) -> Iterator[Figure]:
     if not (record.embeds or record.is_job or record.config["workload"].get("images")):
         return
-    tokens = trial.served.requests.prompt_tokens.sum()
-    amount, note = (None, "the prompts' lengths are unknown") if np.isnan(tokens) else (tokens, "")
-    yield Figure(catalog.PROMPT_TOKENS, amount, note=note)
-    yield Figure(catalog.PROMPT_THROUGHPUT, amount, over=trial.length_s, note=note)
+    tokens, in_time = trial.served.requests.prompt_tokens.sum(), done.total(done.requests.prompt_tokens)
+    note = "the prompts' lengths are unknown" if np.isnan(tokens + in_time) else ""
+    yield Figure(catalog.PROMPT_TOKENS, None if note else tokens, note=note)
+    yield Figure(catalog.PROMPT_THROUGHPUT, None if note else in_time, over=done.seconds, note=note)
 
 
 def _valid_outputs(trial: Trial) -> Iterator[Figure]:
@@ -160,17 +167,22 @@ def _valid_outputs(trial: Trial) -> Iterator[Figure]:
         )
 
 
-def _offered_rate(trial: Trial) -> Figure:
+def _offered_rate(trial: Trial, counted_s: float) -> Figure:
     if trial.paused_s is not None:
         return Figure(catalog.OFFERED_RATE, note=PAUSED)
-    span_s = float(np.ptp(trial.requests.due_s))
-    if not span_s:
+    if trial.is_steady:
+        return Figure(catalog.OFFERED_RATE, len(trial.requests), over=counted_s)
+    first, last = trial.requests.due_s.min(), trial.requests.due_s.max()
+    if first == last:
         return Figure(catalog.OFFERED_RATE, note="all requests were due at the same time")
-    return Figure(catalog.OFFERED_RATE, len(trial.requests) - 1, over=span_s)
+    stalled_s = sum(ended - began for began, ended in trial.stalls if first < began and ended < last)
+    return Figure(catalog.OFFERED_RATE, len(trial.requests) - 1, over=float(last - first) - stalled_s)
 
 
 def steady_span(trial: Trial) -> tuple[float, float] | None:
     """From the first completion, when the load has built up, to the last request sent, when it starts to drain."""
+    if trial.is_steady:
+        return trial.start, trial.end
     ok = trial.served.requests
     if not len(ok) or np.isnan(ok.sent_s).any():
         return None
@@ -178,13 +190,15 @@ def steady_span(trial: Trial) -> tuple[float, float] | None:
     return None if end - start < np.median(ok.end_s - ok.sent_s) else (start, end)
 
 
-def _steady_throughput(trial: Trial, streamed: Streamed) -> Figure:
+def _steady_throughput(trial: Trial, done: Throughput, streamed: Streamed) -> Figure:
     ok = trial.served.requests
     figure = Figure(catalog.STEADY_OUTPUT_THROUGHPUT, method=trial.served.token_method)
-    if trial.round is not None and trial.load == Load.OPEN:
-        figure.note = "the rounds of an open loop are too short to have a steady part"
-    elif trial.paused_s is not None:
+    if trial.paused_s is not None:
         figure.note = PAUSED
+    elif trial.is_steady:
+        figure.amount, figure.over = done.total(done.requests.output_tokens), done.seconds
+    elif trial.stalls:
+        figure.note = STALLED
     elif (span := steady_span(trial)) is None:
         figure.note = "the load was not held for the length of one request. Send more requests."
     elif not (arrived := streamed.between(*span)).sizes_are_known:

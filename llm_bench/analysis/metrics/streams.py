@@ -37,7 +37,10 @@ def parts(requests: Requests, point: Point) -> Iterator[tuple[Breakdown, Array]]
 
 
 class Streamed:
-    """Of a trial's served requests, without its canaries. `between` can be asked about any two of the `moments`."""
+    """Of a trial's served requests, without its canaries. `between` can be asked about any two of the `moments`.
+
+    Only `between` counts the lead-in and the lead-out.
+    """
 
     def __init__(self, trial: Trial, moments: Iterable[float]) -> None:
         self._moments = np.array(sorted({*moments, math.inf}))
@@ -47,17 +50,20 @@ class Streamed:
         tpots_s = [np.empty(0)]
         for block in trial.blocks():
             served = block.only((block.requests.status == "ok") & ~block.requests.is_canary)
-            tpots_s.append(time_per_output_token(served))
-            self._add_gaps(served, trial.point)
             self._add_arrivals(served)
+            served = served.only(~served.requests.lead)
+            tpots_s.append(np.where(served.requests.stalled, np.nan, time_per_output_token(served)))
+            self._add_gaps(served, trial)
         self.tpot_s = np.concatenate(tpots_s)  # of each request
 
-    def _add_gaps(self, served: Block, point: Point) -> None:
+    def _add_gaps(self, served: Block, trial: Trial) -> None:
         chunks, request, continues = served.streams
         gaps_s, request = np.diff(chunks.time), request[1:]
         one_piece = came_in_one_piece(served)
         is_gap = continues & ~one_piece[request] if one_piece.any() else continues
-        masks = {part: is_gap & mask[request] for part, mask in parts(served.requests, point)}
+        for stall in trial.stalls:
+            is_gap = is_gap & ((chunks.time[1:] < stall.began) | (chunks.time[:-1] > stall.settled))
+        masks = {part: is_gap & mask[request] for part, mask in parts(served.requests, trial.point)}
         for part, mask in ({WHOLE: is_gap} | masks).items():
             figure = with_repeats_counted(distribution(catalog.ITL, gaps_s[mask]))
             self.gaps[part] = pool([self.gaps[part], figure]) if part in self.gaps else figure
@@ -83,7 +89,7 @@ def came_in_one_piece(trial: Trial | Block) -> Array:
     requests = trial.requests
     later_tokens = requests.output_tokens - requests.unseen_tokens - requests.samples
     wait_s, span_s = requests.first_s - requests.due_s, requests.end_s - requests.first_s
-    return is_one_piece(wait_s, span_s, later_tokens, trial.may_be_proxied)
+    return is_one_piece(wait_s, span_s, later_tokens, trial.may_be_proxied) & ~requests.stalled
 
 
 def time_per_output_token(block: Block) -> Array:

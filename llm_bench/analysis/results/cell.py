@@ -157,6 +157,11 @@ class Case:
                 by_metric[key.metric].append(key)
         return by_metric
 
+    def lacks_p99(self, key: FigureKey) -> bool:
+        """Whether it has this distribution, but too little of it for a p99. Its slowest request must then stand in."""
+        p99, slowest = (self.cell(key._replace(stat=stat)) for stat in ("p99", "max"))
+        return bool(p99 and slowest and p99.value is None and slowest.value is not None)
+
     def cell(self, key: FigureKey) -> Cell | None:
         values = [value for launch in self.launches if (value := launch.figures.get(key))]
         if not values:

@@ -72,8 +72,8 @@ class LaunchResult:
         self, point: Point, figures: Iterable[Figure], rounds: Mapping[FigureKey, dict[int, float | None]] | None = None
     ) -> None:
         for figure in figures:
-            how = figure.method_on(self.record.simulated), figure.remark, figure.flags
             for stat, value in figure.stats().items():
+                how = figure.method_on(self.record.simulated), figure.remark(stat), figure.flags
                 key = FigureKey(point, figure.metric.name, stat, figure.part)
                 self.set(key, figure.metric, value, *how, rounds.get(key, _NO_ROUNDS) if rounds else _NO_ROUNDS)
 

@@ -27,7 +27,7 @@ class Probe(NamedTuple):
 def probes_of(run: Run, figures: LaunchFigures) -> Iterator[Probe]:
     limits = {name: limit for name, limit in run.record.slo_limits.items() if limit}
     share = run.record.config["scenario"].get("attainment")
-    for trial in run.trials:
+    for trial in (trial.measured for trial in run.trials):
         outcome = next((fact for fact in trial.facts if fact.metric == catalog.PROBE_PASSED.name), None)
         if not (outcome and trial.point.is_probe and trial.number in figures.streamed and "rate" in trial.point):
             continue
@@ -48,7 +48,7 @@ def _tail(values: Array, share: float) -> float:
 
 def _latencies_s(trial: Trial, tpot_s: Array) -> dict[str, Array]:
     ok = trial.served.requests
-    return {"ttft": ok.first_s - ok.due_s, "tpot": tpot_s, "e2e_latency": ok.end_s - ok.due_s}
+    return {"ttft": ok.since_due(ok.first_s), "tpot": tpot_s, "e2e_latency": ok.since_due(ok.end_s)}
 
 
 def _commonest_miss(trial: Trial, latencies_s: dict[str, Array], limits: dict[str, float]) -> str:

@@ -30,7 +30,7 @@ _UNREAD = ("source_line", "finish_reason", "conversation", "request_hash", "outp
 
 
 def request_table(folder: Path, records: Mapping[str, RunRecord], labels: Mapping[str, dict[str, Any]]) -> pd.DataFrame:
-    """`labels` has the cells that name each launch. Canary requests are left out."""
+    """`labels` has the cells that name each launch. Canaries, lead-ins and lead-outs are left out."""
     groups: list[dict[str, Any]] = []
     columns: dict[str, list[Array]] = {name: [] for name in _OWN_COLUMNS}
     for run_id, record in records.items():
@@ -70,16 +70,16 @@ def _measured_trials(folder: Path, record: RunRecord) -> Iterator[tuple[Trial, d
         if record.embeds:
             columns |= {name: np.full(len(requests), np.nan) for name in ("ttft", "output_tokens")}
         in_order = np.argsort(requests.request, kind="stable")
-        rows = in_order[~requests.is_canary[in_order]]
+        rows = in_order[requests.is_measured[in_order]]
         yield trial, {name: values[rows] for name, values in columns.items()}
 
 
 def _latencies(trial: Trial) -> dict[str, Array]:
     """A request that did not succeed has none."""
     requests, tpot_s = trial.requests, np.full(len(trial.requests), np.nan)
-    tpot_s[trial.ok & ~requests.is_canary] = Streamed(trial, ()).tpot_s
+    tpot_s[trial.ok & requests.is_measured] = Streamed(trial, ()).tpot_s
     return {
-        "ttft": np.where(trial.ok, requests.first_s - requests.due_s, np.nan),
+        "ttft": np.where(trial.ok, requests.since_due(requests.first_s), np.nan),
         "tpot": tpot_s,
-        "e2e_latency": np.where(trial.ok, requests.end_s - requests.due_s, np.nan),
+        "e2e_latency": np.where(trial.ok, requests.since_due(requests.end_s), np.nan),
     }

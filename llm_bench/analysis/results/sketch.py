@@ -78,7 +78,8 @@ def sketch(run: Run, by_point: Mapping[Point, list[Figure]]) -> Sketch | None:
 
 def _trials_to_draw(run: Run) -> list[Trial]:
     """The last of each point. Of a capacity search, only the highest probe that passed and the lowest that missed."""
-    last = {trial.point: trial for trial in run.trials if trial.kind == TrialKind.MEASURE and len(trial.requests)}
+    trials = [trial.only(~trial.requests.lead) for trial in run.trials if trial.kind == TrialKind.MEASURE]
+    last = {trial.point: trial for trial in trials if len(trial.requests)}
     trials = [trial for trial in last.values() if not trial.point.is_probe]
     probes = [trial for trial in last.values() if trial.point.is_probe]
     for shape in dict.fromkeys(trial.point.shape for trial in probes):

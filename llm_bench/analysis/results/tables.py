@@ -85,9 +85,9 @@ class TrialTables:
 
 def _rows_of(figures: Iterable[Figure], simulated: bool) -> Iterator[tuple[Any, ...]]:
     for figure in figures:
-        name, unit, how = figure.metric.name, figure.metric.unit, (figure.method_on(simulated), figure.remark)
+        name, unit, method = figure.metric.name, figure.metric.unit, figure.method_on(simulated)
         for stat, value in figure.stats().items():
-            yield *figure.part, name, stat, unit, value, 0 if value is None else figure.n, *how
+            yield *figure.part, name, stat, unit, value, 0 if value is None else figure.n, method, figure.remark(stat)
 
 
 def summary_table(cases: Sequence[Case], swept: Sequence[str]) -> pd.DataFrame:

@@ -76,7 +76,7 @@ def work_of(run: Run) -> dict[Point, Work]:
     parts = defaultdict(list)
     for trial in run.trials:
         if trial.kind == TrialKind.MEASURE and not trial.stopped:
-            work = _of_trial(trial.without_canaries)
+            work = _of_trial(trial.measured)
             parts[trial.point.of_result].append(work._replace(failed=0) if trial.point.is_probe else work)
     return {point: Work.total(own) for point, own in parts.items()}
 

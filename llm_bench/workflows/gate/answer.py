@@ -111,7 +111,8 @@ def _of_tails(lines: Sequence[Line], comparison: Comparison) -> str:
     if lines[0].verdict != Verdict.PASS:
         return _of_speed(lines, comparison)
     worst, largest = _surest_loss(lines), max(line.judgement.losses[1] for line in lines)
-    ruled_out = f"no p99 is worse by over {phrases.bound(largest)}" if largest > 0 else "no p99 is worse"
+    tail = "p99" if all(line.key and line.key.stat == "p99" for line in lines) else "tail"
+    ruled_out = f"no {tail} is worse" + (f" by over {phrases.bound(largest)}" if largest > 0 else "")
     if largest > max(line.tolerance for line in lines):
         ruled_out = f"the tails are uncertain: none is shown to be beyond {_tolerance(worst)}, and {ruled_out}"
     return f"{_difference(worst, comparison)}; {ruled_out}" if worst.judgement.losses[0] > NEGLIGIBLE else ruled_out

@@ -135,6 +135,8 @@ def _gated(pair: Pair, asked: Sequence[Selector]) -> Iterator[_Gated]:
         for topic, selectors in ((Topic.SPEED, main), (Topic.TAILS, tails)):
             topics |= {key: topic for selector in selectors for key in case.keys_of(selector)}
     for key, topic in topics.items():
+        if topic == Topic.TAILS and any(case.lacks_p99(key) for case in cases):
+            key = key._replace(stat="max")
         base, candidate = (case.cell(key) if case else None for case in (pair.base, pair.candidate))
         if asked or not (base and candidate) or base.known or candidate.known:  # decode, say, needs a second token
             yield _Gated(Topic.SLO if key.metric == catalog.SLO_ATTAINMENT.name else topic, key, base, candidate)
@@ -144,7 +146,7 @@ def _of_figure(pair: Pair, gated: _Gated, criteria: Criteria, tests: int, level:
     topic, key, base, candidate = gated
     tolerance = criteria.tolerance_of(key.metric, key.stat)
     if topic == Topic.TAILS:
-        tolerance = criteria.tolerances.get(f"{key.metric}:{key.stat}", max(tolerance, TAIL_TOLERANCE))
+        tolerance = criteria.tolerances.get(f"{key.metric}:p99", max(tolerance, TAIL_TOLERANCE))
     if not (base and candidate):
         judgement = Judgement(
             Verdict.INCONCLUSIVE, [*pair.obstacles, Obstacle(Kind.MISSING, "only one side has this figure")]
@@ -198,6 +200,7 @@ def _of_lost_launches(results: Results, tolerance: float) -> Iterator[Line]:
 
 def _refuse_unknown_names(keys: Sequence[FigureKey], criteria: Criteria) -> None:
     names = {key.metric for key in keys} | {f"{key.metric}:{key.stat}" for key in keys}
+    names |= {f"{key.metric}:p99" for key in keys if key.stat == "max"}  # it may stand in for a tail
     if spellings := {_AGREEMENT.name, f"{_AGREEMENT.name}:value"} & set(criteria.metrics):
         names |= {_AGREEMENT.name, *spellings}
     for name in criteria.metrics:

@@ -123,11 +123,17 @@ def follow(paths: Sequence[Path], metrics: Sequence[str]) -> Trends:
 
 def _figures_of(case: CaseHistory, asked: Sequence[Selector]) -> list[FigureHistory]:
     figures: dict[FigureKey, FigureHistory] = {}
+    cases = [observation.case for observation in case.observations]
+    keys_of_tails = ((own, key) for own in cases for tail in selection.tails(own.record) for key in own.keys_of(tail))
+    lacking = {key for own, key in keys_of_tails if own.lacks_p99(key)}
     for observation in case.observations:
         record = observation.case.record
         main, tails = (asked, []) if asked else (selection.judged(record), selection.tails(record))
         for selector in (*main, *tails):
-            for cell in filter(None, map(observation.case.cell, observation.case.keys_of(selector))):
+            keys = observation.case.keys_of(selector)
+            if selector in tails:
+                keys = [key._replace(stat="max") if key in lacking else key for key in keys]
+            for cell in filter(None, map(observation.case.cell, keys)):
                 figure = figures.setdefault(cell.key, FigureHistory(case, cell.key, selector in tails))
                 doubt = observation.fault or ((cell.note or "it is unknown") if cell.value is None else "")
                 figure.samples.append(Sample(observation, cell, doubt))

@@ -75,6 +75,8 @@ class Score:
     def at_points(self, selector: Selector) -> list[Cell]:
         """A figure of the engine's start counts only if no load has it."""
         keys = self.case.keys_of(selector) if self.case else []
+        if self.case and selector.stat == "p99" and selector != self.goal.selector:  # a limit
+            keys = [key._replace(stat="max") if self.case.lacks_p99(key) else key for key in keys]
         cells = (self.case and self.case.cell(key) for key in [key for key in keys if key.point] or keys)
         return [cell for cell in cells if cell]
 

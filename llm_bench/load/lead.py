@@ -1,0 +1,116 @@
+"""Keeps a loop's load on before and after its measured tasks, so that they meet no idle or draining engine."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from enum import Enum, auto
+from typing import NamedTuple
+
+from llm_bench.load.backlog import Backlog, Task
+from llm_bench.records import Done, Load, Window
+
+_LATENCIES_TO_SETTLE = 2  # an engine that batches slows down as it fills, and then fills further
+_MOST_GROWTH = 2  # if the tasks in progress multiply by this after the span, the engine is overloaded anyway
+_FEW_TASKS = 16
+
+
+class Lead(NamedTuple):
+    """The lead-in lasts until the `first` tasks have ended, and the lead-out until the measured ones have.
+
+    In an open loop, the `due_s` of every task is then the gap to the arrival after it.
+    """
+
+    tasks: Iterator[Task]  # without end, and like the measured ones
+    first: int
+    is_enough: Callable[[int, float], bool] | None = None  # given the measured tasks and seconds so far, may end them
+
+
+def arrivals_to_lead(measured: int) -> int:
+    """The `first` of an open loop. A long one may be near saturation, where a queue builds up slowly."""
+    return max(min(10, math.ceil(measured / 4)), min(measured // 10, 200), 1)
+
+
+class Role(Enum):
+    FIRST = auto()
+    LEAD = auto()
+    MEASURED = auto()
+
+
+class Led:
+    """Stands in for the driver's backlog, and narrows the window to the span in which the measured tasks fall due."""
+
+    def __init__(self, lead: Lead, others: Backlog, measured: Backlog, window: Window) -> None:
+        self._lead, self._others, self._measured, self._window = lead, others, measured, window
+        self._began, self._arrival_s = window.start, 0.0
+        self._sent = dict.fromkeys(Role, 0)
+        self._running = dict.fromkeys(Role, 0)
+        self._first_latencies_s: list[float] = []
+        self._last_due = window.start
+        self._has_begun = self._has_all = False
+        self._most_running = math.inf
+        self.role = Role.FIRST  # of the task that `pop` gave last
+        window.is_steady = True
+
+    def _choose(self) -> Backlog:
+        self._has_begun = self._has_begun or self._has_settled
+        if self._has_begun and not self._has_all:
+            has_run_out = self._measured.has_all and not len(self._measured)
+            is_enough, sent = self._lead.is_enough, self._sent[Role.MEASURED]
+            so_far_s = self._last_due - self._window.start
+            self._has_all = has_run_out or bool(is_enough and sent and is_enough(sent, so_far_s))
+        return self._measured if self._has_begun and not self._has_all else self._others
+
+    @property
+    def _has_settled(self) -> bool:
+        first, latencies_s = self._lead.first, self._first_latencies_s
+        if self._window.load == Load.CLOSED and self._window.slots == 1:  # each task has the engine to itself anyway
+            return True
+        if self._sent[Role.FIRST] < first or self._running[Role.FIRST]:
+            return False
+        if self._window.load == Load.CLOSED:  # the first wave was sent all at once
+            return self._sent[Role.LEAD] >= first
+        return self._last_due - self._began >= _LATENCIES_TO_SETTLE * sum(latencies_s) / max(1, len(latencies_s))
+
+    @property
+    def is_behind(self) -> bool:
+        return self._choose().is_behind
+
+    def pop(self) -> Task | None:
+        backlog = self._choose()
+        task = backlog.pop()
+        if backlog is self._measured:
+            self.role = Role.MEASURED
+            if task is None:
+                return self.pop()
+        else:
+            self.role = Role.FIRST if self._sent[Role.FIRST] < self._lead.first else Role.LEAD
+        if task and task.due_s is not None:
+            task.due_s, self._arrival_s = self._arrival_s, self._arrival_s + task.due_s
+        return task
+
+    def admits(self, due: float) -> bool:
+        """Whether to send the task that `pop` gave last, which is due now."""
+        if self.role == Role.MEASURED and not self._sent[Role.MEASURED]:
+            self._window.start = due
+        elif self._has_all and self._window.span_end is None:
+            self._window.span_end = max(due, self._window.start)
+            self._most_running = _MOST_GROWTH * sum(self._running.values()) + _FEW_TASKS
+        if self.is_over or sum(self._running.values()) >= self._most_running:
+            return False
+        self._sent[self.role] += 1
+        self._running[self.role] += 1
+        self._last_due = due
+        return True
+
+    def finished(self, role: Role, done: Done) -> None:
+        """A request has, which may be one turn of its task."""
+        if role == Role.FIRST:
+            self._first_latencies_s.append(done.end - done.due)
+
+    def ended(self, role: Role) -> None:
+        self._running[role] -= 1
+
+    @property
+    def is_over(self) -> bool:
+        return self._window.span_end is not None and not self._running[Role.MEASURED]

@@ -12,6 +12,8 @@ class Scripted:
         self.model = {"id": "served", "object": "model"}
         self.version = None
         self.refusal = lambda headers, path: None  # the text of an error, for a request that is to fail
+        self.salt_refusal = None  # its answer to an empty cache_salt
+        self.bodies = []
         self.body_ends_after_s = 0.0
         self.peers = []  # the client's port, for each completion
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), type("Handler", (Handler,), {"script": self}))
@@ -45,12 +47,15 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         self.connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        tokens = json.loads(self.rfile.read(int(self.headers["content-length"])))["max_tokens"]
+        body = json.loads(self.rfile.read(int(self.headers["content-length"])))
+        self.script.bodies.append(body)
+        if body.get("cache_salt") == "" and self.script.salt_refusal:
+            return self.reply(400, {"error": {"message": self.script.salt_refusal}})
         self.script.peers.append(self.client_address[1])
         if text := self.script.refusal(self.headers, self.path):
             return self.reply(500, {"error": {"message": text}})
         self.wfile.write(b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n")
-        for left in reversed(range(tokens)):
+        for left in reversed(range(body["max_tokens"])):
             time.sleep(0.001)
             choice = {"text": " a", "token_ids": [5], "finish_reason": None if left else "length"}
             self.event(json.dumps({"choices": [choice]}))

@@ -104,6 +104,7 @@ class CommandBackend(AnyServer):
             raise self._explained(ended, f"before it answered on port {port}") from None
         self._is_outside = not self._supervisor.listens_on(port)
         self.discover()
+        self.ask_about_cache_salt()
         return self.server_settings() | {"outside_launch": self._is_outside}
 
     def choose_model(self, pool: Pool, models: Sequence[Listed]) -> Listed:

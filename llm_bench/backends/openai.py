@@ -103,4 +103,5 @@ class OpenAIBackend(AnyServer):
 
     def start(self) -> Mapping[str, object]:
         self._meet_servers()
+        self.ask_about_cache_salt()
         return self.server_settings()

@@ -6,6 +6,9 @@ import pytest
 import trustme
 
 import llm_bench
+from llm_bench.records import Request
+from tests.backends.cache_salt import client_of
+from tests.contract import collect
 from tests.helpers import cli, error_of, figure, found, in_process, measured_requests, rows, snapshot
 
 FAST = "--ttft-ms", 40, "--itl-ms", 8
@@ -210,3 +213,25 @@ def test_a_body_that_ends_long_after_the_last_event_does_not_slow_the_loop(scrip
     scripted.body_ends_after_s = 3
     results = in_process(tmp_path, *scripted.overrides, *TEN, "scenario.concurrency=1", "scenario.warmup=0")
     assert figure(results, "requests_ok") == 10 and figure(results, "request_throughput") > 1
+
+
+EMPTY_SALT = "Parameter 'cache_salt' must be a non-empty string if provided."
+
+
+@pytest.mark.parametrize(
+    "version, refusal, keys, takes",
+    [
+        ("0.32.0", EMPTY_SALT, {}, True),
+        ("0.32.0", EMPTY_SALT, {"vllm_fields": False}, False),
+        ("0.32.0", EMPTY_SALT, {"extra_body": {"cache_salt": None}}, False),
+        ("0.32.0", "unknown field: cache_salt", {}, False),
+        ("0.32.0", None, {}, False),
+        (None, None, {}, False),
+    ],
+)
+def test_a_salt_goes_only_to_a_server_that_is_seen_to_read_it(scripted, version, refusal, keys, takes):
+    scripted.model["owned_by"], scripted.version, scripted.salt_refusal = "vllm", version, refusal
+    with client_of(scripted.url, **keys) as client:
+        client.submit(0, Request([5], 1, cache_salt="pepper"))
+        collect(client, 1)
+    assert (client.takes_cache_salt, scripted.bodies[-1].get("cache_salt")) == (takes, "pepper" if takes else None)

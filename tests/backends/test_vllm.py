@@ -5,6 +5,7 @@ import pytest
 
 from llm_bench.backends.base import Needs
 from llm_bench.records import Profile
+from tests.backends.cache_salt import client_of, hits_by_salt
 from tests.backends.request_fields import SamplingFields
 from tests.backends.shared_engines import engine
 from tests.contract import VllmContract, collect
@@ -67,6 +68,16 @@ class TestModes(VllmContract, SamplingFields):
         assert figure(results, "cache_hit_rate") == (8 - backend.options.replicas) / 16  # each replica misses once
         if backend.options.replicas == 2:
             assert [figure(results, "requests_ok", replica=replica) for replica in "01"] == [4, 4]
+
+    def test_only_requests_with_one_salt_share_the_cache(self, backend):
+        ids, messages = list(range(7, 264)), [{"role": "user", "content": "ba " * 257}]
+        assert backend.takes_cache_salt and hits_by_salt(backend, ids) == [False, True, False, True]
+        if backend.options.serving_mode != "server":
+            assert hits_by_salt(backend, messages) == [False, True, False, True]
+            return
+        for endpoint, prompt in (("completions", ids[::-1]), ("chat", messages)):
+            with client_of(backend.mode.pools[0].name, endpoint=endpoint, model=backend.mode.served_name) as client:
+                assert client.takes_cache_salt and hits_by_salt(client, prompt) == [False, True, False, True]
 
     def test_a_conversation_finds_its_real_history_in_the_cache(self, backend, tmp_path):
         shape = "workload.input_len=100", "workload.output_len=40", "workload.turns=2"

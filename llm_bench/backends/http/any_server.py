@@ -23,7 +23,7 @@ from llm_bench.config.secrets import Redactor
 from llm_bench.errors import RunError, UsageError
 from llm_bench.host.download import fetch
 from llm_bench.host.model import Model
-from llm_bench.records import Cause, Command, Finding, Reply, Request, now, unused_key
+from llm_bench.records import Cause, Command, Finding, Reply, Request, Sampling, now, unused_key
 
 _MOST_CHARACTERS = 500  # of what a server says of itself
 _OWN_FIELDS = {"model", "prompt", "messages", "stream", "max_tokens", "max_completion_tokens", "n"}
@@ -135,6 +135,15 @@ class AnyServer(HttpBackend):
             raise EngineError(f"{pool.name} {problem}. It lists: {listed}. Set backend.model.")
         return chosen or Listed(self.served_name)
 
+    def ask_about_cache_salt(self) -> None:
+        """A gateway or an old vLLM may drop the field without a word, so each server must show that it reads it."""
+        may_send = self.options.vllm_fields and "cache_salt" not in self._extra_body
+        if may_send and self.dialect.name == "vllm" and all(self._versions):
+            body = self.body(self._short_request(self.dialect), self.dialect)
+            self.takes_cache_salt = all(
+                self.wait(discovery.checks_cache_salt(pool, self.api_route(pool), body)) for pool in self.pools
+            )
+
     @property
     def max_len(self) -> int | None:
         return min((listed.max_len for listed in self._listed if listed.max_len), default=None)
@@ -226,11 +235,11 @@ class AnyServer(HttpBackend):
         return self.prompt_form == "ids"
 
     def _short_request(self, dialect: Dialect) -> Request:
-        assert self._example
         prompt: Any = [11, 12, 13] if self._sends_ids and dialect.takes_ids else "Count to ten."
         if self.is_chat:
             prompt = [{"role": "user", "content": prompt}]
-        return Request(prompt, _SHORT_TOKENS, sampling=self._example.sampling, embeds=self._example.embeds)
+        sampling = self._example.sampling if self._example else Sampling()
+        return Request(prompt, _SHORT_TOKENS, sampling=sampling, embeds=self._embeds)
 
     async def _accepts(self, pool: Pool, dialect: Dialect) -> bool:
         """A failure that may pass is no answer, and must not cost the launch a field."""

@@ -96,6 +96,8 @@ class HttpBackend(LoopBackend):
 
     def body(self, request: Request, dialect: Dialect) -> dict[str, Any]:
         body = body_of(request, self.served_name, dialect, self.is_chat)
+        if request.cache_salt and self.takes_cache_salt:
+            body["cache_salt"] = request.cache_salt
         if not (request.params or self._extra_body):
             return body
         merged = {**body, **params_of(request, dialect, self.is_chat), **self._extra_body}
@@ -150,10 +152,13 @@ class HttpBackend(LoopBackend):
         else:
             self.streams[id] = _Routed(self.send(pool, reply, job, body, self._ended), index)
 
+    def api_route(self, pool: Pool) -> str:
+        completions = "/chat/completions" if self.is_chat else "/completions"
+        return pool.api_prefixes[0] + ("/embeddings" if self._embeds else completions)
+
     def _message(self, pool: Pool, id: int, body: bytes) -> tuple[str, bytes]:
         """The path that a request goes to, and all of its bytes."""
-        completions = "/chat/completions" if self.is_chat else "/completions"
-        route = pool.api_prefixes[0] + ("/embeddings" if self._embeds else completions)
+        route = self.api_route(pool)
         last_lines = b"x-request-id: llm-bench-%d-%d\r\ncontent-length: %d\r\n\r\n" % (os.getpid(), id, len(body))
         return pool.root + route, pool.head("POST", route) + last_lines + body
 

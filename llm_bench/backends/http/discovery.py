@@ -1,4 +1,4 @@
-"""What a server says of itself: its API's root, its models and its version."""
+"""What a server says of itself: its API's root, its models, its version, and whether it knows `cache_salt`."""
 
 from __future__ import annotations
 
@@ -96,3 +96,14 @@ async def version_of(pool: Pool, dialect: str) -> Any:
             if status == 200:
                 return msgspec.json.decode(body)[key]
     return None
+
+
+async def checks_cache_salt(pool: Pool, route: str, body: Mapping[str, Any]) -> bool:
+    """Whether it refuses an empty salt as vLLM does, which costs its engine nothing.
+
+    The field's name alone proves nothing, since a server may refuse every unknown field, or quote the request.
+    """
+    with contextlib.suppress(TimeoutError, ConnectionError):
+        status, answer = await asyncio.wait_for(pool.call("POST", route, {**body, "cache_salt": ""}), _ANSWER_S)
+        return status in (400, 422) and b"cache_salt" in answer and b"non-empty string" in answer
+    return False

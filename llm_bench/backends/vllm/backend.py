@@ -34,6 +34,7 @@ class VllmBackend(Backend):
         self.blocking = self.mode.blocking
         self.client_apart = self.mode.client_apart
         self.takes_clients = self.mode.takes_clients
+        self.takes_cache_salt = self.mode.takes_cache_salt = True
         self.prompt_form = self.mode.prompt_form
         self.simulated = self.spec.simulated
         self.speculative = self.spec.speculative

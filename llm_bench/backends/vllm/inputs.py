@@ -50,7 +50,7 @@ class Inputs:
         """It gives the reply its `prompt_tokens`. Messages go through vLLM's own renderer, as they do in its server."""
         if not is_chat(request):
             reply.prompt_tokens = len(request.prompt)
-            return {"type": "token", "prompt_token_ids": request.prompt}
+            return {"type": "token", "prompt_token_ids": request.prompt, "cache_salt": request.cache_salt}
         _, (prompt,) = self._llm.renderer.render_chat([request.prompt], _chat_params(request))
         return self._counted(prompt, request, reply)
 
@@ -68,7 +68,7 @@ class Inputs:
         reply.prompt_tokens = tokens
         if self._unsent_images:
             self._pass_on_images(prompt)
-        return prompt
+        return prompt | {"cache_salt": request.cache_salt}
 
     def _keep_images(self, refused: Any) -> None:
         """vLLM's renderer puts an image's data only into the first prompt that shows it.

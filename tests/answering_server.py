@@ -10,10 +10,16 @@ def echo(body):
     return f"you said {body.get('prompt') or body['messages'][-1]['content']}"
 
 
-class Answering:
-    """`answer` gives a text, a list of chat deltas, or None to fail. An embedding counts a token for each word."""
+def words(prompt):
+    return len(prompt.split() if isinstance(prompt, str) else prompt)
 
-    def __init__(self, model, answer=echo, owner="vllm", embed_s=0.0, takes_ids=True, embedding=(0.5, 0.25)):
+
+class Answering:
+    """`answer` gives a text, a list of chat deltas, or None to fail. `count` gives an embedding's usage."""
+
+    def __init__(
+        self, model, answer=echo, owner="vllm", embed_s=0.0, takes_ids=True, embedding=(0.5, 0.25), count=words
+    ):
         self.bodies = bodies = []
 
         class Handler(BaseHTTPRequestHandler):
@@ -52,7 +58,7 @@ class Answering:
                 if not (takes_ids or isinstance(prompt, str)):
                     return self.send(400, '{"error": "input must be text"}')
                 time.sleep(embed_s)
-                tokens = len(prompt.split() if isinstance(prompt, str) else prompt)
+                tokens = count(prompt)
                 self.send(200, json.dumps({"data": [{"embedding": embedding}], "usage": {"prompt_tokens": tokens}}))
 
         class Server(ThreadingHTTPServer):

@@ -39,7 +39,7 @@ class Command(BackendOptions):
     tokenizer: Text | None = None
     endpoint: Endpoint = "completions"
     prompt_form: Literal["ids", "text"] = "ids"
-    api_key_env: Text = "OPENAI_API_KEY"
+    api_key_env: Text | None = None
     headers: dict[str, str | int] = field(default_factory=dict)
     extra_body: dict[str, Any] = field(default_factory=dict)
     vllm_fields: bool = True

@@ -42,7 +42,7 @@ class OpenAI(BackendOptions):
     endpoint: Endpoint = "completions"
     prompt_form: Literal["ids", "text"] = "ids"
     routing: Routing = "round_robin"
-    api_key_env: Text = "OPENAI_API_KEY"
+    api_key_env: Text | None = None
     headers: dict[str, str | int] = field(default_factory=dict)
     extra_body: dict[str, Any] = field(default_factory=dict)
     vllm_fields: bool = True

@@ -52,9 +52,9 @@ class Reply:
     counts: array[int] = field(default_factory=lambda: array("I"))
     choices: array[int] = field(default_factory=lambda: array("I"))
     prompt_tokens: int | None = None
-    usage_tokens: int | None = None  # the server's total, which overrules `counts`
+    usage_tokens: int | None = None  # the server's total, or the limit that it reached. It overrules `counts`.
     cached_tokens: int | None = None
-    counted_by: Literal["ids", "usage", "chunks"] = "ids"
+    counted_by: Literal["ids", "usage", "limit", "chunks"] = "ids"
     finish_reason: str | None = None
     replica: int | None = None
     token_ids: list[int] | None = None
@@ -74,6 +74,7 @@ class Reply:
     reasoning: str = ""  # this and the next are what a server has taken out of `text`
     tool_calls: str = ""
     http_status: int | None = None  # of an answer that was an error
+    dimensions: int | None = None  # of a server's embedding
 
     @property
     def output_tokens(self) -> int:
@@ -171,12 +172,11 @@ class Done:
         if len(reply.times) <= self.samples or self.came_in_one_piece:
             return None
         span_s, tokens = 0.0, reply.output_tokens - reply.unseen_tokens
-        sizes_are_known = tokens == sum(reply.counts)
         for indices in self._chunks_of_each_sample():
             times = [reply.times[index] for index in indices] if reply.choices else reply.times
             span_s += times[-1] - times[0]
             first = indices[: first_piece(times, reply.may_be_proxied)]
-            tokens -= sum(reply.counts[index] for index in first) if sizes_are_known else len(first)
+            tokens -= sum(reply.counts[index] for index in first)
         return span_s / tokens if tokens > 0 and span_s > 0 else None
 
     @property

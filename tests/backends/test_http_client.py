@@ -41,11 +41,17 @@ def test_every_quirk_gives_the_right_figures(paced, tmp_path, quirk, endpoint, t
         ((true["last"] - true["first"]) / (tokens - 1)).median(), rel=0.08
     )
     assert len(found(results, "wrong_length")) == (quirk == "short")
-    assert len(found(results, "chunks_counted")) == (quirk == "no-usage")
-    assert (rows(results.summary, "output_throughput")["method"] == "chunks").all() == (quirk == "no-usage")
+    assert set(true["counted_by"]) == {"limit" if quirk == "no-usage" else "usage"}
     if quirk == "burst":
         assert figure(results, "tokens_per_chunk") == 17 / 5
         assert figure(results, "itl", "p50") == pytest.approx(0.032, rel=0.2)
+
+
+def test_a_count_that_nothing_bears_out_stays_unknown(paced, tmp_path):
+    """The server says that it has reached the limit, half way there."""
+    results = in_process(tmp_path, *paced(*FAST, "--quirk", "no-usage", "--quirk", "short").overrides, *TEN)
+    assert set(measured_requests(results)["counted_by"]) == {"chunks"}
+    assert (len(found(results, "chunks_counted")), len(found(results, "wrong_length"))) == (1, 0)
 
 
 @pytest.mark.parametrize(

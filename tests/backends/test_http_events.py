@@ -234,3 +234,45 @@ def test_the_middle_of_an_ordinary_stream_takes_the_fast_path():
     with mock.patch.object(Stream, "_read", autospec=True, side_effect=Stream._read) as general_path:
         reply = over_http([A] * 63 + [FINISH], cut=None, may_be_plain=True)
     assert list(reply.times) == list(range(1, 64)) and general_path.call_count == 3 and reply.text == "a" * 63
+
+
+FOUR, AT_LIMIT = chunk(" one two, three"), {"choices": [{"delta": {}, "finish_reason": "length"}]}
+
+
+@pytest.mark.parametrize(
+    "events, tokens, counted_by",
+    [
+        ([FOUR] * 4 + [AT_LIMIT], 16, "limit"),
+        ([A] * 15 + [AT_LIMIT], 16, "limit"),
+        ([FOUR] * 2 + [AT_LIMIT], 2, "chunks"),  # it has a lower limit of its own
+        ([A] * 13 + [AT_LIMIT], 13, "chunks"),
+        ([FOUR] * 4 + [FINISH], 4, "chunks"),
+        ([FOUR] * 4 + [AT_LIMIT, usage(60)], 16, "limit"),  # usage counts characters
+        ([FOUR] * 2 + [FINISH, usage(30)], 2, "chunks"),
+        ([FOUR] * 4 + [AT_LIMIT, usage(4)], 16, "limit"),  # or chunks
+        ([FOUR] * 8 + [AT_LIMIT, usage(32)], 32, "usage"),  # it has really run on
+        ([chunk("No"), FINISH, usage(2)], 2, "usage"),
+    ],
+)
+def test_a_count_is_taken_only_where_the_stream_bears_it_out(events, tokens, counted_by):
+    reply = timed_reply(events, output_len=16)
+    assert (reply.output_tokens, reply.counted_by) == (tokens, counted_by)
+
+
+def test_tpot_leaves_out_all_tokens_of_a_first_chunk_of_unknown_size():
+    assert Done(timed_reply([FOUR] * 4 + [AT_LIMIT], output_len=16), due=0).tpot == 1 / 4
+
+
+@pytest.mark.parametrize(
+    "last, cached",
+    [
+        (usage(1, prompt_tokens_details={"cached_tokens": 7}), 7),
+        (usage(1, prompt_cache_hit_tokens=7, prompt_tokens_details={"cached_tokens": 0}), 7),
+        (usage(1, cached_tokens=7), 7),
+        (usage(1, cache_read_input_tokens=0), 0),
+        (usage(1) | {"timings": {"cache_n": 7, "prompt_ms": 1.5}}, 7),
+        (usage(1, prompt_tokens_details={"audio_tokens": 0}), None),
+    ],
+)
+def test_cached_tokens_are_found_under_each_name(last, cached):
+    assert timed_reply([A, FINISH, last]).cached_tokens == cached

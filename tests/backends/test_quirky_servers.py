@@ -39,7 +39,9 @@ def setting(results, name):
         ("running-usage", "chat", 0.28, set()),
         ("half-buffered", "chat", 0.48, set()),
         ("bundles", "chat", 0.1, {"chunk_sizes_unknown"}),
-        ("zero-usage", "completions", 0.1, {"counts_clash", "chunks_counted"}),
+        ("zero-usage", "completions", 0.1, {"counts_clash"}),
+        ("bare-bundles", "completions", 0.1, {"chunk_sizes_unknown"}),
+        ("characters", "completions", 0.1, {"counts_clash"}),
         ("text-only", "completions", 0.1, set()),
         ("no-stream-ids", "chat", 0.1, set()),
         ("no-stream-options", "chat", 0.1, set()),
@@ -101,8 +103,31 @@ def test_text_prompts_keep_their_exact_length(quirky, tmp_path):
     assert (setting(results, "prompt_form"), set(measured_requests(results)["prompt_tokens"])) == ("text", {128})
 
 
-def test_lengths_that_cannot_be_forced_are_reported_as_they_were(quirky, tmp_path):
-    results = run(tmp_path, quirky("strict"), CHAT)
+@pytest.mark.parametrize(
+    "key, tokens", [("backend.prompt_form=ids", 128), ("backend.prompt_form=text", 128), (CHAT, 0)]
+)
+def test_a_prompts_characters_are_not_taken_for_its_tokens(quirky, tmp_path, key, tokens):
+    """With a chat template, the count stays unknown."""
+    results = run(tmp_path, quirky("characters"), key, output_len=4)
+    assert measured_requests(results)["prompt_tokens"].fillna(0).tolist() == [tokens] * 4
+    assert figure(results, "output_tokens") == 4 * 4
+
+
+def test_hits_are_right_though_misses_are_not_reported_and_requests_race(quirky, tmp_path):
+    keys = "scenario.num_requests=10", "workload.prefix_hit_rate=0.5"
+    results = run(tmp_path, quirky("prefix-cache"), *keys, output_len=2)
+    assert figure(results, "cache_hit_rate") == pytest.approx(0.45, abs=0.003)  # a token or two match by chance
+    assert checks(results) == set()
+
+
+def test_samples_that_a_server_does_not_make_are_named(quirky, tmp_path):
+    results = run(tmp_path, quirky("plain"), "workload.n=3", "workload.temperature=1", output_len=2)
+    assert "the server ignores workload.n=3" in error_of(results)
+
+
+@pytest.mark.parametrize("mode", ["strict", "stops-early"])
+def test_lengths_that_cannot_be_forced_are_reported_as_they_were(quirky, tmp_path, mode):
+    results = run(tmp_path, quirky(mode), CHAT)
     assert (figure(results, "output_tokens"), checks(results)) == (40, {"not_forced"})
     assert setting(results, "not_forced") == "ignore_eos"
 

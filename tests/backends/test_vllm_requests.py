@@ -10,10 +10,14 @@ from PIL import Image
 import llm_bench
 from llm_bench.backends.base import Traffic
 from llm_bench.backends.transformers import embed
+from llm_bench.backends.vllm import Vllm
 from llm_bench.host.model import Model
+from llm_bench.records import Request
 from tests import tiny_model
+from tests.backends.cache_salt import client_of
 from tests.backends.request_fields import ONCE, Texts
 from tests.backends.shared_engines import engine
+from tests.contract import Contract, collect
 from tests.helpers import ROOT, error_of, figure, file_of, found, in_process, need_module, rows, said, saved_outputs
 
 pytestmark = pytest.mark.engine
@@ -69,6 +73,14 @@ class TestGeneration(Texts):
             return results.requests["prompt_tokens"].item()
 
         assert prompt_tokens(3) - prompt_tokens(1) == 2  # the template writes one token for each
+
+    def test_the_chat_endpoint_applies_the_template_in_every_mode(self, backend, tmp_path, vision_model, monkeypatch):
+        chat = Vllm(serving_mode=backend.options.serving_mode, endpoint="chat")
+        monkeypatch.setattr(backend.options, "endpoint", chat.endpoint)
+        results = in_process(tmp_path, *ONCE, *file_of(tmp_path, {"prompt": "ba"}), backend=backend)
+        model = Model(vision_model)
+        templated = model.encode(model.render([{"role": "user", "content": "ba"}]), special=False)
+        assert results.requests["prompt_tokens"].item() == len(templated) > len(model.encode("ba"))
 
     def test_the_example_of_drafts_reads_the_engines_counters(self, backend, tmp_path, vision_model):
         (a,) = Model(vision_model).encode("a")
@@ -156,6 +168,15 @@ class TestEmbeddings:
         assert [figure(results, name) for name in ("requests_ok", "prompt_tokens")] == [6, 6 * 24]
         assert figure(results, "prompt_throughput") == pytest.approx(24 * figure(results, "request_throughput"))
         assert not results.summary["metric"].str.contains("ttft|tpot|itl|decode|output").any()
+
+    def test_a_salted_request_is_served(self, backend):
+        if backend is None:
+            pytest.skip("transformers has no prefix cache")
+        backend.submit(next(Contract.ids), Request([5, 6, 7], 0, 3, embeds=True, cache_salt="a"))
+        assert [(reply.error, reply.prompt_tokens) for reply in collect(backend, 1)] == [("", 3)]
+        if backend.options.serving_mode == "server":
+            with client_of(backend.mode.pools[0].name, Traffic(embeds=True)) as client:
+                assert client.takes_cache_salt
 
     def test_a_loop(self, run):
         results = run("scenario=serve", "scenario.num_requests=12", "scenario.slo.e2e_latency=30")

@@ -1,6 +1,7 @@
 """Embeddings over HTTP, and what is refused. test_vllm_requests.py has the real engines."""
 
 import json
+import math
 import shutil
 
 import pytest
@@ -37,6 +38,27 @@ def test_the_gate_judges_the_figures_that_an_embedding_has(answering, tmp_path):
 
 def test_an_answer_with_no_embedding_is_a_failure(answering, tmp_path):
     assert "does not hold one embedding" in error_of(in_process(tmp_path, *answering(embedding=[]).overrides, *EMBED))
+
+
+@pytest.mark.parametrize(
+    "keys, count, tokens",
+    [
+        ({}, lambda ids: 6 * len(ids), 40),
+        ({"takes_ids": False}, len, 40),
+        ({"takes_ids": False}, lambda text: len(text.split()) + 2, 42),  # it adds special tokens
+        ({"takes_ids": False, "model": "has-no-tokenizer"}, len, math.nan),
+    ],
+)
+def test_usage_is_checked_against_what_was_sent(answering, tmp_path, keys, count, tokens):
+    server = answering(count=count, **keys)
+    results = in_process(tmp_path, *server.overrides, *EMBED, "scenario.num_requests=2", "workload.input_len=40")
+    assert figure(results, "prompt_tokens") == pytest.approx(2 * tokens, nan_ok=True)
+
+
+@pytest.mark.parametrize("key", ["workload.params.dimensions=1", "backend.extra_body.dimensions=1"])
+def test_dimensions_that_a_server_ignores_are_named(answering, tmp_path, key):
+    results = in_process(tmp_path, *answering().overrides, *EMBED, key)
+    assert "the server ignores dimensions=1, and sends 2 numbers" in error_of(results)
 
 
 def test_a_batch_files_inputs(answering, tmp_path):

@@ -14,6 +14,34 @@ from llm_bench.store.experiment import StoredExperiment
 from llm_bench.store.run_record import RunRecord, RunStatus
 
 _UNLIKE_BYTES, _UNLIKE_SHARE = 64 << 20, 0.1
+_REQUEST = "dialect prompt_form request_fields not_forced"
+_SERVER = "server server_version dialect prompt_form request_fields replicas outside_launch"
+_MEMORY = "kv_cache_bytes kv_cache_blocks kv_cache_tokens"
+_WORKERS = f"workers other_machines distributed_executor_backend thread_binding weights_bytes {_MEMORY}"
+_WEIGHTS = f"weights_bytes attention_backend {_MEMORY}"
+# For a part of a swept key, the settings that follow from it. The cache gets the memory that the rest leaves.
+_FOLLOWING = {
+    "base_url": _SERVER,
+    "command": _SERVER,
+    "model": "model_root",
+    **dict.fromkeys(("dialect", "endpoint", "prompt_form", "vllm_fields", "extra_body", "tokenizer"), _REQUEST),
+    "workload": "request_fields not_forced prompt_form",
+    **dict.fromkeys(("replicas", "tensor_parallel_size", "pipeline_parallel_size"), _WORKERS),
+    "data_parallel_size": f"api_server_count {_WORKERS}",
+    **dict.fromkeys(("dtype", "quantization", "hf_overrides"), _WEIGHTS),
+    "kv_cache_dtype": f"cache_dtype attention_backend {_MEMORY}",
+    **dict.fromkeys(("kv_cache_memory_bytes", "num_gpu_blocks_override", "gpu_memory_utilization"), _MEMORY),
+    **dict.fromkeys(("block_size", "max_model_len", "max_num_seqs", "max_num_batched_tokens"), _MEMORY),
+    **dict.fromkeys(("enforce_eager", "compilation_config"), f"cudagraph_mode {_MEMORY}"),
+    "speculative_config": f"num_speculative_tokens weights_bytes {_MEMORY}",
+    "attention_config": "attention_backend",
+    "scheduling_policy": "policy",
+    "threads": "thread_binding",
+    "max_batch_size": "max_num_seqs",
+    "rank": "max_lora_rank",
+    "num_adapters": "max_loras",
+    "adapters": "max_loras max_lora_rank",
+}
 
 
 def set_unlike_launches_apart(records: Mapping[str, RunRecord]) -> list[CheckRow]:
@@ -64,11 +92,16 @@ def _consistency_findings(records: Mapping[str, RunRecord]) -> Iterator[CheckRow
     yield from (CheckRow.of(run_id, finding) for run_id, finding in _colder_starts(records))
 
 
+def _chosen_settings(record: RunRecord) -> set[str]:
+    """Those that the user varies, by name or through a key that they follow from. `core` is part of the mode."""
+    parts = {part for key in record.swept for part in key.split(".")}
+    if "backend.engine_args" in record.swept:
+        parts |= set(record.config["backend"].get("engine_args") or ())
+    return {"core", *parts, *(name for part in parts for name in _FOLLOWING.get(part, "").split())}
+
+
 def _differences(run_id: str, record: RunRecord, first: RunRecord, first_label: str) -> Iterator[CheckRow]:
-    # The user chose to vary the swept keys. Where the core runs is part of the mode.
-    chosen = {key.rpartition(".")[2] for key in record.swept} | {"core"}
-    if any("speculative_config" in key for key in record.swept):
-        chosen.add("num_speculative_tokens")
+    chosen = _chosen_settings(record) | _chosen_settings(first)
     ours, theirs = record.settings or {}, first.settings or {}
     if keys := [key for key in differing(ours, theirs) if key not in chosen]:
         listed = ", ".join(f"{key} is {ours[key]}, not {theirs[key]}" for key in keys)

@@ -35,8 +35,8 @@ def _failures(trial: Trial) -> Iterator[Finding | Sized]:
 
 
 def _cache_hits(trial: Trial) -> Iterator[Finding | Sized]:
-    ok = trial.served.requests
-    unplanned = unplanned_hits(ok, ok.planned_cached_tokens)
+    requests = trial.requests  # one that was cancelled may have filled the cache for the others
+    unplanned = unplanned_hits(requests, requests.planned_cached_tokens)
     hits = unplanned[unplanned > 0]
     if len(hits):
         count = f"{len(hits)} of {len(trial.requests)} requests"
@@ -84,10 +84,10 @@ def _token_counts(served: Trial, streamed: Streamed) -> Iterator[Finding | Sized
     for clash, count in Counter(filter(None, served.requests.clash)).items():
         yield Finding("counts_clash", "warning", f"in {count} of {len(served.requests)} replies, {clash}").sized(count)
     if served.token_method:
-        detail = "the server gives neither token ids nor a usable usage, so chunks were counted as tokens"
+        detail = "the server gives neither token ids nor a usable usage, so the tokens of some replies are unknown"
         yield Finding("chunks_counted", "warning", detail)
     elif not streamed.between().sizes_are_known:
-        detail = "chunks hold several tokens, counted from usage. TPOT takes the first to hold one."
+        detail = "chunks hold several tokens, and only their total is known. The first one's are judged by its text."
         yield Finding("chunk_sizes_unknown", "info", detail)
 
 
@@ -104,12 +104,13 @@ def _lengths(trial: Trial) -> Iterator[Finding | Sized]:
             yield Finding("wrong_length", severity, detail).sized(wrong.sum() / len(trial.requests))
 
     # Where no length was planned, the comparisons are with NaN, and so are false.
-    differs = np.abs(ok.output_tokens - ok.planned_output_tokens) > 0
-    severity: Severity = "warning" if trial.served.token_method else "error"
-    yield from wrong_length("output", ok.output_tokens, ok.planned_output_tokens, differs, severity)
+    # Chunks may be fewer than their tokens, so they show only that a reply ran on.
+    beyond = ok.output_tokens - ok.planned_output_tokens
+    differs = (beyond > 0) | ((beyond < 0) & (ok.counted_by != "chunks"))
+    yield from wrong_length("output", ok.output_tokens, ok.planned_output_tokens, differs, "error")
     # Where a reply may end early, it still must not run on.
     too_long = (ok.output_tokens - ok.unseen_tokens > ok.max_output_tokens) & ~differs
-    yield from wrong_length("output", ok.output_tokens, ok.max_output_tokens, too_long, severity)
+    yield from wrong_length("output", ok.output_tokens, ok.max_output_tokens, too_long, "error")
     # A longer prompt is no fault: a server may add a template or a start token to a prompt that it gets as text.
     shorter = ok.prompt_tokens < ok.planned_prompt_tokens
     yield from wrong_length("prompt", ok.prompt_tokens, ok.planned_prompt_tokens, shorter, "warning")

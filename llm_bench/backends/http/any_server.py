@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,7 +10,7 @@ from typing import Any, Literal, Protocol
 from urllib.parse import urlsplit
 
 from llm_bench.backends.base import EngineError, Learned, StartOver
-from llm_bench.backends.http import dialects, discovery
+from llm_bench.backends.http import api_key, dialects, discovery
 from llm_bench.backends.http.client import Endpoint, HttpBackend, Routing
 from llm_bench.backends.http.connection import Pool
 from llm_bench.backends.http.dialects import Dialect
@@ -24,6 +23,7 @@ from llm_bench.errors import RunError, UsageError
 from llm_bench.host.download import fetch
 from llm_bench.host.model import Model
 from llm_bench.records import Cause, Command, Finding, Reply, Request, Sampling, now, unused_key
+from llm_bench.records.params import may_stop_early
 
 _MOST_CHARACTERS = 500  # of what a server says of itself
 _OWN_FIELDS = {"model", "prompt", "messages", "stream", "max_tokens", "max_completion_tokens", "n"}
@@ -41,7 +41,7 @@ class ServerKeys(Protocol):
     tokenizer: str | None
     endpoint: Endpoint
     prompt_form: Literal["ids", "text"]
-    api_key_env: str
+    api_key_env: str | None
     headers: dict[str, str | int]
     extra_body: dict[str, Any]
     vllm_fields: bool
@@ -49,7 +49,7 @@ class ServerKeys(Protocol):
 
 
 def check_keys(keys: ServerKeys) -> None:
-    if not re.fullmatch(r"[A-Z_][A-Z0-9_]*", keys.api_key_env):
+    if keys.api_key_env is not None and not re.fullmatch(r"[A-Z_][A-Z0-9_]*", keys.api_key_env):
         raise UsageError("backend.api_key_env takes the upper-case name of an environment variable, not the key")
     for name, value in keys.headers.items():
         if not re.fullmatch(r"[\w-]+", name) or not str(value).isprintable():
@@ -65,7 +65,7 @@ class AnyServer(HttpBackend):
     def __init__(self, options: ServerKeys, routing: Routing) -> None:
         super().__init__(options.endpoint, routing, options.vllm_fields, options.extra_body)
         self.options = options
-        self.redactor = Redactor({"backend": vars(options)})
+        self.redactor = Redactor({"backend": vars(options) | {"api_key_env": options.api_key_env or api_key.USUAL}})
         self._has_tokenizer = False
         self._listed: list[Listed] = []  # the chosen model, as each server lists it
         self._versions: list[Any] = []
@@ -75,6 +75,7 @@ class AnyServer(HttpBackend):
         self._accepting: set[Pool] = set()
         self._refusals = Counter[Pool]()
         self._has_swapped_length_field = False
+        self._stops_early = False  # though it takes ignore_eos
         if options.dialect != "auto":
             self._speak(dialects.named(options.dialect, self.is_chat))
 
@@ -106,16 +107,16 @@ class AnyServer(HttpBackend):
         options = self.options
         if options.dialect == "auto":
             self._speak(dialects.recognised(urlsplit(urls[0]).hostname or "", None, self.is_chat))
-        headers = {name: str(value) for name, value in options.headers.items()}
-        if key := os.environ.get(options.api_key_env, "").strip():
-            is_azure_key = self.dialect.name == "azure" and "." not in key  # an Entra token is a JWT
-            headers = ({"api-key": key} if is_azure_key else {"authorization": f"Bearer {key}"}) | headers
-        self.connect(urls, headers)
+        self.connect(urls, {name: str(value) for name, value in options.headers.items()})
+
+    def credentials_for(self, url: str) -> Mapping[str, str]:
+        return api_key.headers(url, self.options.api_key_env, is_azure=self.dialect.name == "azure")
 
     def discover(self) -> None:
         self.served_name = self.options.model or ""
         for pool in self.pools:
-            models = self.wait(discovery.list_models(pool, self.redactor, self.options.api_key_env))
+            advice = api_key.advice(pool.name, self.options.api_key_env)
+            models = self.wait(discovery.list_models(pool, self.redactor, advice))
             self._listed.append(self.choose_model(pool, models))
         owners = {str(listed.owner) for listed in self._listed}
         if self.dialect.name == dialects.UNKNOWN.name and len(owners) == 1:
@@ -171,8 +172,17 @@ class AnyServer(HttpBackend):
         self._has_sent = True
         super().submit(id, job)
 
+    def check_honoured(self, reply: Reply, request: Request) -> None:
+        super().check_honoured(reply, request)
+        is_short = reply.finish_reason == "stop" and reply.output_tokens < request.output_len * request.sampling.n
+        is_forced = request.sampling.ignore_eos and not may_stop_early(request.params or {})
+        if is_short and is_forced and self.dialect.name == dialects.UNKNOWN.name:
+            reply.may_stop_early = self._stops_early = True
+
     def on_reply(self, reply: Reply, pool: Pool) -> None:
         """The first request is the real one, so a server that accepts it gets no other."""
+        if reply.http_status in (401, 403):
+            reply.error += f". {api_key.advice(pool.name, self.options.api_key_env)}"
         if self._may_negotiate and reply.status == "ok":
             self._accepting.add(pool)
         elif self._may_negotiate and may_be_a_refused_form(reply):
@@ -292,7 +302,7 @@ class AnyServer(HttpBackend):
 
     def _not_forced(self, request: Request, body: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         sampling = request.sampling
-        if sampling.ignore_eos and not body.get("ignore_eos"):
+        if sampling.ignore_eos and (self._stops_early or not body.get("ignore_eos")):
             yield "ignore_eos", "a reply may end before workload.output_len, and its true length is used"
         if "temperature" not in body:
             yield "temperature", f"the server's own is used instead of {sampling.temperature:g}"

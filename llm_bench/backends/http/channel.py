@@ -15,8 +15,7 @@ _SIZE = struct.Struct("!Q")
 
 
 class Connect(NamedTuple):
-    urls: Sequence[str]
-    headers: Mapping[str, str]
+    servers: Sequence[tuple[str, Mapping[str, str]]]  # each one's URL and headers
     redactor: Redactor
 
 

@@ -18,6 +18,7 @@ from llm_bench.backends.http.dialects import UNKNOWN, VLLM_FIELDS, Dialect, body
 from llm_bench.backends.http.embedding import Embedding
 from llm_bench.backends.http.exchange import CANCELLED
 from llm_bench.backends.http.stream import Stream, exchange_for
+from llm_bench.backends.http.usage import overcounts_prompt
 from llm_bench.backends.loop import LoopBackend
 from llm_bench.config.secrets import Redactor
 from llm_bench.errors import UsageError
@@ -32,6 +33,8 @@ _MOST_HOMES = 50_000
 class _Routed(NamedTuple):
     stream: Stream | Embedding | RemoteStream
     server: int
+    request: Request
+    body: bytes
 
 
 class HttpBackend(LoopBackend):
@@ -51,6 +54,7 @@ class HttpBackend(LoopBackend):
         self.dialect = self.as_configured(UNKNOWN)
         self.streams: dict[int, _Routed] = {}
         self._turn = 0
+        self._report_hits: set[int] = set()  # the servers that have given a count of cached tokens
         self._embeds = False
         self._take: Callable[[Reply], bool] | None = None
         self._clients: Clients | None = None
@@ -86,10 +90,14 @@ class HttpBackend(LoopBackend):
             dialect = dialect.with_other_length_field()
         return dialect if self._vllm_fields else dialect.without(*VLLM_FIELDS)
 
+    def credentials_for(self, url: str) -> Mapping[str, str]:
+        """Headers that only this server gets."""
+        return {}
+
     def connect(self, urls: Sequence[str], headers: Mapping[str, str]) -> None:
         raise_file_limit()
-        self.pools = [Pool(url, headers, self.loop) for url in urls]
-        self._urls, self._headers = list(urls), dict(headers)
+        self._servers = [(url, {**self.credentials_for(url), **headers}) for url in urls]
+        self.pools = [Pool(*server, self.loop) for server in self._servers]
         self._in_flight = [0] * len(urls)
         for pool in self.pools:
             pool.on_limit = self.die
@@ -112,7 +120,7 @@ class HttpBackend(LoopBackend):
     def expect(self, streams: int) -> None:
         self._homes.clear()
         if self.needs.clients > 1 and not self._clients:
-            self._clients = Clients(self.needs.clients, self, Connect(self._urls, self._headers, self.redactor))
+            self._clients = Clients(self.needs.clients, self, Connect(self._servers, self.redactor))
         if self._clients:
             self._clients.expect(streams)
         else:
@@ -148,9 +156,10 @@ class HttpBackend(LoopBackend):
         pool = self.pools[index]
         if self._clients:
             path, message = self._message(pool, id, body)
-            self.streams[id] = _Routed(self._clients.send(index, message, path, reply, job, self._ended), index)
+            stream = self._clients.send(index, message, path, reply, job, self._ended)
+            self.streams[id] = _Routed(stream, index, job, body)
         else:
-            self.streams[id] = _Routed(self.send(pool, reply, job, body, self._ended), index)
+            self.streams[id] = _Routed(self.send(pool, reply, job, body, self._ended), index, job, body)
 
     def api_route(self, pool: Pool) -> str:
         completions = "/chat/completions" if self.is_chat else "/completions"
@@ -172,9 +181,28 @@ class HttpBackend(LoopBackend):
         return stream
 
     def _ended(self, reply: Reply) -> None:
-        server = self.streams.pop(reply.id).server
+        _, server, request, body = self.streams.pop(reply.id)
         self._in_flight[server] -= 1
+        if reply.status == "ok":
+            self._settle_prompt(reply, request, body, server)
+            self.check_honoured(reply, request)
         self.on_reply(reply, self.pools[server])
+
+    def _settle_prompt(self, reply: Reply, request: Request, body: bytes, server: int) -> None:
+        if overcounts_prompt(reply.prompt_tokens or 0, request, body, self.prompt_form == "ids"):
+            reply.prompt_tokens, reply.cached_tokens = None if self.is_chat else request.input_len, None
+            reply.clash = reply.clash or "usage does not count the prompt's tokens, so it was not used"
+        elif reply.cached_tokens is not None:
+            self._report_hits.add(server)
+        elif server in self._report_hits:  # some give a count only for a hit
+            reply.cached_tokens = 0
+
+    def check_honoured(self, reply: Reply, request: Request) -> None:
+        """A served reply may show that the server has dropped a field without a word."""
+        wanted = reply.dimensions and {**(request.params or {}), **self._extra_body}.get("dimensions")
+        if wanted and wanted != reply.dimensions:
+            cause = f"the server ignores dimensions={wanted}, and sends {reply.dimensions} numbers"
+            reply.finish("error", cause, Cause.REJECTED)
 
     def on_reply(self, reply: Reply, pool: Pool) -> None:
         if self._take:

@@ -40,9 +40,9 @@ class _Client:
                     self._streams[id].abort(CANCELLED)
             case Expect(streams):
                 self._filling = self._loop.create_task(self._fill(streams))
-            case Connect(urls, headers, redactor):
+            case Connect(servers, redactor):
                 self._redactor = redactor
-                self._pools = [Pool(url, headers, self._loop) for url in urls]
+                self._pools = [Pool(url, headers, self._loop) for url, headers in servers]
                 for pool in self._pools:
                     pool.on_limit = lambda error: self.channel.send(Fatal(str(error)))
 

@@ -1,11 +1,12 @@
 """Settles how many tokens a finished stream held, and in which chunks.
 
-A server tells that in up to three ways: token ids, the chunks themselves, and its usage figures.
+A server tells that in up to four ways: token ids, the chunks themselves, its usage figures, and an end at the limit.
 """
 
 from __future__ import annotations
 
 import itertools
+import re
 from array import array
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -48,9 +49,12 @@ class Evidence:
     reasoning_chunks: list[int] = field(default_factory=list)  # their places among the reply's chunks
     usage: int | None = None
     reasoning_usage: int = 0
+    has_stopped: bool = False  # a sample ended for another reason than its length
+    first_text: str = ""  # of the first chunk
 
 
 _SUMMARY_DENSITY = 2
+_TOKEN = re.compile(r"\d|[^\w\s]?[^\W\d]+|[^\w\s]+")  # roughly, for any tokenizer
 # The blanks that may be tokens, the likeliest choice first.
 _CHOICES = (
     (),
@@ -64,7 +68,10 @@ _CHOICES = (
 def settle(reply: Reply, seen: Evidence, samples: int, limit: int) -> None:
     """`limit` is the most tokens that were asked for, over all samples."""
     has_ids = len(reply.times) > seen.chunks_without_ids
+    ended_at_limit = reply.finish_reason == "length" and not seen.has_stopped
     total = seen.usage or None
+    if total and total != limit and not seen.reasoning_usage and _is_no_count(total, reply, limit, ended_at_limit):
+        total = None
     if total and seen.reasoning_usage and _hides_reasoning(reply, seen, total, has_ids):
         _drop_chunks(reply, seen.reasoning_chunks)
         reply.unseen_tokens = min(seen.reasoning_usage, total - sum(reply.counts))
@@ -75,8 +82,9 @@ def settle(reply: Reply, seen: Evidence, samples: int, limit: int) -> None:
     streamed = sum(reply.counts)
     if not has_ids and reply.finish_reason != "length" and total == streamed + reply.unseen_tokens + samples:
         reply.unseen_tokens += samples  # the end-of-sequence token is counted, and has no chunk
-    if seen.usage == 0 and streamed:
-        reply.clash = "usage says 0 tokens, so the stream was counted instead"
+    if seen.usage is not None and total is None and streamed:
+        said = "does not count the reply's tokens" if seen.usage else "says 0 tokens"
+        reply.clash = f"usage {said}, so it was not used"
     elif total and samples > 1 and total < streamed:
         reply.clash = "usage covers only some of the samples, so the stream was counted instead"
         total = None
@@ -87,6 +95,38 @@ def settle(reply: Reply, seen: Evidence, samples: int, limit: int) -> None:
     reply.usage_tokens = total
     if not has_ids or seen.chunks_without_ids or reply.output_tokens != streamed:
         reply.counted_by = "chunks" if total is None else "usage"
+    if reply.counted_by == "chunks" and ended_at_limit and _fills(limit, reply):
+        reply.usage_tokens, reply.counted_by = limit, "limit"
+    missing = reply.output_tokens - streamed
+    if missing > 1 and streamed and samples == 1 and not (has_ids or reply.unseen_tokens):
+        # TPOT leaves the first chunk's tokens out, so their number matters even where no other chunk's is known.
+        reply.counts[0] += min(missing - 1, max(0, _rough_count(seen.first_text) - reply.counts[0]))
+
+
+def _written(reply: Reply) -> str:
+    return "".join((reply.reasoning, reply.text or "", *reply.other_texts, reply.tool_calls))
+
+
+def _rough_count(text: str) -> int:
+    return len(_TOKEN.findall(text))
+
+
+def _fills(limit: int, reply: Reply) -> bool:
+    """Whether the stream bears out an end at the limit. A server also says "length" at a lower limit of its own."""
+    streamed = sum(reply.counts)
+    if streamed >= 0.9 * limit:  # a few tokens share a chunk, as the halves of a character do
+        return streamed <= limit
+    rough = _rough_count(_written(reply))
+    return rough > 1.25 * streamed and 0.75 * limit <= rough <= 1.25 * limit
+
+
+def _is_no_count(usage: int, reply: Reply, limit: int, ended_at_limit: bool) -> bool:
+    """Whether usage plainly counts something else than tokens, such as characters or chunks."""
+    if ended_at_limit and not limit / 2 < usage < 1.5 * limit and _fills(limit, reply):
+        return True
+    text = _written(reply)
+    is_characters = usage in (len(text), len(text.strip()), len(text.encode(errors="replace")))
+    return is_characters and usage > 2 * max(sum(reply.counts), _rough_count(text)) + 2
 
 
 def _hides_reasoning(reply: Reply, seen: Evidence, total: int, has_ids: bool) -> bool:

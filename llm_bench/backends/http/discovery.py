@@ -59,7 +59,7 @@ def _max_len(entry: Mapping[str, Any]) -> int | None:
     return None
 
 
-async def list_models(pool: Pool, redactor: Redactor, key_variable: str) -> list[Listed]:
+async def list_models(pool: Pool, redactor: Redactor, key_advice: str) -> list[Listed]:
     """Empty for a server that has no such route. Where the route is found settles the pool's API root."""
     for prefix in pool.api_prefixes:
         route = f"{prefix}/models"
@@ -72,7 +72,7 @@ async def list_models(pool: Pool, redactor: Redactor, key_variable: str) -> list
         if answer.status in (401, 403):
             raise EngineError(
                 f"{pool.name} refuses the credentials (HTTP {answer.status}: {error_text(answer.content, redactor)}). "
-                f"Put the API key in the environment variable {key_variable}."
+                f"{key_advice}"
             )
         if answer.status in (400, 404, 405, 501):
             continue

@@ -8,6 +8,7 @@ import msgspec
 
 from llm_bench.backends.http.errors import error_text, http_error
 from llm_bench.backends.http.exchange import Exchange, Failure
+from llm_bench.backends.http.usage import Usage
 from llm_bench.config.secrets import Redactor
 from llm_bench.records import Cause, Reply
 
@@ -16,13 +17,9 @@ class _Item(msgspec.Struct, gc=False):
     embedding: msgspec.Raw  # decoding its numbers would cost more than the rest of the request
 
 
-class _Usage(msgspec.Struct, gc=False):
-    prompt_tokens: int | None = None
-
-
 class _Answer(msgspec.Struct, gc=False):
     data: tuple[_Item]
-    usage: _Usage | None = None
+    usage: Usage | None = None
 
 
 _decode = msgspec.json.Decoder(_Answer).decode
@@ -65,9 +62,12 @@ class Embedding(Exchange):
             answer = _decode(self.content)
         except ValueError:
             return False
-        if bytes(answer.data[0].embedding) in _EMPTY:
+        embedding = bytes(answer.data[0].embedding)
+        if embedding in _EMPTY:
             return False
-        if answer.usage and (answer.usage.prompt_tokens or 0) > 0:
-            self.reply.prompt_tokens = answer.usage.prompt_tokens
+        if embedding.startswith(b"["):  # base64 does not say how wide its numbers are
+            self.reply.dimensions = embedding.count(b",") + 1
+        if answer.usage:
+            answer.usage.tell(self.reply)
         self.reply.embedded_at(self._arrived)
         return True

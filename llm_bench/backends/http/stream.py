@@ -14,6 +14,7 @@ from llm_bench.backends.http.errors import error_text, http_error, not_a_stream
 from llm_bench.backends.http.events import EventReader
 from llm_bench.backends.http.exchange import Exchange, Failure
 from llm_bench.backends.http.plain_events import read_plain
+from llm_bench.backends.http.usage import Usage
 from llm_bench.config.secrets import Redactor
 from llm_bench.records import Cause, Reply, Request
 
@@ -41,23 +42,14 @@ class _Choice(msgspec.Struct, gc=False):
     finish_reason: str | None = None
 
 
-class _Details(msgspec.Struct, gc=False):
-    cached_tokens: int | None = None
-    reasoning_tokens: int | None = None
-
-
-class _Usage(msgspec.Struct, gc=False):
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
-    total_tokens: int | None = None
-    reasoning_tokens: int | None = None
-    prompt_tokens_details: _Details | None = None
-    completion_tokens_details: _Details | None = None
+class _Timings(msgspec.Struct, gc=False):
+    cache_n: int | None = None  # llama.cpp's cached tokens
 
 
 class _Event(msgspec.Struct, gc=False):
     choices: list[_Choice] | None = None
-    usage: _Usage | None = None
+    usage: Usage | None = None
+    timings: _Timings | list[Any] | float | str | None = None
     error: Any = None
 
 
@@ -170,11 +162,14 @@ class Stream(Exchange):
                     cause = f"the server ended the request with finish reason {choice.finish_reason}"
                     return self.abort(Failure(Cause.OTHER, cause))
                 reply.finish_reason = choice.finish_reason
+                self._seen.has_stopped |= choice.finish_reason != "length"
                 self._unfinished.discard(choice.index or 0)
+        if isinstance(event.timings, _Timings) and event.timings.cache_n is not None:
+            Usage(cached_tokens=event.timings.cache_n).tell(reply)
         if usage:
             self._read_usage(usage)
 
-    def _read_other_content(self, choice: _Choice, time: float, usage: _Usage | None) -> str | None:
+    def _read_other_content(self, choice: _Choice, time: float, usage: Usage | None) -> str | None:
         """The answer's text in a chunk that is known to hold a token, which may be none. None for any other chunk."""
         reply, delta = self.reply, choice.delta
         text, reasons = _text_and_reasoning(delta) if delta else ("", False)
@@ -205,7 +200,7 @@ class Stream(Exchange):
             if isinstance(function, dict):  # a call's id is random, and no part of the output
                 self._tool_calls += [str(function.get(key) or "") for key in ("name", "arguments")]
 
-    def _read_usage(self, usage: _Usage) -> None:
+    def _read_usage(self, usage: Usage) -> None:
         reply, seen = self.reply, self._seen
         details = usage.completion_tokens_details
         reasoning = max(0, (details and details.reasoning_tokens) or usage.reasoning_tokens or 0)
@@ -213,17 +208,16 @@ class Stream(Exchange):
             # Some APIs count reasoning beside completion_tokens, and not inside.
             is_beside = reasoning > output or usage.total_tokens == (usage.prompt_tokens or 0) + output + reasoning
             seen.usage, seen.reasoning_usage = max(0, output + reasoning if is_beside else output), reasoning
-        reply.prompt_tokens = usage.prompt_tokens or reply.prompt_tokens
-        if usage.prompt_tokens_details:
-            reply.cached_tokens = usage.prompt_tokens_details.cached_tokens
+        usage.tell(reply)
 
     def _end(self, failure: Failure | None) -> None:
         reply = self.reply
-        settle(reply, self._seen, self._samples, self._limit)
         reply.text = "".join(self._text)
         if self._samples > 1:
             reply.other_texts = ["".join(self._other_texts.get(sample, ())) for sample in range(1, self._samples)]
         reply.reasoning, reply.tool_calls = "".join(self._reasoning), "".join(self._tool_calls)
+        self._seen.first_text = next(iter(self._reasoning or self._text), "")
+        settle(reply, self._seen, self._samples, self._limit)
         reply.token_ids = None if self._seen.chunks_without_ids else self._ids or None
         if failure and failure.cause is Cause.CANCELLED:
             reply.finish("cancelled")
@@ -237,6 +231,9 @@ class Stream(Exchange):
             reply.finish("error", failure.text, failure.cause)
         elif self.body.strip() and not self._has_events:
             reply.finish("error", not_a_stream(self, self._redactor), Cause.REJECTED)
+        elif 0 not in self._unfinished and not self._other_texts and len(self._unfinished) == self._samples - 1:
+            cause = f"the server ignores workload.n={self._samples}, and sends one sample"
+            reply.finish("error", cause, Cause.REJECTED)
         else:
             reply.finish("error", "the stream ended with no finish reason", Cause.OTHER)
         self._deliver(reply)

@@ -35,7 +35,7 @@ class VllmBackend(Backend):
         self.client_apart = self.mode.client_apart
         self.takes_clients = self.mode.takes_clients
         self.takes_cache_salt = self.mode.takes_cache_salt = True
-        self.prompt_form = self.mode.prompt_form
+        self.prompt_form = "messages" if options.endpoint == "chat" else "ids"
         self.simulated = self.spec.simulated
         self.speculative = self.spec.speculative
         # The simulated device has no model to give log-probabilities.
@@ -73,7 +73,7 @@ class VllmBackend(Backend):
     def plan_for(self, traffic: Traffic) -> None:
         self.spec.traffic = traffic
         self.mode.plan_for(traffic)
-        self.prompt_form = "messages" if traffic.is_chat else self.mode.prompt_form
+        self.prompt_form = "messages" if traffic.is_chat or self.options.endpoint == "chat" else "ids"
         if traffic.is_chat and isinstance(self.mode, ServerMode):
             self.sampling_supported -= {"prompt_logprobs"}
 

@@ -50,4 +50,4 @@ class Options:
         if self.serving_mode != "offline":
             self.core = "process"
         if self.serving_mode != "server":
-            self.routing, self.endpoint = "round_robin", "completions"
+            self.routing = "round_robin"

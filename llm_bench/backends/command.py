@@ -39,7 +39,7 @@ class Command(BackendOptions):
     tokenizer: Text | None = None
     endpoint: Endpoint = "completions"
     prompt_form: Literal["ids", "text"] = "ids"
-    api_key_env: Text = "OPENAI_API_KEY"
+    api_key_env: Text | None = None
     headers: dict[str, str | int] = field(default_factory=dict)
     extra_body: dict[str, Any] = field(default_factory=dict)
     vllm_fields: bool = True
@@ -104,6 +104,7 @@ class CommandBackend(AnyServer):
             raise self._explained(ended, f"before it answered on port {port}") from None
         self._is_outside = not self._supervisor.listens_on(port)
         self.discover()
+        self.ask_about_cache_salt()
         return self.server_settings() | {"outside_launch": self._is_outside}
 
     def choose_model(self, pool: Pool, models: Sequence[Listed]) -> Listed:

@@ -1,4 +1,4 @@
-"""What a server says of itself: its API's root, its models and its version."""
+"""What a server says of itself: its API's root, its models, its version, and whether it knows `cache_salt`."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ def _max_len(entry: Mapping[str, Any]) -> int | None:
     return None
 
 
-async def list_models(pool: Pool, redactor: Redactor, key_variable: str) -> list[Listed]:
+async def list_models(pool: Pool, redactor: Redactor, key_advice: str) -> list[Listed]:
     """Empty for a server that has no such route. Where the route is found settles the pool's API root."""
     for prefix in pool.api_prefixes:
         route = f"{prefix}/models"
@@ -72,7 +72,7 @@ async def list_models(pool: Pool, redactor: Redactor, key_variable: str) -> list
         if answer.status in (401, 403):
             raise EngineError(
                 f"{pool.name} refuses the credentials (HTTP {answer.status}: {error_text(answer.content, redactor)}). "
-                f"Put the API key in the environment variable {key_variable}."
+                f"{key_advice}"
             )
         if answer.status in (400, 404, 405, 501):
             continue
@@ -96,3 +96,14 @@ async def version_of(pool: Pool, dialect: str) -> Any:
             if status == 200:
                 return msgspec.json.decode(body)[key]
     return None
+
+
+async def checks_cache_salt(pool: Pool, route: str, body: Mapping[str, Any]) -> bool:
+    """Whether it refuses an empty salt as vLLM does, which costs its engine nothing.
+
+    The field's name alone proves nothing, since a server may refuse every unknown field, or quote the request.
+    """
+    with contextlib.suppress(TimeoutError, ConnectionError):
+        status, answer = await asyncio.wait_for(pool.call("POST", route, {**body, "cache_salt": ""}), _ANSWER_S)
+        return status in (400, 422) and b"cache_salt" in answer and b"non-empty string" in answer
+    return False

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import os
 import re
+import secrets
 import shutil
 import tempfile
 import zipfile
@@ -21,9 +22,11 @@ from llm_bench.config.overrides import key_of, value_of
 from llm_bench.config.secret_names import is_secret
 from llm_bench.errors import UsageError, describe
 from llm_bench.experiment.folder import set_aside
+from llm_bench.experiment.freshness import freshness_of
 from llm_bench.experiment.progress import ProgressDisplay
 from llm_bench.experiment.scheduler import not_interleaved
 from llm_bench.experiment.sweep import Sweep
+from llm_bench.launch.messages import Freshness
 from llm_bench.launch.parent import Launch
 from llm_bench.launch.recorder import Recorder
 from llm_bench.launch.spec import LaunchSpec
@@ -43,6 +46,7 @@ class _WorkerTask:
     import_paths: tuple[str, ...]  # the first is the command's working folder
     command: str | None
     mix: Mix
+    freshness: dict[str, Freshness]  # by run id
 
     def __call__(self, config: DictConfig) -> bytes:
         """Where the worker cannot see the experiment's folder, the launch comes back as a zip."""
@@ -52,13 +56,17 @@ class _WorkerTask:
         spec = replace(LaunchSpec.of(keys, self.swept, self.import_paths), command=self.command)
         home = run_folder(self.folder, spec.run_id)
         findings = [_ON_CLUSTER] if spec.interleave else []
+        freshness = self.freshness.get(spec.run_id)
+        if freshness and home.exists():  # a requeued job finds its own earlier attempt, whose prompts were sent
+            freshness = Freshness(secrets.randbits(32), freshness.by_prompts)
         manifest = read_manifest(self.folder)
         if manifest and manifest.id == self.experiment_id:
-            set_aside(self.folder, spec.run_id)  # a requeued job finds its own earlier attempt
-            Launch(spec, home, findings=findings).run()
+            set_aside(self.folder, spec.run_id)
+            Launch(spec, home, freshness=freshness, findings=findings).run()
             return b""
         with tempfile.TemporaryDirectory() as scratch:
-            Launch(spec, run_folder(Path(scratch), spec.run_id), final_folder=home, findings=findings).run()
+            away = run_folder(Path(scratch), spec.run_id)
+            Launch(spec, away, final_folder=home, freshness=freshness, findings=findings).run()
             return Path(shutil.make_archive(f"{scratch}/run", "zip", scratch, "runs")).read_bytes()
 
 
@@ -75,17 +83,18 @@ def _refuse_written_secrets(sweep: Sweep) -> None:
             raise UsageError(f"a cluster launcher would store {key} in its files. Write its value as ${{oc.env:NAME}}.")
 
 
-def _launch_all(sweep: Sweep, launches: Sequence[LaunchSpec], folder: Path) -> dict[str, str]:
+def _launch_all(
+    sweep: Sweep, launches: Sequence[LaunchSpec], folder: Path, freshness: dict[str, Freshness]
+) -> dict[str, str]:
     """Returns, by run id, why the launcher has no result for a launch."""
     manifest = read_manifest(folder)
     assert manifest, "the folder has been claimed"
-    task = _WorkerTask(
-        folder, manifest.id, launches[0].swept, launches[0].import_paths, launches[0].command, sweep.cases.mix
-    )
+    first = launches[0]
+    task = _WorkerTask(folder, manifest.id, first.swept, first.import_paths, first.command, sweep.cases.mix, freshness)
     overrides = [sweep.overrides[launch.run_id] for launch in launches]
     causes = {}
     try:
-        outcomes = sweep.composer.launch(task, overrides, folder / "launcher", manifest.runs.index(launches[0].run_id))
+        outcomes = sweep.composer.launch(task, overrides, folder / "launcher", manifest.runs.index(first.run_id))
         for launch, outcome in zip(launches, outcomes, strict=True):
             if isinstance(outcome, Exception):
                 causes[launch.run_id] = describe(outcome)
@@ -103,11 +112,15 @@ def run_on_cluster(sweep: Sweep, launches: Sequence[LaunchSpec], folder: Path, p
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     for launch in launches:
         set_aside(folder, launch.run_id)
+    freshness: dict[str, Freshness] = {}
+    for repeat in {launch.repeat for launch in launches}:
+        together = [launch for launch in launches if launch.repeat == repeat]
+        freshness |= zip((launch.run_id for launch in together), freshness_of(together), strict=True)
     causes: dict[str, str] = {}
     size = sweep.batch_size or len(launches)
     for batch in (launches[start : start + size] for start in range(0, len(launches), size)):
         progress.say(f"Sending {len(batch)} job(s) to {sweep.composer.launcher}")
-        causes |= _launch_all(sweep, batch, folder)
+        causes |= _launch_all(sweep, batch, folder, freshness)
     for launch in launches:
         if not (home := run_folder(folder, launch.run_id)).exists():
             recorder = Recorder(launch, home)

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import random
-import secrets
 import shutil
 import uuid
 from collections import defaultdict
@@ -15,6 +13,7 @@ from typing import TypeVar
 
 from llm_bench.experiment import room
 from llm_bench.experiment.extra_rounds import Allowance, RoundTimer
+from llm_bench.experiment.freshness import freshness_of
 from llm_bench.experiment.progress import ProgressDisplay
 from llm_bench.launch import messages
 from llm_bench.launch.parent import Launch, watch
@@ -46,8 +45,8 @@ class InterleavedRepeat:
         self._progress, self._allowance = progress, allowance
         interleaving = Interleaving(id=uuid.uuid4().hex, launches=len(specs))
         self.launches = [
-            Launch(spec, home, progress.follow(spec.label), interleaving=interleaving)
-            for spec, home in zip(specs, self._folders, strict=True)
+            Launch(spec, home, progress.follow(spec.label), interleaving=interleaving, freshness=freshness)
+            for spec, home, freshness in zip(specs, self._folders, freshness_of(specs), strict=True)
         ]
         self._orders = turn_orders(len(specs), seed=specs[0].repeat)
         self._round = 0
@@ -79,13 +78,9 @@ class InterleavedRepeat:
         watch(self.launches)
         footprints = {launch: ready.footprint for launch, ready in self._asking(messages.ReadyToLoad).items()}
         room.require_room(list(footprints.values()), room.Free.now())
-        with_text = [launch for launch, ready in self._asking(messages.ReadyToLoad).items() if ready.has_text]
-        if any(one.record.servers & other.record.servers for one, other in itertools.combinations(with_text, 2)):
-            raise room.CannotInterleave("two of them would send the same texts to one server, which may cache them")
-        seeds = _prompt_seeds(list(footprints))
         if room.can_load_at_once(list(footprints.values())):
             for launch in footprints:
-                launch.answer(messages.MayLoad(seeds[launch]))
+                launch.answer(messages.MayLoad())
             watch(self.launches)
             return
         measured: list[Footprint] = []
@@ -95,7 +90,7 @@ class InterleavedRepeat:
             before = room.Free.now()
             left = list(footprints.values())[place:]
             room.require_room([room.assumed(footprint, measured) for footprint in left], before)
-            launch.answer(messages.MayLoad(seeds[launch]))
+            launch.answer(messages.MayLoad())
             watch(self.launches)
             gpu_bytes = (before.gpu_bytes or 0) - (room.Free.now().gpu_bytes or 0)
             measured.append(Footprint(launch.resident_bytes(), max(0, gpu_bytes)))
@@ -134,20 +129,3 @@ class InterleavedRepeat:
             go_on = self.timer.allows_round(point, points, wanted, now())
             for launch in offers:
                 launch.answer(messages.RoundDecision(go_on))
-
-
-def _prompt_seeds(launches: Sequence[Launch]) -> dict[Launch, int]:
-    """The same seed for all, and a new one if a server may remember an earlier launch's prompts.
-
-    Cases that share a server are the exception, since each would find the other's prompts in its prefix cache.
-    They get prompts of the same lengths, with other tokens.
-    """
-    default = 0 if all(launch.record.local for launch in launches) else secrets.randbits(32)
-    seeds: dict[Launch, int] = {}
-    for launch in launches:
-        chosen = launch.spec.config["workload"].get("seed")
-        seed = default if chosen is None else chosen
-        while any(seeds[other] == seed and other.record.servers & launch.record.servers for other in seeds):
-            seed += 1
-        seeds[launch] = seed
-    return seeds

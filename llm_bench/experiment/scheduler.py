@@ -7,9 +7,11 @@ from pathlib import Path
 
 from llm_bench.experiment.extra_rounds import Allowance, RoundTimer
 from llm_bench.experiment.folder import set_aside
+from llm_bench.experiment.freshness import freshness_of
 from llm_bench.experiment.interleaving import InterleavedRepeat
 from llm_bench.experiment.progress import ProgressDisplay
 from llm_bench.experiment.room import CannotInterleave
+from llm_bench.launch.messages import Freshness
 from llm_bench.launch.parent import Launch
 from llm_bench.launch.spec import LaunchSpec
 from llm_bench.records import Finding
@@ -36,8 +38,8 @@ class Scheduler:
             except CannotInterleave as reason:
                 self._obstacle = not_interleaved(str(reason))
                 self._progress.take_back(len(specs), self._obstacle.detail)
-        for spec in specs:
-            self._run_alone(spec)
+        for spec, freshness in zip(specs, freshness_of(specs), strict=True):
+            self._run_alone(spec, freshness)
         return None
 
     def _run_together(self, specs: Sequence[LaunchSpec], allowance: Allowance) -> RoundTimer:
@@ -50,10 +52,11 @@ class Scheduler:
         self._progress.end([launch.record for launch in repeat.launches])
         return repeat.timer
 
-    def _run_alone(self, spec: LaunchSpec) -> None:
+    def _run_alone(self, spec: LaunchSpec, freshness: Freshness) -> None:
         self._progress.begin([spec])
         findings = [self._obstacle] if self._obstacle else []
-        launch = Launch(spec, run_folder(self._folder, spec.run_id), self._progress.follow(), findings=findings)
+        home = run_folder(self._folder, spec.run_id)
+        launch = Launch(spec, home, self._progress.follow(), freshness=freshness, findings=findings)
         try:
             launch.run()
         finally:

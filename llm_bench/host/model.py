@@ -121,7 +121,16 @@ class Model:
 
     def encode(self, text: str, *, special: bool = True) -> list[int]:
         # Unlike `encode`, this lets other threads run meanwhile, such as the driver's.
-        return list(self.tokenizer.encode_batch([text], add_special_tokens=special)[0].ids)
+        ids = list(self.tokenizer.encode_batch([text], add_special_tokens=special)[0].ids)
+        return ids[1:] if special and self.added_bos and text.startswith(self.added_bos) else ids
+
+    @cached_property
+    def added_bos(self) -> str:
+        """The token that the tokenizer puts before every text, if any. `encode` adds no second one."""
+        encoding = self.tokenizer.encode("a")
+        if not (encoding.ids and encoding.special_tokens_mask[0]):
+            return ""
+        return str(self.tokenizer.decode(encoding.ids[:1], skip_special_tokens=False))
 
     def render(self, messages: list[Message], params: Mapping[str, Any] | None = None) -> str:
         """The messages as the model's chat template writes them. Of `params`, it takes tools and its own keys."""

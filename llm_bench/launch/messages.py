@@ -33,6 +33,13 @@ class _Message(msgspec.Struct, tag=True):
     pass
 
 
+class Freshness(msgspec.Struct, frozen=True):
+    """What a launch needs in order to send prompts that are new to its engine, and alike for the cases it meets."""
+
+    seed: int  # no engine that it uses has had this one
+    by_prompts: bool = False  # another case may have no reset and no salt, so all change the prompts themselves
+
+
 class Order(_Message):
     config: dict[str, Any]
     folder: str
@@ -40,6 +47,7 @@ class Order(_Message):
     import_paths: tuple[str, ...]
     take_turns: bool  # with the other launches of its repeat
     parent_pid: int
+    freshness: Freshness
 
 
 class MetersOpen(_Message):
@@ -67,6 +75,7 @@ class Described(_Message):
     adapters: dict[str, int | str] = {}
     settings: dict[str, Any] = {}  # to add to those of the start
     skipped: dict[str, int] | None = None
+    fresh_by: list[str] = []
 
 
 class Stage(_Message):
@@ -115,11 +124,10 @@ class Warn(_Message):
 
 class ReadyToLoad(_Message):
     footprint: Footprint
-    has_text: bool = False  # its prompts are the same whatever the seed
 
 
 class MayLoad(_Message):
-    seed: int  # of the prompts' tokens
+    pass
 
 
 class ReadyForTrial(_Message):
@@ -166,7 +174,7 @@ def _plain(value: Any) -> Any:
     """A user's backend may report a setting of any type, which then travels as its text."""
     if isinstance(value, _Message):
         return {"type": type(value).__name__, **msgspec.structs.asdict(value)}
-    return msgspec.to_builtins(value) if isinstance(value, ScenarioMetrics | Footprint) else str(value)
+    return msgspec.to_builtins(value) if isinstance(value, ScenarioMetrics | Footprint | Freshness) else str(value)
 
 
 def encode(message: FromParent | FromChild) -> bytes:

@@ -7,6 +7,7 @@ import json
 import math
 import os
 import re
+import secrets
 import select
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -18,7 +19,7 @@ import msgspec
 from llm_bench.errors import RunError, UsageError
 from llm_bench.launch import diagnosis, messages
 from llm_bench.launch.full_disk import temporary_folder_advice
-from llm_bench.launch.messages import Answer, Ended, FromChild, FromParent, Question
+from llm_bench.launch.messages import Answer, Ended, Freshness, FromChild, FromParent, Question
 from llm_bench.launch.recorder import Recorder
 from llm_bench.launch.spawn import Child, Spawner, spawn_child
 from llm_bench.launch.spec import LaunchSpec
@@ -99,6 +100,7 @@ class Launch:
         listener: Listener | None = None,
         *,
         interleaving: Interleaving | None = None,
+        freshness: Freshness | None = None,
         findings: Sequence[Finding] = (),
         final_folder: Path | None = None,
         spawn: Spawner = spawn_child,
@@ -110,6 +112,7 @@ class Launch:
         self._listener, self._findings, self._spawn = listener or Listener(), findings, spawn
         self._recorder = Recorder(spec, folder, final_folder)
         self.record.interleaving = interleaving
+        self._freshness = freshness or Freshness(secrets.randbits(32))
         self._meters = spec.meters
         self._resources = contextlib.ExitStack()
         self._sampler: Sampler | None = None
@@ -182,7 +185,11 @@ class Launch:
         self._allow(self._start_limit)
         origin = self._recorder.files.origin
         take_turns = self.record.interleaving is not None
-        self._tell(messages.Order(spec.config, str(folder), origin, spec.import_paths, take_turns, os.getpid()))
+        self._tell(
+            messages.Order(
+                spec.config, str(folder), origin, spec.import_paths, take_turns, os.getpid(), self._freshness
+            )
+        )
 
     def _tell(self, message: FromParent) -> None:
         with contextlib.suppress(BrokenPipeError):  # `_tick` notices that the child is gone
@@ -217,6 +224,8 @@ class Launch:
                 self._recorder.backend_made(message)
                 self._open_meters(message)
             case messages.Described():
+                if message.fresh_by:
+                    self.record.extra["fresh_by"] = message.fresh_by
                 self._recorder.described(message)
             case messages.Stage(stage):
                 self._allow(self._start_limit if stage == TrialKind.LOAD else self._stall_limit)

@@ -5,18 +5,35 @@ from __future__ import annotations
 import itertools
 import secrets
 from collections.abc import Callable, Iterator
+from dataclasses import replace
+from enum import StrEnum
 
 from llm_bench.backends.base import Backend
+from llm_bench.errors import UsageError
 from llm_bench.host.model import Model
-from llm_bench.launch.link import Link
-from llm_bench.launch.messages import Described
+from llm_bench.launch.link import Link, PipeLink
+from llm_bench.launch.messages import Described, Freshness
 from llm_bench.launch.turns import Turns
 from llm_bench.load.backlog import Task
-from llm_bench.records import Severity
+from llm_bench.records import Request, ResetCache, Severity
 from llm_bench.workloads.base import Shape, Workload
+from llm_bench.workloads.extras import with_each_request
 from llm_bench.workloads.prompts import Prompter, salt
 
 _DRAWS_PER_REPEAT = 1 << 20
+_CONVERSATIONS_PER_PASS = 10**9
+
+
+class Way(StrEnum):
+    """Why the engine has not seen a pass through the workload. run.json lists those that a launch used."""
+
+    RESET = "reset"
+    NO_CACHE = "no_cache"
+    NEW_ENGINE = "new_engine"  # it lives in this process, and has had no other pass
+    CACHE_SALT = "cache_salt"
+    NEW_TOKENS = "new_tokens"
+    UNIQUE_START = "unique_start"
+    REUSED = "reused"  # it may have seen it, as the user wishes
 
 
 class Supply:
@@ -31,40 +48,96 @@ class Supply:
     ) -> None:
         self._backend, self._workload, self._model = backend, workload, model
         self._link, self._repeat, self._finding = link, repeat, finding
+        self._fresh = link.order.freshness if isinstance(link, PipeLink) else Freshness(secrets.randbits(32))
+        self._has_text = bool(workload.has_text)
+        self._has_started_over = False
+        self._first_pass: int | None = None
+        self._ways: list[Way] = []
         self.prompter = Prompter(model, backend.prompt_form)
 
     def choose_seed(self, turns: Turns) -> None:
-        """A server that outlives the launch remembers its prompts, so by default it never gets the same ones twice."""
-        remote = not self._backend.local
-        fresh = remote and self._workload.seed is None
-        seed = secrets.randbits(32) if fresh else self._workload.seed or 0
-        self._seed = turns.wait_to_load(self._backend, seed, bool(self._workload.has_text))
-        self._link.send(Described(seed=self._seed))
-        if remote and (not fresh or self._workload.has_text):
-            detail = "the server's prefix cache cannot be reset: prompts that an earlier run sent will look too fast"
-            self._finding("cache_not_reset", "warning", detail)
+        turns.wait_to_load(self._backend)
 
     def follow_backend(self) -> None:
-        """A server may turn out to take only text."""
+        """A server may turn out to take only text, or to take a cache salt."""
         if self.prompter.form != self._backend.prompt_form:
             self.prompter = Prompter(self._model, self._backend.prompt_form)
         if not self.prompter.exact:
             detail = "no usable tokenizer was found, so made-up prompts count words, not tokens. Set backend.tokenizer."
             self._finding("approximate_prompts", "warning", detail)
+        self._seed = self._seed_of_tokens()
+        self._link.send(Described(seed=self._seed))
 
     def start_over(self) -> None:
         """The server may have cached the prompts so far."""
-        self._seed = salt(self._seed, "again") % 2**32
-        self._link.send(Described(seed=self._seed))
+        self._fresh = Freshness(salt(self._fresh.seed, "again") % 2**32, self._fresh.by_prompts)
+        self._has_started_over = True
+
+    def _seed_of_tokens(self) -> int:
+        """The same in every launch where that is safe, so that the outputs of two experiments can be compared."""
+        chosen, way = self._workload.seed, self._way(is_first=True)
+        is_salted = way == Way.CACHE_SALT and chosen is not None
+        if is_salted or way in (Way.RESET, Way.NO_CACHE, Way.NEW_ENGINE, Way.REUSED):
+            return chosen or 0
+        return salt(self._fresh.seed, chosen or 0) % 2**32
+
+    def _way(self, is_first: bool, follows_reset: bool = True) -> Way:
+        backend = self._backend
+        if self._workload.reuse_prompts:
+            return Way.REUSED
+        if not self._fresh.by_prompts:
+            if not getattr(backend, "has_prefix_cache", True):
+                return Way.NO_CACHE
+            if ResetCache in backend.commands and follows_reset:
+                return Way.RESET
+            if is_first and backend.local and not (backend.client_apart or self._has_started_over):
+                return Way.NEW_ENGINE
+            if backend.takes_cache_salt:
+                return Way.CACHE_SALT
+        return Way.UNIQUE_START if self._has_text else Way.NEW_TOKENS
 
     def tasks(self, shape: Shape, key: tuple[object, ...], warm: bool, draw: int) -> Iterator[Task]:
-        seed = salt(self._seed, self._repeat, shape, warm, key)
-        if warm:
-            tasks = self._workload.warm_tasks(self.prompter, shape, seed)
-        else:
-            tasks = self._workload.tasks(self.prompter, shape, seed, draw + self._repeat * _DRAWS_PER_REPEAT)
-        return self._workload.extras.added_to(tasks, seed)
+        return self._pass(shape, key, warm=warm, draw=draw)
 
     def sample(self, shape: Shape, key: tuple[object, ...], count: int, draw: int) -> Iterator[Task]:
+        left = count
         for lap in itertools.count():
-            yield from self.tasks(shape, (*key, lap), warm=False, draw=draw)
+            task = None
+            for task in self._pass(shape, (*key, "pass", lap), draw=draw, count=left if left > 0 else count, lap=lap):
+                left -= 1
+                yield task
+            if task is None:
+                raise UsageError("the workload gives no request")
+
+    def _pass(
+        self, shape: Shape, key: tuple[object, ...], draw: int, warm: bool = False, count: int = 0, lap: int = 0
+    ) -> Iterator[Task]:
+        """Once through the workload. A `lap` after the first begins inside a trial, where no reset can help."""
+        workload = self._workload
+        seed = salt(self._seed, self._repeat, shape, warm, key)
+        if self._first_pass is None and not warm:
+            self._first_pass = seed
+        way = self._way(is_first=seed == self._first_pass, follows_reset=not lap)
+        if not warm and way not in self._ways:
+            self._ways.append(way)
+            self._link.send(Described(fresh_by=list(self._ways)))
+        prompter = self.prompter.with_start(f"{seed % 10**8:08}\n") if way == Way.UNIQUE_START else self.prompter
+        draw += self._repeat * _DRAWS_PER_REPEAT
+        if warm:
+            tasks = workload.warm_tasks(prompter, shape, seed)
+        elif count:
+            tasks = workload.sample(prompter, shape, seed, draw, count)
+        else:
+            tasks = workload.tasks(prompter, shape, seed, draw)
+        mark = f"{salt(self._fresh.seed, seed):014x}" if way in (Way.CACHE_SALT, Way.UNIQUE_START) else ""
+
+        def as_sent(request: Request) -> Request:
+            if way == Way.CACHE_SALT:
+                request = replace(request, cache_salt=mark)
+            elif way == Way.REUSED and ResetCache not in self._backend.commands:
+                request = replace(request, planned_cached=None)
+            if lap and request.conversation is not None:
+                request = replace(request, conversation=request.conversation + lap * _CONVERSATIONS_PER_PASS)
+            return prompter.as_sent(request)
+
+        return (with_each_request(task, as_sent) for task in workload.extras.added_to(tasks, seed, mark))

@@ -17,12 +17,9 @@ class Turns:
         self.interleaved = link.takes_turns
         self._placement = Placement()
 
-    def wait_to_load(self, backend: Backend, own_seed: int, has_text: bool) -> int:
-        """Returns the seed of the prompts, which launches that take turns share."""
-        if not self.interleaved:
-            return own_seed
-        ready = messages.ReadyToLoad(backend.estimate_footprint(), has_text)
-        return self._link.ask(ready, messages.MayLoad).seed
+    def wait_to_load(self, backend: Backend) -> None:
+        if self.interleaved:
+            self._link.ask(messages.ReadyToLoad(backend.estimate_footprint()), messages.MayLoad)
 
     def wait_for_trial(self) -> int | None:
         """Returns the number of the trial's round, once every other engine is idle."""

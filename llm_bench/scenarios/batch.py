@@ -22,7 +22,6 @@ from llm_bench.scenarios.base import (
     REQUEST_HEADLINE,
     Scenario,
     batch_of,
-    note_reuse,
     single_turns,
 )
 from llm_bench.scenarios.cache_room import Demand, demands
@@ -69,8 +68,6 @@ class Batch(Scenario):
             for index in range(self.warmup):
                 kind = TrialKind.COLD if place == index == 0 else TrialKind.WARMUP
                 bench.trial(batch_of(bench, shape, size, index, warm=True), point, kind, total=size)
-            if is_file and place > 0:
-                note_reuse(bench)
             windows = self._measure_point(bench, shape, point, len(points))
             if self.warmup and bench.context.energy_window_s and not is_file:
                 _repeat_for_energy(bench, shape, point, windows, bench.context.energy_window_s)
@@ -95,7 +92,7 @@ class Batch(Scenario):
 
 
 def _batches(bench: Bench, shape: Shape, size: int) -> Iterator[list[Task]]:
-    """Without end. Made-up prompts are drawn afresh for each batch, and a file is gone through again and again."""
+    """Without end. Made-up prompts are drawn afresh for each batch, and so is each pass through a file."""
     for index in itertools.count():
         tasks = bench.tasks(shape, size, index, draw=index)
         batch = single_turns(tasks, size)
@@ -108,7 +105,6 @@ def _batches(bench: Bench, shape: Shape, size: int) -> Iterator[list[Task]]:
             if batch:
                 detail = f"the file's last {len(batch)} row(s) do not fill a batch of {size}, and are not sent in one"
                 bench.finding("rows_unused", "info", detail)
-            note_reuse(bench)
 
 
 def _repeat_for_energy(bench: Bench, shape: Shape, point: Point, windows: list[Window], needed_s: float) -> None:

@@ -47,8 +47,10 @@ class Workload(ABC):
     images: Annotated[int, msgspec.Meta(ge=0, le=1000)] = 0
     image_size: int | str | list[int] = _IMAGE_SIZE
     save_outputs: bool = False
+    reuse_prompts: bool | None = None
 
     def __post_init__(self) -> None:
+        self.reuse_prompts = self.reuse_prompts or None  # false is the default, and so no part of an id
         if self.n > 1 and self.temperature == 0:
             raise UsageError(f"workload.n={self.n} needs workload.temperature above 0: greedy samples are all alike")
         if self.extras.embeds:
@@ -164,6 +166,10 @@ class Workload(ABC):
     def tasks(self, prompter: Prompter, shape: Shape, seed: int, draw: int = 0) -> Iterator[Task]:
         """One task for each request or conversation. Made-up tokens differ with `seed`, and lengths with `draw`."""
 
+    def sample(self, prompter: Prompter, shape: Shape, seed: int, draw: int, count: int) -> Iterator[Task]:
+        """Its tasks in an order in which the first `count` stand for all of them."""
+        return self.tasks(prompter, shape, seed, draw)
+
     def warm_tasks(self, prompter: Prompter, shape: Shape, seed: int) -> Iterator[Task]:
         """Tasks for warming up, which use up none of the user's rows."""
         return self.tasks(prompter, shape, seed)
@@ -192,4 +198,10 @@ class Workload(ABC):
 
     def notes(self) -> list[Finding]:
         """Findings so far."""
-        return []
+        if not self.extras.unanswered:
+            return []
+        detail = (
+            f"{len(self.extras.unanswered):,} of the conversations' replies were all reasoning, which stands for the "
+            "answer in the history. A longer output length leaves room for an answer."
+        )
+        return [Finding("only_reasoning", "warning", detail)]

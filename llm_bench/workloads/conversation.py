@@ -25,6 +25,7 @@ class Sized(NamedTuple):
 
 def content_hash(content: str | list[Message], prompter: Prompter) -> int:
     """The same for a prompt in any form. But a chat route puts plain text through a template, which changes it."""
+    content = prompter.started(content)
     if isinstance(content, str):
         return hash_of([("user", content)] if prompter.form == "messages" else content)
     plain = ("role", "content", PARTS)  # the images count by their bytes, once they are loaded
@@ -111,7 +112,7 @@ class Conversation:
             if turn.input_len and not turn.is_whole:
                 next_request = self._continued(request, reply, following)
             elif not turn.is_whole:
-                messages = [*history, {"role": "assistant", "content": self.prompter.text_of(reply)}, *turn.messages]
+                messages = [*history, self.prompter.message_of(reply), *turn.messages]
                 own_hash = later_hash(request, content_hash(turn.messages, self.prompter))
                 next_request = self._with_messages(replace(next_request, content_hash=own_hash), messages, turn)
             task = self._task(following, next_request, messages)
@@ -122,7 +123,7 @@ class Conversation:
 
     def _with_messages(self, request: Request, messages: list[Message], turn: Turn) -> Request:
         if self.prompter.form == "messages":
-            return replace(request, prompt=messages, input_len=None)
+            return replace(request, prompt=self.prompter.started(messages), input_len=None)
         prompt, input_len = self.prompter.from_messages(messages, {**self.default_params, **(turn.params or {})})
         return replace(request, prompt=prompt, input_len=input_len)
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from llm_bench.load.backlog import Task
@@ -25,34 +26,33 @@ class Extras:
     images: int = 0
     image_size: Size | None = None
     save_outputs: bool = False
+    unanswered: set[int] = field(default_factory=set, compare=False)  # the replies in a history that only reasoned
 
-    def added_to(self, tasks: Iterable[Task], seed: int) -> Iterator[Task]:
+    def added_to(self, tasks: Iterable[Task], seed: int, mark: str = "") -> Iterator[Task]:
+        """Every turn of a conversation has the same images, since they are part of its history.
+
+        `mark` makes the images new to the engine, which keeps what it has computed of them apart from its prefix cache.
+        """
         for index, task in enumerate(tasks):
-            yield self._completed(task, self._new_images(seed, index) if self.images else [])
+            urls = self._new_images(seed, index) if self.images else []
+            yield with_each_request(task, partial(self._request, new_urls=urls, mark=mark), self._note)
 
     def _new_images(self, seed: int, index: int) -> list[str]:
         assert self.image_size
         return [images.made_up(salt(seed, "image", index, place), self.image_size) for place in range(self.images)]
 
-    def _completed(self, task: Task, urls: list[str]) -> Task:
-        """Every turn of a conversation has the same images, since they are part of its history."""
-        then = task.then
+    def _note(self, reply: Reply) -> None:
+        if reply.text is not None and not reply.text.strip() and (reply.reasoned or reply.reasoning):
+            self.unanswered.add(reply.id)
 
-        def follow(reply: Reply) -> Task | None:
-            following = then(reply) if then else None
-            return self._completed(following, urls) if following else None
-
-        job = self._request(task.job, urls) if isinstance(task.job, Request) else task.job
-        return Task(job, task.due_s, follow if then else None, task.is_canary)
-
-    def _request(self, request: Request, new_urls: list[str]) -> Request:
+    def _request(self, request: Request, new_urls: list[str], mark: str) -> Request:
         params = merged(self.params, request.params or {}) if self.params else request.params
         if self.embeds:
             return replace(request, embeds=True, output_len=0, params=params)
         prompt, sampling = request.prompt, request.sampling
         urls: list[str] = []
         if isinstance(prompt, list) and prompt and isinstance(prompt[0], dict):
-            prompt, urls = _with_images(prompt, new_urls)
+            prompt, urls = _with_images(prompt, new_urls, mark)
         if params and is_constrained(params):  # a grammar allows nothing after its end
             sampling = replace(sampling, ignore_eos=False)
         content = request.prompt if request.content_hash is None else request.content_hash
@@ -68,8 +68,25 @@ class Extras:
         )
 
 
-def _with_images(messages: list[Message], new_urls: list[str]) -> tuple[list[Message], list[str]]:
-    """The messages as they are sent, and the URLs of all their images.
+def with_each_request(
+    task: Task, change: Callable[[Request], Request], see: Callable[[Reply], None] = lambda reply: None
+) -> Task:
+    """Changes its request and those of its later turns. `see` gets each reply that a turn follows."""
+    then = task.then
+
+    def follow(reply: Reply) -> Task | None:
+        following = then(reply) if then else None
+        if not following:
+            return None
+        see(reply)
+        return with_each_request(following, change, see)
+
+    job = change(task.job) if isinstance(task.job, Request) else task.job
+    return Task(job, task.due_s, follow if then else None, task.is_canary)
+
+
+def _with_images(messages: list[Message], new_urls: list[str], mark: str) -> tuple[list[Message], list[str]]:
+    """The messages as they are sent, and the URLs of all their images without the mark.
 
     Made-up images follow the text of the user's first message, so that they do not break a shared prefix.
     """
@@ -78,8 +95,9 @@ def _with_images(messages: list[Message], new_urls: list[str]) -> tuple[list[Mes
         added = new_urls if message.get("role") == "user" else []
         if added or PARTS in message:
             parts = message.get(PARTS) or _as_parts(message["content"])
-            parts = [*map(_loaded, parts), *map(images.image_part, added)]
+            parts = [*(_with_url(part, images.loaded) for part in parts), *map(images.image_part, added)]
             urls += [part["image_url"]["url"] for part in parts if "image_url" in part]
+            parts = [_with_url(part, partial(images.marked, mark=mark)) for part in parts] if mark else parts
             message = {key: value for key, value in message.items() if key != PARTS} | {"content": parts}
             new_urls = [] if added else new_urls
         sent.append(message)
@@ -90,7 +108,7 @@ def _as_parts(content: Any) -> list[dict[str, Any]]:
     return content if isinstance(content, list) else [{"type": "text", "text": content}]
 
 
-def _loaded(part: dict[str, Any]) -> dict[str, Any]:
+def _with_url(part: dict[str, Any], change: Callable[[str], str]) -> dict[str, Any]:
     if "image_url" not in part:
         return part
-    return part | {"image_url": part["image_url"] | {"url": images.loaded(part["image_url"]["url"])}}
+    return part | {"image_url": part["image_url"] | {"url": change(part["image_url"]["url"])}}

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+import itertools
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -24,12 +26,15 @@ from llm_bench.workloads.formats import ColumnMap, ColumnsOption, ReadOptions, R
 from llm_bench.workloads.formats.rows import UNKNOWN, Content, Turn
 from llm_bench.workloads.params import check_alone
 from llm_bench.workloads.prompts import Prompter, salt
+from llm_bench.workloads.stretches import in_stretches
 from llm_bench.workloads.synthetic import Synthetic
 from llm_bench.workloads.unsent import Unsent
 
 _WARM_INPUT_LEN = 32  # where the first row's length is unknown
 _MAX_WARM_INPUT_LEN = 512
 _MAX_WARM_OUTPUT_LEN = 16
+_CHARACTERS_PER_TOKEN = 4
+_MOST_OVERWRITTEN = 256
 
 
 @dataclass
@@ -207,11 +212,31 @@ class File(Workload):
         return min(shared_len, input_len)
 
     def tasks(self, prompter: Prompter, shape: Shape, seed: int, draw: int = 0) -> Iterator[Task]:
+        return self._tasks_of(self.chosen, prompter, seed)
+
+    def sample(self, prompter: Prompter, shape: Shape, seed: int, draw: int, count: int) -> Iterator[Task]:
+        places = in_stretches(self._rough_lengths, count, salt(self.seed or 0, draw))
+        return self._tasks_of((self.chosen[place] for place in places), prompter, seed)
+
+    @cached_property
+    def _rough_lengths(self) -> np.ndarray:
+        """Each row's input tokens, output tokens and requests. No tokenizer counts them, so all cases agree."""
+        rows, chosen = self.rows, slice(self.chosen.start, self.chosen.stop)
+        output_lens = np.where(rows.output_len[chosen] == UNKNOWN, self.output_len, rows.output_len[chosen])
+        lengths = np.column_stack([rows.input_len[chosen], output_lens, np.ones(self.size)])
+        for place, content in enumerate(rows.content[chosen]):
+            if isinstance(content, str):
+                lengths[place, 0] = len(content) / _CHARACTERS_PER_TOKEN
+            elif isinstance(content, list):
+                lengths[place] = np.sum([_rough_lengths(turn, self.output_len) for turn in content], axis=0)
+        return lengths
+
+    def _tasks_of(self, indices: Iterable[int], usual_prompter: Prompter, seed: int) -> Iterator[Task]:
         rows = self.rows
         seen_blocks: set[int] = set()
         drawn = 0
-        for index in self.chosen:
-            requests = self._usable_requests(index, prompter)
+        for index in indices:
+            requests, prompter = self._usable_requests(index, usual_prompter)
             if not requests:
                 continue
             content = rows.content[index]
@@ -230,37 +255,31 @@ class File(Workload):
             details = [note.detail for note in self.notes()]
             raise UsageError(f"{self.path} has no usable row: {'; '.join(details)}")
 
-    def _usable_requests(self, index: int, prompter: Prompter) -> list[Request]:
-        """The requests of one row, up to the first that the model cannot take."""
+    def _usable_requests(self, index: int, prompter: Prompter) -> tuple[list[Request], Prompter]:
+        """The requests of one row, up to the first that the model cannot take, and the prompter that made them."""
         content = self.rows.content[index]
         turns = content if isinstance(content, list) else []
         if self._why_no_images and index in self._rows_with_images:
-            return []
+            return [], prompter
         if has_unknown_ids(turns, prompter):
             why = f"hold token ids beyond the model's vocabulary of {prompter.vocab_size}"
             self._leave_out(index, len(turns), f"vocab_size={prompter.vocab_size}", why)
-            return []
+            return [], prompter
         try:
-            sizes = self.sizes(index, prompter)
+            sizes, prompter = self._fitting(index, prompter)
         except RefusedConversation:
             self._leave_out(index, len(turns), "chat_template", "the model's chat template refuses")
-            return []
+            return [], prompter
         self._unsent.check(turns, prompter)
-        requests: list[Request] = []
-        max_len = prompter.model.max_len
-        for place, sized in enumerate(sizes):
-            output_len = sized.output_len or self.output_len
-            if self.prompt_logprobs is not None:
-                output_len = 1  # Scoring a sequence generates nothing of interest.
-            if self.extras.embeds:
-                output_len = 0
-            if max_len and (sized.input_len or 0) + output_len > max_len:
-                why = f"are too long for the model's limit of {max_len} tokens"
-                self._leave_out(index, len(sizes) - len(requests), f"max_len={max_len}", why)
-                break
-            request = Request(
+        if lost := _count_requests(content) - len(sizes):
+            max_len = prompter.model.max_len
+            self._leave_out(
+                index, lost, f"max_len={max_len}", f"are too long for the model's limit of {max_len} tokens"
+            )
+        requests = [
+            Request(
                 prompt=sized.prompt,
-                output_len=output_len,
+                output_len=min(self._output_len(sized), _room(sized, prompter)),
                 input_len=sized.input_len,
                 sampling=self.sampling,
                 planned_cached=None,  # Real texts share beginnings by themselves, so no number of hits is planned.
@@ -268,8 +287,37 @@ class File(Workload):
                 content_hash=sized.content_hash,
                 source_line=int(self.rows.line[index]),
             )
-            requests.append(request)
-        return requests
+            for place, sized in enumerate(sizes)
+        ]
+        return requests, prompter
+
+    def _output_len(self, sized: Sized) -> int:
+        if self.extras.embeds:
+            return 0
+        if self.prompt_logprobs is not None:
+            return 1  # Scoring a sequence generates nothing of interest.
+        return sized.output_len or self.output_len
+
+    def _fitting(self, index: int, prompter: Prompter) -> tuple[list[Sized], Prompter]:
+        """A unique start never decides whether a request is sent.
+
+        Where it has no room, it takes that of the reply's last tokens, or else that of the prompt's first.
+        """
+
+        def fits(sized: Sized) -> bool:
+            return self._output_len(sized) <= _room(sized, prompter)
+
+        sizes = self.sizes(index, prompter)
+        if all(map(fits, sizes)):
+            return sizes, prompter
+        plain = prompter.with_start("")
+        exact = list(itertools.takewhile(fits, self.sizes(index, plain) if prompter.start else sizes))
+        for overwritten in range(0, _MOST_OVERWRITTEN, 4) if exact and prompter.start else ():
+            tried = prompter.with_start(prompter.start, overwritten)
+            sizes = self.sizes(index, tried)[: len(exact)]
+            if all(min(1, self._output_len(sized)) <= _room(sized, prompter) for sized in sizes):
+                return sizes, tried
+        return exact, plain
 
     def _leave_out(self, index: int, count: int, cause: str, why: str) -> None:
         self._left_out.setdefault((cause, why), {})[index] = count
@@ -357,15 +405,18 @@ class File(Workload):
         measured = min(self._most_drawn, requests)
         if 0 < measured < usable:
             detail = (
-                f"no more than the first {measured} of the file's {usable} rows were measured. "
+                f"no more than {measured} of the file's {usable} rows were measured. "
                 "The scenarios serve and job send them all, unless scenario.num_requests or .duration_s stops them."
             )
             yield Finding("rows_unused", "info", detail)
 
     def doubts(self) -> Iterator[Finding]:
-        return (note for note in self.notes() if note.severity == "warning")
+        return (note for note in self._notes_on_rows() if note.severity == "warning")
 
     def notes(self) -> list[Finding]:
+        return [*self._notes_on_rows(), *super().notes()]
+
+    def _notes_on_rows(self) -> list[Finding]:
         notes = [Finding("workload_file", "warning", note) for note in (*self.rows.skipped, *self.rows.doubts)]
         notes += [Finding("workload_file", "info", note) for note in self.rows.notes]
         notes += self._unsent.findings()
@@ -375,6 +426,17 @@ class File(Workload):
             detail = f"skipped {count} request(s) that {why} (the first on line {first_line})"
             notes.append(Finding("rows_skipped", "warning", detail))
         return notes
+
+
+def _room(sized: Sized, prompter: Prompter) -> int:
+    """The tokens that the model has left for the reply."""
+    return (prompter.model.max_len or sys.maxsize) - (sized.input_len or 0)
+
+
+def _rough_lengths(turn: Turn, default_output_len: int) -> tuple[float, float, float]:
+    characters = sum(len(message["content"] or "") for message in turn.messages)
+    input_len = turn.input_len or len(turn.ids or ()) or characters / _CHARACTERS_PER_TOKEN
+    return input_len, turn.output_len or len(turn.reference or "") / _CHARACTERS_PER_TOKEN or default_output_len, 1
 
 
 def _count_requests(content: Content) -> int:

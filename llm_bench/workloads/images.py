@@ -67,6 +67,12 @@ def loaded(source: str) -> str:
         raise UsageError(f"the image {source} can no longer be read") from None
 
 
+def marked(url: str, mark: str) -> str:
+    """The same picture in other bytes. A decoder stops at the picture's end, but vLLM's caches hash the whole file."""
+    head, _, text = url.partition(",")
+    return f"{head},{text[:-4]}{base64.b64encode(base64.b64decode(text[-4:]) + mark.encode()).decode()}"
+
+
 def check(source: str) -> None:
     """Raises BadImage."""
     if source.startswith("data:"):

@@ -13,7 +13,6 @@ backend:
 
 workload:
   path: examples/tickets.jsonl
-  ignore_eos: false # each reply ends where the model ends it
 
 meters:
   price_per_kwh: 0.30

@@ -17,4 +17,3 @@ scenario:
 
 workload:
   path: examples/tickets.jsonl
-  ignore_eos: false # past its end a reply repeats itself, which would flatter the drafts

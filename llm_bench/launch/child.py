@@ -64,6 +64,8 @@ def _measure(link: PipeLink, backend: Backend, clock: Clock) -> int:
     workload = instantiate(config["workload"], "workload")
     workload.read()
     no_weights = bool(config["backend"].get("no_weights"))
+    if no_weights or backend.simulated:
+        workload.fit_random_weights()
     link.send(
         BackendMade(
             local=bool(backend.local),

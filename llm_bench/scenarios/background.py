@@ -5,10 +5,19 @@ from __future__ import annotations
 import dataclasses
 
 from llm_bench.bench import Bench
+from llm_bench.errors import UsageError
 from llm_bench.load.plan import Plan
 from llm_bench.records import Command, Load, Request, TrialKind
 from llm_bench.scenarios.base import batch_of
 from llm_bench.scenarios.canary import chain
+from llm_bench.workloads.base import Shape
+
+
+def only_shape(bench: Bench) -> Shape:
+    shape, *others = bench.workload.points()
+    if others:
+        raise UsageError("this scenario takes one input_len and one output_len. Sweep them with -m.")
+    return shape
 
 
 class Background:
@@ -16,9 +25,7 @@ class Background:
 
     def __init__(self, bench: Bench, size: int) -> None:
         self.bench, self.size = bench, size
-        self.shape, *other_shapes = bench.workload.points()
-        if other_shapes:
-            bench.finding("first_lengths_only", "warning", f"this scenario uses only the first lengths, {self.shape}")
+        self.shape = only_shape(bench)
         for index in range(2):
             plan = batch_of(bench, self.shape, size, index, warm=True)
             window = bench.trial(plan, self.shape, TrialKind.WARMUP, total=size)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from llm_bench.backends.base import Needs
@@ -15,7 +14,7 @@ from llm_bench.config.options import Positive
 from llm_bench.errors import UsageError
 from llm_bench.load.backlog import Pace
 from llm_bench.load.plan import Plan
-from llm_bench.records import Finding, Load, Point, unused_key
+from llm_bench.records import Load, Point, unused_key
 from llm_bench.scenarios.base import OUTPUT_HEADLINE, Scenario, needs_clients
 from llm_bench.scenarios.cold_caches import empty_caches
 
@@ -48,8 +47,6 @@ class Job(Scenario):
         bench.workload.check_waits(last_due_s=None)
         if self.num_requests and bench.workload.size and self.num_requests > _requests_in_file(bench):
             bench.finding(*unused_key("scenario.num_requests", "a job sends each row once, and the file has fewer"))
-        for finding in _unlike_a_real_job(bench):
-            bench.finding(*finding)
         if self.cold_caches and bench.backend.local:
             empty_caches(bench)
         return needs_clients(bench, self.clients)
@@ -89,12 +86,3 @@ def _slots_that_fill(bench: Bench) -> int:
     """Twice what the engine runs at once, so that its queue is never empty."""
     at_once = math.prod(bench.settings.get(key) or 1 for key in ("max_num_seqs", "replicas", "data_parallel_size"))
     return max(_FEWEST_SLOTS, 2 * at_once)
-
-
-def _unlike_a_real_job(bench: Bench) -> Iterator[Finding]:
-    workload = bench.workload
-    if workload.timed:
-        yield Finding("trace_times_ignored", "info", "a job sends its rows as fast as it can, whatever their times")
-    if workload.has_text and workload.ignore_eos and not (workload.extras.embeds or bench.context.no_weights):
-        detail = "replies run on past their end, to their full length. For a real job, set workload.ignore_eos=false."
-        yield Finding("lengths_forced", "warning", detail)

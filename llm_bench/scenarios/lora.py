@@ -15,6 +15,7 @@ from llm_bench.errors import RunError, UsageError
 from llm_bench.host import machine
 from llm_bench.records import Command, Finding, ListAdapters, LoadAdapter, UnloadAdapter, unused_key
 from llm_bench.scenarios.adapter_trials import AdapterTrials
+from llm_bench.scenarios.background import only_shape
 from llm_bench.scenarios.base import BATCH_HEADLINE, ENGINE_HEADLINE, REQUEST_HEADLINE, Scenario
 from llm_bench.scenarios.training_cycle import TrainingCycle
 from llm_bench.weights import adapters
@@ -77,6 +78,7 @@ class Lora(Scenario):
         return LoadAdapter, UnloadAdapter, ListAdapters
 
     def prepare(self, bench: Bench) -> Needs:
+        only_shape(bench)
         if self.trainer and not machine.version("peft"):
             raise RunError("scenario.trainer needs PEFT. Run: pip install 'llm-bench[train]'")
         chosen = self._given_adapters(bench) or self._random_adapters(bench)

@@ -53,9 +53,6 @@ class SleepWake(Scenario):
         return Needs(sleep=True, reloads_weights=True)
 
     def measure(self, bench: Bench) -> None:
-        if bench.settings.get("device") == "cuda" and (share := bench.settings.get("gpu_memory_utilization")):
-            detail = f"memory_freed includes a KV cache that was sized with gpu_memory_utilization={share:g}"
-            bench.finding("memory_share", "info", detail)
         for level in sorted(each(self.level)):
             waking: dict[str, Command] = {"wake": Wake()}
             if level == 2:

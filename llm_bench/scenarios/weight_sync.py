@@ -12,7 +12,7 @@ from llm_bench.config.limits import AtOnce, Total
 from llm_bench.config.options import Text, each
 from llm_bench.errors import RunError, UsageError
 from llm_bench.records import Checksum, Command, JoinGroup, Point, ResetCache, SyncWeights
-from llm_bench.scenarios.background import Background
+from llm_bench.scenarios.background import Background, only_shape
 from llm_bench.scenarios.base import ENGINE_HEADLINE, REQUEST_HEADLINE, Scenario
 from llm_bench.scenarios.canary import Output, canary, greedy_output, require_canary
 from llm_bench.scenarios.weight_versions import Weights
@@ -47,6 +47,7 @@ class WeightSync(Scenario):
         return commands
 
     def prepare(self, bench: Bench) -> Needs:
+        only_shape(bench)
         weights = Weights(bench, bench.scratch, self.checkpoint)
         bench.cleanup.callback(weights.sender.close)
         bench.keep(weights)

@@ -51,6 +51,8 @@ class Workload(ABC):
 
     def __post_init__(self) -> None:
         self.reuse_prompts = self.reuse_prompts or None  # false is the default, and so no part of an id
+        if isinstance(stops := self.params.get("stop"), str | list):  # a command line cannot spell a line break
+            self.params = {**self.params, "stop": request_params.with_line_breaks(stops)}
         if self.n > 1 and self.temperature == 0:
             raise UsageError(f"workload.n={self.n} needs workload.temperature above 0: greedy samples are all alike")
         if self.extras.embeds:
@@ -77,7 +79,7 @@ class Workload(ABC):
             n=self.n,
             logprobs=self.logprobs,
             prompt_logprobs=self.prompt_logprobs,
-            ignore_eos=self.ignore_eos,
+            ignore_eos=bool(self.ignore_eos),
         )
 
     @property
@@ -130,6 +132,9 @@ class Workload(ABC):
 
     def all_params(self) -> Iterator[Params]:
         yield self.extras.params
+
+    def fit_random_weights(self) -> None:  # noqa: B027 - optional
+        """The weights are random or absent, so where a reply ends means nothing."""
 
     def leave_out_images(self, why: str) -> None:  # noqa: B027 - optional
         """Skip the rows that have images."""

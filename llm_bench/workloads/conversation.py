@@ -21,6 +21,7 @@ class Sized(NamedTuple):
     output_len: int | None
     prompt: Any = None
     content_hash: int | None = None
+    is_limit: bool = False
 
 
 def content_hash(content: str | list[Message], prompter: Prompter) -> int:
@@ -63,7 +64,7 @@ def size_turns(
         output_len = turn.output_len
         if not output_len and turn.reference and prompter and prompter.has_tokenizer:
             output_len = len(prompter.model.encode(turn.reference, special=False)) or None
-        sizes.append(Sized(input_len=input_len, output_len=output_len, prompt=prompt, content_hash=hash))
+        sizes.append(Sized(input_len, output_len, prompt, hash, turn.is_limit))
         history = [*history, {"role": "assistant", "content": turn.reference or ""}]
         # `history_len` counts the tokens that `history` has no text for.
         history_len += turn.input_len or 0

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from llm_bench.config.options import NonNegative, Positive, Text
 from llm_bench.errors import UsageError
 from llm_bench.host.model import RefusedConversation
 from llm_bench.load.backlog import Task
-from llm_bench.records import Finding, Request, unused_key
+from llm_bench.records import Finding, Request, Sampling, unused_key
 from llm_bench.records.params import Params, forces_a_call
 from llm_bench.workloads import file_limits
 from llm_bench.workloads.base import Shape, Workload
@@ -30,6 +30,7 @@ from llm_bench.workloads.stretches import in_stretches
 from llm_bench.workloads.synthetic import Synthetic
 from llm_bench.workloads.unsent import Unsent
 
+_USUAL_LIMIT = 128  # of a reply whose length nothing gives
 _WARM_INPUT_LEN = 32  # where the first row's length is unknown
 _MAX_WARM_INPUT_LEN = 512
 _MAX_WARM_OUTPUT_LEN = 16
@@ -39,8 +40,10 @@ _MOST_OVERWRITTEN = 256
 
 @dataclass
 class File(Workload):
+    # Null is `recorded`, or true where the weights are random.
+    ignore_eos: bool | Literal["recorded"] | None = None  # type: ignore[assignment]
     path: Text | None = None
-    output_len: Length = 128  # for rows that give none
+    output_len: Length | None = None  # for rows that give none
     speed: Positive = 1.0
     start_s: NonNegative = 0.0
     end_s: Positive | None = None
@@ -49,6 +52,7 @@ class File(Workload):
     columns: ColumnsOption = field(default_factory=dict)
 
     _most_drawn = 0  # the most rows that one trial has taken
+    _was_sampled = False
     _why_no_images = ""
 
     def __post_init__(self) -> None:
@@ -61,7 +65,10 @@ class File(Workload):
 
     @cached_property
     def rows(self) -> Rows:
-        options = ReadOptions(self.extras.embeds, self.extras.params, self.extras.left_out)
+        return self.first_rows(None)
+
+    def first_rows(self, count: int | None) -> Rows:
+        options = ReadOptions(self.extras.embeds, self.extras.params, self.extras.left_out, most_rows=count)
         return read_workload(self.path or "", self.time_unit, self.columns, self.block_size, options)
 
     @cached_property
@@ -85,6 +92,26 @@ class File(Workload):
     @cached_property
     def _unsent(self) -> Unsent:
         return Unsent(self.extras.params)
+
+    @property
+    def default_output_len(self) -> int:
+        return self.output_len or _USUAL_LIMIT
+
+    @cached_property
+    def _samplings(self) -> dict[bool, Sampling]:
+        return {is_forced: replace(self.sampling, ignore_eos=is_forced) for is_forced in (False, True)}
+
+    def forces(self, *, has_length: bool, is_limit: bool, is_made_up: bool) -> bool:
+        """Whether a reply goes on past its end. A limit is a limit: only a recorded or a chosen length is forced."""
+        if isinstance(self.ignore_eos, bool):
+            return self.ignore_eos
+        if self.extras.embeds or self.prompt_logprobs is not None:
+            return True
+        return not is_limit if has_length else is_made_up or self.output_len is not None
+
+    def fit_random_weights(self) -> None:
+        if self.ignore_eos is None:
+            self.ignore_eos = True
 
     def _turns(self) -> Iterator[Turn]:
         return (turn for content in self.rows.content if isinstance(content, list) for turn in content)
@@ -187,17 +214,14 @@ class File(Workload):
         content = rows.content[index]
         output_len = None if rows.output_len[index] == UNKNOWN else int(rows.output_len[index])
         if isinstance(content, list):
-            return size_turns(content, prompter, self.output_len, self.extras.params)
+            return size_turns(content, prompter, self.default_output_len, self.extras.params)
+        sized = Sized(None, output_len, is_limit=bool(rows.is_limit[index]))
         if not isinstance(content, str):
-            return [Sized(input_len=int(rows.input_len[index]), output_len=output_len)]
+            return [sized._replace(input_len=int(rows.input_len[index]))]
         if prompter is None:
-            return [Sized(input_len=None, output_len=output_len)]
+            return [sized]
         prompt, input_len = prompter.from_text(content)
-        return [
-            Sized(
-                input_len=input_len, output_len=output_len, prompt=prompt, content_hash=content_hash(content, prompter)
-            )
-        ]
+        return [sized._replace(input_len=input_len, prompt=prompt, content_hash=content_hash(content, prompter))]
 
     def shared_len(self, blocks: Sequence[int] | None, input_len: int, seen: set[int]) -> int:
         """Leading tokens of a trace row that are in the blocks `seen`, to which its own are then added."""
@@ -215,6 +239,7 @@ class File(Workload):
         return self._tasks_of(self.chosen, prompter, seed)
 
     def sample(self, prompter: Prompter, shape: Shape, seed: int, draw: int, count: int) -> Iterator[Task]:
+        self._was_sampled = True
         places = in_stretches(self._rough_lengths, count, salt(self.seed or 0, draw))
         return self._tasks_of((self.chosen[place] for place in places), prompter, seed)
 
@@ -222,13 +247,13 @@ class File(Workload):
     def _rough_lengths(self) -> np.ndarray:
         """Each row's input tokens, output tokens and requests. No tokenizer counts them, so all cases agree."""
         rows, chosen = self.rows, slice(self.chosen.start, self.chosen.stop)
-        output_lens = np.where(rows.output_len[chosen] == UNKNOWN, self.output_len, rows.output_len[chosen])
+        output_lens = np.where(rows.output_len[chosen] == UNKNOWN, self.default_output_len, rows.output_len[chosen])
         lengths = np.column_stack([rows.input_len[chosen], output_lens, np.ones(self.size)])
         for place, content in enumerate(rows.content[chosen]):
             if isinstance(content, str):
                 lengths[place, 0] = len(content) / _CHARACTERS_PER_TOKEN
             elif isinstance(content, list):
-                lengths[place] = np.sum([_rough_lengths(turn, self.output_len) for turn in content], axis=0)
+                lengths[place] = np.sum([_rough_lengths(turn, self.default_output_len) for turn in content], axis=0)
         return lengths
 
     def _tasks_of(self, indices: Iterable[int], usual_prompter: Prompter, seed: int) -> Iterator[Task]:
@@ -281,7 +306,7 @@ class File(Workload):
                 prompt=sized.prompt,
                 output_len=min(self._output_len(sized), _room(sized, prompter)),
                 input_len=sized.input_len,
-                sampling=self.sampling,
+                sampling=self._sampling_of(sized),
                 planned_cached=None,  # Real texts share beginnings by themselves, so no number of hits is planned.
                 params=self._params_of(turns[place]) if turns else None,
                 content_hash=sized.content_hash,
@@ -291,12 +316,16 @@ class File(Workload):
         ]
         return requests, prompter
 
+    def _sampling_of(self, sized: Sized) -> Sampling:
+        has_length, is_made_up = bool(sized.output_len), sized.prompt is None
+        return self._samplings[self.forces(has_length=has_length, is_limit=sized.is_limit, is_made_up=is_made_up)]
+
     def _output_len(self, sized: Sized) -> int:
         if self.extras.embeds:
             return 0
         if self.prompt_logprobs is not None:
             return 1  # Scoring a sequence generates nothing of interest.
-        return sized.output_len or self.output_len
+        return sized.output_len or self.default_output_len
 
     def _fitting(self, index: int, prompter: Prompter) -> tuple[list[Sized], Prompter]:
         """A unique start never decides whether a request is sent.
@@ -404,8 +433,9 @@ class File(Workload):
         # Rows are drawn ahead of time, and may be sent twice, so each count is only an upper limit.
         measured = min(self._most_drawn, requests)
         if 0 < measured < usable:
+            first = "" if self._was_sampled else "the first "
             detail = (
-                f"no more than {measured} of the file's {usable} rows were measured. "
+                f"no more than {first}{measured} of the file's {usable} rows were measured. "
                 "The scenarios serve and job send them all, unless scenario.num_requests or .duration_s stops them."
             )
             yield Finding("rows_unused", "info", detail)

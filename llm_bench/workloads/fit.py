@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from llm_bench.backends.base import Backend, Traffic
-from llm_bench.config.options import each
 from llm_bench.errors import UsageError
 from llm_bench.host.model import Model
 from llm_bench.records import Finding
-from llm_bench.records.params import EMBEDDING_FIELDS, TEMPLATE_FIELDS, is_constrained, may_stop_early
+from llm_bench.records.params import EMBEDDING_FIELDS, TEMPLATE_FIELDS
 from llm_bench.workloads.base import Workload
 from llm_bench.workloads.params import token_ids_in
 
@@ -63,14 +62,8 @@ def findings(workload: Workload, backend: Backend, traffic: Traffic) -> Iterator
         if why_not := _why_not(name, backend, traffic):
             workload.leave_out_field(name)
             yield Finding("fields_not_sent", "warning", f"the file's {name} (line {line}) is not sent: {why_not}")
-    if any("\\n" in stop for stop in each(extras.params.get("stop") or [])):
-        detail = 'workload.params.stop holds a backslash and an n. For a line break, write "\\n" in a YAML config.'
-        yield Finding("stop_escaped", "warning", detail)
     yield from workload.doubts()
     yield from backend.doubts_about([*extras.params, *workload.fields_in_rows])
-    if workload.ignore_eos and any(map(may_stop_early, workload.all_params())):
-        cause = "its format is complete" if any(map(is_constrained, workload.all_params())) else "it meets a stop"
-        yield Finding("may_stop_early", "info", f"a reply ends when {cause}, so its length is not forced")
     if backend.speculative and not (workload.has_text or backend.simulated):
         detail = "the prompts are made up, so acceptance_rate and the speed-up say little of real text. Use a file."
         yield Finding("made_up_drafts", "warning", detail)

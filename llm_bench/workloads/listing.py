@@ -36,7 +36,7 @@ def print_workload(workload: File, target: Target | None) -> None:
     workload.read()  # A bad file is refused before a model is fetched.
     prompter = _open_prompter(target) if target else None
     max_len = (prompter.model.max_len or prompter.model.declared_len) if prompter else None
-    totals = _Totals(max_len=max_len or sys.maxsize, default_output_len=workload.output_len)
+    totals = _Totals(max_len=max_len or sys.maxsize, default_output_len=workload.default_output_len)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="replace")  # like every CSV file of ours, in any locale
     printer = _CsvPrinter(workload, prompter, totals)
@@ -96,7 +96,7 @@ class _CsvPrinter:
         self._trace_lines: list[str] = []
         self.unsent = Unsent(workload.extras.params)
         # An empty cell shows that a row gives no output length, unless the user has chosen one for such rows.
-        self._chosen_output_len = None if workload.output_len == File.output_len else workload.output_len
+        self._chosen_output_len = workload.output_len
 
     def print_rows(self) -> None:
         workload = self._workload

@@ -120,6 +120,12 @@ def of_config(given: Params) -> dict[str, Any]:
     return params
 
 
+def with_line_breaks(stop: Any) -> Any:
+    if isinstance(stop, list):
+        return [with_line_breaks(each) for each in stop]
+    return stop.replace("\\n", "\n") if isinstance(stop, str) else stop
+
+
 def left_out_by(given: Params) -> frozenset[str]:
     """The names that the nulls in `workload.params` take out of a file's rows."""
     names = {name for name, value in given.items() if value is None}

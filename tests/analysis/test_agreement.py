@@ -23,7 +23,7 @@ def sides(answering, tmp_path):
     """Runs a case for each way to answer, under tags.side=0, 1 and so on."""
 
     def run(*answers, keys=(), own_keys=((), (), ()), records=ROWS, apart=False):
-        file = file_of(tmp_path, *records) if records else ()
+        file = (*file_of(tmp_path, *records), "workload.reuse_prompts=true") if records else ()
         for side, (answer, own) in enumerate(zip(answers, own_keys, strict=False)):
             folder, server = tmp_path / (str(side) if apart else "out"), answering(answer=answer)
             all_keys = *server.overrides, *file, *TEXT, *keys, *own, f"tags.side={side}"
@@ -91,7 +91,7 @@ def test_a_repeated_request_is_paired_in_order(sides):
         ([], [(), ["scenario.num_requests=1"]], ROWS, "only 1 of 10 requests could be compared"),
         ([], [(), ["workload.params.stop=x"]], ROWS, "did not get the same requests"),
         ([], [(), ["backend.endpoint=chat"]], ROWS, "did not get the same requests"),
-        (["scenario.num_requests=2"], [(), ()], None, "Set workload.seed"),
+        (["scenario.num_requests=2"], [(), ()], None, "a running server gets new prompts"),
     ],
 )
 def test_where_it_would_mean_nothing_it_is_unknown(sides, capsys, tmp_path, keys, own_keys, records, words):
@@ -140,7 +140,7 @@ def test_the_gate_across_two_folders(sides, capsys, tmp_path, answer, flags, sta
 @pytest.mark.parametrize("records", [[{"turns": ["row 1", "more", "again"]}], None])
 def test_the_later_turns_of_a_conversation_that_diverged_count_as_differing(sides, records):
     keys = ["backend.endpoint=chat"] + (
-        [] if records else ["workload.turns=3", "workload.seed=1", "scenario.num_requests=3"]
+        [] if records else ["workload.turns=3", "workload.reuse_prompts=true", "scenario.num_requests=3"]
     )
     results = sides(lambda body: "ba", lambda body: "di", keys=[*keys, "scenario.concurrency=1"], records=records)
     assert rows(results.metrics, "output_agreement")[["value", "n"]].values.tolist() == [[0, 3]]

@@ -36,7 +36,7 @@ def test_every_row_is_sent_once_with_no_warm_up_and_no_wait(job):
     assert [figure(results, "job_time", phase=phase) for phase in (None, "load", "work")] == pytest.approx([23, 20, 3])
     assert [len(engine.seen), figure(results, "prompt_tokens"), figure(results, "output_tokens")] == [6, 60, 42]
     assert "The job takes 23 s: 20 s to load and 3 s to work. It has 60 prompt tokens and 42 output" in said(results)
-    assert set(results.checks["check"]) <= {"trace_times_ignored", "no_weights", "workload_file"}
+    assert set(results.checks["check"]) <= {"no_weights", "workload_file"}
 
 
 def test_its_energy_and_cost_cover_the_load_too(job):
@@ -55,12 +55,12 @@ def test_its_energy_and_cost_cover_the_load_too(job):
 def test_a_running_server_has_no_load_and_a_failure_marks_the_time(answering, tmp_path):
     server = answering(answer=lambda body: None if body["prompt"] == "b" else "ba")
     keys = *server.overrides, "scenario=job", "backend.prompt_form=text", "scenario.max_failure_rate=0.5"
+    keys += ("workload.reuse_prompts=true",)
     results = in_process(tmp_path / "out", *keys, *file_of(tmp_path, {"prompt": "a"}, {"prompt": "b"}))
     assert np.isnan(figure(results, "job_time", phase="load"))
     assert rows(results.summary, "job_time")[["method", "note"]].values.tolist() == [
         ["work_only", "only of the requests that succeeded"]
     ]
-    assert len(found(results, "lengths_forced")) == 1
 
 
 def test_a_start_that_read_more_than_the_others_is_named(tmp_path):

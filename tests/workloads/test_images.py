@@ -74,7 +74,8 @@ def test_a_files_images_are_sent_as_they_are_and_in_their_place(run, server, tmp
 
     llava = {"image": "a.png", "conversations": [{"from": "human", "value": "ba<image>"}]}
     records = chat("a.png"), chat(f"file://{tmp_path}/a.png"), chat(url), llava, {"text": "ba", "images": [url]}
-    results = run(*file_of(tmp_path, *records, chat("http://127.0.0.1:9/a.png")), "scenario.warmup=0")
+    keys = "scenario.warmup=0", "workload.reuse_prompts=true"
+    results = run(*file_of(tmp_path, *records, chat("http://127.0.0.1:9/a.png")), *keys)
     assert [body["messages"] for body in server.bodies] == [
         [{"role": "user", "content": parts}] for parts in (*[[text, image]] * 4, [image, text])
     ]

@@ -9,7 +9,7 @@ from llm_bench.workloads.synthetic import Synthetic
 from tests.helpers import error_of, figure, file_of, found, in_process, spec_of
 from tests.virtual import VirtualEngine
 
-JOB = "scenario=job", "scenario.concurrency=1", "workload.ignore_eos=false"
+JOB = "scenario=job", "scenario.concurrency=1", "workload.ignore_eos=false", "workload.reuse_prompts=true"
 SCHEMA = {"type": "object", "properties": {"a": {"$ref": "#/$defs/a"}}, "$defs": {"a": {"type": "integer"}}}
 BAD = [
     ({"top_k": "many"}, "top_k: expected int"),
@@ -135,7 +135,7 @@ def test_fields_that_would_not_do_what_they_seem_to(answering, tmp_path):
     keys = *server.overrides, *JOB, *file_of(tmp_path, {"prompt": "a", "guided_regex": "a", "top_k": 5})
     odd = 'workload.params.stop=["\\n"]', "workload.params.structured_outputs=null", "backend.extra_body.top_k=9"
     results = in_process(tmp_path / "a", *keys, *odd)
-    assert len(found(results, "stop_escaped")) == 1 and "structured_outputs" not in server.bodies[0]
+    assert server.bodies[0]["stop"] == ["\n"] and "structured_outputs" not in server.bodies[0]
     assert found(results, "unused_key")["detail"].str.contains("backend.extra_body has it too").any()
     beyond = in_process(tmp_path / "b", *keys, "workload.params.stop_token_ids=[9999999]")
     assert "workload.params.stop_token_ids holds the token id 9999999" in error_of(beyond)

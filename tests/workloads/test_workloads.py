@@ -98,10 +98,10 @@ def test_long_rows_and_a_short_file_are_counted_and_never_cut_or_reused(paced, t
     assert "2 request(s), fewer than the 5" in found(results, "too_few_rows")["detail"].iloc[0]
 
 
-def test_a_batch_says_when_it_reuses_rows_and_refuses_too_few(tmp_path):
+def test_a_batch_goes_through_its_rows_again_and_refuses_too_few(tmp_path):
     keys = "workload=file", f"workload.path={FILES}/burstgpt.csv"
     results = in_process(tmp_path / "a", *keys, "scenario.batch_size=3", backend=Recording(0))
-    assert (figure(results, "output_tokens"), len(found(results, "rows_reused"))) == (5 * 28, 1)
+    assert figure(results, "output_tokens") == 5 * 28
     assert "too few for a batch of 4" in error_of(
         in_process(tmp_path / "b", *keys, "scenario.batch_size=4", backend=Recording(0))
     )

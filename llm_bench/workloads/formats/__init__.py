@@ -10,6 +10,7 @@ A new format goes in one of three places:
 
 from __future__ import annotations
 
+import contextlib
 import csv
 import dataclasses
 import gc
@@ -18,7 +19,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from llm_bench.errors import UsageError
-from llm_bench.workloads.formats.builder import RowsBuilder
+from llm_bench.workloads.formats.builder import EnoughRows, RowsBuilder
 from llm_bench.workloads.formats.column_map import ColumnMap, ColumnsOption, TimeUnit
 from llm_bench.workloads.formats.containers import read_container
 from llm_bench.workloads.formats.errors import FileError
@@ -47,7 +48,8 @@ def read_workload(
             return _read_text(Source(file), lambda: RowsBuilder(column_map, time_unit, block_size, options))
         unit_of_place = "row"
         rows = RowsBuilder(column_map, time_unit, block_size, options)
-        read_parquet(file, rows)
+        with contextlib.suppress(EnoughRows):
+            read_parquet(file, rows)
         return rows.build()
     except FileError as error:
         place = f"{path}, {unit_of_place} {error.line}" if error.line else path
@@ -69,5 +71,6 @@ def _read_text(source: Source, new_builder: Callable[[], RowsBuilder]) -> Rows:
 
 def _read(source: Source, rows: RowsBuilder) -> Rows:
     rows.notes.extend(source.notes)
-    read_container(source, rows)
+    with contextlib.suppress(EnoughRows):
+        read_container(source, rows)
     return rows.build()

@@ -27,6 +27,10 @@ _UNUSED_SHOWN = 200
 _USED_BY_VALUE = (Role.SYSTEM, Role.TOOLS, Role.IMAGES, Role.SESSION, Role.DELAY)
 
 
+class EnoughRows(Exception):
+    """`ReadOptions.most_rows` have been read."""
+
+
 class RowsBuilder:
     def __init__(
         self, column_map: ColumnMap, time_unit: TimeUnit | None, block_size: int | None, options: ReadOptions
@@ -54,6 +58,7 @@ class RowsBuilder:
         self._times: list[Any] = []
         self._input_lens = array("q")
         self._output_lens = array("q")
+        self._are_limits = array("b")
         self._contents: list[Content] = []
         self._skipped: Counter[str] = Counter()
         self._first_skipped_line: dict[str, int] = {}
@@ -98,9 +103,12 @@ class RowsBuilder:
         time: Any = None,
         input_len: int = UNKNOWN,
         output_len: int = UNKNOWN,
+        is_limit: bool = False,
         content: Content = None,
     ) -> None:
         """`time` is the cell as the file has it, since only the whole column shows how to read it."""
+        if len(self._lines) == self.options.most_rows:
+            raise EnoughRows
         if input_len == 0:
             self.skip(line, "an empty prompt")
         elif output_len == 0:
@@ -110,11 +118,12 @@ class RowsBuilder:
             self._times.append(time)
             self._input_lens.append(input_len)
             self._output_lens.append(output_len)
+            self._are_limits.append(is_limit)
             self._contents.append(content)
 
-    def add_prompt(self, line: int, text: str, *, time: Any, output_len: int) -> None:
+    def add_prompt(self, line: int, text: str, *, time: Any, output_len: int, is_limit: bool) -> None:
         if text.strip():
-            self.add(line, time=time, output_len=output_len, content=text)
+            self.add(line, time=time, output_len=output_len, is_limit=is_limit, content=text)
         else:
             self.skip(line, "an empty prompt")
 
@@ -126,8 +135,8 @@ class RowsBuilder:
                 turn = Turn([{"role": "user", "content": content}], raw=True)
             else:
                 turn = Turn([], input_len=self._input_lens[index], blocks=content)
-            output_len = self._output_lens[index]
-            content = [turn if output_len == UNKNOWN else replace(turn, output_len=output_len)]
+            output_len, is_limit = self._output_lens[index], bool(self._are_limits[index])
+            content = [turn if output_len == UNKNOWN else replace(turn, output_len=output_len, is_limit=is_limit)]
         self._contents[index] = content
         self._input_lens[index] = self._output_lens[index] = UNKNOWN
         return content
@@ -157,6 +166,7 @@ class RowsBuilder:
             start_s=None,
             input_len=np.asarray(self._input_lens),
             output_len=np.asarray(self._output_lens),
+            is_limit=np.asarray(self._are_limits, dtype=bool),
             content=self._contents,
             has_blocks=Role.BLOCKS in self.columns,
             doubts=self.doubts,

@@ -116,6 +116,12 @@ def is_named(columns: Columns, role: Role, *names: str) -> bool:
     return role in columns and bare(columns[role]) in map(normalised, names)
 
 
+@functools.lru_cache(maxsize=1024)
+def names_a_limit(name: str) -> bool:
+    """Whether a column of output lengths gives the most that a reply may have, and not what one had."""
+    return bool(re.search("max|limit", normalised(name.rpartition(".")[2])))
+
+
 def trace_format(columns: Columns) -> str | None:
     """The public trace that has these names."""
     if is_named(columns, Role.INPUT, "ContextTokens"):

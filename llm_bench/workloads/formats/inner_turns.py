@@ -104,4 +104,5 @@ def _add_other_speaker(role: str, spoken: Turn, turns: list[Turn], before: list[
     else:
         last = turns[-1]
         reference = text if last.reference is None else f"{last.reference}\n{text}"
-        turns[-1] = replace(last, reference=reference, output_len=last.output_len or spoken.output_len)
+        sized = last if last.output_len else spoken
+        turns[-1] = replace(last, reference=reference, output_len=sized.output_len, is_limit=sized.is_limit)

@@ -16,6 +16,7 @@ from llm_bench.workloads.formats.columns import (
     Role,
     bare,
     is_named,
+    names_a_limit,
     normalised,
 )
 from llm_bench.workloads.formats.errors import FileError, SkippedRow, listed
@@ -89,6 +90,7 @@ class RecordReader:
         marks = self._rows.grouping_marks
         if keys.output:
             output_len = parse_length(output_len, keys.output, line, marks)
+        is_limit = names_a_limit(keys.output or "")
         if keys.input:
             input_len = record[keys.input]
             blocks = record.get(keys.blocks, ())
@@ -99,13 +101,15 @@ class RecordReader:
                 time=record.get(keys.time),
                 input_len=parse_length(input_len, keys.input, line, marks),
                 output_len=output_len,
+                is_limit=is_limit,
                 content=parse_block_ids(blocks, line) if keys.blocks else None,
             )
             return True
         prompt = record[keys.prompt]
         if type(prompt) is not str or not prompt.strip():
             return False
-        self._rows.add_prompt(line, without_lone_surrogates(prompt), time=record.get(keys.time), output_len=output_len)
+        text = without_lone_surrogates(prompt)
+        self._rows.add_prompt(line, text, time=record.get(keys.time), output_len=output_len, is_limit=is_limit)
         return True
 
     def add(self, line: int, record: Record) -> None:
@@ -251,7 +255,10 @@ class RecordReader:
         if Role.OUTPUT in columns:
             name = columns[Role.OUTPUT]
             output_len = parse_length(record[name], name, line, self._rows.grouping_marks)
-            turns = [replace(turn, output_len=output_len) if turn.output_len is None else turn for turn in turns]
+            turns = [
+                replace(turn, output_len=output_len, is_limit=names_a_limit(name)) if turn.output_len is None else turn
+                for turn in turns
+            ]
         if any(turn.output_len == 0 for turn in turns):
             raise SkippedRow("no response, as for a failed request")
         return turns, time

@@ -29,6 +29,7 @@ class ReadOptions:
     params: Mapping[str, Any] = field(default_factory=dict)  # for the rows that lack them
     left_out: frozenset[str] = frozenset()  # fields that are not to be read
     folder: Path = Path()  # where the paths of images start
+    most_rows: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +43,7 @@ class Turn:
     input_len: int | None = None
     blocks: array[int] | None = None
     output_len: int | None = None
+    is_limit: bool = False  # `output_len` is only the most that the reply may have
     is_whole: bool = False  # it holds its own history, instead of adding to the turns and replies before it
     delay_s: float | None = None  # from the reply before it
     gap_s: float | None = None  # from when the turn before it was sent
@@ -71,6 +73,7 @@ class Rows:
     start_s: NDArray[np.float64] | None  # counted from the first row; None if the file has no times
     input_len: NDArray[np.int64]
     output_len: NDArray[np.int64]
+    is_limit: NDArray[np.bool_]
     content: list[Content]
     block_size: int = MOONCAKE_BLOCK_SIZE
     has_blocks: bool = False
@@ -88,5 +91,6 @@ class Rows:
         self.start_s = self.start_s[order]
         self.input_len = self.input_len[order]
         self.output_len = self.output_len[order]
+        self.is_limit = self.is_limit[order]
         self.content = [self.content[index] for index in order.tolist()]
         self.notes.append("the rows were not in time order, and have been sorted")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from llm_bench.workloads.formats.builder import RowsBuilder
@@ -89,13 +90,14 @@ class Sessions:
         """A lone text or length is kept in the smaller form that such rows have."""
         turn = turns[0]
         output_len = turn.output_len or UNKNOWN
+        add = partial(self._rows.add, line, time=time, is_limit=turn.is_limit)
         is_bare = len(turns) == 1 and not turn.params and turn.reference is None
         if is_bare and turn.input_len:
-            self._rows.add(line, time=time, input_len=turn.input_len, output_len=output_len, content=turn.blocks)
+            add(input_len=turn.input_len, output_len=output_len, content=turn.blocks)
         elif is_bare and turn.raw and len(turn.messages) == 1:
-            self._rows.add(line, time=time, output_len=output_len, content=turn.messages[0]["content"])
+            add(output_len=output_len, content=turn.messages[0]["content"])
         else:
-            self._rows.add(line, time=time, output_len=output_len if len(turns) == 1 else UNKNOWN, content=turns)
+            add(output_len=output_len if len(turns) == 1 else UNKNOWN, content=turns)
 
 
 def delay_unit(rows: RowsBuilder, name: str, line: int, *, is_aiperf: bool) -> TimeUnit:

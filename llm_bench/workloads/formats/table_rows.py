@@ -7,7 +7,7 @@ import re
 
 from llm_bench.workloads.formats.builder import RowsBuilder
 from llm_bench.workloads.formats.cells import looks_like_list
-from llm_bench.workloads.formats.columns import Role
+from llm_bench.workloads.formats.columns import Role, names_a_limit
 from llm_bench.workloads.formats.errors import FileError
 from llm_bench.workloads.formats.layout import Layout, candidates, find_layout
 from llm_bench.workloads.formats.numbers import is_number, parse_block_ids, parse_length
@@ -81,6 +81,7 @@ class _Table:
         self._time_at = places.get(Role.TIME)
         self._input_at = places.get(Role.INPUT)
         self._output_at = places.get(Role.OUTPUT)
+        self._is_limit = names_a_limit(layout.columns.get(Role.OUTPUT, ""))
         self._prompt_at = places.get(Role.PROMPT)
         self._blocks_at = places.get(Role.BLOCKS)
 
@@ -117,7 +118,9 @@ class _Table:
         input_len = parse_length(cells[self._input_at], self._names[self._input_at], line, self._marks)
         output_len = parse_length(cells[self._output_at], self._names[self._output_at], line, self._marks)
         blocks = None if self._blocks_at is None else parse_block_ids(cells[self._blocks_at], line)
-        self._rows.add(line, time=time, input_len=input_len, output_len=output_len, content=blocks)
+        self._rows.add(
+            line, time=time, input_len=input_len, output_len=output_len, is_limit=self._is_limit, content=blocks
+        )
 
     def _refuse_non_row(self, cells: list[str], line: int) -> None:
         """Any text passes for a prompt, so these two would not fail as they do in a trace."""
@@ -131,7 +134,7 @@ class _Table:
             output_cell = cells[self._output_at].strip()
             if output_cell:
                 output_len = parse_length(output_cell, self._names[self._output_at], line, self._marks)
-        self._rows.add_prompt(line, prompt, time=time, output_len=output_len)
+        self._rows.add_prompt(line, prompt, time=time, output_len=output_len, is_limit=self._is_limit)
 
     def _refuse_swallowed_rows(self, cells: list[str], line: int) -> None:
         """Two stray quotes make one cell of all the rows between them."""

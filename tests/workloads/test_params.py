@@ -80,6 +80,7 @@ def test_a_row_wins_over_the_config_and_a_null_leaves_a_field_out(answering, tmp
         tmp_path, {"prompt": "a", "seed": 1}, {"prompt": "b", "stop": "y", "response_format": {"type": "text"}}
     )
     keys = "workload.params={stop:[x],seed:null,structured_outputs:{regex:a}}", f"backend.endpoint={endpoint}"
+    keys += ("workload.ignore_eos=true",)
     assert in_process(tmp_path / "out", *server.overrides, "scenario=job", "scenario.concurrency=1", *file, *keys).ok
     names = "stop", "seed", "structured_outputs", "ignore_eos"
     assert [[body.get(name) for name in names] for body in server.bodies] == [

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+import itertools
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -14,7 +16,7 @@ from llm_bench.config.options import NonNegative, Positive, Text
 from llm_bench.errors import UsageError
 from llm_bench.host.model import RefusedConversation
 from llm_bench.load.backlog import Task
-from llm_bench.records import Finding, Request, unused_key
+from llm_bench.records import Finding, Request, Sampling, unused_key
 from llm_bench.records.params import Params, forces_a_call
 from llm_bench.workloads import file_limits
 from llm_bench.workloads.base import Shape, Workload
@@ -24,18 +26,24 @@ from llm_bench.workloads.formats import ColumnMap, ColumnsOption, ReadOptions, R
 from llm_bench.workloads.formats.rows import UNKNOWN, Content, Turn
 from llm_bench.workloads.params import check_alone
 from llm_bench.workloads.prompts import Prompter, salt
+from llm_bench.workloads.stretches import in_stretches
 from llm_bench.workloads.synthetic import Synthetic
 from llm_bench.workloads.unsent import Unsent
 
+_USUAL_LIMIT = 128  # of a reply whose length nothing gives
 _WARM_INPUT_LEN = 32  # where the first row's length is unknown
 _MAX_WARM_INPUT_LEN = 512
 _MAX_WARM_OUTPUT_LEN = 16
+_CHARACTERS_PER_TOKEN = 4
+_MOST_OVERWRITTEN = 256
 
 
 @dataclass
 class File(Workload):
+    # Null is `recorded`, or true where the weights are random.
+    ignore_eos: bool | Literal["recorded"] | None = None  # type: ignore[assignment]
     path: Text | None = None
-    output_len: Length = 128  # for rows that give none
+    output_len: Length | None = None  # for rows that give none
     speed: Positive = 1.0
     start_s: NonNegative = 0.0
     end_s: Positive | None = None
@@ -44,6 +52,7 @@ class File(Workload):
     columns: ColumnsOption = field(default_factory=dict)
 
     _most_drawn = 0  # the most rows that one trial has taken
+    _was_sampled = False
     _why_no_images = ""
 
     def __post_init__(self) -> None:
@@ -56,7 +65,10 @@ class File(Workload):
 
     @cached_property
     def rows(self) -> Rows:
-        options = ReadOptions(self.extras.embeds, self.extras.params, self.extras.left_out)
+        return self.first_rows(None)
+
+    def first_rows(self, count: int | None) -> Rows:
+        options = ReadOptions(self.extras.embeds, self.extras.params, self.extras.left_out, most_rows=count)
         return read_workload(self.path or "", self.time_unit, self.columns, self.block_size, options)
 
     @cached_property
@@ -80,6 +92,26 @@ class File(Workload):
     @cached_property
     def _unsent(self) -> Unsent:
         return Unsent(self.extras.params)
+
+    @property
+    def default_output_len(self) -> int:
+        return self.output_len or _USUAL_LIMIT
+
+    @cached_property
+    def _samplings(self) -> dict[bool, Sampling]:
+        return {is_forced: replace(self.sampling, ignore_eos=is_forced) for is_forced in (False, True)}
+
+    def forces(self, *, has_length: bool, is_limit: bool, is_made_up: bool) -> bool:
+        """Whether a reply goes on past its end. A limit is a limit: only a recorded or a chosen length is forced."""
+        if isinstance(self.ignore_eos, bool):
+            return self.ignore_eos
+        if self.extras.embeds or self.prompt_logprobs is not None:
+            return True
+        return not is_limit if has_length else is_made_up or self.output_len is not None
+
+    def fit_random_weights(self) -> None:
+        if self.ignore_eos is None:
+            self.ignore_eos = True
 
     def _turns(self) -> Iterator[Turn]:
         return (turn for content in self.rows.content if isinstance(content, list) for turn in content)
@@ -182,17 +214,14 @@ class File(Workload):
         content = rows.content[index]
         output_len = None if rows.output_len[index] == UNKNOWN else int(rows.output_len[index])
         if isinstance(content, list):
-            return size_turns(content, prompter, self.output_len, self.extras.params)
+            return size_turns(content, prompter, self.default_output_len, self.extras.params)
+        sized = Sized(None, output_len, is_limit=bool(rows.is_limit[index]))
         if not isinstance(content, str):
-            return [Sized(input_len=int(rows.input_len[index]), output_len=output_len)]
+            return [sized._replace(input_len=int(rows.input_len[index]))]
         if prompter is None:
-            return [Sized(input_len=None, output_len=output_len)]
+            return [sized]
         prompt, input_len = prompter.from_text(content)
-        return [
-            Sized(
-                input_len=input_len, output_len=output_len, prompt=prompt, content_hash=content_hash(content, prompter)
-            )
-        ]
+        return [sized._replace(input_len=input_len, prompt=prompt, content_hash=content_hash(content, prompter))]
 
     def shared_len(self, blocks: Sequence[int] | None, input_len: int, seen: set[int]) -> int:
         """Leading tokens of a trace row that are in the blocks `seen`, to which its own are then added."""
@@ -207,11 +236,32 @@ class File(Workload):
         return min(shared_len, input_len)
 
     def tasks(self, prompter: Prompter, shape: Shape, seed: int, draw: int = 0) -> Iterator[Task]:
+        return self._tasks_of(self.chosen, prompter, seed)
+
+    def sample(self, prompter: Prompter, shape: Shape, seed: int, draw: int, count: int) -> Iterator[Task]:
+        self._was_sampled = True
+        places = in_stretches(self._rough_lengths, count, salt(self.seed or 0, draw))
+        return self._tasks_of((self.chosen[place] for place in places), prompter, seed)
+
+    @cached_property
+    def _rough_lengths(self) -> np.ndarray:
+        """Each row's input tokens, output tokens and requests. No tokenizer counts them, so all cases agree."""
+        rows, chosen = self.rows, slice(self.chosen.start, self.chosen.stop)
+        output_lens = np.where(rows.output_len[chosen] == UNKNOWN, self.default_output_len, rows.output_len[chosen])
+        lengths = np.column_stack([rows.input_len[chosen], output_lens, np.ones(self.size)])
+        for place, content in enumerate(rows.content[chosen]):
+            if isinstance(content, str):
+                lengths[place, 0] = len(content) / _CHARACTERS_PER_TOKEN
+            elif isinstance(content, list):
+                lengths[place] = np.sum([_rough_lengths(turn, self.default_output_len) for turn in content], axis=0)
+        return lengths
+
+    def _tasks_of(self, indices: Iterable[int], usual_prompter: Prompter, seed: int) -> Iterator[Task]:
         rows = self.rows
         seen_blocks: set[int] = set()
         drawn = 0
-        for index in self.chosen:
-            requests = self._usable_requests(index, prompter)
+        for index in indices:
+            requests, prompter = self._usable_requests(index, usual_prompter)
             if not requests:
                 continue
             content = rows.content[index]
@@ -230,46 +280,73 @@ class File(Workload):
             details = [note.detail for note in self.notes()]
             raise UsageError(f"{self.path} has no usable row: {'; '.join(details)}")
 
-    def _usable_requests(self, index: int, prompter: Prompter) -> list[Request]:
-        """The requests of one row, up to the first that the model cannot take."""
+    def _usable_requests(self, index: int, prompter: Prompter) -> tuple[list[Request], Prompter]:
+        """The requests of one row, up to the first that the model cannot take, and the prompter that made them."""
         content = self.rows.content[index]
         turns = content if isinstance(content, list) else []
         if self._why_no_images and index in self._rows_with_images:
-            return []
+            return [], prompter
         if has_unknown_ids(turns, prompter):
             why = f"hold token ids beyond the model's vocabulary of {prompter.vocab_size}"
             self._leave_out(index, len(turns), f"vocab_size={prompter.vocab_size}", why)
-            return []
+            return [], prompter
         try:
-            sizes = self.sizes(index, prompter)
+            sizes, prompter = self._fitting(index, prompter)
         except RefusedConversation:
             self._leave_out(index, len(turns), "chat_template", "the model's chat template refuses")
-            return []
+            return [], prompter
         self._unsent.check(turns, prompter)
-        requests: list[Request] = []
-        max_len = prompter.model.max_len
-        for place, sized in enumerate(sizes):
-            output_len = sized.output_len or self.output_len
-            if self.prompt_logprobs is not None:
-                output_len = 1  # Scoring a sequence generates nothing of interest.
-            if self.extras.embeds:
-                output_len = 0
-            if max_len and (sized.input_len or 0) + output_len > max_len:
-                why = f"are too long for the model's limit of {max_len} tokens"
-                self._leave_out(index, len(sizes) - len(requests), f"max_len={max_len}", why)
-                break
-            request = Request(
+        if lost := _count_requests(content) - len(sizes):
+            max_len = prompter.model.max_len
+            self._leave_out(
+                index, lost, f"max_len={max_len}", f"are too long for the model's limit of {max_len} tokens"
+            )
+        requests = [
+            Request(
                 prompt=sized.prompt,
-                output_len=output_len,
+                output_len=min(self._output_len(sized), _room(sized, prompter)),
                 input_len=sized.input_len,
-                sampling=self.sampling,
+                sampling=self._sampling_of(sized),
                 planned_cached=None,  # Real texts share beginnings by themselves, so no number of hits is planned.
                 params=self._params_of(turns[place]) if turns else None,
                 content_hash=sized.content_hash,
                 source_line=int(self.rows.line[index]),
             )
-            requests.append(request)
-        return requests
+            for place, sized in enumerate(sizes)
+        ]
+        return requests, prompter
+
+    def _sampling_of(self, sized: Sized) -> Sampling:
+        has_length, is_made_up = bool(sized.output_len), sized.prompt is None
+        return self._samplings[self.forces(has_length=has_length, is_limit=sized.is_limit, is_made_up=is_made_up)]
+
+    def _output_len(self, sized: Sized) -> int:
+        if self.extras.embeds:
+            return 0
+        if self.prompt_logprobs is not None:
+            return 1  # Scoring a sequence generates nothing of interest.
+        return sized.output_len or self.default_output_len
+
+    def _fitting(self, index: int, prompter: Prompter) -> tuple[list[Sized], Prompter]:
+        """A unique start never decides whether a request is sent.
+
+        Where it has no room, it takes that of the reply's last tokens, or else that of the prompt's first.
+        """
+
+        def fits(sized: Sized) -> bool:
+            return self._output_len(sized) <= _room(sized, prompter)
+
+        sizes = self.sizes(index, prompter)
+        if all(map(fits, sizes)):
+            return sizes, prompter
+        plain = prompter.with_start("")
+        exact = list(itertools.takewhile(fits, self.sizes(index, plain) if prompter.start else sizes))
+        for overwritten in range(0, _MOST_OVERWRITTEN, 4) if exact and prompter.start else ():
+            tried = prompter.with_start(prompter.start, overwritten)
+            sizes = self.sizes(index, tried)[: len(exact)]
+            if all(min(1, self._output_len(sized)) <= _room(sized, prompter) for sized in sizes):
+                return sizes, tried
+        return exact, plain
 
     def _leave_out(self, index: int, count: int, cause: str, why: str) -> None:
         self._left_out.setdefault((cause, why), {})[index] = count
@@ -356,16 +433,20 @@ class File(Workload):
         # Rows are drawn ahead of time, and may be sent twice, so each count is only an upper limit.
         measured = min(self._most_drawn, requests)
         if 0 < measured < usable:
+            first = "" if self._was_sampled else "the first "
             detail = (
-                f"no more than the first {measured} of the file's {usable} rows were measured. "
+                f"no more than {first}{measured} of the file's {usable} rows were measured. "
                 "The scenarios serve and job send them all, unless scenario.num_requests or .duration_s stops them."
             )
             yield Finding("rows_unused", "info", detail)
 
     def doubts(self) -> Iterator[Finding]:
-        return (note for note in self.notes() if note.severity == "warning")
+        return (note for note in self._notes_on_rows() if note.severity == "warning")
 
     def notes(self) -> list[Finding]:
+        return [*self._notes_on_rows(), *super().notes()]
+
+    def _notes_on_rows(self) -> list[Finding]:
         notes = [Finding("workload_file", "warning", note) for note in (*self.rows.skipped, *self.rows.doubts)]
         notes += [Finding("workload_file", "info", note) for note in self.rows.notes]
         notes += self._unsent.findings()
@@ -375,6 +456,17 @@ class File(Workload):
             detail = f"skipped {count} request(s) that {why} (the first on line {first_line})"
             notes.append(Finding("rows_skipped", "warning", detail))
         return notes
+
+
+def _room(sized: Sized, prompter: Prompter) -> int:
+    """The tokens that the model has left for the reply."""
+    return (prompter.model.max_len or sys.maxsize) - (sized.input_len or 0)
+
+
+def _rough_lengths(turn: Turn, default_output_len: int) -> tuple[float, float, float]:
+    characters = sum(len(message["content"] or "") for message in turn.messages)
+    input_len = turn.input_len or len(turn.ids or ()) or characters / _CHARACTERS_PER_TOKEN
+    return input_len, turn.output_len or len(turn.reference or "") / _CHARACTERS_PER_TOKEN or default_output_len, 1
 
 
 def _count_requests(content: Content) -> int:

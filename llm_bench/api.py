@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from llm_bench.config.limits import check_tree
 from llm_bench.config.overrides import spelled
 from llm_bench.experiment.runner import run_sweep
 from llm_bench.experiment.sweep import compose
@@ -89,6 +90,7 @@ def tune(
 
 def _lines(overrides: Sequence[str] | Mapping[str, Any], output_dir: str | Path | None) -> list[str]:
     if isinstance(overrides, Mapping):
+        check_tree(overrides, "overrides")
         lines = [f"{key}={spelled(value)}" for key, value in overrides.items()]
     elif isinstance(overrides, str):
         lines = [overrides]

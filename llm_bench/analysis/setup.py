@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any, NamedTuple
 
-from llm_bench.config.masking import MASK
+from llm_bench.config import inputs
+from llm_bench.config.masking import MASK, REFERENCE, is_same
 from llm_bench.host.environment import names_a_place
 from llm_bench.host.machine import ENGINE_PACKAGES
 from llm_bench.store.run_record import Hardware, RunRecord
@@ -97,7 +98,9 @@ class Circumstances:
                 whose + name: value for name, value in self.environment.items() if _shapes_figures(name, value)
             }
         if self.fingerprints is not None:
-            kinds["fingerprints"] = {key: f"{MASK}~{mark}" for key, mark in self.fingerprints.items()}
+            kinds["fingerprints"] = {
+                key: f"{MASK}~{mark}" for key, mark in self.fingerprints.items() if not key.startswith(inputs.PREFIX)
+            }
         for key, name in _SERVER_SETTINGS.items():
             if self.server and self.server.get(key) is not None:
                 kinds[key] = {name: self.server[key]}
@@ -109,7 +112,7 @@ class Circumstances:
         for kind, old in self._named().items():
             new = new_kinds.get(kind, old)
             found += [SetupChange(name, old.get(name), new.get(name)) for name in old | new]
-        return [difference for difference in found if difference.old != difference.new]
+        return [difference for difference in found if not is_same(difference.old, difference.new)]
 
 
 def _shapes_figures(variable: str, value: str) -> bool:
@@ -117,14 +120,25 @@ def _shapes_figures(variable: str, value: str) -> bool:
 
 
 def changed_circumstances(old: RunRecord, new: RunRecord) -> list[SetupChange]:
-    return Circumstances.of(old).differences(Circumstances.of(new))
+    """Two cases may well have other inputs under one name. An input that only one has recorded is unknown."""
+    ours, theirs = inputs_of(old), inputs_of(new) if old.case_id == new.case_id else {}
+    changed = [name for name in ours if theirs.get(name, ours[name]) != ours[name]]
+    return Circumstances.of(old).differences(Circumstances.of(new)) + [input_change(name) for name in changed]
+
+
+def inputs_of(record: RunRecord) -> dict[str, str]:
+    return {name: mark for name, mark in (record.fingerprints or {}).items() if name.startswith(inputs.PREFIX)}
+
+
+def input_change(name: str) -> SetupChange:
+    return SetupChange(name.removeprefix(inputs.PREFIX), None, None)
 
 
 def _differs(key: str, first: Any, second: Any) -> bool:
     are_sizes = all(isinstance(value, int | float) and value for value in (first, second))
     if key.startswith("kv_cache_") and are_sizes:  # a GPU's cache differs by a few blocks from launch to launch
         return bool(abs(first - second) > 0.02 * first)
-    return bool(first != second)
+    return not is_same(first, second)
 
 
 def differing(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str]:
@@ -133,7 +147,7 @@ def differing(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str]:
 
 
 def changed_keys(old: RunRecord, new: RunRecord) -> list[str]:
-    return [key for key in old.case | new.case if old.case.get(key) != new.case.get(key)]
+    return [key for key in old.case | new.case if not is_same(old.case.get(key), new.case.get(key))]
 
 
 def setup_changes(old: RunRecord, new: RunRecord) -> Iterator[tuple[Aspect, SetupChange]]:
@@ -163,7 +177,7 @@ def setup_changes(old: RunRecord, new: RunRecord) -> Iterator[tuple[Aspect, Setu
 
 def _details(record: RunRecord) -> dict[Aspect, dict[str, Any]]:
     """A value of None is unknown."""
-    engine = {} if record.is_remote else record.settings or {}
+    engine, url = {} if record.is_remote else record.settings or {}, record.keys.backend.base_url
     return {
         Aspect.HARDWARE: {
             "gpu": ", ".join(sorted({gpu.name for gpu in record.gpus})) or None,
@@ -178,7 +192,7 @@ def _details(record: RunRecord) -> dict[Aspect, dict[str, Any]]:
             "interleaved": bool(record.interleaving),
             "gpu_driver": record.gpu_driver,
             "weights": record.weights,
-            "backend.base_url": record.config["backend"].get("base_url"),
+            "backend.base_url": None if REFERENCE.search(str(url)) else url,
             "host": record.hardware.host,
             "memory": f"{record.hardware.ram_bytes / (1 << 30):.0f} GiB",
             **{name: record.versions.get(name) for name in ("llm_bench", "python")},

@@ -116,7 +116,7 @@ def config_yaml(sweep: Sweep, kind: str, package: str | None = None) -> str:
     launch = sweep.launches[0]
     hydra = {"hydra": sweep.composer.hydra_node()}
     redactor = Redactor(launch.config | hydra)
-    hydra["hydra"]["job"] = redactor.tree(hydra["hydra"]["job"])
+    hydra["hydra"]["job"] = redactor.config(hydra["hydra"]["job"])
     shown: Any = {"job": launch.public, "hydra": hydra, "all": hydra | launch.public}[kind]
     path = package.split(".") if package and package != "_global_" else []
     for depth, name in enumerate(path):

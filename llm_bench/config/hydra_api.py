@@ -29,13 +29,14 @@ from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from llm_bench.config import hints, hydra_keys
+from llm_bench.config import expansion, hints, hydra_keys, pasted_json
 from llm_bench.config.choices import GROUPS
 from llm_bench.config.hydra_grammar import dimension_of, in_grammar, parsed_override, values_of
+from llm_bench.config.limits import MOST_LEVELS
 from llm_bench.config.options import defaults, flatten, refuse_unknown
 from llm_bench.config.overrides import is_for_hydra, key_of, lenient, value_of
 from llm_bench.config.schema import Root
-from llm_bench.config.secrets import Redactor
+from llm_bench.config.secrets import ENVIRONMENT, Redactor
 from llm_bench.config.space import Dimension
 from llm_bench.errors import UsageError
 
@@ -61,10 +62,12 @@ def _register() -> None:
 def plain_errors(overrides: Sequence[str]) -> Iterator[None]:
     """Turn whatever goes wrong with a config into a UsageError of one line, without the secrets in `overrides`."""
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), expansion.bounded_yaml():
             warnings.filterwarnings("ignore", ".*Defaults list is missing `_self_`")
             yield
-    except (UsageError, *_HYDRA_ERRORS) as error:
+    except (UsageError, RecursionError, *_HYDRA_ERRORS) as error:
+        if isinstance(error, RecursionError) or "maximum recursion depth" in str(error):
+            raise UsageError(f"the config is nested more than {MOST_LEVELS} levels deep") from None
         message = str(error).partition("Config search path")[0].partition("See https://")[0]
         if unknown := re.match(r"Could not override '(\w+)'", message):
             hints.refuse_misplaced_at_top({unknown[1]} - defaults(Root).keys())
@@ -84,8 +87,37 @@ def _without_hydra(config: DictConfig) -> DictConfig:
 
 
 def resolved_keys(config: DictConfig) -> dict[str, Any]:
-    """A composed config as plain values, without Hydra's own node."""
-    return dict(OmegaConf.to_container(_without_hydra(config), resolve=True, throw_on_missing=True))  # type: ignore[arg-type]
+    """A composed config as plain values. In place of Hydra's own node, it has the key ENVIRONMENT."""
+    own = _without_hydra(config)
+    keys: Any = OmegaConf.to_container(own, resolve=True, throw_on_missing=True)
+    env_set = HydraConfig.get().job.env_set
+    named = _by_name(own, "") | _by_name(env_set, "hydra.job.env_set.")
+    if named or env_set:
+        keys[ENVIRONMENT] = {"named": named, "env_set": {name: os.environ.get(name, "") for name in env_set}}
+    return dict(keys)
+
+
+def _by_name(config: DictConfig, prefix: str) -> dict[str, Any]:
+    """The dotted keys whose values draw on the environment, resolved with `${oc.env:NAME}` for each variable."""
+    written = OmegaConf.to_container(config)
+    if "oc.env" not in str(written):
+        return {}
+
+    def resolved(node: Any, name: Any, text: Any) -> Any:
+        try:
+            if isinstance(text, dict):
+                return {key: resolved(node[name], key, inner) for key, inner in text.items()}
+            return OmegaConf.to_container(node[name], resolve=True) if OmegaConf.is_config(node[name]) else node[name]
+        except OmegaConfBaseException:  # a resolver needs the variable's value
+            used = [word for word in re.findall(r"\w+", str(text)) if word in os.environ]
+            return f"${{oc.env:{used[0]}}}" if used else None
+
+    names = os.environ.keys() & set(re.findall(r"\w+", str(written)))
+    with hydra_keys.environment_with({name: f"${{oc.env:{name}}}" for name in names}):
+        tree = resolved({"": config}, "", written)
+    with contextlib.suppress(UsageError):
+        tree = pasted_json.in_config(tree)
+    return {key: value for key, value in flatten(tree, prefix).items() if "${oc.env:" in str(value)}
 
 
 def written_keys(config: DictConfig) -> dict[str, Any]:
@@ -108,7 +140,7 @@ class Composer:
             search_path.prepend("command-line", f"file://{folder}", anchor=SearchPathQuery(provider="schema"))
         self.loader = ConfigLoaderImpl(search_path)
         try:
-            self.master = self.loader.load_configuration(config_name, self.overrides, RunMode.MULTIRUN)
+            self.master = self._load(self.overrides, RunMode.MULTIRUN)
         except KeyError as error:
             if isinstance(error, OmegaConfBaseException):
                 raise
@@ -120,6 +152,13 @@ class Composer:
         if not str(hydra.sweeper._target_).endswith("BasicSweeper"):
             raise UsageError(_ONLY_BASIC_SWEEPER)
         hydra_keys.refuse_ignored(self.master, self.launcher is not None, self._is_changed)
+
+    def _load(self, overrides: list[str], mode: RunMode) -> DictConfig:
+        config = self.loader.load_configuration(self.config_name, overrides, mode)
+        expansion.check_interpolations(OmegaConf.to_container(config))
+        for name in config.hydra.job.env_copy:  # Hydra copies the value, which a launcher would then store
+            config.hydra.job.env_set[name] = f"${{oc.env:{name}}}"
+        return config
 
     def _is_changed(self, group: str) -> bool:
         hydra = self.master.hydra
@@ -191,7 +230,7 @@ class Composer:
         """The config for one value of each axis."""
         if overrides == self.overrides:  # nothing is swept, and composing is slow
             return self.master
-        config = self.loader.load_configuration(self.config_name, overrides, RunMode.RUN)
+        config = self._load(overrides, RunMode.RUN)
         config.hydra.mode = self.master.hydra.mode
         return config
 

@@ -12,7 +12,7 @@ from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 
 from llm_bench.config import pasted_json
-from llm_bench.config.limits import check_launches
+from llm_bench.config.limits import check_launches, check_override, check_tree
 from llm_bench.config.overrides import key_of, spelled
 from llm_bench.config.space import Between, Dimension, Listed
 from llm_bench.errors import UsageError
@@ -20,6 +20,7 @@ from llm_bench.errors import UsageError
 
 def in_grammar(override: str) -> str:
     """As Hydra reads it. JSON is rewritten, since Hydra's grammar has no quotes around a key."""
+    check_override(override)
     key, (start, _, text) = key_of(override), override.partition("=")
     try:
         parsed = OverridesParser.create().parse_override(override)
@@ -39,6 +40,7 @@ def in_grammar(override: str) -> str:
 
 
 def _from_json(key: str, value: Any) -> str:
+    check_tree(value, key)
     try:
         read_back = OverridesParser.create().parse_override(f"key={spelled(value)}").value()
         if json.dumps(read_back) == json.dumps(value):

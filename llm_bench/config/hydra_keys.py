@@ -96,7 +96,15 @@ def describe_job(config: DictConfig, overrides: Sequence[str], number: int) -> N
 
 def variables(config: DictConfig) -> dict[str, str]:
     """Those of `hydra.job.env_set` and `.env_copy`."""
-    return {str(name): str(value) for name, value in config.hydra.job.env_set.items()}
+    found = {str(name): str(value) for name, value in config.hydra.job.env_set.items()}
+    for name in found:
+        if not is_variable(name):
+            raise UsageError(f"hydra.job.env_set has the name {name!r}. A variable's name has letters, digits and _.")
+    return found
+
+
+def is_variable(name: str) -> bool:
+    return name.isascii() and name.isidentifier()
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ import contextlib
 import functools
 import hashlib
 import json
+import re
 import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -20,7 +21,6 @@ import yaml
 from llm_bench.config import command_lines
 from llm_bench.config.choices import GROUPS, Group
 from llm_bench.config.options import flatten
-from llm_bench.config.secret_names import is_left_out_of_ids
 from llm_bench.config.secrets import without_credentials
 
 # A key with one of these names means the same under any backend, scenario or workload, a user's own included.
@@ -39,6 +39,10 @@ _FILES = (
 )
 _COMMAND = "llm_bench.backends.command.Command"
 _TAIL_BYTES = 1 << 20
+# The first release's rule for a secret. It must never change, or ids would change with it.
+_LEFT_OUT = re.compile(
+    r"(^|[._-])(api[_-]?key|key|token|secret|password|passwd|credentials?|authorization|auth|cookie)$", re.IGNORECASE
+)
 
 
 @dataclass(frozen=True)
@@ -66,6 +70,12 @@ def _unlike(keys: Mapping[str, Any], frozen: Mapping[str, Any]) -> dict[str, Any
     return {key: value for key, value in keys.items() if value is not None and value != frozen.get(key)}
 
 
+def _is_left_out(key: str, value: Any) -> bool:
+    if value in (None, "") or isinstance(value, bool):
+        return False
+    return ".headers." in key or bool(_LEFT_OUT.search(key) and not re.search(r"[._](bos|eos|pad|unk)_token$", key))
+
+
 def _chosen_keys(group: Group, node: Mapping[str, Any]) -> dict[str, Any]:
     """The keys of one group that differ from their frozen defaults. Its name always counts."""
     frozen = {}
@@ -74,7 +84,7 @@ def _chosen_keys(group: Group, node: Mapping[str, Any]) -> dict[str, Any]:
         if node.get("params"):  # as one value, since a null or an empty object in it counts
             node = {**node, "params": json.dumps(node["params"], sort_keys=True, default=str)}
     chosen = flatten(_unlike(flatten(node), frozen), prefix=f"{group.name}.")
-    return {key: value for key, value in chosen.items() if key not in _WATCHING and not is_left_out_of_ids(key, value)}
+    return {key: value for key, value in chosen.items() if key not in _WATCHING and not _is_left_out(key, value)}
 
 
 def _contents(value: Any) -> Any:
@@ -91,7 +101,7 @@ def _contents(value: Any) -> Any:
     return value
 
 
-def _size_and_tail(path: Path) -> tuple[int, str]:
+def size_and_tail(path: Path) -> tuple[int, str]:
     size = path.stat().st_size
     with path.open("rb") as file:
         file.seek(max(0, size - _TAIL_BYTES))
@@ -108,15 +118,15 @@ def _weights(flat: Mapping[str, Any]) -> str | None:
         folder = Path(str(name)).expanduser()
         with contextlib.suppress(OSError):
             for path in sorted([*folder.glob("*.safetensors"), *folder.glob("*.bin")]):
-                marks.append(_size_and_tail(path))
+                marks.append(size_and_tail(path))
     for path in _files_of_a_command(flat.get("backend.command")) if flat["backend._target_"] == _COMMAND else ():
         with contextlib.suppress(OSError):
-            marks.append(_size_and_tail(path))
+            marks.append(size_and_tail(path))
     return digest(marks) if marks else None
 
 
 def _files_of_a_command(command: Any) -> list[Path]:
-    """Its program and its GGUF files. Other files that it names, such as a log, may change by themselves."""
+    """Its program and its GGUF files. Other files that it names may change by themselves, so inputs.py sees to them."""
     program = shutil.which(command_lines.program(command) or "")
     return ([Path(program)] if program else []) + command_lines.model_files(command)
 

@@ -96,14 +96,19 @@ def _type_info(kind: type) -> Any:
     return msgspec.inspect.type_info(kind)
 
 
-def _expected(kind: type, key: str, problem: str) -> str:
-    """What would work: the allowed values if the key has a list of them, and otherwise msgspec's own words."""
+def allowed_values(kind: type, key: str) -> tuple[Any, ...]:
+    """Empty unless the dotted key takes one of a few words."""
     info = _type_info(kind)
     for part in key.split("."):
         info = next((field.type for field in getattr(info, "fields", ()) if field.name == part), None)
-    for option in getattr(info, "types", [info]):
-        if isinstance(option, msgspec.inspect.LiteralType):
-            return f"expected one of {', '.join(map(str, option.values))}"
+    literals = (each for each in getattr(info, "types", [info]) if isinstance(each, msgspec.inspect.LiteralType))
+    return next((each.values for each in literals), ())
+
+
+def _expected(kind: type, key: str, problem: str) -> str:
+    """What would work: the allowed values if the key has a list of them, and otherwise msgspec's own words."""
+    if allowed := allowed_values(kind, key):
+        return f"expected one of {', '.join(map(str, allowed))}"
     return problem[0].lower() + problem[1:].replace("`", "")
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from llm_bench.config import hints, pasted_json
 from llm_bench.config.choices import GROUPS, Group
-from llm_bench.config.limits import check_tokens_at_once
+from llm_bench.config.limits import check_tokens_at_once, check_tree
 from llm_bench.config.masking import printable
 from llm_bench.config.meters import Meters
 from llm_bench.config.options import LABELS, Positive, Text, Whole, convert, flatten, instantiate
@@ -85,7 +85,9 @@ def _tags(tree: Mapping[str, Any]) -> dict[str, str]:
 def validate(keys: Mapping[str, Any]) -> dict[str, Any]:
     """The whole config, with every default filled in. Imports no engine."""
     hints.refuse_misplaced_at_top(key for key in keys if key not in Root.__dataclass_fields__)
-    config = dataclasses.asdict(convert(pasted_json.in_config(keys), Root))
+    keys = pasted_json.in_config(keys)
+    check_tree(keys, "the config")
+    config = dataclasses.asdict(convert(keys, Root))
     for group in GROUPS:
         config[group.name] = _complete(group, config[group.name])
     config["tags"] = _tags(config["tags"])

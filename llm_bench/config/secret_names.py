@@ -1,10 +1,14 @@
-"""Which config keys, environment variables and query parameters hold a secret, judging by their names."""
+"""The one rule for secrets: a value is one if its name says so, be it a key, a flag, a variable, JSON or a query."""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator, Sequence
 from enum import IntEnum
-from typing import Any
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
+
+from llm_bench.config.masking import REFERENCE
 
 
 class Secrecy(IntEnum):
@@ -13,66 +17,146 @@ class Secrecy(IntEnum):
     CERTAIN = 2
 
 
-_KIND_OF_KEY = "api|access|secret|private|subscription|session|auth|client|master"
-_KIND_OF_TOKEN = "api|access|auth|bearer|refresh|session|hf"
-_CERTAIN = re.compile(
-    rf"(^|_)(({_KIND_OF_KEY})_?keys?|({_KIND_OF_TOKEN})_?tokens?|token|secrets?|passwords?|passwd|passphrase|"
-    r"credentials?|authorization|auth|cookies?|bearer|jwt|signature)(_?\d+)?$"
-)
-_POSSIBLE = re.compile(r"(^|_)key$")
-_HARMLESS = re.compile(r"(^|_)(bos|eos|pad|unk)_token$")
-_HOLDERS = {"auth", "credentials", "secrets", "api_keys", "cookies"}  # everything inside one is a secret
-_CREDENTIAL_PARAMETERS = {"sig", "code", "pass", "pwd"}
-_HARMLESS_PARAMETERS = {"api_version", "version", "v", "model", "deployment", "region"}
+class Span(NamedTuple):
+    start: int
+    end: int
+    secrecy: Secrecy = Secrecy.CERTAIN
 
-_RELEASED = re.compile(
-    r"(^|[._-])(api[_-]?key|key|token|secret|password|passwd|credentials?|authorization|auth|cookie)$", re.IGNORECASE
+
+_CERTAIN = re.compile(
+    r"((^|_)((api|access|secret|private|subscription|session|auth|client|master)_?keys?|"
+    r"(api|access|auth|bearer|refresh|session|hf)_?tokens?|token|credentials?|authorization|auth|cookies?|bearer|jwt|"
+    r"signature|pass|pwd)|secrets?|passwords?|passwd|passphrase)(_?\d+)?$"
 )
+_POSSIBLE = re.compile(r"(key|token|_pat|_pw)(_?\d+)?$|(api_?key|secret|password)_(?!.*(file|path|dir|env|name)$)")
+_HARMLESS = re.compile(r"(^|_)(bos|eos|pad|unk)_token$|^(old)?pwd$")
+_SETTING = re.compile(  # as a flag, a variable or a field, it only looks like a secret
+    r"^(no|enable|disable|skip|use)_|(^|_)(max|min|num)_\w*token$|(^|_)(cache|routing|sort|prefix|public)_key$|"
+    r"(^|_)(sep|cls|mask|stop|start|end|first|last|image|special|per)_token$"
+)
+_HOLDERS = {"auth", "credentials", "secrets", "api_keys", "cookies"}  # everything inside one is a secret
+_CREDENTIAL_PARAMETERS = {"sig", "code", "pwd"}
+_HARMLESS_PARAMETERS = {"api_version", "version", "v", "model", "deployment", "region"}
+_NO_SECRET = re.compile(r"(?i)(bearer |basic )?(\$+|\$\w+|\$\{\w+\}|\$\(.*)|\$?|true|false|null|[\w./~-]+\.(pem|key)")
+
+_QUOTED = r"""\\".*?\\"|'[^']*'|"(?:[^"\\]|\\.)*\""""
+_WORD = re.compile(rf"(?s)(?:{_QUOTED}|\$\([^()]*\)|\\.|[^\s;&|<>()])+|[;&|<>()\n]")
+_ASSIGNED = re.compile(r"(?:^|(?<=[=,]))(-*[\w.-]+)=")
+_FIELD = re.compile(
+    r"""(?:^|(?<=["']))([\w-]+): *(?:Bearer |Basic )?([^"'\\\n]+)|"""  # a header
+    rf"""(?:(?<=["'{{,])|(?<=, ))([\w-]+)\\*["']? *: *(?=({_QUOTED}|\[[^]]*]|{{[^}}]*}}|[^\s"',}}]+))"""  # JSON
+)
+_CREDENTIAL = re.compile(r"""(?<=Bearer )[^\s"'\\]+|\b(?:sk-[\w-]{30,}|(?:hf|ghp)_[A-Za-z0-9]{30,})""")
+_URL = re.compile(r"""[A-Za-z][\w+.-]{0,20}://[^\s"']+""")
 
 
 def _snake_case(name: str) -> str:
     return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|-", "_", name).lower()
 
 
-def _is_blank(value: Any) -> bool:
-    return value in (None, "") or isinstance(value, bool)
-
-
 def of_name(name: str) -> Secrecy:
     name = _snake_case(name)
-    if _CERTAIN.search(name) and not _HARMLESS.search(name):
-        return Secrecy.CERTAIN
-    return Secrecy.POSSIBLE if _POSSIBLE.search(name) else Secrecy.NONE
+    if _HARMLESS.search(name):
+        return Secrecy.NONE
+    return Secrecy.CERTAIN if _CERTAIN.search(name) else Secrecy(bool(_POSSIBLE.search(name)))
 
 
 def of_key(key: str, value: Any) -> Secrecy:
     """`key` is dotted."""
-    if _is_blank(value) or key.lstrip(".").startswith("workload.params."):  # a schema may well have a `password`
+    if value in (None, "") or isinstance(value, bool) or key.startswith("workload.params."):  # as in a schema
         return Secrecy.NONE
     *parents, name = key.split(".")
-    if name == "headers" or _HOLDERS & set(map(_snake_case, parents)):
+    if name in ("headers", "pwd") or _HOLDERS & set(map(_snake_case, parents)):
         return Secrecy.CERTAIN
     if "headers" in parents:  # a header of any name can carry a credential
         return Secrecy.CERTAIN if of_name(name) else Secrecy.POSSIBLE
-    if isinstance(value, str) and re.search(r"(^|_)(pwd|pass)$", _snake_case(name)):  # but not the variable PWD
-        return Secrecy.CERTAIN
     return of_name(name)
-
-
-def of_parameter(name: str) -> Secrecy:
-    """Of a URL's query."""
-    if of_name(name) or name.lower() in _CREDENTIAL_PARAMETERS:
-        return Secrecy.CERTAIN
-    return Secrecy.NONE if _snake_case(name) in _HARMLESS_PARAMETERS else Secrecy.POSSIBLE
 
 
 def is_secret(key: str, value: Any) -> bool:
     return of_key(key, value) != Secrecy.NONE
 
 
-def is_left_out_of_ids(key: str, value: Any) -> bool:
-    """The first release's rule for a secret. It must never change, or ids would change with it."""
-    if _is_blank(value):
-        return False
-    is_token_of_a_model = re.search(r"[._](bos|eos|pad|unk)_token$", key)
-    return ".headers." in key or bool(_RELEASED.search(key) and not is_token_of_a_model)
+def _names_a_secret(name: str) -> bool:
+    own = _snake_case(name.lstrip("-").rpartition(".")[2])
+    return name == "-hft" or bool(of_name(own) and not _SETTING.search(own))  # llama.cpp's, for a Hugging Face token
+
+
+def is_url(key: str, text: str) -> bool:
+    """A key that is named as a URL holds one, whatever it looks like."""
+    return key.lower().endswith("url") or bool(re.fullmatch(r"[A-Za-z][\w+.-]*://\S+", text))
+
+
+def spans(text: str, key: str = "", before: Sequence[Any] | None = None) -> list[Span]:
+    """Where a value has secrets within it. `before` are the earlier items, if it is one of a list."""
+    text = REFERENCE.sub(lambda found: "$" * len(found[0]), text)
+    if before is not None and _takes_a_secret(before):
+        found = [Span(0, len(text))]
+    elif is_url(key, text):
+        found = list(_in_url(text, 0))
+    else:
+        found = list(_in_line(text, 0) if before is None else _in_word(text, 0, before, is_bare=True))
+        found += (span for url in _URL.finditer(text) for span in _in_url(url[0].rstrip(";,)"), url.start()))
+        found += (Span(*each.span()) for each in _CREDENTIAL.finditer(text))
+        fields = ((each[1] or each[3], each.span(2 if each[1] else 4)) for each in _FIELD.finditer(text))
+        found += (_unquoted(text[start:end], start) for name, (start, end) in fields if _names_a_secret(name))
+    return [span for span in found if not _NO_SECRET.fullmatch(text[span.start : span.end])]
+
+
+def _unquoted(text: str, start: int) -> Span:
+    width = 1 + text.startswith("\\") if re.fullmatch(_QUOTED, text, re.DOTALL) else 0
+    return Span(start + width, start + len(text) - width)
+
+
+def _takes_a_secret(before: Sequence[Any]) -> bool:
+    """Whether these words end with a secret's flag. Only --api-key takes several values."""
+    for distance, word in enumerate(map(str, reversed(before[-8:]))):
+        if word.startswith("-") or re.fullmatch(r"[;&|<>()\n]", word):
+            return "=" not in word and _names_a_secret(word) and (not distance or "api_key" in _snake_case(word))
+    return False
+
+
+def _in_line(line: str, start: int) -> Iterator[Span]:
+    before: list[str] = []
+    for word in _WORD.finditer(line):
+        if word[0] == "\\\n":
+            continue
+        if _takes_a_secret(before) and not re.match(r"[-;&|<>()\n]", word[0]):
+            yield _unquoted(word[0], start + word.start())
+        else:
+            yield from _in_word(word[0], start + word.start(), before, is_bare=False)
+        before.append(word[0])
+
+
+def _in_word(word: str, start: int, before: Sequence[Any], is_bare: bool) -> Iterator[Span]:
+    """A word that `is_bare` has lost the shell's quotes. It may be a line of its own, as after `bash -c`."""
+    if is_bare and (" -" in word or re.fullmatch(r"-\w?c", str(before[-1]) if before else "")):
+        yield from _in_line(word, start)
+    elif name := next((each for each in _ASSIGNED.finditer(word) if _names_a_secret(each[1])), None):
+        yield _unquoted(word[name.end() :], start + name.end())
+    elif is_bare:
+        yield from _in_line(word, start)
+    else:
+        for first, end, _ in (_unquoted(part[0], part.start()) for part in re.finditer(_QUOTED, word, re.DOTALL)):
+            yield from _in_word(word[first:end], start + first, before, is_bare=True)
+
+
+def _in_url(url: str, start: int) -> Iterator[Span]:
+    """Its login and its query. A password with a bare / or # makes it invalid, and then reaches to the last @."""
+    first = scheme.end() if (scheme := re.match(r"[A-Za-z][\w+.-]*(:/+|//+)", url)) else 0
+    try:
+        parsed = urlsplit(url)
+        is_valid = parsed.hostname and parsed.port != 0 and not parsed.netloc.endswith(":")
+    except ValueError:
+        is_valid = False
+    at = url.rfind("@", first, first + len(parsed.netloc) if is_valid else len(url))
+    user, _, password = url[first : max(first, at)].partition(":")
+    yield Span(start + first, start + first + len(user), Secrecy.POSSIBLE if password else Secrecy.CERTAIN)
+    if password:
+        yield Span(start + at - len(password), start + at)
+    query = url.find("?", at + 1) + 1 or len(url)
+    for pair in re.compile(r"(?:([^&=]*)=)?([^&]*)").finditer(url, query):
+        name = pair[1] or ""
+        if _snake_case(name) not in _HARMLESS_PARAMETERS:
+            is_certain = of_name(name) or name.lower() in _CREDENTIAL_PARAMETERS
+            yield Span(start + pair.start(2), start + pair.end(2), Secrecy.CERTAIN if is_certain else Secrecy.POSSIBLE)

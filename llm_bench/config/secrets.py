@@ -1,30 +1,32 @@
 """Keeps secrets out of files, logs and the console, and leaves harmless values as they are.
 
-A value under a secret's name is always masked. Its text is also masked wherever else it turns up, unless it is an
+A secret is always masked in its own place. Its text is also masked wherever else it turns up, unless it is an
 ordinary word there: `ollama` may be an API key, and is a part of the model's name `ollama/llama3`.
 """
 
 from __future__ import annotations
 
-import functools
-import hashlib
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
-from llm_bench.config import command_lines, secret_names, urls
-from llm_bench.config.masking import MASK, Masker, printable
+from llm_bench.config.masking import MASK, REFERENCE, fingerprint, marked, occurrences, printable, replaced
 from llm_bench.config.options import flatten
-from llm_bench.config.secret_names import Secrecy, is_secret
+from llm_bench.config.secret_names import Secrecy, is_secret, is_url, of_key, of_name, spans
+
+# A launch's config has this key if it needs it, and the stored one never does. Under `named` are the dotted keys that
+# draw on the environment, with `${oc.env:NAME}` for each variable. Under `env_set` are the variables that Hydra sets.
+ENVIRONMENT = "_environment_"
 
 # What people give as a key to a server that needs none.
-_PLACEHOLDERS = {"empty", "none", "null", "dummy", "ollama", "lm-studio", "not-needed", "sk-no-key-required", MASK}
+_PLACEHOLDERS = {"", "empty", "none", "null", "dummy", "ollama", "lm-studio", "not-needed", "sk-no-key-required", MASK}
 # These keys name what is measured and where. Only a certain secret is masked in them.
 _NAMING_KEYS = {"model", "model_root", "served_model_name", "tokenizer", "path", "name", "output_dir", "python"}
 _SHORTEST_WORTH_SEARCHING = 6
-_LOGIN = re.compile(r"(?<=://)[^\s/@:<]*:[^\s/@]+(?=@)")
-_PLAIN_VALUE = re.compile(r"[\w.,:/+|-]*")
+_LOGIN = re.compile(r"(?<=://)[^\s/@:<$]*:[^\s/@]+(?=@)")
+_PLAIN_VALUE = re.compile(rf"([\w.,:/+|~-]|{REFERENCE.pattern})*")
 _EXCERPT_CHARACTERS = 500
 
 
@@ -32,6 +34,7 @@ class _Secret(NamedTuple):
     text: str
     secrecy: Secrecy
     is_own: bool = True  # it is the config's, and does not merely stand in the environment
+    mask: str = MASK
 
     @property
     def is_distinctive(self) -> bool:
@@ -39,99 +42,127 @@ class _Secret(NamedTuple):
         has_both = re.search(r"\d", self.text) and re.search(r"[^\d.-]", self.text)
         return len(self.text) >= 12 or (len(self.text) >= 8 and bool(has_both))
 
+    def is_worth_searching(self, names: str) -> bool:
+        """Whether to mask it in logs and errors. `names` are the values of the config's naming keys."""
+        is_certain = self.secrecy == Secrecy.CERTAIN
+        if self.text.lower() in _PLACEHOLDERS or (self.text in names and not (is_certain and self.is_distinctive)):
+            return False
+        if is_certain or self.is_own:
+            return (is_certain and self.is_own) or len(self.text) >= _SHORTEST_WORTH_SEARCHING
+        return self.is_distinctive
 
-@functools.cache
-def fingerprint(secret: str) -> str:
-    """Tells two values apart. It is too short to give either away, and slow to try guesses against."""
-    return hashlib.pbkdf2_hmac("sha256", secret.encode(errors="replace"), b"llm-bench", 20_000).hex()[:6]
 
-
-def _leaves(tree: Any, key: str = "") -> Iterator[tuple[str, Any]]:
-    """Each value with its dotted key. The items of a list have the list's key."""
+def _mapped(
+    tree: Any, change: Callable[[Any, str, Sequence[Any] | None], Any], key: str = "", before: list[Any] | None = None
+) -> Any:
+    """`change` gets each value, its dotted key and, for an item of a list, the last few items before it."""
     if isinstance(tree, Mapping):
-        for name, inner in tree.items():
-            yield from _leaves(inner, f"{key}.{name}".removeprefix("."))
-    elif isinstance(tree, list | tuple):
-        for inner in tree:
-            yield from _leaves(inner, key)
-    else:
-        yield key, tree
+        return {name: _mapped(inner, change, f"{key}.{name}".removeprefix(".")) for name, inner in tree.items()}
+    if isinstance(tree, list | tuple):
+        return [_mapped(item, change, key, list(tree[max(0, at - 8) : at])) for at, item in enumerate(tree)]
+    return change(tree, key, before)
 
 
-def _secrets_of(config: Mapping[str, Any]) -> Iterator[_Secret]:
-    for name, value in os.environ.items():
-        if secrecy := secret_names.of_name(name):
-            yield _Secret(value.strip(), secrecy, is_own=False)
-    for text in command_lines.secrets_in(flatten(config).get("backend.command")):
-        yield _Secret(text, Secrecy.CERTAIN)
-    for key, value in _leaves(config):
-        if key == "backend.api_key_env":
-            yield _Secret(os.environ.get(str(value), "").strip(), Secrecy.CERTAIN)
-        elif secrecy := secret_names.of_key(key, value):
-            text = str(value).strip()
-            yield _Secret(text, secrecy)
-            yield _Secret(text.rpartition(" ")[2], secrecy)  # the token of "Bearer TOKEN"
-            yield from (_Secret(value, Secrecy.POSSIBLE) for value in re.findall(r"\w=([^;,\s]+)", text))  # of cookies
-        elif urls.is_url(key, value):
-            yield from (_Secret(*found) for found in urls.secrets_in(value))
+def _secrets_in(value: Any, key: str, before: Sequence[Any] | None) -> Iterator[_Secret]:
+    text = str(value).strip()
+    found = [(text, secrecy)] if (secrecy := of_key(key, value)) else []
+    if key == "backend.api_key_env":
+        found = [(os.environ.get(text, "").strip(), Secrecy.CERTAIN)]
+    elif not found and _may_hold_secrets(value, key, before):
+        found = [(text[start:end], secrecy) for start, end, secrecy in spans(text, key, before)]
+        found += ((unquote(login), Secrecy.CERTAIN) for login in re.findall(r"://([^\s/@]+)@", text))
+        found += ((unquote(user) + ":", Secrecy.CERTAIN) for user in re.findall(r"://([^\s/@:]+)@", text))
+    for part, secrecy in found:
+        unescaped = re.sub(r"""\\(.)|["']""", r"\1", part)
+        # The last word is the token of "Bearer TOKEN".
+        yield from (_Secret(each, secrecy) for each in {part, unquote(part), unescaped, part.rpartition(" ")[2]})
+        inner = re.findall(r'\w=([^;,\s]+)|"([^"]+)"(?!\s*:)', part)  # of cookies, and of a list in JSON
+        yield from (_Secret(cookie or item, Secrecy.POSSIBLE) for cookie, item in inner)
 
 
-def _is_worth_searching(secret: _Secret, names: str) -> bool:
-    """Whether to mask it in logs and errors. `names` are the values of the config's naming keys."""
-    is_certain = secret.secrecy == Secrecy.CERTAIN
-    if secret.text in names and not (is_certain and secret.is_distinctive):
-        return False
-    if is_certain and secret.is_own:
-        return True
-    if is_certain or secret.is_own:
-        return len(secret.text) >= _SHORTEST_WORTH_SEARCHING
-    return secret.is_distinctive
+def _may_hold_secrets(value: Any, key: str, before: Sequence[Any] | None) -> bool:
+    """A command's word may be a number. A workload's texts are prompts and schemas, which may well say `password`."""
+    if key.startswith("workload."):
+        return isinstance(value, str) and is_url(key, value)
+    return isinstance(value, str) or bool(before and isinstance(before[-1], str))
 
 
-def public_url(url: str) -> str:
+def _masked(value: Any, key: str, before: Sequence[Any] | None, for_id: bool = False) -> Any:
     """A part that may be harmless keeps a fingerprint, so that two URLs which differ in it do not look alike."""
-    return urls.rewritten(url, lambda part, secrecy: MASK if secrecy == Secrecy.CERTAIN else _marked(part))
+    text, masks = str(value), []
+    for start, end, secrecy in spans(text, key, before) if _may_hold_secrets(value, key, before) else ():
+        if secrecy == Secrecy.CERTAIN:
+            masks.append((start, end, MASK))
+        elif not for_id:
+            masks.append((start, end, _with_fingerprint(text[start:end])))
+    return replaced(text, masks) if masks else value
 
 
-def _marked(part: str) -> str:
+def _with_fingerprint(part: str) -> str:
     return part if re.fullmatch(rf"{MASK}(~\w+)?", part) else f"{MASK}~{fingerprint(part)}"
 
 
-def without_credentials(value: Any, key: str = "") -> Any:
-    """What ids are made from: a URL stands without its password, and everything else as it is."""
-    if isinstance(value, Mapping):
-        return {name: without_credentials(inner, f"{key}.{name}") for name, inner in value.items()}
-    if command_lines.is_command(key):
-        return command_lines.masked(value)
-    if isinstance(value, list):
-        return [without_credentials(inner, key) for inner in value]
-    if urls.is_url(key, value):
-        return urls.rewritten(value, lambda part, secrecy: MASK if secrecy == Secrecy.CERTAIN else part)
-    return value
+def only_names(value: Any) -> bool:
+    """Whether it has nothing to hide but a variable's name."""
+    return bool(re.fullmatch(rf"""["']?(Bearer |Basic )?{REFERENCE.pattern}["']?""", str(value)))
+
+
+def has_written_secret(key: str, value: Any) -> bool:
+    """For a value as the user wrote it, with its interpolations unresolved."""
+    return MASK in str(Redactor({}).config({key: value.strip("'\"") if isinstance(value, str) else value}))
+
+
+def public_url(url: str) -> str:
+    return str(_masked(url, "url", None))
+
+
+def without_credentials(config: Mapping[str, Any]) -> dict[str, Any]:
+    """What ids are made from: a command or a URL stands without its secrets, and everything else as it is."""
+
+    def change(value: Any, key: str, before: Sequence[Any] | None) -> Any:
+        is_stripped = key == "backend.command" or is_url(key, str(value))
+        return _masked(value, key, before, for_id=True) if is_stripped else value
+
+    stripped = _mapped(config, change)
+    if isinstance(command := stripped["backend"].get("command"), list) and MASK in str(command):
+        stripped["backend"]["command"] = list(map(str, command))  # stored ids were made so
+    return dict(stripped)
 
 
 def fingerprints(config: Mapping[str, Any]) -> dict[str, str]:
     """Of the masked values that may change what is measured, such as a header that chooses a tenant."""
-    flat = flatten(config)
-    return {key: fingerprint(str(flat[key])) for key in flat if secret_names.of_key(key, flat[key]) == Secrecy.POSSIBLE}
+    flat = flatten({key: value for key, value in config.items() if key != ENVIRONMENT})
+    return {key: fingerprint(str(flat[key])) for key in flat if of_key(key, flat[key]) == Secrecy.POSSIBLE}
 
 
 class Redactor:
     """Knows the secrets of one config and of the environment."""
 
     def __init__(self, config: Mapping[str, Any]) -> None:
-        secrets = [each for each in _secrets_of(config) if each.text and each.text.lower() not in _PLACEHOLDERS]
-        names = " ".join(str(value) for key, value in _leaves(config) if key.rpartition(".")[2] in _NAMING_KEYS)
-        searched = [each for each in secrets if _is_worth_searching(each, names)]
-        sent = [each.text for each in searched if each.is_own and " " not in each.text]
-        distinctive = [each for each in searched if each.is_distinctive]
-        self._in_text = Masker((each.text for each in searched), in_pieces=sent)
-        self._in_value = Masker(each.text for each in distinctive)
-        self._in_name = Masker(each.text for each in distinctive if each.secrecy == Secrecy.CERTAIN)
+        self._config = {key: value for key, value in config.items() if key != ENVIRONMENT}
+        environment = config.get(ENVIRONMENT, {})
+        self._named: dict[str, Any] = environment.get("named", {})
+        secrets = [
+            _Secret(os.environ.get(name, "").strip(), Secrecy(1 + bool(of_name(name))), mask=f"${{oc.env:{name}}}")
+            for name in dict.fromkeys(REFERENCE.findall(str(self._named)))
+        ]
+        secrets += (_Secret(os.environ[name].strip(), of_name(name), False) for name in os.environ if of_name(name))
+        _mapped([self._config, environment.get("env_set")], lambda *leaf: secrets.extend(_secrets_in(*leaf)))
+        flat = flatten(self._config) | self._named
+        names = " ".join(str(value) for key, value in flat.items() if key.rpartition(".")[2] in _NAMING_KEYS)
+        self._secrets = [each for each in dict.fromkeys(secrets) if each.is_worth_searching(names)]
+
+    def _without(self, text: str, is_sought: Callable[[_Secret], bool], in_pieces: bool = False) -> str:
+        masks = (
+            (*span, each.mask)
+            for each in filter(is_sought, self._secrets)
+            for span in occurrences(each.text, text, in_pieces and each.is_own and not re.search(r"^/|\s", each.text))
+        )
+        return replaced(text, masks)
 
     def text(self, text: str) -> str:
         """A message or a log, made safe to store and to print."""
-        return printable(self._in_text(_LOGIN.sub(MASK, text)))
+        return printable(self._without(_LOGIN.sub(MASK, text), bool, in_pieces=True))
 
     def excerpt(self, text: str) -> str:
         """The start of a text, on one line. It is masked before it is cut, since a cut secret is hard to find."""
@@ -140,20 +171,41 @@ class Redactor:
     def variables(self, environment: Mapping[str, str]) -> dict[str, str]:
         """A value that is more than a word, a number or a path may be a command line with a key in it."""
         masked = self.tree(environment)
-        return {name: value if _PLAIN_VALUE.fullmatch(value) else _marked(value) for name, value in masked.items()}
+        return {
+            name: text if _PLAIN_VALUE.fullmatch(text) else _with_fingerprint(text) for name, text in masked.items()
+        }
+
+    def config(self, tree: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        """Its own config, with variables by their names. Or other keys that are not the environment's, as a case's."""
+        return dict(_mapped(self._by_name(self._config, "") if tree is None else tree, self._value))
+
+    def _by_name(self, value: Any, key: str, named: Any = None) -> Any:
+        """A number stays, since the analysis computes with it."""
+        named = self._named.get(key, named)
+        if isinstance(value, Mapping):
+            return {name: self._by_name(each, f"{key}.{name}".lstrip("."), named) for name, each in value.items()}
+        if isinstance(named, list):
+            return named
+        return _mapped(value, lambda leaf, *_: named if named and isinstance(leaf, str) else leaf)
 
     def tree(self, value: Any, key: str = "") -> Any:
-        """A config or settings: nested dicts and lists."""
-        if isinstance(value, Mapping):
-            return {name: self.tree(inner, f"{key}.{name}") for name, inner in value.items()}
-        if command_lines.is_command(key):
-            value = command_lines.masked(value)
-        if isinstance(value, list | tuple):
-            return [self.tree(inner, key) for inner in value]
-        if is_secret(key, value):
-            return MASK
-        if not isinstance(value, str):
+        """What an engine or the environment reports, as nested dicts and lists."""
+
+        def change(value: Any, key: str, before: Sequence[Any] | None) -> Any:
+            if isinstance(value := self._value(value, key, before), str):
+                return marked(self._without(value, lambda each: each.is_distinctive and each.mask != MASK), value)
             return value
-        if urls.is_url(key, value):
-            value = public_url(value)
-        return self._in_name(value) if key.rpartition(".")[2] in _NAMING_KEYS else self._in_value(value)
+
+        return _mapped(value, change, key.removeprefix("."))
+
+    def _value(self, value: Any, key: str, before: Sequence[Any] | None) -> Any:
+        if is_secret(key, value) and not only_names(value):
+            return MASK
+        if not isinstance(value := _masked(value, key, before), str):
+            return value
+        is_name = key.rpartition(".")[2] in _NAMING_KEYS
+
+        def is_sought(secret: _Secret) -> bool:
+            return secret.is_distinctive and (secret.secrecy == Secrecy.CERTAIN or not (is_name or secret.mask != MASK))
+
+        return self._without(value, is_sought)

@@ -15,6 +15,7 @@ from llm_bench.config.mixed import Mix
 from llm_bench.config.options import flatten
 from llm_bench.config.overrides import is_for_hydra, spelled
 from llm_bench.config.secret_names import is_secret
+from llm_bench.config.secrets import ENVIRONMENT
 from llm_bench.errors import UsageError
 from llm_bench.launch.spec import LaunchSpec
 
@@ -70,6 +71,7 @@ class Cases:
         if self.composer.launcher and self._mentions_hydra(config, chosen):  # a worker would number its job anew
             flat = flatten(keys)
             written = written_keys(config)
+            flat |= keys.get(ENVIRONMENT, {}).get("named", {})  # the launcher stores these overrides
             own += [f"++{key}={spelled(flat[key])}" for key in flat if hydra_keys.is_mentioned(str(written.get(key)))]
         return Planned(launch, own)
 

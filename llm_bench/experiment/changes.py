@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from llm_bench.analysis.setup import Circumstances, SetupChange
+from llm_bench.analysis.setup import Circumstances, SetupChange, input_change, inputs_of
 from llm_bench.config.identity import digest
+from llm_bench.config.inputs import Inputs
 from llm_bench.config.secrets import Redactor, fingerprints
 from llm_bench.host import machine
 from llm_bench.host.environment import engine_variables
@@ -22,6 +23,7 @@ class Changes:
         self._planned = {launch.variant_id: launch for launch in launches}
         self._on_cluster = on_cluster
         self._now: dict[str, Circumstances] = {}
+        self._inputs: dict[str, dict[str, str]] = {}
         self._servers: dict[str, Mapping[str, Any] | None] = {}
 
     def since(self, records: Iterable[RunRecord]) -> list[SetupChange]:
@@ -31,9 +33,20 @@ class Changes:
                 if record.variant_id not in self._now:
                     self._now[record.variant_id] = self._of(self._planned[record.variant_id], record.is_remote)
                 found = Circumstances.of(record).differences(self._now[record.variant_id])
-                if found := found + _other_tags(record, self._planned[record.variant_id]):
+                if found := found + _other_tags(record, self._planned[record.variant_id]) + self.of_inputs(record):
                     return found
         return []
+
+    def of_inputs(self, record: RunRecord) -> list[SetupChange]:
+        """The files and variables that are no longer as this launch found them."""
+        then, variant = inputs_of(record), record.variant_id
+        if not then or variant not in self._planned:
+            return []
+        if variant not in self._inputs:
+            self._inputs[variant] = Inputs(self._planned[variant].config).fingerprints()
+        now = self._inputs[variant]
+        # A cluster's worker may have files that this machine lacks.
+        return [input_change(name) for name in then if now.get(name, self._on_cluster and then[name]) != then[name]]
 
     def _of(self, launch: LaunchSpec, is_remote: bool) -> Circumstances:
         versions = None if is_remote else versions_in(launch.python)

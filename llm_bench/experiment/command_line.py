@@ -12,8 +12,8 @@ from llm_bench.config.choices import GROUPS
 from llm_bench.config.masking import MASK
 from llm_bench.config.options import flatten
 from llm_bench.config.overrides import is_for_hydra, key_of, value_of
-from llm_bench.config.secret_names import is_secret
-from llm_bench.config.secrets import Redactor
+from llm_bench.config.secret_names import is_secret, spans
+from llm_bench.config.secrets import Redactor, only_names
 from llm_bench.launch.spec import LaunchSpec
 
 
@@ -24,8 +24,7 @@ def config_flags(config_name: str, config_dir: str | Path | None) -> list[str]:
 
 def with_command(launches: Sequence[LaunchSpec], arguments: Sequence[str]) -> list[LaunchSpec]:
     """`output_dir` is left out, since with it the command would skip everything as complete."""
-    with_secrets = [launch for launch in launches if launch.public != launch.config]
-    masked_keys = {key for launch in with_secrets for key in _masked_keys(launch)}
+    masked_keys = {key for launch in launches if launch.public != launch.config for key in _masked_keys(launch)}
     redactor = Redactor(launches[0].config)
     words = [redactor.text(_masked(word, masked_keys)) for word in arguments if key_of(word) != "output_dir"]
     command = shlex.join(["llm-bench", *words])
@@ -33,8 +32,7 @@ def with_command(launches: Sequence[LaunchSpec], arguments: Sequence[str]) -> li
 
 
 def _masked_keys(launch: LaunchSpec) -> list[str]:
-    public = flatten(launch.public)
-    return [key for key, value in flatten(launch.config).items() if public.get(key) != value]
+    return [key for key, value in flatten(launch.public).items() if MASK in str(value)]
 
 
 def _masked(word: str, masked_keys: set[str]) -> str:
@@ -42,7 +40,7 @@ def _masked(word: str, masked_keys: set[str]) -> str:
     if key in {group.name for group in GROUPS} and value.isidentifier():
         return word
     holds_secret = is_secret(key, value) or any(f"{masked}.".startswith(f"{key}.") for masked in masked_keys)
-    if is_for_hydra(word):  # no launch has these keys, so only the names within a dict, a list or a script tell
+    holds_secret |= bool(spans(value.strip("'\""), key))  # as in one of Hydra's keys, which no launch has
+    if is_for_hydra(word):  # a list or a script may spell it in any way
         holds_secret |= any(is_secret(name, value) for name in re.findall(r"[\w-]+", value))
-    only_names_a_variable = value.startswith("${oc.env:") and value.endswith("}") and "," not in value
-    return f"{word.partition('=')[0]}={MASK}" if value and holds_secret and not only_names_a_variable else word
+    return f"{word.partition('=')[0]}={MASK}" if value and holds_secret and not only_names(value) else word

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from llm_bench.analysis.setup import SetupChange, shown
 from llm_bench.config.identity import digest
-from llm_bench.config.secrets import Redactor
+from llm_bench.config.masking import is_same
 from llm_bench.errors import UsageError
 from llm_bench.experiment.changes import Changes
 from llm_bench.launch.spawn import versions_in
@@ -70,8 +70,10 @@ def claim(
             fcntl.flock(stack.enter_context((folder / ".lock").open("a")), fcntl.LOCK_EX | fcntl.LOCK_NB)
             if afresh or not launches[0].resume:
                 _start_afresh(folder)
-            left = _left_to_run(folder, launches)
-            _adopt(folder, launches, left, changes or Changes(launches))
+            changes = changes or Changes(launches)
+            stale = outdated(folder, changes)
+            left = _left_to_run(folder, launches, stale)
+            _adopt(folder, launches, left, changes, stale)
         except BlockingIOError:
             raise UsageError(
                 f"another llm-bench command is writing to {folder}. Wait, or set another output_dir."
@@ -101,9 +103,14 @@ def _start_afresh(folder: Path) -> None:
             move_aside(folder, name)
 
 
-def _left_to_run(folder: Path, launches: Sequence[LaunchSpec]) -> list[LaunchSpec]:
+def outdated(folder: Path, changes: Changes) -> set[str]:
+    """The launches whose files or variables have changed since, which are therefore measured again."""
+    return {run_id for run_id, record in _stored_records(folder).items() if changes.of_inputs(record)}
+
+
+def _left_to_run(folder: Path, launches: Sequence[LaunchSpec], stale: set[str]) -> list[LaunchSpec]:
     """Launches that took turns are compared round by round, so if one of a repeat must run, all of them do."""
-    incomplete = {launch.run_id for launch in launches if not is_complete(folder, launch)}
+    incomplete = {launch.run_id for launch in launches if launch.run_id in stale or not is_complete(folder, launch)}
     unfinished_repeats = {launch.repeat for launch in launches if launch.run_id in incomplete}
 
     def took_turns(launch: LaunchSpec) -> bool:
@@ -128,7 +135,9 @@ def _stored_records(folder: Path) -> dict[str, RunRecord]:
     return {id: record for id in stored_run_ids(folder) if (record := _readable_record(folder, id))}
 
 
-def _adopt(folder: Path, launches: Sequence[LaunchSpec], left: Sequence[LaunchSpec], changes: Changes) -> None:
+def _adopt(
+    folder: Path, launches: Sequence[LaunchSpec], left: Sequence[LaunchSpec], changes: Changes, stale: set[str]
+) -> None:
     """A sweep may add cases or repeats to the folder's experiment, or run a part of it, but not replace it."""
     manifest = read_manifest(folder) or Manifest(id=uuid.uuid4().hex, runs=[])
     stored = _stored_records(folder)
@@ -137,12 +146,12 @@ def _adopt(folder: Path, launches: Sequence[LaunchSpec], left: Sequence[LaunchSp
     held = {record.variant_id: record for record in stored.values() if record.settings is not None}
     _refuse_other_cases(folder, held, planned)
     # A launch that is to be measured again will not be pooled with today's, so its circumstances do not matter.
-    again = {launch.run_id for launch in left}
+    again = stale | {launch.run_id for launch in left}
     _refuse_other_circumstances(folder, changes.since(record for id, record in stored.items() if id not in again))
     for run_id, record in stored.items():
-        if record.variant_id not in planned and record.variant_id not in held:
+        if run_id in stale or (record.variant_id not in planned and record.variant_id not in held):
             set_aside(folder, run_id)
-    earlier = [run_id for run_id in manifest.runs if any(variant in run_id for variant in held)]
+    earlier = [run_id for run_id in manifest.runs if run_id not in stale and any(variant in run_id for variant in held)]
     ours = [launch.run_id for launch in launches]
     # The first case is the baseline of the report, so a part of an experiment, or an addition, keeps its order.
     order = ours + earlier if held.keys() <= planned.keys() else earlier + ours
@@ -173,8 +182,8 @@ def _is_other_engine(launch: LaunchSpec, record: RunRecord) -> bool:
     ours, theirs = launch.public["backend"], record.config["backend"]
     if ours.get("model") != theirs.get("model") and None not in (ours.get("model"), theirs.get("model")):
         return False
-    case = Redactor(launch.config).tree(launch.identity.case)
-    changed = {key for key in case | record.case if case.get(key) != record.case.get(key)}
+    case = launch.public_case
+    changed = {key for key in case | record.case if not is_same(case.get(key), record.case.get(key))}
     if ours["name"] != theirs["name"]:
         return all(key.startswith("backend.") for key in changed)
     return bool(changed) and changed <= {f"backend.{key}" for key in launch.backend_options.label_keys}
@@ -187,12 +196,6 @@ def _refuse_other_circumstances(folder: Path, differences: Sequence[SetupChange]
             f"output_dir {folder} holds another experiment, measured with {then}. Nothing was changed. "
             "Set another output_dir and compare the two, or set resume=false to measure afresh."
         )
-
-
-def last_measured(folder: Path, launches: Sequence[LaunchSpec]) -> float:
-    """When the latest of these launches began, as a Unix time."""
-    records = (_readable_record(folder, launch.run_id) for launch in launches)
-    return max(record.started_at for record in records if record)
 
 
 def is_complete(folder: Path, launch: LaunchSpec) -> bool:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+import sys
+import time
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,10 +16,12 @@ from llm_bench.experiment.changes import Changes
 from llm_bench.experiment.cluster import run_on_cluster
 from llm_bench.experiment.progress import ProgressDisplay
 from llm_bench.experiment.scheduler import Scheduler
+from llm_bench.experiment.screen import write_or_discard
 from llm_bench.experiment.sweep import Sweep
 from llm_bench.launch.spec import LaunchSpec
 from llm_bench.reporting.numbers import show_time
 from llm_bench.store.layout import is_tuning
+from llm_bench.store.run_record import RunRecord
 
 if TYPE_CHECKING:
     from llm_bench.analysis.results.results import Results
@@ -26,26 +30,34 @@ if TYPE_CHECKING:
 
 def run_sweep(sweep: Sweep, quiet: bool = False, causes: bool = True) -> Results:
     """Raises UsageError, after writing the tables, if every launch was refused for bad input."""
+    began = time.time()
     with environment_with(sweep.cases.variables):
-        results = _run(sweep, quiet, causes)
+        results = run_what_is_left(sweep, quiet, causes)
     raise_if_all_refused(results, sweep.launches)
+    say_what_is_older(results.records.values(), began)
     return results
 
 
-def _run(sweep: Sweep, quiet: bool, causes: bool) -> Results:
+def say_what_is_older(records: Iterable[RunRecord], began: float) -> None:
+    """It belongs to the answer, so it goes to standard output, however quiet the command is."""
+    times = [record.started_at for record in records]
+    if older := [each for each in times if each < began]:
+        last = show_time(max(older))
+        text = f"Nothing was measured now. These are stored results, last measured at {last}."
+        if len(older) < len(times):
+            text = f"Not all was measured now: {len(older)} of {len(times)} launches are stored, the last from {last}."
+        write_or_discard(sys.stdout, f"{text}\nTo measure afresh, set resume=false or another output_dir.\n\n")
+
+
+def run_what_is_left(sweep: Sweep, quiet: bool, causes: bool = True) -> Results:
     changes = Changes(sweep.launches, on_cluster=sweep.composer.launcher is not None)
     folder = folders.choose(sweep.name, sweep.launches, changes)
     if is_tuning(folder) and sweep.launches[0].resume:
         raise UsageError(f"output_dir {folder} holds a search. Nothing was changed. Set another output_dir.")
     with folders.claim(folder, sweep.launches, changes) as left:
         progress = ProgressDisplay(len(left), quiet, causes)
-        to_run = {launch.run_id for launch in left}
-        if complete := [launch for launch in sweep.launches if launch.run_id not in to_run]:
-            progress.say(
-                f"{len(complete)} of {len(sweep.launches)} run(s) are complete in {folder}, and are skipped. The last "
-                f"was measured at {show_time(folders.last_measured(folder, complete))}. "
-                "To measure afresh, set resume=false or another output_dir."
-            )
+        if skipped := len(sweep.launches) - len(left):
+            progress.say(f"{skipped} of {len(sweep.launches)} run(s) are complete in {folder}, and are skipped.")
         try:
             if sweep.composer.launcher is None:
                 scheduler = Scheduler(folder, progress)

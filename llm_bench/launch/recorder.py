@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
+from llm_bench.config.inputs import Inputs
 from llm_bench.config.secrets import Redactor, fingerprints
 from llm_bench.host import machine
 from llm_bench.host.environment import engine_variables
@@ -29,6 +30,7 @@ class Recorder:
     def __init__(self, spec: LaunchSpec, folder: Path, final_folder: Path | None = None) -> None:
         self.folder = folder
         self.redactor = Redactor(spec.config)
+        self._inputs, self._fingerprints = Inputs(spec.config), fingerprints(spec.config)
         self.files = RunFiles(folder, origin=now())
         self.record = RunRecord(
             run_id=spec.run_id,
@@ -39,13 +41,13 @@ class Recorder:
             started_at=time.time(),
             monotonic_origin_s=self.files.origin,
             swept=list(spec.swept),
-            case=self.redactor.tree(spec.identity.case),
+            case=spec.public_case,
             weights=spec.identity.weights,
             config=spec.public,
             versions=versions_in(spec.python),
             hardware=Hardware(**machine.hardware()),
             environment=self.redactor.variables(engine_variables()),
-            fingerprints=fingerprints(spec.config),
+            fingerprints=self._fingerprints,
             gathered=final_folder is not None,
             command=spec.command,
         )
@@ -122,6 +124,7 @@ class Recorder:
         record.status = ending.status
         record.error = error and self.redactor.text(error)
         record.bad_input = ending.bad_input
+        record.fingerprints = self._fingerprints | self._inputs.fingerprints()
         record.trials = ending.trials
         record.ended_at = time.time()
         record.sizes = self.files.sizes()

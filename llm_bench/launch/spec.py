@@ -2,27 +2,40 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from llm_bench.backends.options import BackendOptions
-from llm_bench.config.choices import BACKEND, SCENARIO, WORKLOAD
+from llm_bench.config.choices import BACKEND, GROUPS, SCENARIO, WORKLOAD
 from llm_bench.config.identity import Identity, digest, identify
+from llm_bench.config.masking import REFERENCE, marked
 from llm_bench.config.meters import Meters
-from llm_bench.config.options import flatten
+from llm_bench.config.options import allowed_values, flatten
 from llm_bench.config.schema import validate
-from llm_bench.config.secrets import Redactor
+from llm_bench.config.secret_names import of_name
+from llm_bench.config.secrets import ENVIRONMENT, Redactor, without_credentials
 from llm_bench.errors import UsageError
 from llm_bench.scenarios.base import Scenario
 from llm_bench.store.run_record import has_key
 
 
+def _is_stored_by_name(config: Mapping[str, Any], key: str, named: Any) -> bool:
+    """The analysis reads a choice among our own words. A tag or a case's name exists only to be shown."""
+    group_name, _, inner = key.partition(".")
+    group = next((group for group in GROUPS if group.name == group_name), None)
+    choice = group.with_target(config[group_name]["_target_"]) if group else None
+    if inner == "_target_" or (choice and allowed_values(choice.options, inner)):
+        return False
+    return not (group_name == "tags" or inner == "name") or any(map(of_name, REFERENCE.findall(str(named))))
+
+
 @dataclass(frozen=True)
 class LaunchSpec:
     config: dict[str, Any] = field(repr=False)  # may hold secrets
-    public: dict[str, Any]  # the same, with the secrets masked
+    public: dict[str, Any]  # the same, with the secrets masked and variables by their names
     identity: Identity
     swept: tuple[str, ...]  # the keys that differ between the cases of its experiment
     import_paths: tuple[str, ...]
@@ -31,11 +44,26 @@ class LaunchSpec:
     @classmethod
     def of(cls, keys: Mapping[str, Any], swept: Sequence[str] = (), import_paths: Sequence[str] = ()) -> LaunchSpec:
         try:
-            config = validate(keys)
+            config = validate({key: value for key, value in keys.items() if key != ENVIRONMENT})
         except UsageError as error:
             raise UsageError(Redactor(keys).text(str(error))) from None
-        public = Redactor(config).tree(config)
-        return cls(config, public, identify(config, swept), tuple(swept), tuple(import_paths))
+        identity = identify(config, swept)
+        if environment := keys.get(ENVIRONMENT):
+            named = {key: text for key, text in environment["named"].items() if _is_stored_by_name(config, key, text)}
+            config[ENVIRONMENT] = environment | {"named": named}
+        return cls(config, Redactor(config).config(), identity, tuple(swept), tuple(import_paths))
+
+    @property
+    def public_case(self) -> dict[str, Any]:
+        """What stands as a variable's name is marked, or two models could pass for one."""
+        case, flat, public = self.identity.case, flatten(without_credentials(self.config)), flatten(self.public)
+        shown = Redactor(self.config).config(case)
+        for key in self.config.get(ENVIRONMENT, {}).get("named", ()):
+            if key in case and case[key] == flat.get(key):  # a file stands as its contents
+                shown[key] = marked(str(public[key]), case[key])
+        if "workload.params" in case and REFERENCE.search(params := json.dumps(self.public["workload"]["params"])):
+            shown["workload.params"] = marked(params, case["workload.params"])
+        return shown
 
     @property
     def case_id(self) -> str:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import psutil
 
+from llm_bench.meters.pages import PageCounter
 from llm_bench.records import Reading, now
 
 _RESCAN_S = 1.0  # Finding the tree reads all of /proc.
@@ -57,6 +58,7 @@ class Tree:
         self._last_scan_time = -_RESCAN_S
         self._last_newest_pid: bytes | None = None
         self._last_cpu: _CpuTimes | None = None
+        self._memory = PageCounter()
 
     def adopt(self, pids: Sequence[int]) -> None:
         """Count these too. A running Ray cluster starts an engine's workers outside its tree."""
@@ -94,6 +96,8 @@ class Tree:
         self._last_newest_pid = newest_pid
         if none_started and not force:
             return
+        if force:
+            self._memory.count_soon()
         with contextlib.suppress(psutil.Error):
             self.processes = _family(self._root)
         for root in self._adopted:
@@ -116,14 +120,5 @@ class Tree:
         return sum(_cpu_seconds(self.processes).values())
 
     def memory(self) -> Iterator[Reading]:
-        """Each process's private pages, and the shared ones once: the processes map the same libraries."""
-        private_bytes = 0
-        most_shared_bytes = 0
-        for process in self.processes.values():
-            with contextlib.suppress(psutil.Error):
-                info = process.memory_info()
-                shared_bytes = getattr(info, "shared", 0)
-                private_bytes += info.rss - shared_bytes
-                most_shared_bytes = max(most_shared_bytes, shared_bytes)
-        if private_bytes:
-            yield Reading(now(), "host_memory", private_bytes + most_shared_bytes, method="rss")
+        if total := self._memory.bytes_of(self.processes):
+            yield Reading(now(), "host_memory", total, method="pss")

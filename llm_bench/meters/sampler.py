@@ -79,7 +79,7 @@ class Sampler:
         return gpu.driver_version() if self.gpus else None
 
     def adopt(self, worker_pids: Sequence[int]) -> None:
-        if self._tree and worker_pids:
+        if self._tree:
             self._tree.adopt(worker_pids)
 
     def narrow(self, uuids: Sequence[str]) -> None:

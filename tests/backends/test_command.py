@@ -11,7 +11,6 @@ import psutil
 import pytest
 
 import llm_bench
-from llm_bench.config import command_lines
 from llm_bench.host.model import Model
 from tests import tiny_gguf, tiny_model
 from tests.helpers import (
@@ -203,23 +202,6 @@ def test_the_example_compares_vllm_with_llama_cpp(model, gguf, tmp_path, monkeyp
     assert results.ok, results.runs["error"].tolist()
     assert rows(results.summary, "output_tokens")["value"].nunique() == 1
     assert sorted(set(results.summary["backend"])) == ["command", "vllm"]
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "serve --model https://bob:s3cr3t@host/m",
-        "docker run --env=HF_TOKEN=s3cr3t image",
-        "llama-server -hft s3cr3t",
-        "serve --api-key first s3cr3t --other kept",
-        "serve --api-key s3cr3t; echo kept",
-        "bash -c 'serve --api-key s3cr3t'",
-    ],
-)
-def test_other_ways_to_write_a_secret(text):
-    assert "s3cr3t" in command_lines.secrets_in(text)
-    masked = command_lines.masked(text)
-    assert "s3cr3t" not in masked and masked.count("kept") == text.count("kept")
 
 
 @pytest.mark.slow

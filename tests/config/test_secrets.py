@@ -2,7 +2,9 @@
 
 import json
 import string
+import sys
 from base64 import b64encode
+from types import SimpleNamespace
 from urllib.parse import quote
 
 import pytest
@@ -12,10 +14,13 @@ from hypothesis import strategies as st
 import llm_bench
 from llm_bench.backends.http.stream import error_text
 from llm_bench.cli import execute
+from llm_bench.config.masking import is_same
+from llm_bench.config.overrides import spelled
 from llm_bench.config.secrets import Redactor
 from llm_bench.experiment.sweep import compose
 from llm_bench.launch.spec import LaunchSpec
-from tests.helpers import error_of, in_process, printed, snapshot, spec_of
+from llm_bench.workflows.tune.report import serve_line
+from tests.helpers import QUIET, error_of, in_process, printed, snapshot, spec_of
 
 FEW = "scenario=serve", "scenario.num_requests=2", "scenario.warmup=0", "workload.output_len=2"
 # No four of these characters in a row are in a config or in the text around a secret.
@@ -151,3 +156,103 @@ def test_a_variable_that_holds_a_command_line_is_recorded_by_its_fingerprint():
 
 def test_one_cookie_of_several_is_masked():
     assert "Zq7Zq7" not in Redactor({"backend": {"headers": {"Cookie": "id=Zq7Zq7; theme=dark"}}}).text("bad Zq7Zq7")
+
+
+def launch_of(command, *overrides):
+    return spec_of("backend=command", "backend.port=9", f"backend.command={spelled(command)}", *overrides)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "SGLANG_KEY=s3cr3t serve kept",
+        "DB_PASS='s3cr3t s3cr3t' PGPASSWORD=s3cr3t MYKEY=s3cr3t serve kept",
+        "serve --key s3cr3t kept",
+        "serve --hf-token \\\n s3cr3t kept",
+        "serve --admin-key=s3cr3t --x kept",
+        "serve --api-key 'it'\\''s s3cr3t' --x kept",
+        """serve --extra '{"a": "kept", "api_key": "s3cr3t, s3cr3t", "b": {"tokens": "kept", "key": "s3cr3t"}}'""",
+        'serve --extra "{\\"apiKey\\":\\"s3cr3t\\",\\"b\\":\\"kept\\"}"',
+        """serve --extra '{"api_keys": ["s3cr3t", "s3cr3t"], "b": "kept"}'""",
+        'curl -H "Authorization: Bearer s3cr3t" kept',
+        "curl -H 'X-Api-Key: s3cr3t' -H 'Cookie: a=s3cr3t; b=s3cr3t' -H 'Accept: kept'",
+        "serve --model https://bob:s3cr3t@host/kept?token=s3cr3t",
+        "docker run --env=HF_TOKEN=s3cr3t -e 'DB_PASS=a s3cr3t' kept",
+        "llama-server -hft s3cr3t",
+        "serve --api-key first s3cr3t --other kept",
+        "serve --api-key s3cr3t; echo kept",
+        "serve --options a=kept,password=s3cr3t",
+        "bash -c 'DB_PASS=s3cr3t kept --api-key s3cr3t' kept",
+        ["serve", "--key", "s3cr3t s3cr3t", "kept"],
+        ["env", "DB_PASS=a s3cr3t", "kept", "-H", "Authorization: Basic s3cr3t", '{"token": "s3cr3t"}'],
+        ["bash", "-c", "DB_PASS=s3cr3t kept"],
+    ],
+)
+def test_a_secret_in_a_command_is_masked_and_is_no_part_of_its_id(command):
+    launch, other = launch_of(command), launch_of(json.loads(json.dumps(command).replace("s3cr3t", "0ther")))
+    assert "s3cr3t" not in f"{launch.public}{launch.public_case}{launch.command}{launch.label}"
+    assert str(launch.public["backend"]["command"]).count("kept") == str(command).count("kept")
+    assert launch.run_id == other.run_id
+    assert "s3cr3t" not in Redactor(launch.config).text(f"+ {command}")
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "--max-num-batched-tokens 512 --tokenizer org/name --cache-type-k q8_0 --max-total-tokens=9",
+        "--ssl-keyfile /etc/k --ssl-key /etc/a.pem --api-key-file keys.txt --eos-token 2 --max-prefill-token 9",
+        """--no-auth model --cache-key a --override '{"bos_token": "<s>", "fuse_pass": true, "num_key_heads": 8}'""",
+        "--api-key $OF_MINE -v /secret:/x my/auth:latest --url http://host/?api-version=1 TOKENIZERS_PARALLELISM=1",
+    ],
+)
+def test_a_setting_that_only_looks_like_a_secret_stays(settings):
+    launch = launch_of(command := f"serve {settings}")
+    assert launch.public["backend"]["command"] == launch.identity.case["backend.command"] == command
+    assert "<redacted>" not in launch.command
+
+
+def test_what_came_from_the_environment_is_stored_by_its_name(monkeypatch):
+    for name, value in {"A": "Zq7Zq7Zq7", "N": "4", "ROUTE": "chat", "SHA": "abc1234def"}.items():
+        monkeypatch.setenv(name, value)
+    keys = (
+        "backend.extra_body.user=${oc.env:A}",
+        "backend.model=${backend.extra_body.user}",
+        "tags.commit=${oc.env:SHA}",
+    )
+    keys += "backend.endpoint=${oc.env:ROUTE}", "scenario.iterations='${oc.decode:${oc.env:N}}'"
+    command = "serve --x ${oc.env:A} --threads ${oc.env:N} --slots 4 --y ${oc.env:UNSET,plain}"
+    launch = launch_of(command, *keys)
+    backend = launch.public["backend"]
+    assert backend["command"] == "serve --x ${oc.env:A} --threads ${oc.env:N} --slots 4 --y plain"
+    assert backend["model"] == backend["extra_body"]["user"] == "${oc.env:A}"
+    assert (backend["endpoint"], launch.public["scenario"]["iterations"]) == ("chat", 4)
+    assert launch.public["tags"] == {"commit": "abc1234def"} and "--x ${oc.env:A}" in launch.command
+    assert Redactor(launch.config).text("it got Zq7Zq7Zq7 4 times") == "it got ${oc.env:A} 4 times"
+    case = launch.public_case
+    assert "Zq7" not in str(case) and is_same(case["backend.model"], "Zq7Zq7Zq7")
+    monkeypatch.setenv("A", "another")
+    assert not is_same(case["backend.model"], launch_of(command, *keys).public_case["backend.model"])
+
+
+@pytest.mark.slow
+def test_no_file_of_a_launch_holds_its_commands_secrets(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("OF_MINE", "Zq7Zq7-a")
+    script = (
+        "import os, sys; print(sys.argv, os.environ['DB_PASS'], os.environ['X']); sys.exit('error: ' + sys.argv[1])"
+    )
+    command = f'DB_PASS=Zq7Zq7-b {sys.executable} -c "{script}" ${{oc.env:OF_MINE}} --key Zq7Zq7-c --port {{port}}'
+    keys = "backend=command", f"backend.command={spelled(command)}", "+hydra.job.env_set.X=${oc.env:OF_MINE}"
+    assert execute([*keys, *QUIET, f"output_dir={tmp_path}"]) == 1
+    everything = b"".join(snapshot(tmp_path).values()) + "".join(capsys.readouterr()).encode()
+    assert b"Zq7Zq7" not in everything and b"It said: error: ${oc.env:OF_MINE}" in everything
+
+
+def test_a_variables_name_cannot_become_a_command(capsys):
+    assert execute(["--cfg", "job", "+hydra.job.env_set={A\\ touch\\ x:1}"]) == 2
+    assert "has the name 'A touch x'" in capsys.readouterr().err
+
+
+def test_serve_sh_quotes_values_and_leaves_variables_to_the_shell():
+    record = SimpleNamespace(config={"backend": {"name": "vllm", "model": "${oc.env:MODELS}/a b"}})
+    search = SimpleNamespace(variables={"A;touch x;B": "1", "C": "$(x)"})
+    assert serve_line(record, search) == """C='$(x)' vllm serve "${MODELS}"'/a b'"""

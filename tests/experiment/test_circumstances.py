@@ -8,8 +8,9 @@ import sys
 import pytest
 
 import llm_bench
+from llm_bench.config.inputs import Inputs
 from llm_bench.host import machine
-from tests.helpers import QUIET, ROOT, edit_info, found, in_process, need_program, planted, printed, rows
+from tests.helpers import QUIET, ROOT, edit_info, found, in_process, need_program, planted, printed, rows, spec_of
 
 pytestmark = pytest.mark.slow
 FEW = "scenario=serve", "scenario.num_requests=2", "scenario.warmup=0", "workload.output_len=2"
@@ -120,3 +121,61 @@ def test_a_checkout_of_vllm_is_known_by_its_commit_and_its_changes(tmp_path):
     edited = commit()
     (tmp_path / "vllm/tuned.json").write_text("{}")
     assert git("rev-parse", "HEAD") in clean and len({clean, edited, commit()}) == 3
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    """Overrides for a server whose command names a file of flags, and a log that it writes."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "flags.txt").write_text("--ttft-ms 1")
+    (tmp_path / "server.log").touch()
+    command = f"date +%N >> server.log; exec {sys.executable} {ROOT}/tests/paced_server.py --port {{port}}"
+    return "backend=command", f"backend.command='{command} $(cat {tmp_path}/flags.txt)'", *FEW
+
+
+@pytest.mark.parametrize("output_dir", [None, "out"])
+def test_a_rerun_measures_again_only_after_a_change_and_otherwise_says_so(server, tmp_path, capsys, output_dir):
+    assert rerun(output_dir, *server).ok and capsys.readouterr().out == ""
+    rerun(output_dir, *server)
+    assert capsys.readouterr().out.startswith("Nothing was measured now.")
+    (tmp_path / "flags.txt").write_text("--ttft-ms 90")
+    assert rows(rerun(output_dir, *server).summary, "ttft", "p50")["value"].item() > 0.09
+    assert capsys.readouterr().out == "" and (tmp_path / "server.log").read_text().count("\n") == 2
+
+
+@pytest.mark.parametrize("file", ["tokenizer.json", "chat_template.jinja", "tokenizer_config.json", None])
+def test_a_local_models_tokenizer_and_env_set_are_inputs(model, tmp_path, file):
+    folder = shutil.copytree(model, tmp_path / "model")
+    before = spec_of(f"backend.model={folder}", "+hydra.job.env_set.A=1", "+hydra.job.env_set.MY_KEY=1")
+    then = Inputs(before.config).fingerprints()
+    if file:
+        (folder / file).write_text("edited")
+    after = spec_of(
+        f"backend.model={folder}", f"+hydra.job.env_set.A={1 if file else 2}", "+hydra.job.env_set.MY_KEY=2"
+    )
+    changed = [name for name, mark in Inputs(after.config).fingerprints().items() if then[name] != mark]
+    assert changed == ["input: backend.model" if file else "input: hydra.job.env_set"]
+    assert before.run_id == after.run_id
+
+
+def test_a_baseline_names_no_machine_and_no_path_and_gives_its_folders_comparison(server, tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_TUNED_CONFIG_FOLDER", str(tmp_path / "tuned"))
+    monkeypatch.setenv("VLLM_HOST_IP", "10.1.2.3")
+
+    def on_a_named_machine(info):
+        info["hardware"]["host"] = "gpu-box.example"
+        info["engine_gpus"] = ["GPU-1234abcd"]
+        info["absent_meters"]["gpu"] = f"gpu-box hides GPU-1234abcd: '{tmp_path}/a b/c' at http://10.1.2.3:80"
+
+    for side in ("base", "new"):
+        rerun(tmp_path / side, *server)
+        edit_info(next(tmp_path.glob(f"{side}/runs/*")), on_a_named_machine)
+        llm_bench.report(tmp_path / side)
+    text = (tmp_path / "base/baseline.json").read_text()
+    private = tmp_path.name, str(ROOT), sys.prefix, "gpu-box", "1234abcd", "10.1.2.3", "b/c"
+    assert [word for word in private if word in text] == []
+    of_folder, of_file = (llm_bench.compare(base, "new").table for base in ("base", "base/baseline.json"))
+    assert of_file[["verdict", "differences"]].equals(of_folder[["verdict", "differences"]])
+    monkeypatch.setenv("VLLM_TUNED_CONFIG_FOLDER", str(tmp_path / "other"))
+    rerun(tmp_path / "third", *server)
+    assert "VLLM_TUNED_CONFIG_FOLDER" in llm_bench.compare("base/baseline.json", "third").table["differences"][0]

@@ -11,6 +11,7 @@ from pathlib import Path
 from llm_bench.analysis.findings.launch import CheckRow
 from llm_bench.analysis.metrics.figure import WHOLE
 from llm_bench.analysis.metrics.selection import metric_named
+from llm_bench.analysis.results.anonymous import Anonymiser
 from llm_bench.analysis.results.launch import FigureKey, LaunchResult
 from llm_bench.analysis.results.work import Tokens, Work
 from llm_bench.records import Flag, Point
@@ -24,6 +25,7 @@ from llm_bench.store.baseline import (
     raw_digest,
 )
 from llm_bench.store.experiment import Outcome
+from llm_bench.store.run_record import LOG_FOLLOWS
 
 _PACKAGE = Path(__file__).parents[2]
 
@@ -50,23 +52,26 @@ def packed(name: str, raw: str, launches: Mapping[str, LaunchResult], lost: Mapp
     figures: dict[tuple[object, ...], StoredFigure] = {}
     checks: dict[tuple[str, str, str], StoredCheck] = {}
     work = []
+    anonymiser = Anonymiser([launch.record for launch in launches.values()])
+    public = functools.cache(lambda text: anonymiser.text(text.partition(LOG_FOLLOWS)[0]))
     for place, launch in enumerate(launches.values()):
         for key, own in launch.figures.items():
             if key.part == WHOLE and not key.point.is_probe:
-                head = key.point.json, key.metric, key.stat, own.metric.unit, own.method, own.note
+                head = key.point.json, key.metric, key.stat, own.metric.unit, own.method, public(own.note)
                 alike = launch.record.variant_id, *head, own.flags
                 figures.setdefault(alike, StoredFigure(*head, {}, own.flags.value)).values[place] = _rounded(own.value)
         for row in launch.checks:
-            checks.setdefault((row.run_id, row.check, row.severity), StoredCheck(row.run_id, *row[2:5]))
+            kind = row.run_id, row.check, row.severity
+            checks.setdefault(kind, StoredCheck(*kind, public(row.detail)))
         for point, done in launch.work.items():
             prompts, replies = (tuple(map(_rounded, each[1:])) for each in (done.prompts, done.replies))
             work.append(StoredWork(place, point.json, done.served, done.failed, done.cached, prompts, replies))
     return Baseline(
-        name=name,
+        name=public(name),
         analysed_by=analysis_digest(),
         raw=raw,
-        records=packed_records({run_id: launch.record for run_id, launch in launches.items()}),
-        lost=[LostLaunch(run_id, *outcome) for run_id, outcome in lost.items()],
+        records=packed_records({run_id: anonymiser.record(launch.record) for run_id, launch in launches.items()}),
+        lost=[LostLaunch(run_id, status, error and public(error)) for run_id, (status, error) in lost.items()],
         checks=list(checks.values()),
         work=work,
         figures=list(figures.values()),

@@ -10,11 +10,13 @@ from typing import Any, TypeVar
 from llm_bench.backends.base import Needs
 from llm_bench.backends.http.supervisor import Supervisor, free_ports
 from llm_bench.backends.vllm.spec import REPLICA_ENV, EngineSpec
+from llm_bench.backends.vllm.worker import guard
 from llm_bench.host import machine
 
 T = TypeVar("T")
 
 _ALL_RANKS_ROUTE = "llm_bench.backends.vllm.all_ranks.AllRanksRoute"
+_GUARD = f"{guard.__name__}.{guard.OnlyTheLaunch.__name__}"
 _SERVER_DEFAULTS = {"enable_prompt_tokens_details": True, "disable_uvicorn_access_log": True}
 _COMMAND = (sys.executable, "-P", "-m", "llm_bench.backends.vllm.worker.api_server")
 
@@ -27,8 +29,8 @@ def share_out(items: list[T], parts: int, size: int | None = None) -> list[list[
 def server_args(spec: EngineSpec, engine_args: dict[str, Any], needs: Needs) -> dict[str, Any]:
     """All of a server's arguments but its address."""
     args: dict[str, Any] = _SERVER_DEFAULTS | engine_args
-    if spec.data_parallel_size > 1:
-        args["middleware"] = [*args.get("middleware", []), _ALL_RANKS_ROUTE]
+    all_ranks = [_ALL_RANKS_ROUTE] if spec.data_parallel_size > 1 else []
+    args["middleware"] = [*args.get("middleware", []), *all_ranks, _GUARD]  # the last sees a request first
     if needs.adapters:  # vLLM would start an API server for each rank, and they cannot share what is loaded
         args["api_server_count"] = 1
     return args
@@ -44,12 +46,15 @@ def _environment(spec: EngineSpec, needs: Needs, replica: int) -> dict[str, str]
     return env
 
 
-def start_replicas(supervisor: Supervisor, spec: EngineSpec, engine_args: dict[str, Any], needs: Needs) -> list[str]:
-    """Start the processes, and return their URLs. They do not answer yet."""
+def start_replicas(
+    supervisor: Supervisor, spec: EngineSpec, engine_args: dict[str, Any], needs: Needs, token: str
+) -> list[str]:
+    """Start the processes, and return their URLs. They do not answer yet, and later only to `token`."""
     ports = free_ports(spec.options.replicas)
     args = server_args(spec, engine_args, needs)
     for replica, port in enumerate(ports):
         cores = share_out(machine.cores(), len(ports))[replica] if spec.device == "cpu" else None
         order = {"cores": cores, "args": args | {"host": "127.0.0.1", "port": port}}
-        supervisor.start(_COMMAND, _environment(spec, needs, replica), json.dumps(order).encode())
+        env = _environment(spec, needs, replica) | {guard.TOKEN_ENV: token}
+        supervisor.start(_COMMAND, env, json.dumps(order).encode())
     return [f"http://127.0.0.1:{port}" for port in ports]

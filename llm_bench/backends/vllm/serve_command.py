@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from llm_bench.config.masking import MASK
+from llm_bench.config.secret_names import is_secret
 
 # vLLM's other switches can be turned off with `--no-`.
 _ONLY_ON = ("disable_log_stats", "aggregate_engine_logging", "data_parallel_multi_port_external_lb", "headless", "grpc")
@@ -15,7 +16,8 @@ _ONLY_ON = ("disable_log_stats", "aggregate_engine_logging", "data_parallel_mult
 def serve_command(keys: Mapping[str, Any]) -> list[str]:
     """It loads the real weights on a real device, and leaves secrets to the environment."""
     args = keys.get("engine_args") or {}
-    flags = [word for name, value in args.items() if MASK not in str(value) for word in _flag(name, value)]
+    public = {name: value for name, value in args.items() if MASK not in str(value) and not is_secret(name, value)}
+    flags = [word for name, value in public.items() for word in _flag(name, value)]
     return ["vllm", "serve", str(keys.get("model")), *flags]
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import dataclasses
+import secrets
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,6 +16,7 @@ from llm_bench.backends.http.supervisor import Supervisor
 from llm_bench.backends.vllm import admin, gauges
 from llm_bench.backends.vllm.replicas import start_replicas
 from llm_bench.backends.vllm.spec import EngineSpec, WorkerCall
+from llm_bench.backends.vllm.worker import guard
 from llm_bench.records import Command, Reading, Reply, Request, now
 from llm_bench.records.params import TEMPLATE_FIELDS, for_bare_engine
 
@@ -51,7 +53,9 @@ class ServerMode(HttpBackend):
         if isinstance(args["served_model_name"], str):
             args["served_model_name"] = [args["served_model_name"]]
         self.served_name = args["served_model_name"][0]
-        self.connect(start_replicas(self._supervisor, self.spec, args, self.needs), headers={})
+        token = secrets.token_hex(16)
+        urls = start_replicas(self._supervisor, self.spec, args, self.needs, token)
+        self.connect(urls, headers={guard.HEADER: token})
         self._supervisor.wait_until_ready(self.pools)
         self.wait(self._scrape())
         if not self._readings:  # with several API servers, the filter lets nothing through

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,7 +13,8 @@ from llm_bench.analysis.names import short_keys
 from llm_bench.analysis.results.overview import Overview
 from llm_bench.analysis.results.results import Results
 from llm_bench.config.choices import BACKEND, GROUPS
-from llm_bench.config.masking import MASK
+from llm_bench.config.hydra_keys import is_variable
+from llm_bench.config.masking import MASK, REFERENCE
 from llm_bench.config.options import defaults
 from llm_bench.config.schema import Root
 from llm_bench.records import Selector
@@ -202,11 +204,18 @@ def _runnable(value: Any, secrets: Mapping[str, str], key: str = "") -> Any:
         return secrets.get(key, "???")
     if isinstance(value, list):
         return [_runnable(inner, secrets, key) for inner in value]
-    return value.replace("${", "\\${") if isinstance(value, str) else value
+    return re.sub(rf"(?!{REFERENCE.pattern})\$\{{", r"\\${", value) if isinstance(value, str) else value
 
 
 def serve_line(record: RunRecord, search: TuningRecord) -> str:
     """Nothing if the backend has no server of its own."""
     words = BACKEND.options_class(record.config["backend"]).serve_command(record.config["backend"])
-    variables = [f"{name}={shlex.quote(value)}" for name, value in search.variables.items() if MASK not in value]
-    return " ".join([*variables, shlex.join(words)]) if words else ""
+    variables = {name: value for name, value in search.variables.items() if is_variable(name) and MASK not in value}
+    settings = [f"{name}={_for_shell(value)}" for name, value in variables.items()]
+    return " ".join([*settings, *map(_for_shell, words)]) if words else ""
+
+
+def _for_shell(word: str) -> str:
+    """Quoted, and with the shell's own spelling of each variable."""
+    parts = enumerate(REFERENCE.split(word))
+    return "".join(f'"${{{part}}}"' if place % 2 else shlex.quote(part) for place, part in parts if part) or "''"

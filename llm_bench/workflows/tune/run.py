@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import re
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,18 +10,17 @@ from pathlib import Path
 import msgspec
 
 from llm_bench.analysis.results.results import read, read_launch
-from llm_bench.config.hydra_api import written_keys
 from llm_bench.config.hydra_keys import environment_with
 from llm_bench.config.identity import digest
 from llm_bench.config.overrides import spelled
-from llm_bench.config.secrets import Redactor
+from llm_bench.config.secrets import ENVIRONMENT, Redactor, has_written_secret
 from llm_bench.errors import UsageError
 from llm_bench.experiment import folder as folders
 from llm_bench.experiment.cases import Planned
 from llm_bench.experiment.changes import Changes
 from llm_bench.experiment.cluster import run_on_cluster
 from llm_bench.experiment.progress import ProgressDisplay
-from llm_bench.experiment.runner import report_interrupted, run_sweep
+from llm_bench.experiment.runner import raise_if_all_refused, report_interrupted, run_what_is_left, say_what_is_older
 from llm_bench.experiment.scheduler import Scheduler
 from llm_bench.experiment.sweep import Sweep
 from llm_bench.reporting.files import rebuild
@@ -34,7 +33,6 @@ from llm_bench.workflows.tune.result import Tuning, read_tuning
 from llm_bench.workflows.tune.scores import Score, Status, best_of, held_to_one_work, score_of
 from llm_bench.workflows.tune.state import Attempt, TuningRecord
 
-_FROM_A_VARIABLE = re.compile(r"(Bearer )?\$\{oc\.env:\w+\}")
 _MOST_WITHOUT_A_LAUNCH = 100  # settings in a row that are invalid, or the same case as an earlier one
 # So many launches that all lack a figure for one reason show a fault of the config, and not of their settings.
 _ALIKE_WITH_THE_START, _ALIKE_WITHOUT_IT = 3, 6
@@ -42,12 +40,16 @@ _ALIKE_WITH_THE_START, _ALIKE_WITHOUT_IT = 3, 6
 
 def run_tune(plan: TunePlan, quiet: bool = False) -> Tuning:
     search.require_optuna()
+    began = time.time()
     with environment_with(plan.cases.variables):
         folder = _choose_folder(plan)
         stored = _record_to_resume(folder, plan)
         searcher = _Searcher(plan, folder, stored or _new_record(plan))
         launches = [each.launch for each in searcher.planned.values()]
         changes = Changes(launches, on_cluster=plan.composer.launcher is not None)
+        if stored and folders.outdated(folder, changes):  # its choices rest on launches that no longer count
+            stored, searcher = None, _Searcher(plan, folder, _new_record(plan))
+            launches = [plan.start.launch]
         with folders.claim(folder, launches, changes, afresh=stored is None):
             progress = ProgressDisplay(searcher.launches_left(), quiet)
             try:
@@ -57,7 +59,10 @@ def run_tune(plan: TunePlan, quiet: bool = False) -> Tuning:
                 progress.say("The same command resumes the search, unless it has resume=false.")
                 raise
             _confirm(plan, searcher, progress, quiet)
-            return _written(folder)
+            tuning = _written(folder)
+    fresh = tuning.confirmation.results.records if tuning.confirmation else {}
+    say_what_is_older([*tuning.search.records.values(), *fresh.values()], began)
+    return tuning
 
 
 def _written(folder: Path) -> Tuning:
@@ -92,13 +97,17 @@ def _record_to_resume(folder: Path, plan: TunePlan) -> TuningRecord | None:
 
 
 def _new_record(plan: TunePlan) -> TuningRecord:
-    start, written = plan.start.launch, written_keys(plan.composer.master)
+    start = plan.start.launch
+    for key, dimension in plan.space.items():  # tuning.json stores the values as they are written
+        if any(has_written_secret(key, value) for value in getattr(dimension, "values", ())):
+            raise UsageError(f"a value of {key} holds a secret. Put it in a variable, and write ${{oc.env:NAME}}.")
+    named = start.config.get(ENVIRONMENT, {}).get("named", {})
+    variables = {name: named.get(f"hydra.job.env_set.{name}", value) for name, value in plan.cases.variables.items()}
     return TuningRecord(
         question=plan.question,
         start_setting=dict(plan.start_setting),
         import_paths=list(dict.fromkeys(start.import_paths)),
-        variables=Redactor(start.config).variables(plan.cases.variables),
-        secrets={key: text for key, text in written.items() if _FROM_A_VARIABLE.fullmatch(str(text))},
+        variables=Redactor(start.config).variables(variables),
     )
 
 
@@ -239,4 +248,5 @@ def _confirm(plan: TunePlan, searcher: _Searcher, progress: ProgressDisplay, qui
     progress.say(f"Measuring the winner against the starting settings, on {plan.repeats} fresh launches of each.")
     # Each side goes first in every other repeat, so that neither gains from a drift.
     in_order = [each for place, pair in enumerate(pairs) for each in (pair[::-1] if place % 2 else pair)]
-    run_sweep(replace(Sweep.of(cases, in_order), batch_size=1), quiet)  # on a cluster too, none disturbs another
+    sweep = replace(Sweep.of(cases, in_order), batch_size=1)  # on a cluster too, none disturbs another
+    raise_if_all_refused(run_what_is_left(sweep, quiet), sweep.launches)

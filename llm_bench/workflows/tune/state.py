@@ -95,7 +95,7 @@ class TuningRecord(msgspec.Struct, kw_only=True):
     # What best.yaml needs beyond a launch's config.
     import_paths: list[str]
     variables: dict[str, str]
-    secrets: dict[str, str]  # for a masked key, the interpolation that it was written as
+    secrets: dict[str, str] = {}  # for a key that an older run.json masks, the interpolation that it was written as
 
     def write(self, folder: Path) -> None:
         write_json(folder / TUNING, msgspec.to_builtins(self))

@@ -90,13 +90,13 @@ def is_url(key: str, text: str) -> bool:
 def spans(text: str, key: str = "", before: Sequence[Any] | None = None) -> list[Span]:
     """Where a value has secrets within it. `before` are the earlier items, if it is one of a list."""
     text = REFERENCE.sub(lambda found: "$" * len(found[0]), text)
-    if before is not None and _takes_a_secret(before):
+    if before is not None and _takes_a_secret(before) and not text.startswith("-"):
         found = [Span(0, len(text))]
     elif is_url(key, text):
-        found = list(_in_url(text, 0))
+        found = list(_in_url(text, 0, key))
     else:
         found = list(_in_line(text, 0) if before is None else _in_word(text, 0, before, is_bare=True))
-        found += (span for url in _URL.finditer(text) for span in _in_url(url[0].rstrip(";,)"), url.start()))
+        found += (span for url in _URL.finditer(text) for span in _in_url(url[0].rstrip(";,)"), url.start(), key))
         found += (Span(*each.span()) for each in _CREDENTIAL.finditer(text))
         fields = ((each[1] or each[3], each.span(2 if each[1] else 4)) for each in _FIELD.finditer(text))
         found += (_unquoted(text[start:end], start) for name, (start, end) in fields if _names_a_secret(name))
@@ -141,7 +141,7 @@ def _in_word(word: str, start: int, before: Sequence[Any], is_bare: bool) -> Ite
             yield from _in_word(word[first:end], start + first, before, is_bare=True)
 
 
-def _in_url(url: str, start: int) -> Iterator[Span]:
+def _in_url(url: str, start: int, key: str) -> Iterator[Span]:
     """Its login and its query. A password with a bare / or # makes it invalid, and then reaches to the last @."""
     first = scheme.end() if (scheme := re.match(r"[A-Za-z][\w+.-]*(:/+|//+)", url)) else 0
     try:
@@ -151,6 +151,8 @@ def _in_url(url: str, start: int) -> Iterator[Span]:
         is_valid = False
     at = url.rfind("@", first, first + len(parsed.netloc) if is_valid else len(url))
     user, _, password = url[first : max(first, at)].partition(":")
+    if password and key == "backend.command":  # stored ids were made without the whole login
+        user, password = f"{user}:{password}", ""
     yield Span(start + first, start + first + len(user), Secrecy.POSSIBLE if password else Secrecy.CERTAIN)
     if password:
         yield Span(start + at - len(password), start + at)

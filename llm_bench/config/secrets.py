@@ -70,8 +70,8 @@ def _secrets_in(value: Any, key: str, before: Sequence[Any] | None) -> Iterator[
         found = [(os.environ.get(text, "").strip(), Secrecy.CERTAIN)]
     elif not found and _may_hold_secrets(value, key, before):
         found = [(text[start:end], secrecy) for start, end, secrecy in spans(text, key, before)]
-        found += ((unquote(login), Secrecy.CERTAIN) for login in re.findall(r"://([^\s/@]+)@", text))
-        found += ((unquote(user) + ":", Secrecy.CERTAIN) for user in re.findall(r"://([^\s/@:]+)@", text))
+        for user, password in re.findall(r"://([^\s/@:]*):?([^\s/@]*)@", text):  # and as a header carries the two
+            found += [(password, Secrecy.CERTAIN), (unquote(f"{user}:{password}"), Secrecy.CERTAIN)]
     for part, secrecy in found:
         unescaped = re.sub(r"""\\(.)|["']""", r"\1", part)
         # The last word is the token of "Bearer TOKEN".
@@ -109,7 +109,8 @@ def only_names(value: Any) -> bool:
 
 def has_written_secret(key: str, value: Any) -> bool:
     """For a value as the user wrote it, with its interpolations unresolved."""
-    return MASK in str(Redactor({}).config({key: value.strip("'\"") if isinstance(value, str) else value}))
+    value = value.strip("'\"") if isinstance(value, str) else value
+    return not re.fullmatch(r"\$\{[\w.]+\}", str(value)) and MASK in str(_mapped(value, Redactor({})._value, key))
 
 
 def public_url(url: str) -> str:

@@ -33,11 +33,18 @@ class Changes:
                 if record.variant_id not in self._now:
                     self._now[record.variant_id] = self._of(self._planned[record.variant_id], record.is_remote)
                 found = Circumstances.of(record).differences(self._now[record.variant_id])
-                if found := found + _other_tags(record, self._planned[record.variant_id]) + self.of_inputs(record):
+                if found := found + _other_tags(record, self._planned[record.variant_id]) + self._of_inputs(record):
                     return found
         return []
 
-    def of_inputs(self, record: RunRecord) -> list[SetupChange]:
+    def is_outdated(self, record: RunRecord) -> bool:
+        """A command's program and GGUF files count in its `variant_id`, and its other inputs in its record."""
+        if record.variant_id in self._planned or not record.config["backend"].get("command"):
+            return bool(self._of_inputs(record))
+        same = (launch for launch in self._planned.values() if launch.case_id == record.case_id)
+        return any(launch.identity.weights != record.weights for launch in same)
+
+    def _of_inputs(self, record: RunRecord) -> list[SetupChange]:
         """The files and variables that are no longer as this launch found them."""
         then, variant = inputs_of(record), record.variant_id
         if not then or variant not in self._planned:

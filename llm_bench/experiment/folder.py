@@ -105,7 +105,7 @@ def _start_afresh(folder: Path) -> None:
 
 def outdated(folder: Path, changes: Changes) -> set[str]:
     """The launches whose files or variables have changed since, which are therefore measured again."""
-    return {run_id for run_id, record in _stored_records(folder).items() if changes.of_inputs(record)}
+    return {run_id for run_id, record in _stored_records(folder).items() if changes.is_outdated(record)}
 
 
 def _left_to_run(folder: Path, launches: Sequence[LaunchSpec], stale: set[str]) -> list[LaunchSpec]:
@@ -143,7 +143,9 @@ def _adopt(
     stored = _stored_records(folder)
     planned = {launch.variant_id: launch for launch in launches}
     # A case that never got as far as a started engine, such as one with a mistyped model, has no claim.
-    held = {record.variant_id: record for record in stored.values() if record.settings is not None}
+    held = {
+        record.variant_id: record for id, record in stored.items() if record.settings is not None and id not in stale
+    }
     _refuse_other_cases(folder, held, planned)
     # A launch that is to be measured again will not be pooled with today's, so its circumstances do not matter.
     again = stale | {launch.run_id for launch in left}

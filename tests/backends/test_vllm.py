@@ -1,5 +1,8 @@
 """Real vLLM on this machine's device, in every mode: the contract, and the scenarios on the same engines."""
 
+import contextlib
+import http.client
+
 import psutil
 import pytest
 
@@ -22,6 +25,20 @@ class TestModes(VllmContract, SamplingFields):
     def backend(cls, request, model):
         replicas = 2 if request.param == "server" else 1
         yield from engine(model, request.param, Needs(adapters=2, adapter_rank=16), replicas=replicas, threads=1)
+
+    def test_only_the_launch_can_use_its_servers(self, backend):
+        def status(pool, method, route, **headers):
+            with contextlib.closing(http.client.HTTPConnection(pool.host, pool.port)) as connection:
+                connection.request(method, route, headers=headers)
+                return connection.getresponse().status
+
+        if backend.options.serving_mode != "server":
+            pytest.skip("only a server has routes")
+        closed = "/collective_rpc", "/reset_prefix_cache", "/sleep", "/v1/load_lora_adapter", "/v1/completions"
+        for pool in backend.mode.pools:
+            assert {status(pool, "POST", route) for route in closed} == {401}
+            assert status(pool, "POST", closed[0], **{"x-llm-bench-token": "wrong"}) == 401
+            assert status(pool, "GET", "/health") == 200
 
     def test_every_mode_has_the_settings_of_vllms_server(self, backend, model):
         """Left alone, vLLM's engine classes take other defaults than its server does."""

@@ -183,7 +183,7 @@ def launch_of(command, *overrides):
         "serve --api-key s3cr3t; echo kept",
         "serve --options a=kept,password=s3cr3t",
         "bash -c 'DB_PASS=s3cr3t kept --api-key s3cr3t' kept",
-        ["serve", "--key", "s3cr3t s3cr3t", "kept"],
+        ["serve", "--key", "s3cr3t s3cr3t", "kept", "--api-key", "s3cr3t", "s3cr3t", "--kept", "kept"],
         ["env", "DB_PASS=a s3cr3t", "kept", "-H", "Authorization: Basic s3cr3t", '{"token": "s3cr3t"}'],
         ["bash", "-c", "DB_PASS=s3cr3t kept"],
     ],

@@ -143,6 +143,15 @@ def test_a_rerun_measures_again_only_after_a_change_and_otherwise_says_so(server
     assert capsys.readouterr().out == "" and (tmp_path / "server.log").read_text().count("\n") == 2
 
 
+def test_a_rewritten_program_is_measured_again_in_the_same_folder(tmp_path):
+    program = tmp_path / "serve.sh"
+    program.touch(0o755)
+    for ttft_ms in (1, 90):
+        program.write_text(f'#!/bin/sh\nexec {sys.executable} {ROOT}/tests/paced_server.py --ttft-ms {ttft_ms} "$@"')
+        results = rerun(tmp_path / "out", "backend=command", f"backend.command='{program} --port {{port}}'", *FEW)
+    assert results.ok and rows(results.summary, "ttft", "p50")["value"].item() > 0.09
+
+
 @pytest.mark.parametrize("file", ["tokenizer.json", "chat_template.jinja", "tokenizer_config.json", None])
 def test_a_local_models_tokenizer_and_env_set_are_inputs(model, tmp_path, file):
     folder = shutil.copytree(model, tmp_path / "model")

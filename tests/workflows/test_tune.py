@@ -360,6 +360,11 @@ class TestSearch:
         assert snapshot(first.output_dir) == before
         assert len(tune(f"{SEQS}=2,4", "resume=false", "repeat=range(2)", minimize="ttft").table) == 3
 
+    def test_a_finished_search_says_so_and_one_with_other_variables_starts_again(self, tune, capsys):
+        for value, launches, start in ((1, 7, ""), (1, 7, "Nothing was measured now"), (2, 14, "")):
+            tune(f"{SEQS}=2,4", "repeat=range(2)", f"+hydra.job.env_set.A={value}")
+            assert (len(tune.launched), capsys.readouterr().out.partition(".")[0]) == (launches, start)
+
     def test_no_file_holds_a_secret(self, tune, monkeypatch):
         monkeypatch.setenv("OF_MINE", "abcdefgh12345")
         secrets = "backend.engine_args.hf_token=${oc.env:OF_MINE}", "backend.engine_args.a_key=zyxwvuts98765"

@@ -8,6 +8,8 @@ import math
 from collections.abc import Mapping
 from pathlib import Path
 
+import msgspec
+
 from llm_bench.analysis.findings.launch import CheckRow
 from llm_bench.analysis.metrics.figure import WHOLE
 from llm_bench.analysis.metrics.selection import metric_named
@@ -25,7 +27,8 @@ from llm_bench.store.baseline import (
     raw_digest,
 )
 from llm_bench.store.experiment import Outcome
-from llm_bench.store.run_record import LOG_FOLLOWS
+from llm_bench.store.layout import run_folder
+from llm_bench.store.run_record import LOG_FOLLOWS, Damaged, RunRecord, read_record
 
 _PACKAGE = Path(__file__).parents[2]
 
@@ -78,8 +81,21 @@ def packed(name: str, raw: str, launches: Mapping[str, LaunchResult], lost: Mapp
     )
 
 
-def unpacked(baseline: Baseline) -> dict[str, LaunchResult]:
-    by_id = {run_id: LaunchResult(run_id, record) for run_id, record in baseline.whole_records.items()}
+def _with_names(record: RunRecord, folder: Path) -> RunRecord:
+    """Beside its raw files, a baseline can name the machine and the paths again."""
+    try:
+        own = read_record(folder)
+    except Damaged:
+        return record
+    names = {name: getattr(own, name) for name in ("case", "config", "settings", "environment", "hardware")}
+    return msgspec.structs.replace(record, **names, label=record.label if record.set_apart else own.label)
+
+
+def unpacked(baseline: Baseline, folder: Path | None = None) -> dict[str, LaunchResult]:
+    by_id = {
+        run_id: LaunchResult(run_id, _with_names(record, run_folder(folder, run_id)) if folder else record)
+        for run_id, record in baseline.whole_records.items()
+    }
     launches = list(by_id.values())
     for done in baseline.work:
         prompts, replies = (

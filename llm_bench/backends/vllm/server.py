@@ -9,9 +9,10 @@ import secrets
 from collections.abc import Mapping
 from typing import Any
 
-from llm_bench.backends.base import Traffic
+from llm_bench.backends.base import EngineError, Traffic
 from llm_bench.backends.http import dialects
 from llm_bench.backends.http.client import HttpBackend
+from llm_bench.backends.http.connection import Pool
 from llm_bench.backends.http.supervisor import Supervisor
 from llm_bench.backends.vllm import admin, gauges
 from llm_bench.backends.vllm.replicas import start_replicas
@@ -57,11 +58,20 @@ class ServerMode(HttpBackend):
         urls = start_replicas(self._supervisor, self.spec, args, self.needs, token)
         self.connect(urls, headers={guard.HEADER: token})
         self._supervisor.wait_until_ready(self.pools)
+        self._require_guard(urls[0])
         self.wait(self._scrape())
         if not self._readings:  # with several API servers, the filter lets nothing through
             self._gauge_page = gauges.WHOLE_PAGE
         self._scraper = self.loop.create_task(self._keep_scraping())
         return {}
+
+    def _require_guard(self, url: str) -> None:
+        with contextlib.closing(Pool(url, {}, self.loop)) as without_token:
+            if self.wait(without_token.ask("GET", "/v1/models")).status != 401:
+                raise EngineError(
+                    "this front end of vLLM runs no middleware, so its admin routes would be open to every local user. "
+                    "Unset VLLM_USE_RUST_FRONTEND, or start the server with backend=command."
+                )
 
     async def _keep_scraping(self) -> None:
         while True:

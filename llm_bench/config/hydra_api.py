@@ -90,7 +90,7 @@ def resolved_keys(config: DictConfig) -> dict[str, Any]:
     """A composed config as plain values. In place of Hydra's own node, it has the key ENVIRONMENT."""
     own = _without_hydra(config)
     keys: Any = OmegaConf.to_container(own, resolve=True, throw_on_missing=True)
-    env_set = HydraConfig.get().job.env_set
+    env_set: Any = HydraConfig.get().job.env_set
     named = _by_name(own, "") | _by_name(env_set, "hydra.job.env_set.")
     if named or env_set:
         keys[ENVIRONMENT] = {"named": named, "env_set": {name: os.environ.get(name, "") for name in env_set}}

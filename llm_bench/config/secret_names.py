@@ -28,7 +28,7 @@ _CERTAIN = re.compile(
     r"(api|access|auth|bearer|refresh|session|hf)_?tokens?|token|credentials?|authorization|auth|cookies?|bearer|jwt|"
     r"signature|pass|pwd)|secrets?|passwords?|passwd|passphrase)(_?\d+)?$"
 )
-_POSSIBLE = re.compile(r"(key|token|_pat|_pw)(_?\d+)?$|(api_?key|secret|password)_(?!.*(file|path|dir|env|name)$)")
+_POSSIBLE = re.compile(r"(key|token|(^|_)(pat|pw))(_?\d+)?$|(api_?key|secret|password)_(?!.*(file|path|dir|env|name)$)")
 _HARMLESS = re.compile(r"(^|_)(bos|eos|pad|unk)_token$|^(old)?pwd$")
 _SETTING = re.compile(  # as a flag, a variable or a field, it only looks like a secret
     r"^(no|enable|disable|skip|use)_|(^|_)(max|min|num)_\w*token$|(^|_)(cache|routing|sort|prefix|public)_key$|"

@@ -58,8 +58,8 @@ class LaunchSpec:
         """What stands as a variable's name is marked, or two models could pass for one."""
         case, flat, public = self.identity.case, flatten(without_credentials(self.config)), flatten(self.public)
         shown = Redactor(self.config).config(case)
-        for key in self.config.get(ENVIRONMENT, {}).get("named", ()):
-            if key in case and case[key] == flat.get(key):  # a file stands as its contents
+        for key in case:
+            if case[key] == flat.get(key) and REFERENCE.search(str(public.get(key))):  # a file stands as its contents
                 shown[key] = marked(str(public[key]), case[key])
         if "workload.params" in case and REFERENCE.search(params := json.dumps(self.public["workload"]["params"])):
             shown["workload.params"] = marked(params, case["workload.params"])

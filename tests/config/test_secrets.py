@@ -234,6 +234,13 @@ def test_what_came_from_the_environment_is_stored_by_its_name(monkeypatch):
     assert not is_same(case["backend.model"], launch_of(command, *keys).public_case["backend.model"])
 
 
+def test_json_from_the_environment_is_stored_by_its_name(monkeypatch):
+    monkeypatch.setenv("BODY", '{"user": "Zq7Zq7", "top_k": 3}')
+    launch = launch_of("serve", "backend.extra_body=${oc.env:BODY}")
+    assert launch.public["backend"]["extra_body"] == {"user": "${oc.env:BODY}", "top_k": 3}
+    assert "Zq7" not in str(launch.public_case)
+
+
 @pytest.mark.slow
 def test_no_file_of_a_launch_holds_its_commands_secrets(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("OF_MINE", "Zq7Zq7-a")

@@ -17,9 +17,10 @@ _PATH_KEYS = ("workload.path", "backend.python", "scenario.adapters", "scenario.
 _OUR_WORDS = ("_target_", "name", "serving_mode", "device")  # a machine may be called `server` or `cuda`
 _LOOPBACK = re.compile(r"localhost|127\.[\d.]+|0\.0\.0\.0|\[::1?]")
 _HOST_OF_URL = r"(?:(?<=://)|(?<=>@))(?:[\w.-]+|\[[\da-f:]+])(?![\w.:-]*@)"
-_ADDRESS = r"(?<![\w.])\d{1,3}(?:\.\d{1,3}){3}(?![\w.])"
+_ADDRESS = r"(?<![\w.])\d{1,3}(?:\.\d{1,3}){3}(?!\.?\w)"
 _REST_OF_PATH = r"""(?:\\ |[^\s"'`:;,()<>\[\]{}|&\\])*"""
-_PATH = rf"(?:file://|(?<![\w/.>}}\]*%])(?:~\w*|\.\.?)?)/(?!/|v\d+/|health\b|metrics\b)(?=[\w.]){_REST_OF_PATH}"
+_BEFORE_PATH = r"(?:file|unix)://|(?<= -\w)|(?<=\\n)|(?<![\w/.}\]*%])(?<!<path>)(?:~\w*|\.\.?)?"
+_PATH = rf"(?:{_BEFORE_PATH})/(?!/|v\d+/|health\b|metrics\b)(?=[\w.]){_REST_OF_PATH}"
 _QUOTED_PATH = r"""(?<=["'])/(?!v\d+/)(?:(?! -)[^"'\n;&|<>])+/[^\s"'/]*(?=["'])"""  # it may have spaces
 
 

@@ -59,7 +59,7 @@ def gate(
     from llm_bench.workflows.gate.run import compose_gate, run_gate
 
     criteria = Criteria(tolerance, dict(tolerances or {}), tuple(metrics), tuple(across))
-    composed = compose_gate(sides, config_name, config_dir, _lines(overrides, output_dir), criteria)
+    composed = compose_gate(sides, config_name, config_dir, _lines(overrides, output_dir), criteria, budget_s)
     return run_gate(composed, budget_s, began, quiet).comparison
 
 

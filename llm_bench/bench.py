@@ -7,14 +7,14 @@ import itertools
 import math
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from llm_bench.analysis.metrics import catalog
 from llm_bench.backends.base import Backend, EngineError, JobError, StartOver, Traffic
 from llm_bench.errors import BenchError, RunError, describe
-from llm_bench.host import process
+from llm_bench.host import machine, process
 from llm_bench.launch.link import Link
 from llm_bench.launch.messages import Described, Measured, Progress, Stage, Started, Warn
 from llm_bench.launch.supply import Supply
@@ -40,6 +40,7 @@ from llm_bench.records import (
     TrialKind,
     Window,
 )
+from llm_bench.records.findings import CLIENT_LIMITED
 from llm_bench.store.writer import RunFiles
 from llm_bench.workloads import fit
 from llm_bench.workloads.base import Shape, Workload
@@ -50,6 +51,8 @@ T = TypeVar("T")
 _PAUSED_CHECK_S = 0.1
 _RESET_PATIENCE_S = 30.0
 _SENSOR_LAG_S = 0.2
+_FULL_CORE = 0.9
+_MOST_CLIENTS = 8
 
 
 @dataclass(frozen=True)
@@ -116,7 +119,7 @@ class Bench:
             workload.check(self.model.max_len)
         else:
             workload.check_without_limit()
-        self._supply.choose_seed(self.turns)
+        self.turns.wait_to_load(backend)
         self._supply.follow_backend()
 
     def _check_fit(self) -> None:
@@ -193,12 +196,15 @@ class Bench:
     def tasks(
         self, shape: Shape, *key: object, warm: bool = False, draw: int = 0, again: bool = False
     ) -> Iterator[Task]:
-        """The workload's tasks. Those of each `key` are new to the engine, and their lengths differ with `draw`."""
-        return self._supply.tasks(shape, key, warm, draw)
+        """The workload's tasks. Those of each `key` are new to the engine, and their lengths differ with `draw`.
+
+        With `again`, they are new even if no reset of the cache comes between them and those of another key.
+        """
+        return self._supply.tasks(shape, key, warm, draw, again)
 
     def sample(self, shape: Shape, *key: object, count: int, draw: int = 0, again: bool = False) -> Iterator[Task]:
         """Like `tasks`, but without end. The first `count` stand for the whole workload."""
-        return self._supply.sample(shape, key, count, draw % 2**19)
+        return self._supply.sample(shape, key, count, draw, again)
 
     def arrival_seed(self, *draw: int) -> int:
         return arrival_seed(self.workload.seed or 0, self.context.repeat, *draw)
@@ -312,12 +318,23 @@ class Bench:
         attempt = Attempt()
         while True:
             with self.checked_trial(plan_for(attempt), point, total=total, again=attempt.number > 0) as outcome:
-                following = attempt.after(outcome.window)
+                following = self.attempt_after(attempt, outcome.window)
                 outcome.is_void = following is not None
             if following is None:
                 self._report_late_prompts(outcome.window, Point(point))
                 return outcome.window
             attempt = following
+
+    def attempt_after(self, attempt: Attempt, window: Window) -> Attempt | None:
+        """The next, if the client has held this one up. One process that was too slow then gets help."""
+        backend, clients = self.backend, min(_MOST_CLIENTS, len(machine.cores()) // 2)
+        is_full = window.length_s > 1 and (window.client_cpu_s or 0) > _FULL_CORE * window.length_s
+        # A server on this machine needs the cores itself.
+        if is_full and backend.takes_clients and not backend.local and backend.needs.clients == 1 < clients:
+            backend.needs = replace(backend.needs, clients=clients)
+            self.say(f"One process cannot keep up, so {clients} now send the load, as with scenario.clients={clients}.")
+            return attempt._replace(number=attempt.number + 1)
+        return attempt.after(window)
 
     def _report_late_prompts(self, window: Window, point: Point) -> None:
         if window.was_starved:
@@ -325,7 +342,7 @@ class Bench:
                 f"at {point.name or 'this load'}, {window.late_prompts:,} of {window.finished:,} requests were put off "
                 "because their prompts were not built in time, so the load was lighter than asked for"
             )
-            self.finding("client_limited", "warning", detail)
+            self.finding(*CLIENT_LIMITED(detail))
 
     def span(self, kind: TrialKind | str, point: Mapping[str, Any], work: Callable[[], Any]) -> Window:
         """Store a trial with no jobs in it, so that the meters cover `work`."""
@@ -378,7 +395,7 @@ class Bench:
             self.files.add_finding(None, check, severity, detail)
 
     def say(self, text: str) -> None:
-        self.link.send(Warn(text))
+        self.link.send(Warn(text, is_warning=False))
 
     def warn(self, text: str) -> None:
         """Tell the user at once. Nothing is stored."""

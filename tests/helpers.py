@@ -150,7 +150,7 @@ def raw(results, name, run=0):
 
 def measured_requests(results, run=0):
     requests, trials = raw(results, "requests.csv", run), raw(results, "trials.csv", run)
-    return requests[requests["trial"].isin(trials["trial"][trials["kind"] == "measure"])]
+    return requests[requests["trial"].isin(trials["trial"][trials["kind"] == "measure"]) & (requests["lead"] == 0)]
 
 
 def found(results, check):

@@ -168,7 +168,7 @@ def taking_turns():
     numbers = itertools.count()
     with (
         mock.patch.object(Turns, "interleaved", property(lambda self: True, lambda self, value: None), create=True),
-        mock.patch.object(Turns, "wait_to_load", lambda self, backend, seed, *rest: seed),
+        mock.patch.object(Turns, "wait_to_load", lambda self, backend: None),
         mock.patch.object(Turns, "wait_for_trial", lambda self: next(numbers)),
         mock.patch.object(Turns, "placed", lambda self: contextlib.nullcontext()),
         mock.patch.object(Turns, "another_round", lambda self, point, points, wanted: wanted),

@@ -81,6 +81,7 @@ class Backend(ABC):
     blocking = False  # `poll` computes, so a request that falls due meanwhile waits through no fault of the client
     client_apart = False  # this process holds only a client, and no part of the engine
     takes_clients = False  # it can spread its requests over `needs.clients` processes
+    has_prefix_cache = True  # otherwise a prompt may be sent twice as it is
     takes_cache_salt = False  # it is known to honour `Request.cache_salt`. A server may know only once it has started.
     speculative = False  # it decodes speculatively, so random weights distort its speed
     needs = Needs()

@@ -22,7 +22,8 @@ from llm_bench.config import command_lines
 from llm_bench.config.options import Text
 from llm_bench.errors import UsageError
 from llm_bench.host.model import Model
-from llm_bench.records import Finding, Reading, Reply
+from llm_bench.records import Reading, Reply
+from llm_bench.records.findings import MODEL_RENAMED, OUTSIDE_LAUNCH
 
 _PORT = "{port}"
 _OUTSIDE = (
@@ -139,10 +140,10 @@ class CommandBackend(AnyServer):
         learned = super().learned()
         findings = list(learned.findings)
         if self._is_outside:
-            findings.append(Finding("outside_launch", "warning", _OUTSIDE))
+            findings.append(OUTSIDE_LAUNCH(_OUTSIDE))
         if self.options.model and self.served_name not in ("", self.options.model):
             detail = f"the results are labelled {self.options.model}, and the server calls its model {self.served_name}"
-            findings.append(Finding("model_renamed", "info", detail))
+            findings.append(MODEL_RENAMED(detail))
         return Learned(learned.settings, findings)
 
     def stop(self) -> None:

@@ -58,6 +58,7 @@ class _Stamps:
 
 
 class TransformersBackend(Backend):
+    has_prefix_cache = False
     blocking = True
     params_supported = frozenset({"top_k", "min_p", "repetition_penalty", "stop_token_ids", *TEMPLATE_FIELDS})
 

@@ -82,7 +82,7 @@ def _gate(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
     from llm_bench.workflows.gate.run import compose_gate, run_gate
 
     criteria = Criteria(*_tolerances(args.tolerance), tuple(args.metric), tuple(args.across))
-    gate = compose_gate(args.sides, args.config_name, args.config_dir, args.overrides, criteria)
+    gate = compose_gate(args.sides, args.config_name, args.config_dir, args.overrides, criteria, args.budget_s)
     if args.cfg:
         print(config_yaml(gate.sweep, args.cfg, args.package), end="")
         return 0

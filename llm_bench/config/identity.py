@@ -27,7 +27,13 @@ from llm_bench.config.secrets import without_credentials
 # Where a case runs is no part of what it measures, and nor is how its load is prepared and sent.
 _PLACES = ("backend.python", "backend.base_url", "backend.api_key_env", "scenario.clients", "scenario.prebuild")
 # Nor is how it is watched.
-_WATCHING = ("scenario.timeout_s", "scenario.max_failure_rate", "scenario.profile", "workload.save_outputs")
+_WATCHING = (
+    "scenario.time_limit_s",
+    "scenario.timeout_s",
+    "scenario.max_failure_rate",
+    "scenario.profile",
+    "workload.save_outputs",
+)
 # Files and model folders count by their contents.
 _FILES = (
     "backend.model",
@@ -38,6 +44,7 @@ _FILES = (
     "scenario.checkpoint",
 )
 _COMMAND = "llm_bench.backends.command.Command"
+_SERVE, _CAPACITY = "llm_bench.scenarios.serve.Serve", "llm_bench.scenarios.capacity.Capacity"
 _TAIL_BYTES = 1 << 20
 # The first release's rule for a secret. It must never change, or ids would change with it.
 _LEFT_OUT = re.compile(
@@ -142,9 +149,24 @@ def _watching(flat: Mapping[str, Any], swept: Sequence[str]) -> dict[str, Any]:
         keys["profile"] = True
     if flat.get("workload.save_outputs"):
         keys["save_outputs"] = True
-    if flat.get("interleave"):  # short rounds give other figures than one long trial, so the two are never pooled
+    if flat.get("interleave"):  # start-up times and energy then include the other engines
         keys["interleave"] = True
+    if _is_led(flat):
+        keys["lead_in"] = True
     return keys
+
+
+def _sizes_itself(flat: Mapping[str, Any]) -> bool:
+    """That is other work than the 100 requests which the same keys once meant."""
+    has_size = any(flat.get(key) for key in ("scenario.num_requests", "scenario.duration_s", "workload.path"))
+    return flat["scenario._target_"] == _SERVE and not has_size
+
+
+def _is_led(flat: Mapping[str, Any]) -> bool:
+    """Such launches once had no lead-in. They are the same case, but must not be pooled with those."""
+    has_turns = flat.get("scenario.rate") and (flat.get("workload.turns") or 1) != 1
+    target = flat["scenario._target_"]
+    return target == _CAPACITY or (target == _SERVE and bool(flat.get("interleave") or has_turns))
 
 
 def identify(config: Mapping[str, Any], swept: Sequence[str]) -> Identity:
@@ -154,6 +176,8 @@ def identify(config: Mapping[str, Any], swept: Sequence[str]) -> Identity:
     chosen: dict[str, Any] = {}
     for group in GROUPS:
         chosen |= _chosen_keys(group, config[group.name])
+    if _sizes_itself(flat):
+        chosen["scenario.num_requests"] = "until the tail is known"
     case = {key: _contents(value) if key in _FILES else value for key, value in chosen.items() if key not in _PLACES}
     meters = _unlike(config["meters"], _frozen_defaults()["meters"])
     weights = _weights(flat)

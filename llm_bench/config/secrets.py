@@ -67,7 +67,7 @@ def _secrets_in(value: Any, key: str, before: Sequence[Any] | None) -> Iterator[
     text = str(value).strip()
     found = [(text, secrecy)] if (secrecy := of_key(key, value)) else []
     if key == "backend.api_key_env":
-        found = [(os.environ.get(text, "").strip(), Secrecy.CERTAIN)]
+        found = [(os.environ.get(text if value else "OPENAI_API_KEY", "").strip(), Secrecy.CERTAIN)]
     elif not found and _may_hold_secrets(value, key, before):
         found = [(text[start:end], secrecy) for start, end, secrecy in spans(text, key, before)]
         for user, password in re.findall(r"://([^\s/@:]*):?([^\s/@]*)@", text):  # and as a header carries the two

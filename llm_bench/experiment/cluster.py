@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import os
-import re
 import secrets
 import shutil
 import tempfile
@@ -13,13 +12,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
-from llm_bench.config import urls
 from llm_bench.config.hydra_api import resolved_keys, written_keys
 from llm_bench.config.mixed import Mix
 from llm_bench.config.overrides import key_of, value_of
-from llm_bench.config.secret_names import is_secret
+from llm_bench.config.secrets import has_written_secret
 from llm_bench.errors import UsageError, describe
 from llm_bench.experiment.folder import set_aside
 from llm_bench.experiment.freshness import freshness_of
@@ -75,11 +73,9 @@ def _refuse_written_secrets(sweep: Sweep) -> None:
     written = written_keys(sweep.composer.master)
     for lines in sweep.overrides.values():
         written |= {key_of(line): value_of(line) for line in lines}
+    written["hydra.job.env_set"] = OmegaConf.to_container(sweep.composer.master.hydra.job.env_set)
     for key, value in written.items():
-        if key.startswith("hydra.") or "${" in str(value):
-            continue
-        in_url = any(any(urls.secrets_in(url)) for url in re.findall(r"\w+://[^\s'\",\]]+", str(value)))
-        if in_url or is_secret(key, value):
+        if has_written_secret(key, value):
             raise UsageError(f"a cluster launcher would store {key} in its files. Write its value as ${{oc.env:NAME}}.")
 
 

@@ -35,7 +35,7 @@ class _Follower(Listener):
 
     def on_message(self, message: messages.FromChild) -> None:
         if isinstance(message, messages.Warn):
-            self._display.say(f"warning: {message.text}")
+            self._display.say(f"warning: {message.text}" if message.is_warning else f"  {message.text}")
         if line := self._status.follow(message):
             self._display.say(line)
         if isinstance(message, messages.Stage):

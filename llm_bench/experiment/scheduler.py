@@ -15,12 +15,13 @@ from llm_bench.launch.messages import Freshness
 from llm_bench.launch.parent import Launch
 from llm_bench.launch.spec import LaunchSpec
 from llm_bench.records import Finding
+from llm_bench.records.findings import NOT_INTERLEAVED
 from llm_bench.store.layout import run_folder
 
 
 def not_interleaved(reason: str) -> Finding:
     detail = f"whole launches alternate, and the cases do not take turns, because {reason}"
-    return Finding("not_interleaved", "warning", detail)
+    return NOT_INTERLEAVED(detail)
 
 
 class Scheduler:

@@ -26,6 +26,7 @@ from llm_bench.launch.full_disk import DISK_FULL
 from llm_bench.launch.link import PipeLink
 from llm_bench.launch.messages import BackendMade, Ended, MayLoad, MetersOpen, ReadyToLoad
 from llm_bench.records import SYSTEM_CLOCK, Clock, Footprint, ResetCache
+from llm_bench.records.findings import NO_WEIGHTS, SIMULATED
 from llm_bench.store.run_record import RunStatus
 from llm_bench.store.writer import RunFiles
 
@@ -49,10 +50,10 @@ def _report_caveats(bench: Bench) -> None:
         bench.warn(caveat.detail)
     if backend.simulated:
         detail = "the device is simulated: the figures show the engine's own cost, and no model's"
-        bench.finding("simulated", "info", detail)
+        bench.finding(*SIMULATED(detail))
     elif bench.context.no_weights:
         detail = "the weights are random: load time, expert routing and speculative acceptance are not a real model's"
-        bench.finding("no_weights", "warning" if backend.speculative else "info", detail)
+        bench.finding(*NO_WEIGHTS(detail, "warning" if backend.speculative else None))
 
 
 def _measure(link: PipeLink, backend: Backend, clock: Clock) -> int:

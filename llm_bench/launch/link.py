@@ -42,7 +42,7 @@ class PipeLink(Link):
             return False
 
     def send(self, message: FromChild) -> None:
-        self._to_parent.write(messages.encode(message))
+        self._to_parent.write(messages.encode(message))  # in one call, since the backlog's thread may send too
         self._to_parent.flush()
 
     def receive(self, kind: type[M]) -> M:

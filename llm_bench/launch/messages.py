@@ -120,6 +120,7 @@ class Measured(_Message):
 
 class Warn(_Message):
     text: str
+    is_warning: bool = True  # otherwise it is only worth knowing
 
 
 class ReadyToLoad(_Message):

@@ -20,6 +20,7 @@ from llm_bench.config.secrets import ENVIRONMENT, Redactor, without_credentials
 from llm_bench.errors import UsageError
 from llm_bench.scenarios.base import Scenario
 from llm_bench.store.run_record import has_key
+from llm_bench.workloads.settled import settled
 
 
 def _is_stored_by_name(config: Mapping[str, Any], key: str, named: Any) -> bool:
@@ -44,7 +45,7 @@ class LaunchSpec:
     @classmethod
     def of(cls, keys: Mapping[str, Any], swept: Sequence[str] = (), import_paths: Sequence[str] = ()) -> LaunchSpec:
         try:
-            config = validate({key: value for key, value in keys.items() if key != ENVIRONMENT})
+            config = settled(validate({key: value for key, value in keys.items() if key != ENVIRONMENT}))
         except UsageError as error:
             raise UsageError(Redactor(keys).text(str(error))) from None
         identity = identify(config, swept)

@@ -13,9 +13,9 @@ from llm_bench.errors import UsageError
 from llm_bench.host.model import Model
 from llm_bench.launch.link import Link, PipeLink
 from llm_bench.launch.messages import Described, Freshness
-from llm_bench.launch.turns import Turns
 from llm_bench.load.backlog import Task
 from llm_bench.records import Request, ResetCache, Severity
+from llm_bench.records.findings import APPROXIMATE_PROMPTS
 from llm_bench.workloads.base import Shape, Workload
 from llm_bench.workloads.extras import with_each_request
 from llm_bench.workloads.prompts import Prompter, salt
@@ -55,16 +55,13 @@ class Supply:
         self._ways: list[Way] = []
         self.prompter = Prompter(model, backend.prompt_form)
 
-    def choose_seed(self, turns: Turns) -> None:
-        turns.wait_to_load(self._backend)
-
     def follow_backend(self) -> None:
         """A server may turn out to take only text, or to take a cache salt."""
         if self.prompter.form != self._backend.prompt_form:
             self.prompter = Prompter(self._model, self._backend.prompt_form)
         if not self.prompter.exact:
             detail = "no usable tokenizer was found, so made-up prompts count words, not tokens. Set backend.tokenizer."
-            self._finding("approximate_prompts", "warning", detail)
+            self._finding(*APPROXIMATE_PROMPTS(detail))
         self._seed = self._seed_of_tokens()
         self._link.send(Described(seed=self._seed))
 
@@ -86,7 +83,7 @@ class Supply:
         if self._workload.reuse_prompts:
             return Way.REUSED
         if not self._fresh.by_prompts:
-            if not getattr(backend, "has_prefix_cache", True):
+            if not backend.has_prefix_cache:
                 return Way.NO_CACHE
             if ResetCache in backend.commands and follows_reset:
                 return Way.RESET
@@ -96,33 +93,40 @@ class Supply:
                 return Way.CACHE_SALT
         return Way.UNIQUE_START if self._has_text else Way.NEW_TOKENS
 
-    def tasks(self, shape: Shape, key: tuple[object, ...], warm: bool, draw: int) -> Iterator[Task]:
-        return self._pass(shape, key, warm=warm, draw=draw)
+    def tasks(self, shape: Shape, key: tuple[object, ...], warm: bool, draw: int, again: bool) -> Iterator[Task]:
+        return self._pass(shape, key, draw, again, warm=warm)
 
-    def sample(self, shape: Shape, key: tuple[object, ...], count: int, draw: int) -> Iterator[Task]:
+    def sample(self, shape: Shape, key: tuple[object, ...], count: int, draw: int, again: bool) -> Iterator[Task]:
         left = count
         for lap in itertools.count():
-            task = None
-            for task in self._pass(shape, (*key, "pass", lap), draw=draw, count=left if left > 0 else count, lap=lap):
+            task, wanted = None, left if left > 0 else count
+            for task in self._pass(shape, (*key, "pass", lap), draw, again or lap > 0, count=wanted, lap=lap):
                 left -= 1
                 yield task
             if task is None:
                 raise UsageError("the workload gives no request")
 
     def _pass(
-        self, shape: Shape, key: tuple[object, ...], draw: int, warm: bool = False, count: int = 0, lap: int = 0
+        self,
+        shape: Shape,
+        key: tuple[object, ...],
+        draw: int,
+        again: bool,
+        warm: bool = False,
+        count: int = 0,
+        lap: int = 0,
     ) -> Iterator[Task]:
-        """Once through the workload. A `lap` after the first begins inside a trial, where no reset can help."""
+        """Once through the workload. One that is sent `again` shares a trial with another, so no reset can help."""
         workload = self._workload
         seed = salt(self._seed, self._repeat, shape, warm, key)
-        if self._first_pass is None and not warm:
+        if self._first_pass is None and not (warm or again):
             self._first_pass = seed
-        way = self._way(is_first=seed == self._first_pass, follows_reset=not lap)
+        way = self._way(is_first=seed == self._first_pass, follows_reset=not again)
         if not warm and way not in self._ways:
             self._ways.append(way)
             self._link.send(Described(fresh_by=list(self._ways)))
         prompter = self.prompter.with_start(f"{seed % 10**8:08}\n") if way == Way.UNIQUE_START else self.prompter
-        draw += self._repeat * _DRAWS_PER_REPEAT
+        draw = draw % _DRAWS_PER_REPEAT + self._repeat * _DRAWS_PER_REPEAT
         if warm:
             tasks = workload.warm_tasks(prompter, shape, seed)
         elif count:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from llm_bench.records import Finding, now
+from llm_bench.records.findings import BUSY_WHILE_WAITING
 
 _LEAST_WAITED_S = 0.5  # the system counts CPU time in steps of 10 ms
 
@@ -32,4 +33,4 @@ class Waiting:
             f"the engine kept {self._cpu_s / self._waited_s:.1f} cores busy while it waited for its turn, which may "
             "have slowed the other cases. Set interleave=false."
         )
-        return Finding("busy_while_waiting", "warning", detail)
+        return BUSY_WHILE_WAITING(detail)

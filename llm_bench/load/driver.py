@@ -12,11 +12,12 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from llm_bench.backends.base import Backend
+from llm_bench.host.stalls import LOOK_S, Stalls
 from llm_bench.load.backlog import Backlog, Task
 from llm_bench.load.collector import Collector
 from llm_bench.load.follow_ups import CHECK_S, FollowUps
 from llm_bench.load.lead import Led, Role
-from llm_bench.load.pauses import LOOK_S, Pauses, Stalls
+from llm_bench.load.pauses import Pauses
 from llm_bench.load.plan import Plan
 from llm_bench.load.slots import Outage, Slots
 from llm_bench.records import SYSTEM_CLOCK, Clock, Command, Done, Load, Reply, Unfinished, Window
@@ -149,7 +150,7 @@ class _Driver:
         self.origin = self.window.start  # of the tasks' due times. A pause moves it.
         self.pauses = Pauses(self.window)
         # Only in a process that holds no part of the engine is a stall sure to be the client's.
-        self.stalls = Stalls(self.window) if backend.client_apart and self.has_real_time else None
+        self.stalls = Stalls(self.origin) if backend.client_apart and self.has_real_time else None
         self.led = Led(plan.lead, others, backlog, self.window) if plan.lead and others is not None else None
         self.backlog = self.led or backlog
         self.roles: dict[int, Role] = {}  # of the replies whose next turn is being built
@@ -218,8 +219,10 @@ class _Driver:
 
     def follow_stall(self) -> None:
         """Sending all that fell due meanwhile would be a burst of the client's own making."""
-        if self.stalls and (lasted_s := self.stalls.look(self.now())) and self.plan.is_loop and not self.pauses.is_on:
-            self.put_off(lasted_s)
+        if self.stalls and (stall := self.stalls.look(self.now())):
+            self.window.stalls.append(stall)
+            if self.plan.is_loop and not self.pauses.is_on:
+                self.put_off(stall.ended - stall.began)
 
     def put_off(self, seconds: float) -> None:
         self.origin += seconds
@@ -324,7 +327,9 @@ class _Driver:
         reply.done = reply.done or self.now()
         done = Done.of(sent.task.job, reply, sent.due, sent.held_s, sent.task.is_canary)
         self.follow_stall()
-        done.is_lead, done.stalled = sent.role != Role.MEASURED, bool(self.stalls and self.stalls.touched(done))
+        done.is_lead = sent.role != Role.MEASURED
+        if self.stalls and not reply.stall:
+            reply.stall = self.stalls.touching(reply, sent.due)
         if self.led:
             self.led.finished(sent.role, done)
         if self.timed_out(done):

@@ -1,6 +1,7 @@
 """The plain records that pass between scenarios, the driver, backends and meters. Import them from here."""
 
 from llm_bench.records.clock import SYSTEM_CLOCK, Clock, now
+from llm_bench.records.findings import unused_key
 from llm_bench.records.footprint import Footprint
 from llm_bench.records.jobs import (
     Checksum,
@@ -20,9 +21,9 @@ from llm_bench.records.jobs import (
     Wake,
 )
 from llm_bench.records.metrics import Better, Flag, Follows, Metric, Pooling, Selector
-from llm_bench.records.observations import JOULES_PER_KWH, Fact, Finding, Reading, Severity, Sized, unused_key
-from llm_bench.records.replies import Cause, Done, Reply
-from llm_bench.records.trials import Load, Pause, Point, Stall, TrialKind, Unfinished, Window
+from llm_bench.records.observations import JOULES_PER_KWH, Fact, Finding, Reading, Severity, Sized
+from llm_bench.records.replies import Cause, Done, Reply, Stall
+from llm_bench.records.trials import Load, Pause, Point, TrialKind, Unfinished, Window
 
 __all__ = [
     "JOULES_PER_KWH", "SYSTEM_CLOCK", "Better", "Cause", "Checksum", "Clock", "Command", "Done", "Fact", "Finding",

@@ -38,11 +38,6 @@ class Sized(NamedTuple):
     extent: float
 
 
-def unused_key(key: str, why: str) -> Finding:
-    """For a key that is set, and has no effect on this launch."""
-    return Finding("unused_key", "warning", f"{key} does nothing, since {why}")
-
-
 class Reading(NamedTuple):
     """One sample of a meter. Energy is cumulative. A `value` of None says that the meter failed, and `note` why."""
 

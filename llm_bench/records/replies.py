@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from llm_bench.records.clock import now
 from llm_bench.records.jobs import Command, Request
@@ -33,6 +33,18 @@ class Cause(StrEnum):
         if status in (408, 429):
             return cls.BUSY
         return cls.REJECTED if 300 <= status < 500 else cls.OTHER
+
+
+class Stall(NamedTuple):
+    """A time for which the client stood still, and so neither sent requests nor stamped their tokens."""
+
+    began: float
+    ended: float
+
+    @property
+    def settled(self) -> float:
+        """By then it has read what arrived meanwhile."""
+        return self.ended + 0.05
 
 
 @dataclass(slots=True)
@@ -74,6 +86,7 @@ class Reply:
     reasoning: str = ""  # this and the next are what a server has taken out of `text`
     tool_calls: str = ""
     http_status: int | None = None  # of an answer that was an error
+    stall: Stall | None = None  # of the client, at one of the times that its latencies come from
     dimensions: int | None = None  # of a server's embedding
 
     @property
@@ -129,7 +142,6 @@ class Done:
     output: Output | None = None  # until it is stored
     schema: Params | None = None  # that the output is to meet
     is_lead: bool = False  # it only kept the load on, before or after the measured requests
-    stalled: bool = False  # the client stood still at one of its times, so its latencies are unknown
 
     @classmethod
     def of(cls, job: Request | Command, reply: Reply, due: float, held_s: float, is_canary: bool) -> Done:
@@ -156,6 +168,10 @@ class Done:
             output=reply.take_output(job.keep_output),
             schema=schema_of(params) if params else None,
         )
+
+    @property
+    def stalled(self) -> bool:
+        return self.reply.stall is not None
 
     @property
     def first(self) -> float | None:

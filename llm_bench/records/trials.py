@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, NamedTuple
 
-from llm_bench.records.replies import Done
+from llm_bench.records.replies import Done, Stall
 
 
 class TrialKind(StrEnum):
@@ -102,18 +102,6 @@ class Pause(NamedTuple):
     began: float
     ended: float
     idle_s: float  # for how long of it none was in flight either
-
-
-class Stall(NamedTuple):
-    """A time for which the client stood still, and so neither sent requests nor stamped their tokens."""
-
-    began: float
-    ended: float
-
-    @property
-    def settled(self) -> float:
-        """By then it has read what arrived meanwhile."""
-        return self.ended + 0.05
 
 
 class Unfinished(NamedTuple):

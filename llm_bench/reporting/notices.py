@@ -10,14 +10,14 @@ from llm_bench.analysis.findings.launch import CheckRow
 from llm_bench.analysis.results.overview import Overview, point_names
 from llm_bench.analysis.results.results import Results
 from llm_bench.records import Point
+from llm_bench.records.findings import BUSY_WHILE_WAITING, REQUESTS_FAILED, SIMULATED
 from llm_bench.reporting.document import Notice, Paragraph
 from llm_bench.reporting.numbers import percent
 
 _RANKS = {"error": 0, "warning": 1, "info": 2}
 _MOST_LABELS = 3
 _LONGEST_LABELS = 50
-_FAILED_REQUESTS = "requests_failed"
-_USUAL_IN_A_PROBE = ("stopped_early", "few_requests")
+_FAILED_REQUESTS = REQUESTS_FAILED.name
 
 
 def notices(results: Results) -> list[Notice]:
@@ -32,11 +32,10 @@ def failures(overview: Overview) -> list[Notice]:
 
 
 def remarks(overview: Overview) -> list[Notice]:
-    """The findings that `failures` leaves. A probe that misses is no failure, and the probes give their reasons."""
+    """The findings that `failures` leaves."""
     rows = [row for row in overview.results.check_rows if not row.is_failure]
-    rows = [row for row in rows if not (row.point and row.point.is_probe and row.check in _USUAL_IN_A_PROBE)]
     found = _merged(overview.results, [row for row in rows if row.check != _FAILED_REQUESTS])
-    return sorted(found, key=lambda notice: notice.check != "simulated")  # it must never be cut off
+    return sorted(found, key=lambda notice: notice.check != SIMULATED.name)  # it must never be cut off
 
 
 def pointer_to_warnings(found: Sequence[Notice]) -> Paragraph:
@@ -84,7 +83,7 @@ def _kind(row: CheckRow) -> str:
     """Texts of one kind differ only in their readings, or in the launch that they name."""
     if row.check == _FAILED_REQUESTS:
         return ""
-    is_of_setup = row.trial is None and row.extent is None and row.check not in ("busy_while_waiting", "short_probes")
+    is_of_setup = row.trial is None and row.extent is None and row.check != BUSY_WHILE_WAITING.name
     text = _without_run_id(row)
     return text if is_of_setup else re.sub(r"[\d.,]+", "", text)
 

@@ -17,7 +17,7 @@ from llm_bench.config.options import Positive, Share
 from llm_bench.errors import RunError, Unsupported, UsageError
 from llm_bench.load.backlog import Task
 from llm_bench.load.plan import Plan
-from llm_bench.records import Command, Finding, Metric, Profile, ResetCache, TrialKind
+from llm_bench.records import Command, Finding, Metric, Profile, TrialKind
 from llm_bench.scenarios.cache_room import Demand, checked_around_start
 from llm_bench.workloads.base import Shape
 
@@ -181,12 +181,3 @@ def single_turns(tasks: Iterable[Task], count: int) -> list[Task]:
 def batch_of(bench: Bench, shape: Shape, size: int, *key: object, warm: bool = False) -> Plan:
     """`size` requests, all due at once."""
     return Plan(single_turns(bench.tasks(shape, size, *key, warm=warm), size))
-
-
-def note_reuse(bench: Bench) -> None:
-    """Say that a file's rows are sent more than once."""
-    reused = "the file's rows are sent in several trials"
-    if ResetCache in bench.backend.commands:
-        bench.finding("rows_reused", "info", f"{reused}; the cache is reset between trials")
-    else:
-        bench.finding("rows_reused", "warning", f"{reused}; an engine with a prefix cache may remember them")

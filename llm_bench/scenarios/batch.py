@@ -16,6 +16,7 @@ from llm_bench.errors import UsageError
 from llm_bench.load.backlog import Task
 from llm_bench.load.plan import Plan
 from llm_bench.records import Load, Point, TrialKind, Window
+from llm_bench.records.findings import FIRST_TURNS_ONLY, ROWS_UNUSED
 from llm_bench.scenarios.base import (
     BATCH_HEADLINE,
     ENGINE_HEADLINE,
@@ -57,7 +58,7 @@ class Batch(Scenario):
 
     def prepare(self, bench: Bench) -> Needs:
         if bench.workload.turns_each > 1:
-            bench.finding("first_turns_only", "warning", "a batch takes only the first turn of each conversation")
+            bench.finding(*FIRST_TURNS_ONLY("a batch takes only the first turn of each conversation"))
         return Needs()
 
     def measure(self, bench: Bench) -> None:
@@ -80,7 +81,8 @@ class Batch(Scenario):
         while bench.turns.another_round(point, points, wanted):
             left_s = self.duration_s - measured_s
             by_time = math.ceil(left_s * trials / measured_s) if measured_s else 0
-            window = bench.trial(Plan(next(batches)), point, total=size * max(1, self.iterations - trials, by_time))
+            total = size * max(1, self.iterations - trials, by_time)
+            window = bench.undisturbed_trial(lambda attempt: Plan(next(batches)), point, total)
             trials += 1
             if len(windows) < _MOST_KEPT:
                 windows.append(window)
@@ -104,7 +106,7 @@ def _batches(bench: Bench, shape: Shape, size: int) -> Iterator[list[Task]]:
                 yield batch
             if batch:
                 detail = f"the file's last {len(batch)} row(s) do not fill a batch of {size}, and are not sent in one"
-                bench.finding("rows_unused", "info", detail)
+                bench.finding(*ROWS_UNUSED(detail))
 
 
 def _repeat_for_energy(bench: Bench, shape: Shape, point: Point, windows: list[Window], needed_s: float) -> None:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from llm_bench.bench import Bench
 from llm_bench.records import Point
+from llm_bench.records.findings import KV_CACHE_TOO_SMALL
 
 
 class Demand(NamedTuple):
@@ -42,6 +43,6 @@ def checked_around_start(bench: Bench, wanted: Sequence[Demand]) -> Iterator[Non
     tokens = bench.settings.get("kv_cache_tokens")
     found = _overflows(wanted, tokens * bench.settings.get("replicas", 1)) if tokens else expected
     for point, detail in found.items():
-        bench.finding("kv_cache_too_small", "warning", detail)
+        bench.finding(*KV_CACHE_TOO_SMALL(detail))
         if point not in expected:
             bench.warn(detail)

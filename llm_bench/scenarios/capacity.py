@@ -25,6 +25,7 @@ from llm_bench.load.lead import Lead, arrivals_to_lead
 from llm_bench.load.plan import Plan
 from llm_bench.records import Done, Fact, Finding, Load, Point, unused_key
 from llm_bench.records.clock import show_duration
+from llm_bench.records.findings import NO_MAX_RATE
 from llm_bench.scenarios.base import Scenario, needs_clients
 from llm_bench.scenarios.loops import (
     LATENCIES_TO_LAST,
@@ -133,7 +134,7 @@ class Capacity(Scenario):
             raise
         bench.result(point, _facts(found))
         if found.bracket is None:
-            bench.finding("no_max_rate", "error", found.why_not)
+            bench.finding(*NO_MAX_RATE(found.why_not))
 
     @property
     def _usual_max_probes(self) -> int:
@@ -190,10 +191,10 @@ class _Prober:
             window, (due, ttft_s, latency_s) = trial.window, watch.timings.columns()
             self._was_stopped = window.stopped
             failure = "too many requests missed an SLO" if window.stopped else ""
-            failure = failure or ("the queue grew" if queue_grows(due, ttft_s, latency_s) else "")
+            failure = failure or ("the queue grew" if queue_grows(due, ttft_s, latency_s, rate) else "")
             if not failure and len(latency_s):
                 self._latency_s = float(np.median(latency_s))
-            following = attempt.after(window)
+            following = self._bench.attempt_after(attempt, window)
             if not following and (window.pauses or (not failure and self._requests_at(rate) > 1.25 * requests)):
                 following = attempt._replace(number=attempt.number + 1)
             trial.is_void = following is not None

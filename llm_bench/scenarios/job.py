@@ -15,6 +15,7 @@ from llm_bench.errors import UsageError
 from llm_bench.load.backlog import Pace
 from llm_bench.load.plan import Plan
 from llm_bench.records import Load, Point, unused_key
+from llm_bench.records.findings import CLIENT_LIMITED
 from llm_bench.scenarios.base import OUTPUT_HEADLINE, Scenario, needs_clients
 from llm_bench.scenarios.cold_caches import empty_caches
 
@@ -74,7 +75,7 @@ class Job(Scenario):
                 f"{window.late_prompts:,} of {window.finished:,} requests had to wait for their prompt to be built, "
                 "so job_time includes tokenising"
             )
-            bench.finding("prompts_late", "warning", detail)
+            bench.finding(*CLIENT_LIMITED(detail))
 
 
 def _requests_in_file(bench: Bench) -> float:

@@ -21,6 +21,7 @@ from llm_bench.load.backlog import Pace, Task
 from llm_bench.load.plan import Plan
 from llm_bench.records import Finding, Load, unused_key
 from llm_bench.records.clock import show_duration
+from llm_bench.records.findings import TOO_FEW_ROWS
 from llm_bench.scenarios.base import ENGINE_HEADLINE, REQUEST_HEADLINE, Scenario, needs_clients
 from llm_bench.scenarios.cache_room import Demand, demands
 from llm_bench.scenarios.lasting_load import TAIL_REQUESTS, LastingLoad, Level, Size
@@ -215,4 +216,4 @@ class Serve(Scenario):
         if bench.workload.size and (self.num_requests or self.duration_s) and lacks_requests and lacks_time:
             asked = f"{self.num_requests} requests" if self.num_requests else f"{self.duration_s:g} s"
             detail = f"the file gave {sent} request(s), fewer than the {asked} asked for"
-            bench.finding("too_few_rows", "warning", detail)
+            bench.finding(*TOO_FEW_ROWS(detail))

@@ -9,6 +9,7 @@ from llm_bench.errors import RunError
 from llm_bench.host.remote_object import RemoteObject
 from llm_bench.load.plan import Plan
 from llm_bench.records import Command, LoadAdapter, Point, TrialKind, UnloadAdapter
+from llm_bench.records.findings import VERSIONS_ALIKE
 from llm_bench.scenarios.adapter_trials import AdapterTrials, with_adapters
 from llm_bench.scenarios.base import batch_of
 from llm_bench.scenarios.canary import Output, in_sequence
@@ -36,7 +37,7 @@ class TrainingCycle:
             self._bench.command(UnloadAdapter(self._loaded))
         if len(outputs) > 1 and all(output == outputs[0] for output in outputs):
             detail = "every trained version differs from the base model, but canary requests cannot tell them apart"
-            self._bench.finding("versions_alike", "warning", detail)
+            self._bench.finding(*VERSIONS_ALIKE(detail))
 
     def _point(self, operation: str) -> Point:
         return Point(operation=operation, rank=self._rank)

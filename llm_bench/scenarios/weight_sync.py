@@ -12,6 +12,7 @@ from llm_bench.config.limits import AtOnce, Total
 from llm_bench.config.options import Text, each
 from llm_bench.errors import RunError, UsageError
 from llm_bench.records import Checksum, Command, JoinGroup, Point, ResetCache, SyncWeights
+from llm_bench.records.findings import NO_SPARE_GPU
 from llm_bench.scenarios.background import Background, only_shape
 from llm_bench.scenarios.base import ENGINE_HEADLINE, REQUEST_HEADLINE, Scenario
 from llm_bench.scenarios.canary import Output, canary, greedy_output, require_canary
@@ -60,7 +61,7 @@ class WeightSync(Scenario):
             name = bench.kept(Weights).join() if transport == "broadcast" else transport
             if name == "gloo" and bench.backend.gpus():
                 detail = "NCCL needs a GPU that the engine leaves free, so gloo is used"
-                bench.finding("no_spare_gpu", "warning", detail)
+                bench.finding(*NO_SPARE_GPU(detail))
             for _ in range(self.iterations):
                 output = _sync(bench, background, name, output)
 

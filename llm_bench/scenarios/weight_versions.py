@@ -8,6 +8,7 @@ from llm_bench.bench import Bench
 from llm_bench.errors import RunError, Unsupported
 from llm_bench.host.remote_object import RemoteObject
 from llm_bench.records import Checksum, JoinGroup, SyncWeights
+from llm_bench.records.findings import OWN_TRANSPORT
 
 
 class Weights:
@@ -17,7 +18,7 @@ class Weights:
             raise Unsupported("new weights can be made only for a model with a config that is not quantised")
         self.bench, self.scratch, self.version = bench, scratch, 0
         detail = "new weights travel by llm-bench's own transport, and not through vLLM's weight_transfer_config"
-        bench.finding("own_transport", "info", detail)
+        bench.finding(*OWN_TRANSPORT(detail))
         self.sender = RemoteObject(
             "sender", "llm_bench.weights.sender.Sender", model.folder, model.trust_remote_code, checkpoint
         )

@@ -19,7 +19,7 @@ from llm_bench.records.outputs import Output
 from llm_bench.store.text_files import as_text
 
 _PLAIN_REASONS = (None, "length", "stop")
-_PLAIN_COUNTING = ("ids", "usage", "chunks")
+_PLAIN_COUNTING = ("ids", "usage", "limit", "chunks")
 
 
 class _WeightVersion(NamedTuple):
@@ -154,7 +154,9 @@ class Rows:
         has_sizes = reply.output_tokens - reply.unseen_tokens == sum(reply.counts)
         if not reply.choices and (not has_sizes or reply.counts.count(1) == count):  # only the times differ
             start, end = b"%d,0," % reply.id, b",1\n" if has_sizes else b",\n"
-            return start + msgspec.json.encode(times_us)[1:-1].replace(b",", end + start) + end
+            lines = start + msgspec.json.encode(times_us)[1:-1].replace(b",", end + start) + end
+            # TPOT needs the first chunk's size, which its text may have shown.
+            return lines.replace(b",\n", b",%d\n" % reply.counts[0], 1) if reply.counts[0] > 1 else lines
         line = f"{reply.id},%d,%d,%d\n" if has_sizes else f"{reply.id},%d,%d,\n"
         columns = [reply.choices or [0] * count, times_us]
         if has_sizes:

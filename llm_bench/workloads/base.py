@@ -15,6 +15,7 @@ from llm_bench.config.options import NonNegative, Whole
 from llm_bench.errors import UsageError
 from llm_bench.load.backlog import Task
 from llm_bench.records import Finding, Sampling, unused_key
+from llm_bench.records.findings import ONLY_REASONING
 from llm_bench.records.params import Params
 from llm_bench.workloads import params as request_params
 from llm_bench.workloads.extras import Extras
@@ -209,4 +210,4 @@ class Workload(ABC):
             f"{len(self.extras.unanswered):,} of the conversations' replies were all reasoning, which stands for the "
             "answer in the history. A longer output length leaves room for an answer."
         )
-        return [Finding("only_reasoning", "warning", detail)]
+        return [ONLY_REASONING(detail)]

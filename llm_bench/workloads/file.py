@@ -17,6 +17,7 @@ from llm_bench.errors import UsageError
 from llm_bench.host.model import RefusedConversation
 from llm_bench.load.backlog import Task
 from llm_bench.records import Finding, Request, Sampling, unused_key
+from llm_bench.records.findings import ROWS_SKIPPED, ROWS_UNUSED, WORKLOAD_FILE
 from llm_bench.records.params import Params, forces_a_call
 from llm_bench.workloads import file_limits
 from llm_bench.workloads.base import Shape, Workload
@@ -438,7 +439,7 @@ class File(Workload):
                 f"no more than {first}{measured} of the file's {usable} rows were measured. "
                 "The scenarios serve and job send them all, unless scenario.num_requests or .duration_s stops them."
             )
-            yield Finding("rows_unused", "info", detail)
+            yield ROWS_UNUSED(detail)
 
     def doubts(self) -> Iterator[Finding]:
         return (note for note in self._notes_on_rows() if note.severity == "warning")
@@ -447,14 +448,14 @@ class File(Workload):
         return [*self._notes_on_rows(), *super().notes()]
 
     def _notes_on_rows(self) -> list[Finding]:
-        notes = [Finding("workload_file", "warning", note) for note in (*self.rows.skipped, *self.rows.doubts)]
-        notes += [Finding("workload_file", "info", note) for note in self.rows.notes]
+        notes = [WORKLOAD_FILE(note, "warning") for note in (*self.rows.skipped, *self.rows.doubts)]
+        notes += [WORKLOAD_FILE(note) for note in self.rows.notes]
         notes += self._unsent.findings()
         for (_, why), count_of_row in self._left_out.items():
             count = sum(count_of_row.values())
             first_line = self.rows.line[min(count_of_row)]
             detail = f"skipped {count} request(s) that {why} (the first on line {first_line})"
-            notes.append(Finding("rows_skipped", "warning", detail))
+            notes.append(ROWS_SKIPPED(detail))
         return notes
 
 

@@ -8,6 +8,7 @@ from llm_bench.backends.base import Backend, Traffic
 from llm_bench.errors import UsageError
 from llm_bench.host.model import Model
 from llm_bench.records import Finding
+from llm_bench.records.findings import FIELDS_NOT_SENT, MADE_UP_DRAFTS
 from llm_bench.records.params import EMBEDDING_FIELDS, TEMPLATE_FIELDS
 from llm_bench.workloads.base import Workload
 from llm_bench.workloads.params import token_ids_in
@@ -61,12 +62,12 @@ def findings(workload: Workload, backend: Backend, traffic: Traffic) -> Iterator
     for name, line in list(workload.fields_in_rows.items()):
         if why_not := _why_not(name, backend, traffic):
             workload.leave_out_field(name)
-            yield Finding("fields_not_sent", "warning", f"the file's {name} (line {line}) is not sent: {why_not}")
+            yield FIELDS_NOT_SENT(f"the file's {name} (line {line}) is not sent: {why_not}")
     yield from workload.doubts()
     yield from backend.doubts_about([*extras.params, *workload.fields_in_rows])
     if backend.speculative and not (workload.has_text or backend.simulated):
         detail = "the prompts are made up, so acceptance_rate and the speed-up say little of real text. Use a file."
-        yield Finding("made_up_drafts", "warning", detail)
+        yield MADE_UP_DRAFTS(detail)
 
 
 def _why_not(name: str, backend: Backend, traffic: Traffic) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from llm_bench.host.model import RefusedConversation
 from llm_bench.records import Finding
+from llm_bench.records.findings import FIELDS_NOT_SENT, IDS_SENT_AS_TEXT
 from llm_bench.records.params import TEMPLATE_FIELDS, Params
 from llm_bench.workloads.formats.rows import Turn
 from llm_bench.workloads.prompts import Prompter
@@ -35,13 +36,13 @@ class Unsent:
     def findings(self) -> Iterator[Finding]:
         if self._fields:
             detail = f"the file's {', '.join(self._fields)} can have no effect on a prompt that is no chat"
-            yield Finding("fields_not_sent", "warning", detail)
+            yield FIELDS_NOT_SENT(detail)
         if self._template_ignores_tools:
             detail = "the model's chat template ignores the tools, so they add nothing to the prompts"
-            yield Finding("fields_not_sent", "warning", detail)
+            yield FIELDS_NOT_SENT(detail)
         if self._decodes_ids:
             detail = "this backend takes no token ids, so the file's are sent as text, whose tokens may differ"
-            yield Finding("ids_sent_as_text", "warning", detail)
+            yield IDS_SENT_AS_TEXT(detail)
 
 
 def _ignores_tools(turn: Turn, params: Params, prompter: Prompter) -> bool | None:

@@ -7,8 +7,9 @@ import pytest
 
 from llm_bench.analysis.metrics import catalog
 from llm_bench.config.choices import SCENARIO
-from llm_bench.records import Selector
-from scripts import metric_reference
+from llm_bench.records import Selector, findings
+from llm_bench.store.run_record import RunStatus
+from scripts import finding_reference, metric_reference
 from tests.helpers import DATA, ROOT
 
 STORED_SUMMARIES = [DATA / "experiment_v1/summary.csv", *ROOT.glob("results/reference/*/summary.csv")]
@@ -47,3 +48,11 @@ def test_a_scenario_names_only_what_exists(scenario):
     options = SCENARIO.choices[scenario].options
     for name, stat in map(Selector.parse, options.headline_metrics + options.gated_metrics):
         assert stat in ("", *catalog.BY_NAME[name].stats)
+
+
+def test_every_finding_comes_from_the_catalog_and_is_in_the_manual():
+    assert (ROOT / "docs/findings.md").read_text() == finding_reference.page(), "run `make docs`"
+    source = "".join(path.read_text() for path in ROOT.glob("llm_bench/**/*.py"))
+    assert re.findall(r'[Ff]inding\(\s*"\w+"', source) == []
+    raised = {name.lower() for name in re.findall(r"\b([A-Z_]+)\(", source)} | {f"run_{each}" for each in RunStatus}
+    assert findings.BY_NAME.keys() <= raised

@@ -27,9 +27,10 @@ def test_each_repeat_has_new_draws_and_each_case_the_same(tmp_path):
 def test_a_launch_on_a_known_queue_gives_what_the_simulation_does(tmp_path):
     keys = "scenario=serve", "scenario.rate=0.6", "scenario.num_requests=200", "workload.output_len=1", "repeat=3"
     results = in_process(tmp_path, *keys, backend=VirtualEngine(ttft_s=1.0, slots=1))
-    simulated = latencies(np.array(list(arrivals(200, 0.6, "poisson", 1.0, arrival_seed(0, 3, draw=0)))))
-    assert rows(results.summary, "e2e_latency", "p99")["value"].item() == pytest.approx(np.quantile(simulated, 0.99))
-    assert len(found(results, "few_bursts")) == 1
+    simulated = latencies(np.array(list(arrivals(200, 0.6, "poisson", 1.0, arrival_seed(0, 3, 0)))))
+    assert rows(results.summary, "e2e_latency", "p90")["value"].item() == pytest.approx(np.quantile(simulated, 0.9))
+    p99 = rows(results.summary, "e2e_latency", "p99").iloc[0]
+    assert np.isnan(p99["value"]) and "bursts" in p99["note"]
 
 
 def test_erlangs_formula_agrees_with_a_long_run():
@@ -45,9 +46,9 @@ def test_intervals_of_p50_and_p99_cover_the_queues_true_latency_about_95_times_i
         assert min(covered) > 0.9, stat
 
 
-def test_launches_that_are_too_short_for_the_queues_p99_are_warned_of():
-    assert simulate(load=0.8, requests=500, launches=5, experiments=50).warned == 1
-    assert simulate(load=0.6, requests=10_000, launches=5, experiments=20).warned == 0
+def test_launches_that_are_too_short_for_the_queues_p99_give_none():
+    assert simulate(load=0.8, requests=500, launches=5, experiments=50).withheld == 1
+    assert simulate(load=0.6, requests=10_000, launches=5, experiments=20).withheld == 0
 
 
 @pytest.mark.slow

@@ -18,7 +18,7 @@ from llm_bench.experiment import room
 from llm_bench.experiment.interleaving import InterleavedRepeat, turn_orders
 from llm_bench.host import machine, memory
 from llm_bench.meters.host import Tree
-from tests.helpers import DATA, QUIET, ROOT, found, measured_requests, raw, rows, said
+from tests.helpers import QUIET, ROOT, found, measured_requests, raw, rows, said
 from tests.processes import started_with
 
 BATCH = "scenario.batch_size=1", "scenario.iterations=4", "scenario.warmup=1", "workload.output_len=2"
@@ -196,21 +196,20 @@ def test_a_neighbours_work_does_not_count_as_a_busy_host():
 def test_two_servers_get_the_same_prompts_and_arrivals_in_rounds(tmp_path, paced, load):
     servers = [paced("--ttft-ms", ttft_ms, "--log-requests") for ttft_ms in (10, 30)]
     urls = f"backend.base_url={servers[0].url},{servers[1].url}"
-    keys = "scenario=serve", "scenario.num_requests=24", "workload.output_len=2", "workload.input_spread=0.3"
+    keys = "scenario=serve", "scenario.num_requests=100", "workload.output_len=2", "workload.input_spread=0.3"
     results = interleaved(tmp_path, "backend=openai", urls, load, *keys, config="default")
-    prompts = [sorted(str(body["prompt"]) for body in server.log()["body"]) for server in servers]
-    assert prompts[0] == prompts[1] and len(set(prompts[0])) == 4 + 24
+    sent = [measured_requests(results, side).sort_values("request") for side in (0, 1)]
+    logs = [server.log().set_index("request")["body"] for server in servers]
+    prompts = [[str(body["prompt"]) for body in log[own["request"]]] for log, own in zip(logs, sent, strict=True)]
+    assert prompts[0] == prompts[1] and len(set(prompts[0])) == 100
+    assert all(log.map(lambda body: str(body["prompt"])).is_unique for log in logs)
     trials = trials_of(results)
     assert (trials["start_s"].to_numpy()[1:] >= trials["end_s"].to_numpy()[:-1]).all()
     assert trials.query("kind == 'measure'")["round"].nunique() >= 2
     if "rate" in load:
-        due = []
-        for side in (0, 1):
-            requests = measured_requests(results, side)
-            due.append(requests["due_s"] - requests["trial"].map(raw(results, "trials.csv", side)["start_s"]))
+        starts = [raw(results, "trials.csv", side)["start_s"] for side in (0, 1)]
+        due = [own["due_s"] - own["trial"].map(start) for own, start in zip(sent, starts, strict=True)]
         assert np.allclose(*due, atol=1e-6)
-    assert found(results, "few_requests")["detail"].str.contains("rests on 24 requests").tolist() == [True, True]
-    assert len(found(results, "cut_into_rounds")) == 2
 
 
 @pytest.mark.slow
@@ -223,15 +222,17 @@ def test_cases_on_one_server_get_other_tokens_so_that_neither_finds_the_others_i
 
 @pytest.mark.slow
 @pytest.mark.timing
-@pytest.mark.parametrize("rate, overloaded", [(25, False), (70, True)])
-def test_rounds_that_hide_a_growing_queue_say_so(tmp_path, paced, rate, overloaded):
-    """The servers take 50 requests a second."""
-    urls = ",".join(paced("--slots", 1, "--ttft-ms", 20).url for _ in "ab")
-    keys = f"scenario.rate={rate}", "scenario.arrival=constant", "scenario.duration_s=2", "workload.output_len=1"
+@pytest.mark.parametrize("rate, rounds, served", [(25, 2, 25), (70, 1, 50)])
+def test_a_load_that_one_side_cannot_keep_up_with_is_not_cut(tmp_path, paced, rate, rounds, served):
+    """The second server takes 50 requests a second."""
+    urls = ",".join(paced("--slots", slots, "--ttft-ms", 20).url for slots in (8, 1))
+    keys = f"scenario.rate={rate}", "scenario.arrival=constant", "scenario.num_requests=100", "workload.output_len=1"
     results = interleaved(
         tmp_path, "backend=openai", f"backend.base_url={urls}", "scenario=serve", *keys, config="default"
     )
-    assert len(found(results, "queue_cut_short")) == 2 * overloaded
+    assert len(trials_of(results).query("kind == 'measure'")) == 2 * rounds
+    assert rows(results.summary, "request_throughput")["value"].tolist() == pytest.approx([rate, served], rel=0.1)
+    assert len(found(results, "not_steady")) == (served < rate)
 
 
 @pytest.mark.slow
@@ -244,18 +245,10 @@ def test_resume_false_measures_afresh_and_keeps_the_earlier_launches(tmp_path):
 
 @pytest.mark.slow
 def test_the_idle_time_of_a_light_load_counts_in_its_throughput(tmp_path):
-    """Six requests of about 10 ms arrive over 1.25 s."""
+    """Six requests of about 10 ms arrive a quarter of a second apart."""
     load = "scenario.rate=4", "scenario.arrival=constant", "scenario.num_requests=6", "workload.output_len=2"
     results = interleaved(tmp_path, "scenario=serve", "~scenario.batch_size", *load, "backend.step_ms=5,6")
-    assert rows(results.summary, "request_throughput")["value"].between(3.5, 6 / 1.25).tolist() == [True, True]
-    assert rows(results.summary, "steady_output_throughput")["value"].isna().all()
-
-
-@pytest.mark.slow
-def test_cases_that_would_send_one_server_the_same_texts_do_not_take_turns(tmp_path, paced):
-    file = "workload=file", f"workload.path={DATA}/workloads/prompts.jsonl", "scenario=serve"
-    results = interleaved(tmp_path, *paced().overrides, "backend.extra_body.side=1,2", *file, config="default")
-    assert_alternated(results, "same texts")
+    assert rows(results.summary, "request_throughput")["value"].tolist() == pytest.approx([4, 4])
 
 
 @pytest.mark.slow
@@ -281,13 +274,9 @@ def test_an_engine_that_is_busy_while_it_waits_is_named(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("warmup, rounds", [(1, 1), (0, 3)])
-def test_the_rounds_of_a_trace_outlast_its_requests_or_a_finding_says_so(tmp_path, warmup, rounds):
-    """Its 25 rows come in 2.4 s, and each takes 1.2 s."""
-    (tmp_path / "trace.csv").write_text(
-        "start_s,input_len,output_len\n" + "".join(f"{row / 10},4,240\n" for row in range(25))
-    )
+def test_a_trace_takes_its_turn_whole(tmp_path):
+    rows_of_trace = "".join(f"{row / 20},4,2\n" for row in range(25))
+    (tmp_path / "trace.csv").write_text(f"start_s,input_len,output_len\n{rows_of_trace}")
     keys = "scenario=serve", "~scenario.batch_size", "workload=file", f"workload.path={tmp_path / 'trace.csv'}"
-    results = interleaved(tmp_path, "backend.step_ms=5,5.1", *keys, f"scenario.warmup={warmup}")
-    assert len(raw(results, "trials.csv").query("kind == 'measure'")) == rounds
-    assert found(results, "rounds_too_short").empty == (rounds == 1)
+    results = interleaved(tmp_path, "backend.step_ms=5,5.1", *keys)
+    assert trials_of(results).query("kind == 'measure'")["requests"].tolist() == [25, 25]

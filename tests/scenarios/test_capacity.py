@@ -9,8 +9,10 @@ from hypothesis import strategies as st
 
 from llm_bench.analysis.metrics.queueing import keeps_rising, rises
 from llm_bench.scenarios.rate_search import find_bracket
-from tests.helpers import figure, found, in_process, rows
-from tests.virtual import VirtualEngine
+from tests.helpers import figure, file_of, found, in_process, raw, rows, said
+from tests.virtual import Batching, Queue, VirtualEngine
+
+CONSTANT = "scenario=capacity", "scenario.arrival=constant"
 
 
 @given(st.floats(0.1, 1000), st.floats(0.1, 8))
@@ -45,15 +47,14 @@ def test_a_search_that_finds_no_limit_gives_no_number(passes, why):
 @pytest.mark.parametrize("slots", [1, 8])
 def test_capacity_is_within_its_precision_of_the_engines_limit(tmp_path, slots, ttft_s):
     """Under the loose SLO, only the growing queue shows an overload."""
-    engine = VirtualEngine(ttft_s=0.04, tpot_s=0.02, slots=slots)
-    results = in_process(
-        tmp_path, "scenario=capacity", f"scenario.slo.ttft={ttft_s}", "workload.output_len=9", backend=engine
-    )
+    engine = Queue(ttft_s=0.04, tpot_s=0.02, slots=slots)
+    keys = *CONSTANT, f"scenario.slo.ttft={ttft_s}", "workload.output_len=9"
+    results = in_process(tmp_path, *keys, backend=engine)
     limit = slots / (0.04 + 8 * 0.02)
     assert limit / 1.05 <= figure(results, "max_rate") <= limit * 1.005
     assert limit < figure(results, "min_missed_rate") <= figure(results, "max_rate") * 1.05
-    stopped = len(found(results, "stopped_early"))
-    assert bool(stopped) == (ttft_s < 1) and found(results, "short_probes").empty
+    stopped = raw(results, "trials.csv").query("kind == 'measure'")["stopped"].sum()
+    assert bool(stopped) == (ttft_s < 1)
     for metric, stat in (("ttft", "p99"), ("slo_attainment", None), ("output_throughput", None)):
         assert rows(results.summary, metric, stat)["value"].count() == figure(results, "probes") - stopped
 
@@ -76,15 +77,59 @@ class Pausing(VirtualEngine):
 @pytest.mark.slow
 @pytest.mark.parametrize("at", [30, 100, 290, 480, 700, 900])
 def test_a_pause_anywhere_in_the_search_does_not_move_the_capacity(tmp_path, at):
-    keys = "scenario=capacity", "scenario.slo.ttft=0.15", "workload.output_len=2", "workload.input_len=4"
+    keys = *CONSTANT, "scenario.slo.ttft=0.15", "workload.output_len=2", "workload.input_len=4"
     results = in_process(tmp_path, *keys, backend=(engine := Pausing(at)))
     assert engine.paused_until and 20 / 1.05 <= figure(results, "max_rate") <= 20.1
 
 
-def test_a_probe_that_is_too_short_to_tell_is_a_finding(tmp_path):
+def test_a_probe_runs_for_as_long_as_it_needs_whatever_minimum_is_given(tmp_path):
     keys = "scenario.slo.ttft=0.3", "scenario.duration_s=3", "scenario.num_requests=40", "workload.output_len=9"
-    results = in_process(tmp_path, "scenario=capacity", *keys, backend=VirtualEngine(0.04, 0.04, slots=8))
-    assert "scenario.duration_s=8 and scenario.num_requests=100" in found(results, "short_probes")["detail"].item()
+    results = in_process(tmp_path, *CONSTANT, *keys, backend=Queue(0.04, 0.04, slots=8))
+    whole = raw(results, "trials.csv").query("kind == 'measure' and stopped == 0")
+    assert (whole["end_s"] - whole["start_s"]).min() >= 20 * 0.36 - 0.1
+
+
+def bursty_file(folder):
+    """Its first quarter is three times as light as the rest."""
+    lengths = np.random.default_rng(0).integers(1, 4, 4000) * np.repeat([1, 3], [1000, 3000])
+    return file_of(folder, *({"input_len": 4, "output_len": int(length)} for length in lengths))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "engine, keys",
+    [
+        (lambda: Queue(0.06, 0.01, slots=1), ["scenario.slo.ttft=0.4"]),
+        (lambda: Queue(0.04, 0.04, slots=8), ["scenario.slo.ttft=0.25"]),
+        (lambda: Queue(0.2, 0.05, slots=4), ["scenario.slo.ttft=1", "workload.turns=4", "workload.think_s=15"]),
+        pytest.param(
+            lambda: Queue(0.04, 0.04, slots=8),
+            ["scenario.slo.ttft=0.5", "workload.output_spread=1"],
+            marks=pytest.mark.extended,
+        ),
+        pytest.param(
+            lambda: Queue(0.04, 0.04, slots=8), ["scenario.slo.ttft=0.5", bursty_file], marks=pytest.mark.extended
+        ),
+        pytest.param(lambda: Batching(0.02, 0.01), ["scenario.slo.tpot=0.15"], marks=pytest.mark.extended),
+    ],
+    ids=["one slot", "eight slots", "conversations", "varied lengths", "a file", "batching"],
+)
+def test_a_long_serve_meets_the_slo_at_max_rate_and_not_at_15_percent_more(tmp_path, engine, keys):
+    if callable(keys[-1]):
+        keys, size = [keys[0], *keys[-1](tmp_path)], 4000
+    else:
+        keys, size = [*keys, "workload.input_len=4", "workload.output_len=5"], 10_000
+    search = in_process(tmp_path / "search", "scenario=capacity", *keys, backend=engine())
+    assert "poisson" in said(search).partition(". ")[0]
+
+    def attainment(factor):
+        load = f"scenario.rate={factor * figure(search, 'max_rate')}", f"scenario.num_requests={size}"
+        return figure(
+            in_process(tmp_path / str(factor), "scenario=serve", *load, *keys, backend=engine()), "slo_attainment"
+        )
+
+    # Misses come in bursts, so even this long a run has a standard error of about 0.4 points.
+    assert attainment(1) > 0.99 - 0.008 and attainment(1.15) < 0.99
 
 
 def test_a_hiccup_at_the_end_of_a_probe_is_no_growing_queue():
@@ -94,7 +139,7 @@ def test_a_hiccup_at_the_end_of_a_probe_is_no_growing_queue():
 
 
 def test_an_slo_that_a_lone_request_misses_ends_the_search(tmp_path):
-    keys = "scenario.slo.ttft=0.01", "scenario.rate=5", "scenario.warmup=0", "workload.output_len=1"
+    keys = "scenario.slo.ttft=0.01", "scenario.rate=2", "scenario.warmup=0", "workload.output_len=1"
     results = in_process(tmp_path, "scenario=capacity", *keys, backend=VirtualEngine(ttft_s=0.05))
     assert np.isnan(figure(results, "max_rate")) and figure(results, "probes") == 1
     assert "alone" in found(results, "no_max_rate")["detail"].item()
@@ -105,7 +150,7 @@ def test_an_slo_that_a_lone_request_misses_ends_the_search(tmp_path):
 def test_capacity_of_a_real_server_is_within_a_tenth_of_its_limit(paced, tmp_path):
     server = paced("--slots", 8, "--ttft-ms", 40, "--itl-ms", 20)
     keys = "scenario.slo.ttft=0.12", "scenario.duration_s=2.5", "workload.output_len=9"
-    results = in_process(tmp_path, *server.overrides, "scenario=capacity", *keys)
+    results = in_process(tmp_path, *server.overrides, *CONSTANT, *keys)
     assert figure(results, "max_rate") == pytest.approx(8 / (0.04 + 8 * 0.02), rel=0.1)
 
 

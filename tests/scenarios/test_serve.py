@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.helpers import figure, found, in_process, measured_requests
+from tests.helpers import figure, found, in_process, measured_requests, rows
 from tests.virtual import VirtualEngine
 
 SERVE = "scenario=serve", "scenario.warmup=0"
@@ -22,7 +22,8 @@ def test_a_closed_loop_holds_its_concurrency(tmp_path, cap):
         # A chunk on the very edge of the steady span may fall on either side of it.
         steady = figure(results, "steady_output_throughput", concurrency=concurrency)
         assert steady == pytest.approx(concurrency * 70, rel=0.02)
-    assert len(found(results, "few_requests")) == 2
+    p99 = rows(results.summary, "ttft", "p99")
+    assert p99["value"].isna().all() and set(p99["note"]) == {"a p99 needs 100 requests, and there were 60"}
 
 
 def test_waiting_behind_the_clients_cap_counts_and_is_said(tmp_path):
@@ -55,13 +56,3 @@ def test_a_rate_counts_every_turn_of_a_conversation(tmp_path):
     load = "scenario.rate=40", "scenario.arrival=constant", "scenario.duration_s=0.99", "workload.turns=4"
     results = in_process(tmp_path, *SERVE, *load, "workload.output_len=1", backend=VirtualEngine(ttft_s=0.001))
     assert figure(results, "requests_ok") == 40
-
-
-@pytest.mark.parametrize("seed, distinct", [("null", 4), ("7", 2)])
-def test_a_running_server_gets_the_same_prompts_twice_only_with_a_seed_and_a_warning(paced, tmp_path, seed, distinct):
-    server = paced("--log-requests")
-    for name in "ab":
-        keys = f"workload.seed={seed}", "scenario.num_requests=2", "workload.output_len=1"
-        results = in_process(tmp_path / name, *server.overrides, *SERVE, *keys)
-    assert len({str(body["prompt"]) for body in server.log()["body"]}) == distinct
-    assert len(found(results, "cache_not_reset")) == (seed != "null")

@@ -87,7 +87,7 @@ def test_a_gate_goes_on_while_a_tail_seems_worse_and_no_longer_for_one_that_is_o
 )
 def test_a_gate_searches_for_a_capacity_as_finely_as_its_tolerance_needs(keys, tolerance, precision):
     keys = "scenario=capacity", "scenario.slo.ttft=1", *keys
-    gate = compose_gate("backend.engine_args.seed=0,1", "default", None, keys, Criteria(tolerance))
+    gate = compose_gate("backend.engine_args.seed=0,1", "default", None, keys, Criteria(tolerance), 600)
     assert {launch.config["scenario"]["precision"] for launch in gate.sweep.launches} == {precision}
 
 

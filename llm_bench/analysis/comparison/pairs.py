@@ -9,6 +9,7 @@ from llm_bench.analysis.comparison.rules import Pair
 from llm_bench.analysis.results.cell import Case
 from llm_bench.analysis.results.results import Results
 from llm_bench.analysis.setup import changed_keys
+from llm_bench.config.masking import is_same
 from llm_bench.config.options import flatten
 from llm_bench.config.overrides import in_full
 from llm_bench.errors import UsageError
@@ -32,7 +33,7 @@ def pairs_across(base: Results, candidate: Results, across: frozenset[str]) -> I
     for case in base.cases:
         same_id = [other for other in unmatched if other.record.case_id == case.record.case_id]
         if same_id:
-            match = next((other for other in same_id if other.record.label == case.record.label), same_id[0])
+            match = next((other for other in same_id if is_same(other.record.label, case.record.label)), same_id[0])
             unmatched.remove(match)
             yield Pair(case, match, swept=False, across=across)
         else:

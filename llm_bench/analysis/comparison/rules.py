@@ -19,8 +19,10 @@ from llm_bench.analysis.results.cell import Case, Cell
 from llm_bench.analysis.results.launch import LaunchResult
 from llm_bench.analysis.results.work import START_TOKENS, Tokens, Work
 from llm_bench.analysis.setup import Aspect, SetupChange
+from llm_bench.config.masking import is_same
 from llm_bench.config.options import each
 from llm_bench.records import Better, Flag, Follows, Pooling
+from llm_bench.records.findings import BUSY_WHILE_WAITING, FIELDS_NOT_SENT
 
 FAILURE_MARGIN = 0.01  # of all requests
 _TAIL_MARGINS = {"p99": 0.001, "max": 0.0}
@@ -106,7 +108,7 @@ class Pair:
     def skipped_by(self, side: Side) -> int:
         """How many more requests than the other. For the same causes, one has only read further in the file."""
         own, other = self.cases[::-1] if side == Side.CANDIDATE else self.cases
-        if own.skipped.keys() == other.skipped.keys() and own.record.model == other.record.model:
+        if own.skipped.keys() == other.skipped.keys() and is_same(own.record.model, other.record.model):
             return 0
         return max(0, sum(own.skipped.values()) - sum(other.skipped.values()))
 
@@ -142,7 +144,11 @@ class Pair:
         if self.base.record.has_short_rounds != self.candidate.record.has_short_rounds:
             detail = "one side was measured by an earlier release, whose rounds started idle. Measure it again."
             found.append(Obstacle(Kind.METHOD, detail))
-        if side := self._only_one_has("fields_not_sent"):
+        records = self.base.record, self.candidate.record
+        if len({each.schema_version > 2 for each in records if each.keys.scenario.name == "capacity"}) > 1:
+            detail = "one side was measured by an earlier release, whose probes were shorter. Measure it again."
+            found.append(Obstacle(Kind.METHOD, detail))
+        if side := self._only_one_has(FIELDS_NOT_SENT.name):
             found.append(Obstacle(Kind.PROMPTS, "{side} was not sent all the fields that {other} was", side))
         return found
 
@@ -211,7 +217,7 @@ def obstacles(base: Cell, candidate: Cell, pair: Pair) -> Iterator[Obstacle]:
         yield from _less_work(candidate, base, Side.CANDIDATE, pair)
         yield from _less_work(base, candidate, Side.BASE, pair)
     yield from _unlike_measuring(base, candidate, pair)
-    if row := pair.case(Side.CANDIDATE).checks.get("busy_while_waiting"):  # it may have slowed the base
+    if row := pair.case(Side.CANDIDATE).checks.get(BUSY_WHILE_WAITING.name):  # it may have slowed the base
         yield Obstacle(Kind.METHOD, "for {side}, " + row.detail, Side.CANDIDATE, leaves_ratio=True, check=row.check)
 
 

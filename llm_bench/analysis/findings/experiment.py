@@ -9,7 +9,15 @@ from collections.abc import Hashable, Iterator, Mapping
 from llm_bench.analysis.findings.launch import CheckRow
 from llm_bench.analysis.names import names_of
 from llm_bench.analysis.setup import changed_circumstances, differing
-from llm_bench.records import Finding, Severity, Sized
+from llm_bench.records import Sized
+from llm_bench.records.findings import (
+    BY_NAME,
+    CIRCUMSTANCES_DIFFER,
+    COLD_DISK,
+    NOT_COMPARABLE,
+    SETTINGS_DIFFER,
+    SHARED_DEVICE,
+)
 from llm_bench.store.experiment import StoredExperiment
 from llm_bench.store.run_record import RunRecord, RunStatus
 
@@ -62,7 +70,7 @@ def set_unlike_launches_apart(records: Mapping[str, RunRecord]) -> list[CheckRow
         if place:
             listed = "; ".join(map(str, changed_circumstances(firsts[0], record)))
             detail = f"it is not pooled with the launches of {firsts[0].label}, which differ in {listed}"
-            found.append(CheckRow(run_id, None, "circumstances_differ", "error", detail))
+            found.append(CheckRow.of(run_id, CIRCUMSTANCES_DIFFER(detail)))
             record.variant_id += f"-{place + 1}"
             record.label += f" ({place + 1})"
     return found
@@ -72,11 +80,10 @@ def experiment_findings(experiment: StoredExperiment) -> Iterator[CheckRow]:
     for run_id in experiment.run_ids:
         status, error = experiment.outcome(run_id)
         if status != RunStatus.OK:
-            severity: Severity = "warning" if status.is_complete else "error"
             detail = f"{run_id} is left out: {error}" if status == RunStatus.DAMAGED else error or ""
             if status == RunStatus.INTERRUPTED:
                 detail += ", so its results are partial"
-            yield CheckRow(run_id, None, f"run_{status}", severity, detail)
+            yield CheckRow.of(run_id, BY_NAME[f"run_{status}"](detail))
     intact = {run_id: record for run_id, record in experiment.records.items() if record.status != RunStatus.DAMAGED}
     yield from _consistency_findings(intact)
 
@@ -105,16 +112,14 @@ def _differences(run_id: str, record: RunRecord, first: RunRecord, first_label: 
     ours, theirs = record.settings or {}, first.settings or {}
     if keys := [key for key in differing(ours, theirs) if key not in chosen]:
         listed = ", ".join(f"{key} is {ours[key]}, not {theirs[key]}" for key in keys)
-        yield CheckRow(run_id, None, "settings_differ", "warning", f"against {first_label}: {listed}")
+        yield CheckRow.of(run_id, SETTINGS_DIFFER(f"against {first_label}: {listed}"))
     places_are_swept = {"backend", "backend.python", "backend.base_url"} & set(record.swept)
     if record.case_id != first.case_id and not places_are_swept and (found := changed_circumstances(first, record)):
-        yield CheckRow(
-            run_id, None, "not_comparable", "warning", f"{first_label} differs in {'; '.join(map(str, found))}"
-        )
+        yield CheckRow.of(run_id, NOT_COMPARABLE(f"{first_label} differs in {'; '.join(map(str, found))}"))
     if record.simulated != first.simulated:
-        yield CheckRow(run_id, None, "not_comparable", "warning", "this experiment mixes a simulated and a real device")
+        yield CheckRow.of(run_id, NOT_COMPARABLE("this experiment mixes a simulated and a real device"))
     if record.no_weights != first.no_weights:
-        yield CheckRow(run_id, None, "not_comparable", "warning", "this experiment mixes random and real weights")
+        yield CheckRow.of(run_id, NOT_COMPARABLE("this experiment mixes random and real weights"))
 
 
 def _devices(record: RunRecord) -> set[Hashable]:
@@ -136,8 +141,8 @@ def _shared_devices(records: Mapping[str, RunRecord]) -> Iterator[CheckRow]:
                 break
             took_turns = records[first].interleaving and records[first].interleaving == records[second].interleaving
             if not took_turns and _devices(records[first]) & _devices(records[second]):
-                yield CheckRow(first, None, "shared_device", "error", f"it shared its device with the run {second}")
-                yield CheckRow(second, None, "shared_device", "error", f"it shared its device with the run {first}")
+                yield CheckRow.of(first, SHARED_DEVICE(f"it shared its device with the run {second}"))
+                yield CheckRow.of(second, SHARED_DEVICE(f"it shared its device with the run {first}"))
 
 
 def _colder_starts(records: Mapping[str, RunRecord]) -> Iterator[tuple[str, Sized]]:
@@ -153,4 +158,4 @@ def _colder_starts(records: Mapping[str, RunRecord]) -> Iterator[tuple[str, Size
             if size - least > max(_UNLIKE_BYTES, _UNLIKE_SHARE * least):
                 mib = (size - least) >> 20
                 detail = f"the start read {mib:,} MiB more from the disk than another, which lengthens its job_time"
-                yield run_id, Finding("cold_disk", "warning", detail).sized(mib)
+                yield run_id, COLD_DISK(detail, "warning").sized(mib)

@@ -12,6 +12,7 @@ from llm_bench.analysis.findings.steadiness import drift_findings, round_finding
 from llm_bench.analysis.metrics.launch import LaunchFigures
 from llm_bench.analysis.setup import ONLY_FORGETS, only_forgets_adapters, replays_one_draw
 from llm_bench.records import Finding, Point, Severity, Sized, TrialKind, UnloadAdapter
+from llm_bench.records.findings import RUN_UNSUPPORTED, SAME_DRAWS, UNLOAD_ONLY_FORGETS
 from llm_bench.store.stored import Run, Trial
 
 
@@ -29,7 +30,7 @@ class CheckRow(NamedTuple):
     @property
     def is_failure(self) -> bool:
         """Whether its launch's figures are invalid or missing."""
-        return self.severity == "error" or self.check == "run_unsupported"
+        return self.severity == "error" or self.check == RUN_UNSUPPORTED.name
 
     @classmethod
     def of(cls, run_id: str, finding: Finding | Sized, trial: Trial | None = None) -> CheckRow:
@@ -68,8 +69,8 @@ def launch_findings(run: Run, figures: LaunchFigures) -> Iterator[CheckRow]:
 def _of_its_setup(run: Run) -> Iterator[Finding]:
     if replays_one_draw(run.record) and run.record.keys.repeat:
         detail = "the release that measured this replayed one draw of the traffic, so the intervals are too narrow"
-        yield Finding("same_draws", "warning", detail)
+        yield SAME_DRAWS(detail)
     unloads = any(command.kind == UnloadAdapter.kind for trial in run.trials for command in trial.commands)
     if unloads and only_forgets_adapters(run.record):
         detail = f"{ONLY_FORGETS}, so unload_adapter_latency is not compared with the other modes'"
-        yield Finding("unload_only_forgets", "info", detail)
+        yield UNLOAD_ONLY_FORGETS(detail)

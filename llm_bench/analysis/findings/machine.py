@@ -9,6 +9,15 @@ import numpy as np
 from llm_bench.analysis.metrics import catalog
 from llm_bench.analysis.setup import found_disk_cold
 from llm_bench.records import Finding, Sized
+from llm_bench.records.findings import (
+    BUSY_HOST,
+    COLD_DISK,
+    ENERGY_DISAGREES,
+    GPU_SHARED,
+    GPU_THROTTLED,
+    METER_FAULT,
+    PREEMPTED,
+)
 from llm_bench.store.run_record import RunRecord
 from llm_bench.store.stored import Run, Series
 
@@ -25,7 +34,7 @@ def energy_findings(run: Run) -> Iterator[Finding]:
         counter = run.series.get((catalog.GPU_ENERGY.name, card))
         integral = run.series.get((catalog.GPU_ENERGY_FROM_POWER.name, card))
         if counter and integral and (disagreement := _disagreement(counter, integral)):
-            yield Finding("energy_disagrees", "warning", f"GPU {card}: {disagreement}")
+            yield ENERGY_DISAGREES(f"GPU {card}: {disagreement}")
 
 
 def _disagreement(counter: Series, integral: Series) -> str:
@@ -50,28 +59,28 @@ def meter_findings(
     values = series.value[rows]
     if meter == "gpu_throttled" and len(values):
         reasons = ", ".join(sorted(set(series.note[rows])))
-        yield Finding("gpu_throttled", "warning", f"GPU {device} ran at lowered clocks: {reasons}")
+        yield GPU_THROTTLED(f"GPU {device} ran at lowered clocks: {reasons}")
     elif meter == "gpu_other_processes" and len(values):
         detail = f"another process is on GPU {device}, and its energy and memory are included"
-        yield Finding("gpu_shared", "warning", detail)
+        yield GPU_SHARED(detail)
     elif meter == "other_cpu" and len(values):
         if (cores := values.mean()) > max(0.5, 0.1 * record.hardware.cpu_count):
-            yield Finding("busy_host", "warning", f"other processes kept {cores:.1f} cores busy").sized(cores)
+            yield BUSY_HOST(f"other processes kept {cores:.1f} cores busy").sized(cores)
     elif meter == "preemptions":
         before = series.value[max(rows.start - 1, 0)]
         if len(values) and values[-1] > before:
             count = values[-1] - before
-            yield Finding("preempted", "info", f"the engine preempted requests {count:.0f} time(s)").sized(count)
+            yield PREEMPTED(f"the engine preempted requests {count:.0f} time(s)").sized(count)
     else:
         # A meter that died before the window counts too. But an engine is not on its GPU until it has loaded.
         rows = rows if meter == "gpu_process_memory" else slice(0, rows.stop)
         name = f"{meter} of GPU {device}" if device else meter
         for note in sorted(set(series.note[rows][np.isnan(series.value[rows])])):
-            yield Finding("meter_fault", "warning", f"{name}: {note}")
+            yield METER_FAULT(f"{name}: {note}")
 
 
 def cold_disk(record: RunRecord) -> Iterator[Sized]:
     if found_disk_cold(record):
         mib = (record.load_read_bytes or 0) >> 20
         detail = f"the start read {mib:,} MiB from the disk, which lengthens its load_time"
-        yield Finding("cold_disk", "info", detail).sized(mib)
+        yield COLD_DISK(detail).sized(mib)

@@ -11,6 +11,18 @@ from llm_bench.analysis.metrics.cache import unplanned_hits
 from llm_bench.analysis.metrics.requests import prefill_end
 from llm_bench.analysis.metrics.streams import CHUNK_RESOLUTION_S, Streamed, came_in_one_piece
 from llm_bench.records import Finding, Load, Severity, Sized
+from llm_bench.records.findings import (
+    BATCH_SPLIT,
+    CHUNK_SIZES_UNKNOWN,
+    CHUNKS_COUNTED,
+    COUNTS_CLASH,
+    HIDDEN_REASONING,
+    ONE_PIECE,
+    REQUESTS_FAILED,
+    REQUESTS_RESENT,
+    UNPLANNED_CACHE_HITS,
+    WRONG_LENGTH,
+)
 from llm_bench.store.run_record import RunRecord
 from llm_bench.store.stored import Array, Trial
 
@@ -31,7 +43,7 @@ def _failures(trial: Trial) -> Iterator[Finding | Sized]:
     if causes:
         listed = "; ".join(f"{number} x {cause}" for cause, number in causes.most_common(3))
         detail = f"{causes.total()} of {len(requests)} requests failed: {listed}"
-        yield Finding("requests_failed", "warning", detail).sized(causes.total() / len(requests))
+        yield REQUESTS_FAILED(detail).sized(causes.total() / len(requests))
 
 
 def _cache_hits(trial: Trial) -> Iterator[Finding | Sized]:
@@ -41,7 +53,7 @@ def _cache_hits(trial: Trial) -> Iterator[Finding | Sized]:
     if len(hits):
         count = f"{len(hits)} of {len(trial.requests)} requests"
         detail = f"{count} found {hits.sum():.0f} unplanned tokens in the prefix cache, so prefill looks too fast"
-        yield Finding("unplanned_cache_hits", "error", detail).sized(hits.sum())
+        yield UNPLANNED_CACHE_HITS(detail).sized(hits.sum())
 
 
 def _batch_split(batch: Trial, streamed: Streamed) -> Iterator[Finding | Sized]:
@@ -56,39 +68,37 @@ def _batch_split(batch: Trial, streamed: Streamed) -> Iterator[Finding | Sized]:
     early_share = streamed.between(until=boundary - CHUNK_RESOLUTION_S).tokens / requests.output_tokens.sum()
     first_token_share = requests.samples.sum() / requests.output_tokens.sum()
     detail = f"first tokens came in several steps: {early_share:.0%} of all tokens arrived inside prefill_latency"
-    yield Finding("batch_split", "warning" if early_share - first_token_share > 0.1 else "info", detail).sized(
-        early_share
-    )
+    yield BATCH_SPLIT(detail, "warning" if early_share - first_token_share > 0.1 else None).sized(early_share)
 
 
 def _arrival(trial: Trial) -> Iterator[Finding | Sized]:
     ok = trial.served.requests
     if resent := (trial.requests.resent == 1).sum():
         detail = f"{resent} request(s) were sent again, because a reused connection dropped them unanswered"
-        yield Finding("requests_resent", "info", detail).sized(resent)
+        yield REQUESTS_RESENT(detail).sized(resent)
     if one_piece := came_in_one_piece(trial.served).sum():
         detail = (
             f"{one_piece} of {len(ok)} replies came in one piece, as when a proxy buffers them or the reader is "
             "slow. Their TPOT is unknown and meets no SLO, and their TTFT is the time to the whole reply."
         )
-        yield Finding("one_piece", "warning", detail).sized(one_piece / len(ok))
+        yield ONE_PIECE(detail).sized(one_piece / len(ok))
     if unseen := ok.unseen_tokens[ok.hides_reasoning].sum():
         detail = (
             f"{unseen / ok.output_tokens.sum():.0%} of the output tokens were reasoning that the server never sent. "
             "They count in the throughput and not in TPOT, and TTFT includes their time."
         )
-        yield Finding("hidden_reasoning", "warning", detail).sized(unseen / ok.output_tokens.sum())
+        yield HIDDEN_REASONING(detail).sized(unseen / ok.output_tokens.sum())
 
 
 def _token_counts(served: Trial, streamed: Streamed) -> Iterator[Finding | Sized]:
     for clash, count in Counter(filter(None, served.requests.clash)).items():
-        yield Finding("counts_clash", "warning", f"in {count} of {len(served.requests)} replies, {clash}").sized(count)
+        yield COUNTS_CLASH(f"in {count} of {len(served.requests)} replies, {clash}").sized(count)
     if served.token_method:
         detail = "the server gives neither token ids nor a usable usage, so the tokens of some replies are unknown"
-        yield Finding("chunks_counted", "warning", detail)
+        yield CHUNKS_COUNTED(detail)
     elif not streamed.between().sizes_are_known:
         detail = "chunks hold several tokens, and only their total is known. The first one's are judged by its text."
-        yield Finding("chunk_sizes_unknown", "info", detail)
+        yield CHUNK_SIZES_UNKNOWN(detail)
 
 
 def _lengths(trial: Trial) -> Iterator[Finding | Sized]:
@@ -101,7 +111,7 @@ def _lengths(trial: Trial) -> Iterator[Finding | Sized]:
             count = f"{wrong.sum()} of {len(trial.requests)} requests"
             example = f"{got[wrong][0]:.0f} tokens, not {planned[wrong][0]:.0f}"
             detail = f"{count} had the wrong {side} length, such as {example}"
-            yield Finding("wrong_length", severity, detail).sized(wrong.sum() / len(trial.requests))
+            yield WRONG_LENGTH(detail, severity).sized(wrong.sum() / len(trial.requests))
 
     # Where no length was planned, the comparisons are with NaN, and so are false.
     # Chunks may be fewer than their tokens, so they show only that a reply ran on.

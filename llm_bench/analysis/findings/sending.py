@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from llm_bench.records import Finding, Sized
+from llm_bench.records.findings import CLIENT_LIMITED, CLIENT_STALLED, PARTIAL, SUSPENDED
 from llm_bench.store.run_record import RunRecord
 from llm_bench.store.stored import Trial
 
@@ -27,27 +28,26 @@ def _interruptions(trial: Trial) -> Iterator[Finding | Sized]:
             f"the figures{at} are partial: they are of the {len(trial.requests):,} request(s) that had finished when "
             f"the trial was cut off after {trial.length_s:,.1f} s. Those in flight are absent, and may be the slowest."
         )
-        yield Finding("partial", "error", detail)
+        yield PARTIAL(detail)
     if trial.paused_s is not None:
         detail = (
             f"the command was suspended{at}, and sent nothing meanwhile. The {trial.paused_s:,.1f} s with no request "
             "in flight are left out of the throughput, but any queue drained."
         )
-        yield Finding("suspended", "warning", detail)
+        yield SUSPENDED(detail)
     if stalled := trial.requests.stalled.sum():
         lasted_s = sum(ended - began for began, ended in trial.stalls)
-        detail = (
-            f"the client stood still{at}, for {lasted_s:,.1f} s in all. That time is left out of the throughput, and "
-            f"the {stalled:,} request(s) that it touched are left out of the latencies."
+        detail = f"the client stood still{at}, so {stalled:,} request(s) are left out of the latencies" + (
+            f", and {lasted_s:,.1f} s are left out of the throughput" if lasted_s and trial.is_loop else ""
         )
-        yield Finding("client_stalled", "info", detail).sized(lasted_s)
+        yield CLIENT_STALLED(detail).sized(lasted_s)
 
 
 def _client_limits(trial: Trial, record: RunRecord) -> Iterator[Finding | Sized]:
     requests, ok = trial.requests, trial.served.requests
     if held := (requests.held_s > 0).sum():
         detail = f"{held} requests waited behind scenario.concurrency={trial.slots}: the client's cap limited the load"
-        yield Finding("client_limited", "warning", detail).sized(requests.held_s.max())
+        yield CLIENT_LIMITED(detail).sized(requests.held_s.max())
     ttft_s = ok.since_due(ok.first_s)
     if record.blocking or np.isnan(ttft_s).all() or trial.length_s <= 0:
         return
@@ -60,4 +60,4 @@ def _client_limits(trial: Trial, record: RunRecord) -> Iterator[Finding | Sized]
         detail = f"{who} was the limit: it used {busy:.0%} of a core, and {lateness}"
         if record.client_apart:
             detail += ". If this machine has cores to spare, raise scenario.clients."
-        yield Finding("client_limited", "warning", detail).sized(late_s)
+        yield CLIENT_LIMITED(detail).sized(late_s)

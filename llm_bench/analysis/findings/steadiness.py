@@ -13,6 +13,7 @@ from llm_bench.analysis.metrics.over_time import Stretch
 from llm_bench.analysis.metrics.queueing import never_settles
 from llm_bench.analysis.metrics.requests import steady_span
 from llm_bench.records import Finding, Load, Metric
+from llm_bench.records.findings import DRIFT, IDLE_NEIGHBOURS, NOT_STEADY
 from llm_bench.store.stored import Array, Run, Trial
 
 _LEAST_CHANGE = 0.10
@@ -33,13 +34,13 @@ def drift_findings(load: Trial, stretches: Sequence[Stretch]) -> Iterator[Findin
     span = steady_span(load)
     if span is None and stretches:
         detail = f"{at}the load was not held for the length of one request, so it never became steady. Send more."
-        yield Finding("not_steady", "warning", detail)
+        yield NOT_STEADY(detail)
     elif load.load == Load.OPEN and (stretches or load.is_steady) and never_settles(load.served.requests):
         detail = (
             f"{at}the load never became steady: waiting grew for as long as requests arrived, so the latencies depend "
             "on the length of the run. Lower the rate."
         )
-        yield Finding("not_steady", "warning", detail)
+        yield NOT_STEADY(detail)
     elif span:
         start_s, end_s = span[0] - load.start, span[1] - load.start
         yield from _drift(load, [each for each in stretches if start_s <= each.start_s and each.end_s <= end_s], at)
@@ -82,9 +83,9 @@ def _drift(load: Trial, steady: Sequence[Stretch], at: str) -> Iterator[Finding]
     detail = f"{at}from the first third of the run to the last, {', '.join(changes)}. See over_time.csv."
     offered = np.array([each.offered_tokens / (each.end_s - each.start_s) for each in steady])
     if load.load == Load.OPEN and _change(offered):
-        yield Finding("drift", "info", f"{detail} The traffic changed too.")
+        yield DRIFT(f"{detail} The traffic changed too.", "info")
     else:
-        yield Finding("drift", "warning", detail)
+        yield DRIFT(detail)
 
 
 def round_findings(run: Run) -> Iterator[Finding]:
@@ -92,4 +93,4 @@ def round_findings(run: Run) -> Iterator[Finding]:
     meters = {meter for meter, device in run.series if run.uses(meter, device)}
     if run.record.interleaving and any(metric.of_machine for metric in map(catalog.find, meters) if metric):
         detail = "energy and gpu_memory include the other cases' engines, which were loaded and idle"
-        yield Finding("idle_neighbours", "info", detail)
+        yield IDLE_NEIGHBOURS(detail)

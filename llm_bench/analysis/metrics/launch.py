@@ -82,12 +82,14 @@ def _hold_to_lasting_load(trials: list[Trial], figures: list[Figure], record: Ru
     if not steadiness and len(ttft_s) and trials[0].length_s > _LONG * np.mean(served[0].end_s - served[0].due_s):
         steadiness = Flag.LONG
     why = ""
-    if record.keys.scenario.name == "serve" and record.schema_version > 2:  # stored results keep their figures
+    if record.keys.scenario.name == "serve":
         is_random = bool(trials[0].point.get("rate")) and record.config["scenario"].get("arrival") != "constant"
         # An overloaded engine has no lasting tail, so all its latencies are those of this run.
         why = why_no_p99(due, ttft_s, is_random and (trials[0].is_steady or not never_settles(served[0])))
     for figure in figures:
-        figure.steadiness, figure.why_no_p99 = steadiness, why if figure.metric in _OF_REQUESTS else ""
+        figure.steadiness = steadiness
+        if figure.metric in _OF_REQUESTS:  # results that were stored with a p99 keep it
+            figure.why_no_p99, figure.keeps_p99 = why, record.schema_version < 3
 
 
 def _of_trial(run: Run, trial: Trial, streamed: Mapping[int, Streamed]) -> list[Figure]:
@@ -165,7 +167,8 @@ def _of_measured_trial(run: Run, trial: Trial, streamed: Streamed) -> Iterator[F
         yield from gauge_figures(run, start, end)
     if trial.load == Load.BATCH and (boundary := prefill_end(load)) is not None:
         yield from energy.energy_figures(run, start, boundary, "prefill")
-        yield from energy.energy_figures(run, boundary, end, "decode", decode_tokens(load, streamed, boundary))
+        tokens = None if load.token_method else decode_tokens(load, streamed, boundary)
+        yield from energy.energy_figures(run, boundary, end, "decode", tokens)
         yield from memory_figures(run, start, boundary, "prefill")
         yield from memory_figures(run, boundary, end, "decode")
 
@@ -174,7 +177,7 @@ def _energy(run: Run, load: Trial) -> Iterator[Figure]:
     if load.is_partial and load.load == Load.BATCH:  # most of it went into requests that never finished
         return
     tokens = None
-    if len(load.measured.requests) and not load.stopped:
+    if len(load.measured.requests) and not (load.stopped or load.served.token_method):
         tokens = embeddings.tokens(Throughput.of(load), run.record)
     for figure in energy.energy_figures(run, load.start, load.end, tokens=tokens):
         if load.paused_s is not None and figure.amount is not None:

@@ -11,7 +11,7 @@ import numpy as np
 
 from llm_bench.analysis.metrics import catalog, embeddings
 from llm_bench.analysis.metrics.figure import Figure, distribution, summarised
-from llm_bench.analysis.metrics.requests import PAUSED, STALLED, judged_by_slo, meets_slo
+from llm_bench.analysis.metrics.requests import PAUSED, STALLED, judged_by_slo, meets_slo, without_uncounted
 from llm_bench.analysis.metrics.slo import Slo
 from llm_bench.analysis.metrics.streams import Streamed
 from llm_bench.store.run_record import RunRecord
@@ -74,6 +74,7 @@ def stretches(trial: Trial, streamed: Streamed, record: RunRecord) -> list[Stret
     offered = totals(due_in, np.nan_to_num(requests.planned_prompt_tokens) + np.nan_to_num(requests.max_output_tokens))
     slo = Slo(**record.slo_limits)
     met = totals(served_due_in[meets_slo(load.served, streamed.tpot_s, slo)]) if slo else None
+    met = None if slo.tpot and load.served.token_method else met
     embedded = totals(ended_in, in_time.prompt_tokens) if record.embeds else None
     found = []
     for place, (start, end) in enumerate(spans):
@@ -94,7 +95,7 @@ def stretches(trial: Trial, streamed: Streamed, record: RunRecord) -> list[Stret
         figure.is_of_survivors = bool(failed[place])
         found[place].figures.append(figure)
     for stretch in found:
-        stretch.figures[:] = embeddings.that_apply(stretch.figures, record)
+        stretch.figures[:] = map(without_uncounted, list(embeddings.that_apply(stretch.figures, record)))
         for figure in stretch.figures:
             figure.is_partial = load.is_partial
             if figure.metric in _THROUGHPUTS and (gap := _gap_in_the_load(load, stretch)):

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from llm_bench.store.stored import Requests
+if TYPE_CHECKING:  # the scenarios import this, and a bad config must be refused without pandas
+    from llm_bench.store.stored import Requests
 
 # Arrivals x% above what the engine serves make the wait grow by x% of the time that passes.
 _LEAST_GROWTH = 0.025
@@ -90,9 +92,14 @@ def why_no_p99(due: np.ndarray, ttft_s: np.ndarray, arrivals_are_random: bool) -
     return f"a p99 needs {_BURSTS_NEEDED} bursts of slow requests, and {len(ttft_s):,} requests had {bursts}"
 
 
-def queue_grows(due: np.ndarray, ttft_s: np.ndarray, latency_s: np.ndarray) -> bool:
+def queue_grows(due: np.ndarray, ttft_s: np.ndarray, latency_s: np.ndarray, rate: float) -> bool:
     """For a probe, whose load stayed on until its last request had ended. Its SLOs alone would miss a slight overload.
 
-    An engine that batches admits everything and slows down, which only the whole latency shows.
+    An engine that batches admits everything and slows down, which only the whole latency shows. Near the limit, a burst
+    makes waiting rise too, but the engine then ends requests faster than they arrive on average.
     """
-    return keeps_rising(due, ttft_s) or keeps_rising(due, latency_s)
+    if not (keeps_rising(due, ttft_s) or keeps_rising(due, latency_s)):
+        return False
+    *_, earlier, later = np.array_split(due + latency_s, 6)
+    took_s = max(np.quantile(later, share) - np.quantile(earlier, share) for share in (0.5, 0.8))
+    return bool((len(earlier) + len(later)) / 2 < rate * took_s)

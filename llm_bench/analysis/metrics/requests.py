@@ -17,9 +17,11 @@ from llm_bench.store.run_record import RunRecord
 from llm_bench.store.stored import Array, Requests, Trial
 
 _MOST_UNFINISHED = 0.05
+_MOST_IN_ONE_PIECE = 0.01  # of the replies. So few count as missing an SLO on TPOT.
 _BATCH_FAILED = "a request of the batch failed"
 _STOPPED = "the trial was stopped early, so its slowest requests are absent"
 _COUNTED_SO_FAR = (catalog.REQUESTS_OK, catalog.REQUESTS_FAILED, catalog.OUTPUT_TOKENS, catalog.SEND_LAG)
+UNCOUNTED = "the server does not say how many tokens its replies have"
 STALLED = "the client stood still during the trial"
 PAUSED = "the command was suspended during the trial"
 OVER_THE_WINDOW = {
@@ -46,7 +48,7 @@ def request_figures(trial: Trial, streamed: Streamed, record: RunRecord) -> Iter
             samples = None if figure.samples is None else np.empty(0)
             yield Figure(figure.metric, samples=samples, n=0, note=_STOPPED, part=figure.part)
         elif not (trial.is_partial and trial.load == Load.BATCH and figure.metric.name in OVER_THE_WINDOW):
-            yield figure
+            yield without_uncounted(figure)
 
 
 def _of_requests(trial: Trial, done: Throughput, streamed: Streamed, record: RunRecord) -> Iterator[Figure]:
@@ -140,6 +142,9 @@ def _totals(trial: Trial, done: Throughput, tpot_s: Array, slo: Slo) -> Iterator
     yield Figure(catalog.REQUEST_THROUGHPUT, done.served, over=done.seconds)
     if slo:
         met, judged = meets_slo(trial.served, tpot_s, slo).sum(), judged_by_slo(trial.requests).sum()
+        if slo.tpot and (why := _why_no_tpot(trial.served)):
+            yield from (Figure(metric, note=why) for metric in (catalog.GOODPUT, catalog.SLO_ATTAINMENT))
+            return
         yield Figure(catalog.GOODPUT, met * done.served / max(1, judged - failed), over=done.seconds)
         if trial.unfinished > _MOST_UNFINISHED * judged:
             yield Figure(
@@ -147,6 +152,21 @@ def _totals(trial: Trial, done: Throughput, tpot_s: Array, slo: Slo) -> Iterator
             )
         else:
             yield Figure(catalog.SLO_ATTAINMENT, met, over=judged)
+
+
+def _why_no_tpot(served: Trial) -> str:
+    if served.token_method:
+        return UNCOUNTED
+    return _ONE_PIECE if came_in_one_piece(served).sum() > _MOST_IN_ONE_PIECE * len(served.requests) else ""
+
+
+def without_uncounted(figure: Figure) -> Figure:
+    """A chunk may hold any number of tokens, so a count of chunks cannot stand for them."""
+    if figure.method != "chunks":
+        return figure
+    return Figure(
+        figure.metric, samples=None if figure.samples is None else np.empty(0), n=0, note=UNCOUNTED, part=figure.part
+    )
 
 
 def _of_prompts(trial: Trial, done: Throughput, record: RunRecord) -> Iterator[Figure]:
@@ -233,8 +253,9 @@ def decode_tokens(batch: Trial, streamed: Streamed, boundary: float) -> float | 
     after = boundary + CHUNK_RESOLUTION_S
     if (later := streamed.between(after)).sizes_are_known:
         return later.tokens + float(batch.requests.unseen_tokens.sum())
-    if streamed.between(until=after).chunks == len(batch.requests):  # each first chunk is taken to hold one token
-        return float(batch.requests.output_tokens.sum() - len(batch.requests))
+    if (firsts := streamed.between(until=after)).chunks == len(batch.requests):
+        # A first chunk of unknown size is taken to hold one token.
+        return float(batch.requests.output_tokens.sum() - (firsts.tokens if firsts.sizes_are_known else firsts.chunks))
     return None
 
 

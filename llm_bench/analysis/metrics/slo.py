@@ -11,6 +11,7 @@ import numpy as np
 
 from llm_bench.config.options import Positive
 from llm_bench.records import Done, Finding
+from llm_bench.records.findings import SLO_IN_SECONDS
 
 # Hardly anyone would wait this long, so such a limit is more likely meant in milliseconds.
 _IMPLAUSIBLE_S = {"ttft": 20, "tpot": 2, "e2e_latency": 200}
@@ -29,7 +30,7 @@ class Slo:
         for name, implausible_s in _IMPLAUSIBLE_S.items():
             if (limit_s := getattr(self, name) or 0) >= implausible_s:
                 detail = f"scenario.slo.{name}={limit_s:g} is in seconds. For {limit_s:g} ms, write {limit_s / 1000:g}."
-                yield Finding("slo_in_seconds", "warning", detail)
+                yield SLO_IN_SECONDS(detail)
 
     def met(self, ok: Any, ttft: Any, tpot: Any, e2e_latency: Any, one_piece: Any = False) -> Any:
         """For single values or arrays.

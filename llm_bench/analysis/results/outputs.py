@@ -15,6 +15,7 @@ from llm_bench.analysis.findings.launch import CheckRow
 from llm_bench.analysis.metrics import catalog
 from llm_bench.analysis.metrics.figure import Figure
 from llm_bench.records import Point, Severity
+from llm_bench.records.findings import OUTPUTS_DIFFER, OUTPUTS_NOT_COMPARED
 from llm_bench.records.outputs import EMPTY_TEXT_HASH
 from llm_bench.store.output_hashes import Hashes, LaunchOutputs
 from llm_bench.store.run_record import Damaged, RunRecord
@@ -26,7 +27,7 @@ SAMPLED = "the outputs are sampled, so they differ by chance. Set workload.tempe
 SAMPLED_BY_SERVER = "the outputs may be sampled, since the server was not sent a temperature of 0"
 RANDOM_WEIGHTS = "the weights are random, and not the same on both sides. Set backend.no_weights=false."
 OTHER_REQUESTS = "the two did not get the same requests"
-_FRESH_PROMPTS = f"{OTHER_REQUESTS}, since a running server gets new prompts. Set workload.seed, or interleave=true."
+_FRESH_PROMPTS = f"{OTHER_REQUESTS}, since a running server gets new prompts. Run both in one command on separate servers, or set workload.reuse_prompts=true."
 _NO_OUTPUT = "a backend gives no output unless workload.save_outputs is set"
 OTHER_FORMS = "one side gives plain text, and the other token ids, or reasoning and tool calls apart"
 _LEAST_COVERED = 0.9  # timed trials end at other requests, so a few of each side have no counterpart
@@ -146,7 +147,7 @@ def at_point(base: Read, candidate: Read, point: Point) -> Agreement | None:
         return None
     theirs = base.hashes.get(point) or Hashes.joined(list(base.hashes.values()))
     if not np.isin(ours.request_hash, theirs.request_hash).any():
-        is_fresh = old.seed != new.seed and (old.is_remote or new.is_remote) and not old.config["workload"].get("path")
+        is_fresh = old.seed != new.seed
         agreement.why_unknown = _FRESH_PROMPTS if is_fresh else OTHER_REQUESTS
         return agreement if old.keys.repeat == new.keys.repeat else None
     # The faster side gets further in its time. That is no excuse in a job, or for a side that skipped other rows.
@@ -275,7 +276,7 @@ class _FirstSenders:
 def agreement_findings(found: Agreement, records: Mapping[str, RunRecord], base_label: str) -> Iterator[CheckRow]:
     if found.is_left_to_chance:
         detail = f"output_agreement would mean nothing: {found.why_unknown}"
-        yield CheckRow(found.run_id, None, "outputs_not_compared", "info", detail)
+        yield CheckRow.of(found.run_id, OUTPUTS_NOT_COMPARED(detail))
     if not found.first:
         return
     record, differing = records[found.run_id], found.compared - found.agreed
@@ -284,4 +285,4 @@ def agreement_findings(found: Agreement, records: Mapping[str, RunRecord], base_
     texts = "Each run's outputs.jsonl has the texts." if are_saved else "workload.save_outputs=true keeps the texts."
     count = f"{differing:,} of {found.compared:,} outputs differ from those of {base_label}"
     detail = f"{with_batching(f'{count}. The first is that of {found.first}.', found.agreed)} {texts}"
-    yield CheckRow(found.run_id, None, "outputs_differ", severity, detail, found.point, differing / found.compared)
+    yield CheckRow(found.run_id, None, *OUTPUTS_DIFFER(detail, severity), found.point, differing / found.compared)

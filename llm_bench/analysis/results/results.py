@@ -22,6 +22,7 @@ from llm_bench.analysis.results.probes import Probe, probes_of
 from llm_bench.analysis.results.requests import request_table
 from llm_bench.analysis.results.sketch import MOST_SKETCHES, Sketch, sketch
 from llm_bench.errors import UsageError
+from llm_bench.records.findings import BUSY_HOST
 from llm_bench.store import layout
 from llm_bench.store.baseline import Baseline, raw_digest, read_baseline
 from llm_bench.store.csv_file import write_csv
@@ -103,7 +104,7 @@ class Results:
 
     @property
     def host_was_busy(self) -> bool:
-        return any(row.check == "busy_host" for row in self.check_rows)
+        return any(row.check == BUSY_HOST.name for row in self.check_rows)
 
     def write(self) -> None:
         for name in ("summary", "metrics", "runs", "checks"):
@@ -191,7 +192,7 @@ def read_folder_or_baseline(path: Path) -> Results:
 
 def _of_baseline(path: Path, stored: Baseline) -> Results:
     """It has the overall figures of each launch, and none of its trials."""
-    launches = baseline.unpacked(stored)
+    launches = baseline.unpacked(stored, path if path.is_dir() else None)
     lost = {each.run_id: Outcome(each.status, each.error) for each in stored.lost}
     checks = [row for launch in launches.values() for row in launch.checks]
     return Results(path, [*launches, *lost], launches, lost, checks, stored.raw)

@@ -23,6 +23,7 @@ from llm_bench.errors import RunError, UsageError
 from llm_bench.host.download import fetch
 from llm_bench.host.model import Model
 from llm_bench.records import Cause, Command, Finding, Reply, Request, Sampling, now, unused_key
+from llm_bench.records.findings import FIELDS_UNCONFIRMED, NOT_FORCED
 from llm_bench.records.params import may_stop_early
 
 _MOST_CHARACTERS = 500  # of what a server says of itself
@@ -285,7 +286,7 @@ class AnyServer(HttpBackend):
         unusual = [name for name in names if name not in dialects.named("openai", chat=True).params]
         if unusual and self.pools and self.dialect.name == dialects.UNKNOWN.name:
             detail = f"this kind of server is not known, and may ignore {', '.join(unusual)}. Set backend.dialect."
-            found.append(Finding("fields_unconfirmed", "warning", detail))
+            found.append(FIELDS_UNCONFIRMED(detail))
         return found
 
     def learned(self) -> Learned:
@@ -297,7 +298,7 @@ class AnyServer(HttpBackend):
         not_forced = {} if self._example.embeds else dict(self._not_forced(self._example, body))
         if not_forced:
             detail = f"the requests could not force {', '.join(not_forced)}: {'; '.join(not_forced.values())}"
-            findings.append(Finding("not_forced", "warning", detail))
+            findings.append(NOT_FORCED(detail))
         return Learned(settings | {"not_forced": ", ".join(not_forced) or None}, findings)
 
     def _not_forced(self, request: Request, body: Mapping[str, Any]) -> Iterator[tuple[str, str]]:

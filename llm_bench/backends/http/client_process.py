@@ -18,7 +18,8 @@ from llm_bench.backends.http.embedding import Embedding
 from llm_bench.backends.http.exchange import CANCELLED
 from llm_bench.backends.http.stream import Stream, exchange_for
 from llm_bench.config.secrets import Redactor
-from llm_bench.records import Reply
+from llm_bench.host.stalls import LOOK_S, Stalls
+from llm_bench.records import Reply, now
 
 
 class _Client:
@@ -29,6 +30,12 @@ class _Client:
         self._streams: dict[int, Stream | Embedding] = {}
         self._pools: list[Pool] = []
         self._redactor = Redactor({})
+        self._stalls = Stalls(now())
+        self._look()
+
+    def _look(self) -> None:
+        self._stalls.look(now())
+        self._loop.call_later(LOOK_S, self._look)
 
     def _obey(self, order: Connect | Expect | Send | Cancel) -> None:
         match order:
@@ -52,6 +59,8 @@ class _Client:
 
     def _deliver(self, reply: Reply) -> None:
         del self._streams[reply.id]
+        self._stalls.look(now())
+        reply.stall = self._stalls.touching(reply, due=reply.sent or reply.done)
         if reply.status == "error":
             self.channel.send(Answered(any(stream.status == 200 for stream in self._streams.values())))
         self.channel.send(reply)

@@ -18,6 +18,7 @@ from llm_bench.backends.vllm.workers import Worker, totals
 from llm_bench.host import machine
 from llm_bench.host.model import Model
 from llm_bench.records import Command, Finding, Footprint, Reading, Reply, Request, now, unused_key
+from llm_bench.records.findings import VLLM_VERSION
 from llm_bench.records.params import ALL_FIELDS, CHAT_ROUTE_FIELDS, CONSTRAINT_FIELDS, TOOL_CHOICE_FIELDS
 
 # A mode builds the engine from the specification, carries jobs to it, and can call its workers.
@@ -80,7 +81,7 @@ class VllmBackend(Backend):
     def caveats(self) -> Sequence[Finding]:
         options, version, found = self.options, machine.vllm_version(), []
         if version and (warning := version_warning(version)):
-            found.append(Finding("vllm_version", "warning", warning))
+            found.append(VLLM_VERSION(warning))
         if options.threads and self.spec.device != "cpu":
             found.append(unused_key("backend.threads", f"the device is {self.spec.device}, and not cpu"))
         if options.routing != "round_robin" and options.replicas == 1:

@@ -11,6 +11,7 @@ from llm_bench.analysis.metrics import catalog
 from llm_bench.analysis.results.launch import FigureKey
 from llm_bench.analysis.results.overview import Overview, Row, Series, point_names
 from llm_bench.analysis.results.probes import Probe
+from llm_bench.records.findings import NO_MAX_RATE
 from llm_bench.reporting import phrases
 from llm_bench.reporting.figures import (
     in_full,
@@ -79,7 +80,7 @@ def sentences(contrasts: Contrasts) -> list[str]:
 
 
 def _unanswered(overview: Overview) -> list[str]:
-    failed = [row for row in overview.results.check_rows if row.check == "no_max_rate"]
+    failed = [row for row in overview.results.check_rows if row.check == NO_MAX_RATE.name]
     if not failed:
         return []
     which = "One search" if len(failed) == 1 else f"{len(failed)} searches"
@@ -98,8 +99,10 @@ def _sentence(overview: Overview, ranked: list[Row], at: str, is_of_all: bool) -
     record = best.case.record
     share = record.config["scenario"].get("attainment")
     slo = phrases.slo(record.slo_limits) + (f", for {share * 100:g}% of requests" if share else "")
+    arrival = record.config["scenario"].get("arrival")
     lead = "The" if is_of_all else "Leaving out the cases that did less of the work, the"
     text = f"{lead} highest rate within the SLO ({slo}){at} is {in_full(highest)}"
+    text += f" with {arrival} arrivals" if arrival and "arrival" not in at else ""
     if len(overview.series) > 1:
         tied = sum(_may_reach(row, max_rate(best)) for row in ranked[1:])
         text += f", reached by {best.series.name}"

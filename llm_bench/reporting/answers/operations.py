@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from llm_bench.analysis.metrics import catalog
 from llm_bench.analysis.results.overview import Column, Row, Series
 from llm_bench.records import Metric
+from llm_bench.records.findings import ROWS_SKIPPED
 from llm_bench.reporting.figures import (
     format_cells,
     marked,
@@ -96,5 +97,5 @@ def _jobs(rows: Sequence[Row]) -> Iterator[str]:
             parts.append(f"uses {marked(energy)}{price}")
         if parts:
             yield f"It {', and '.join(parts)}."
-        if skipped := row.case.checks.get("rows_skipped"):
+        if skipped := row.case.checks.get(ROWS_SKIPPED.name):
             yield f"It {skipped.detail}."

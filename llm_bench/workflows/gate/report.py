@@ -11,6 +11,7 @@ from llm_bench.analysis.comparison.difference import Level
 from llm_bench.analysis.comparison.verdict import Verdict
 from llm_bench.analysis.results.results import Results
 from llm_bench.errors import UsageError
+from llm_bench.records.findings import IDLE_NEIGHBOURS, RUN_FAILED
 from llm_bench.reporting import experiment
 from llm_bench.reporting.document import (
     Answer,
@@ -80,7 +81,7 @@ def document(comparison: Comparison) -> Document:
     sentences = gate_answer(comparison)
     rows: list[list[Entry | str]] = []
     firsts = [line.judgement.obstacles[0] for line in comparison.lines if line.judgement.obstacles]
-    failure = firsts[0].told() if firsts and firsts[0].check == "run_failed" else ""  # the answer has it in full
+    failure = firsts[0].told() if firsts and firsts[0].check == RUN_FAILED.name else ""  # the answer has it in full
     for texts in _in_words(comparison):
         note = texts.note.replace(failure, "the failure above") if failure else texts.note
         rows.append([Entry(texts.verdict, "" if texts.verdict == Verdict.PASS else "worse"), *texts[1:-1], note])
@@ -134,7 +135,7 @@ def _warnings(comparison: Comparison) -> list[str]:
         f"{notice.check} ({notice.where}): {notice.detail}"
         for results in comparison.experiments
         for notice in notices(results)
-        if notice.severity == "warning" or (gates_energy and notice.check == "idle_neighbours")
+        if notice.severity == "warning" or (gates_energy and notice.check == IDLE_NEIGHBOURS.name)
     ]
     launches = [{record.started_at for record in results.records.values()} for results in comparison.experiments]
     if len(launches) == 2 and launches[0] & launches[1]:

@@ -15,6 +15,7 @@ from llm_bench.analysis.metrics import catalog
 from llm_bench.analysis.results.results import read
 from llm_bench.config.choices import SCENARIO
 from llm_bench.config.hydra_keys import environment_with
+from llm_bench.config.options import each
 from llm_bench.config.overrides import in_full, key_of, value_of
 from llm_bench.errors import UsageError
 from llm_bench.experiment import folder as folders
@@ -27,6 +28,7 @@ from llm_bench.experiment.sweep import Sweep, compose
 from llm_bench.launch.spec import LaunchSpec
 from llm_bench.records import Point, Selector, now
 from llm_bench.reporting.files import rebuild
+from llm_bench.scenarios.loops import TIME_LIMIT_S
 from llm_bench.store.manifest import Criteria, GateRecord
 from llm_bench.workflows.gate.comparison import Comparison, compare_within
 from llm_bench.workflows.gate.lines import Line, Topic
@@ -34,6 +36,7 @@ from llm_bench.workflows.gate.loop import Budget, settle
 from llm_bench.workflows.gate.report import write_comparison, write_gates_page
 
 _BRACKETS_IN_A_TOLERANCE = 4
+_POINTS_IN_A_BUDGET = 20  # five launches of two sides, whose leads take as long as their measured requests
 
 
 class Gate(NamedTuple):
@@ -49,7 +52,12 @@ class GateOutcome(NamedTuple):
 
 
 def compose_gate(
-    sides: str, config_name: str, config_dir: str | Path | None, overrides: Sequence[str], criteria: Criteria
+    sides: str,
+    config_name: str,
+    config_dir: str | Path | None,
+    overrides: Sequence[str],
+    criteria: Criteria,
+    budget_s: float,
 ) -> Gate:
     """`sides` is KEY=BASE,CANDIDATE."""
     key, values = in_full(key_of(sides)), value_of(sides)
@@ -69,11 +77,24 @@ def compose_gate(
     is_coarse = all(each["name"] == "capacity" and each.get("precision", 0) > precision > 0 for each in scenarios)
     if is_coarse and "scenario.precision" not in {key, *given}:
         sweep = compose(config_name, config_dir, [*lines, f"scenario.precision={precision:g}"], multirun=True)
+    if all(_sizes_itself(launch) for launch in sweep.launches) and 0 < budget_s < math.inf:
+        limit_s = min(TIME_LIMIT_S, budget_s / _POINTS_IN_A_BUDGET / _points(sweep.launches[0]))
+        sweep = compose(config_name, config_dir, [*lines, f"scenario.time_limit_s={limit_s:.3g}"], multirun=True)
     _check(key, sweep, criteria)
     flags = [*config_flags(config_name, config_dir), *_criteria_flags(criteria)]
     sweep = sweep.run_by(["gate", f"{key}={values}", *flags, *overrides])
     repeats = {launch.repeat for launch in sweep.launches}
     return Gate(key, sweep, criteria, len(repeats) if "repeat" in given else None)
+
+
+def _sizes_itself(launch: LaunchSpec) -> bool:
+    keys = launch.config["scenario"]
+    return keys["name"] == "serve" and not any(map(keys.get, ("num_requests", "duration_s", "time_limit_s")))
+
+
+def _points(launch: LaunchSpec) -> int:
+    keys = "scenario.rate", "scenario.concurrency", "workload.input_len", "workload.output_len"
+    return math.prod(len(each(launch.config[group].get(name))) for group, name in (key.split(".") for key in keys))
 
 
 def _criteria_flags(criteria: Criteria) -> list[str]:

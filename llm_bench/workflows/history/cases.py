@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from llm_bench.analysis.results.cell import Case
 from llm_bench.analysis.setup import changed_keys
+from llm_bench.config.masking import is_same
 from llm_bench.workflows.history.experiments import Experiment
 
 
@@ -70,10 +71,11 @@ def _with_same_id(case: Case, experiment: Experiment, histories: Sequence[CaseHi
     lasts = {history: history.observations[-1] for history in histories}
     present = _labels_of_id(experiment, case)
     for history, last in lasts.items():
-        if last.case.record.label == case.record.label:
+        if is_same(last.case.record.label, case.record.label):
             return history
     for history, last in lasts.items():
-        if last.case.record.label not in present and len(_labels_of_id(last.experiment, last.case)) == len(present):
+        is_gone = not any(is_same(last.case.record.label, label) for label in present)
+        if is_gone and len(_labels_of_id(last.experiment, last.case)) == len(present):
             return history
     return None
 
@@ -95,5 +97,5 @@ def _predecessor(
         last, new = history.observations[-1].case.record, case.record
         changed = changed_keys(last, new)
         if last.case_id not in running and {*last.swept, *new.swept}.isdisjoint(changed):
-            distances[history] = last.label != new.label, len(changed)
+            distances[history] = not is_same(last.label, new.label), len(changed)
     return min(distances, key=lambda history: distances[history], default=None)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from llm_bench.analysis.comparison.difference import Standing
 from llm_bench.analysis.names import short_keys
+from llm_bench.records.findings import ROWS_SKIPPED, SHARED_DEVICE
 from llm_bench.reporting import phrases
 from llm_bench.reporting.figures import in_brackets, method_marks
 from llm_bench.reporting.numbers import percent, show, show_ratio
@@ -81,7 +82,7 @@ def _of_other_work(tuning: Tuning) -> Iterator[str]:
     of_work = [key for key in tuning.keys if key.startswith("workload") or key == "scenario"]
     if keys := [key for key in of_work if tuning.winner.value_of(key) != tuning.start.value_of(key)]:
         yield f"The two differ in {phrases.listed(keys)}, so they do not do the same work."
-    if skipped := tuning.winner.score.case and tuning.winner.score.case.checks.get("rows_skipped"):
+    if skipped := tuning.winner.score.case and tuning.winner.score.case.checks.get(ROWS_SKIPPED.name):
         yield f"No setting did more of the work than the winner, which {skipped.detail}."
 
 
@@ -155,7 +156,7 @@ def about_the_search(tuning: Tuning) -> list[str]:
     sentences += [f"Of these, {phrases.listed(bad)}. tuning.csv says why."] if bad else []
     if tuning.record.start_setting:
         sentences.append("The config cannot run without the searched keys, so it starts from the first value of each.")
-    if any(row.check == "shared_device" for row in tuning.search.check_rows):
+    if any(row.check == SHARED_DEVICE.name for row in tuning.search.check_rows):
         sentences.append("Some of its launches shared a device, which may have misled it. Give each job its own.")
     return [*sentences, _of_keys(tuning)]
 

@@ -19,6 +19,7 @@ from llm_bench.analysis.results.launch import FigureKey, LaunchResult
 from llm_bench.analysis.results.outputs import Total, agreements_between
 from llm_bench.analysis.results.work import Work
 from llm_bench.records import Metric, Point, Pooling, Selector
+from llm_bench.records.findings import SHARED_DEVICE
 from llm_bench.store.run_record import Damaged, RunRecord, RunStatus
 from llm_bench.workflows.tune.state import Goal, Limit
 
@@ -183,7 +184,7 @@ def _for_a_search(launch: LaunchResult) -> LaunchResult:
         if key.point in at_max_rate.values()
     }
     # The settings of one batch may share a device, which the answer tells. The fresh launches run alone.
-    checks = [row for row in launch.checks if launch.record.keys.repeat or row.check != "shared_device"]
+    checks = [row for row in launch.checks if launch.record.keys.repeat or row.check != SHARED_DEVICE.name]
     return dataclasses.replace(launch, figures=borrowed | own, checks=checks)
 
 

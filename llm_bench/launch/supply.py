@@ -93,10 +93,14 @@ class Supply:
                 return Way.CACHE_SALT
         return Way.UNIQUE_START if self._has_text else Way.NEW_TOKENS
 
-    def tasks(self, shape: Shape, key: tuple[object, ...], warm: bool, draw: int, again: bool) -> Iterator[Task]:
+    def tasks(
+        self, shape: Shape, key: tuple[object, ...], warm: bool, draw: int, again: bool = False
+    ) -> Iterator[Task]:
         return self._pass(shape, key, draw, again, warm=warm)
 
-    def sample(self, shape: Shape, key: tuple[object, ...], count: int, draw: int, again: bool) -> Iterator[Task]:
+    def sample(
+        self, shape: Shape, key: tuple[object, ...], count: int, draw: int, again: bool = False
+    ) -> Iterator[Task]:
         left = count
         for lap in itertools.count():
             task, wanted = None, left if left > 0 else count

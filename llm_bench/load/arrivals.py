@@ -44,7 +44,7 @@ def arrivals(count: int, rate: float, arrival: Arrival, burstiness: float, seed:
 
 def gaps(count: int, rate: float, arrival: Arrival, burstiness: float, seed: int) -> Iterator[float]:
     """From each of `count` arrivals to the next. Together they make exactly the rate."""
-    times = arrivals(count + 1, rate, arrival, burstiness, seed)
+    times = itertools.chain(arrivals(count, rate, arrival, burstiness, seed), [count / rate])
     return (later - earlier for earlier, later in itertools.pairwise(times))
 
 

@@ -154,7 +154,7 @@ class _Driver:
         self.led = Led(plan.lead, others, backlog, self.window) if plan.lead and others is not None else None
         self.backlog = self.led or backlog
         self.roles: dict[int, Role] = {}  # of the replies whose next turn is being built
-        self.slots = Slots(plan.slots, self.origin) if plan.slots else None
+        self.slots = Slots(plan.slots, self.origin, plan.lead.stagger_s if plan.lead else ()) if plan.slots else None
         observer.began(self.window)
         for task in plan.side:
             self.defer(task, self.origin + (task.due_s or 0.0), on_side=True)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -24,6 +25,7 @@ class Lead(NamedTuple):
     tasks: Iterator[Task]  # without end, and like the measured ones
     first: int
     is_enough: Callable[[int, float], bool] | None = None  # given the measured tasks and seconds so far, may end them
+    stagger_s: Sequence[float] = ()  # when each slot of a closed loop begins, if not all at once
 
 
 def arrivals_to_lead(measured: int) -> int:
@@ -50,7 +52,7 @@ class Led:
         self._has_begun = self._has_all = False
         self._most_running = math.inf
         self.role = Role.FIRST  # of the task that `pop` gave last
-        window.is_steady = True
+        window.is_steady, window.last_dues = True, deque(maxlen=window.slots or 0)
 
     def _choose(self) -> Backlog:
         self._has_begun = self._has_begun or self._has_settled
@@ -101,6 +103,8 @@ class Led:
         self._sent[self.role] += 1
         self._running[self.role] += 1
         self._last_due = due
+        if self.role == Role.MEASURED:
+            self._window.last_dues.append(due)
         return True
 
     def finished(self, role: Role, done: Done) -> None:

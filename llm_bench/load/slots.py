@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import heapq
 import math
+from collections.abc import Sequence
 
 from llm_bench.load.plan import Plan
 from llm_bench.records import Done, Load
@@ -13,9 +14,9 @@ _WEIGHT_OF_THE_LATEST = 0.05
 
 
 class Slots:
-    def __init__(self, count: int, since: float) -> None:
+    def __init__(self, count: int, since: float, stagger_s: Sequence[float] = ()) -> None:
         self._count = count
-        self._free_since = [since] * count  # a heap
+        self._free_since = [since] * (count - len(stagger_s)) + [since + each for each in sorted(stagger_s)]  # a heap
 
     @property
     def first_free(self) -> float | None:

@@ -75,6 +75,9 @@ SIMULATED = _launch.add("simulated", "info", "The figures come from the [simulat
 SAME_DRAWS = _launch.add("same_draws", "warning",
     "The raw files are of version 1, which has the same random traffic in every repeat. The intervals are too narrow.",
     "Measure again with `resume=false`.")
+FEW_REQUESTS = _launch.add("few_requests", "warning",
+    "The raw files are of version 1 or 2, and hold a p99 from [too short a run](metrics.md#when-a-p99-is-given).",
+    "Measure again with `resume=false`.")
 
 _load = Section("The load")
 REQUESTS_FAILED = _load.add("requests_failed", "warning", "Some requests failed. The message gives the common causes.",

@@ -41,9 +41,10 @@ from llm_bench.workloads.base import Shape, Workload
 from llm_bench.workloads.synthetic import Synthetic
 
 _PILOT_SLOTS = 4, 64
-_MOST_PROBES, _AT_PRECISION = 30, 0.05
+_MOST_PROBES, _AT_PRECISION = 24, 0.05
 # How many misses a probe at the limit should expect. Its arrivals are chosen to be typical, but its lengths cannot be.
 _MISSES_FOR_ARRIVALS, _MISSES_FOR_LENGTHS = 10, 40
+_MISSES_TO_END_EARLY = 2.5  # that it would have had by then, if it has had none
 _FULL_PROBES = 8  # about what a search costs
 _ALONE_TO_TELL = 3
 
@@ -149,6 +150,7 @@ class _Prober:
         self._keys, self._bench, self._shape = keys, bench, shape
         self._turns_each = bench.workload.turns_each
         self._request_s = self._latency_s = request_s  # alone, and under the load that last passed
+        self._for_a_miss = 1 / ((1 - keys.attainment) or 0.01)  # the requests among which one may miss
         self._rates: list[float] = []
         self._attempt = Attempt()
         self._was_stopped = False
@@ -156,7 +158,7 @@ class _Prober:
     def _requests_at(self, rate: float) -> int:
         """Enough for a slight overload to build up a queue, and for the rare misses to happen."""
         keys, limit_s = self._keys, self._keys.time_limit_s or TIME_LIMIT_S
-        for_a_miss = 1 / ((1 - keys.attainment) or 0.01)
+        for_a_miss = self._for_a_miss
         misses = 1 if keys.arrival == "constant" else _MISSES_FOR_ARRIVALS
         wanted = min(
             (_MISSES_FOR_LENGTHS if _lengths_vary(self._bench.workload) else misses) * for_a_miss, rate * limit_s
@@ -211,11 +213,12 @@ class _Prober:
         others = bench.sample(self._shape, *key, "lead", count=count, draw=-number, again=True)
         blocks = (gaps(count, *process, bench.arrival_seed(number, block, 1)) for block in itertools.count())
         others = at_times(others, itertools.chain.from_iterable(blocks))
+        early = max(count / 4, _MISSES_TO_END_EARLY * self._for_a_miss / self._turns_each)
         early_s = max(keys.duration_s, LATENCIES_TO_LAST * self._latency_s)
 
         def is_plainly_easy(sent: int, lasted_s: float) -> bool:
             """Such a rate is tried again in full before it can be the answer."""
-            return may_end_early and sent >= count / 4 and lasted_s >= early_s and not watch.misses
+            return may_end_early and sent >= early and lasted_s >= early_s and not watch.misses
 
         return Plan(
             at_times(tasks, own_gaps),

@@ -64,6 +64,7 @@ class LastingLoad:
         self._turns_each = bench.workload.turns_each
         self._timings = Timings()
         self._has_enough = False
+        self._stagger_s: list[float] = []
         self.sent, self.measured_s = 0, 0.0
         self._in_rounds = bench.turns.interleaved
         self._marks = self._plan_open_loop(level.rate) if level.rate else self._plan_closed_loop()
@@ -196,11 +197,14 @@ class LastingLoad:
                 watch=None if self._size.is_given else self._timings.add,
                 pace=attempt.pace or pace,
                 usual_request_s=self._request_s,
-                lead=Lead(others, first, self._ends_a_whole_point()),
+                lead=Lead(others, first, self._ends_a_whole_point(), self._stagger_s),
             )
 
         total = None if self._in_rounds or self._marks[1:] or not count else round(count * self._turns_each)
-        return self._bench.undisturbed_trial(plan_for, level.point, total)
+        window = self._bench.undisturbed_trial(plan_for, level.point, total)
+        if not level.rate:  # slots that start together drift apart only slowly, so the next round goes on from here
+            self._stagger_s = [due - window.last_dues[0] for due in window.last_dues]
+        return window
 
     def _ends_a_whole_point(self) -> Callable[[int, float], bool] | None:
         if self._bench.turns.interleaved:

@@ -48,6 +48,14 @@ class Search:
         """The rates that both passed and missed."""
         return sorted({rate for rate, passed in self.probes if self.count(rate, not passed)})
 
+    @property
+    def confirmed(self) -> Bracket | None:
+        """The narrowest bracket around its doubts, between rates that have had two probes agree."""
+        rates = {rate for rate, _ in self.probes}
+        passed = [rate for rate in rates if rate < self.lowest_miss and self.count(rate, True) > 1]
+        missed = [rate for rate in rates if self.count(rate, False) > 1]
+        return Bracket(max(passed), min(missed)) if passed and missed else None
+
     def probes_since(self, rate: float) -> int:
         return [probe.rate for probe in reversed(self.probes)].index(rate)
 
@@ -69,7 +77,9 @@ def find_bracket(passes: Callable[[float], bool | None], rate: float, precision:
             state.bracket = Bracket(state.highest_pass, state.lowest_miss)
             return state
         rate = next_rate
-    state.why_not = _why_unsettled(state)
+    # Probes that scatter by more than the precision may never agree on so narrow a bracket.
+    state.bracket = state.confirmed if state.contradicted else None
+    state.why_not = "" if state.bracket else _why_unsettled(state)
     return state
 
 

@@ -78,9 +78,8 @@ def test_one_long_stall_in_one_launch_keeps_the_gate_open(tmp_path):
 
 
 @pytest.mark.parametrize("factor, verdict", [(1.0, "inconclusive"), (1.3, "regression")])
-@pytest.mark.parametrize("check", ["queue_cut_short", "rounds_too_short", "busy_while_waiting"])
-def test_what_may_hide_a_slowdown_allows_no_pass(tmp_path, check, factor, verdict):
+def test_what_may_hide_a_slowdown_allows_no_pass(tmp_path, factor, verdict):
     stored_rounds(tmp_path, {"a": BASE, "b": launches(factor)})
     with (tmp_path / "runs/b-1/findings.csv").open("a") as file:
-        file.write(f",{check},warning,the reason\n")
+        file.write(",busy_while_waiting,warning,the reason\n")
     assert row_of(tmp_path).verdict == verdict

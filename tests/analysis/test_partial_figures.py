@@ -59,7 +59,7 @@ def test_more_failures_are_a_regression_and_survivors_do_not_pass(sides, capsys,
 
 
 def test_the_survivors_of_the_base_prove_no_regression(sides):
-    table = llm_bench.compare(sides["half"], sides["sound"]).table.query("stat != 'p99'").set_index("metric")
+    table = llm_bench.compare(sides["half"], sides["sound"]).table.query("stat != 'max'").set_index("metric")
     assert table["verdict"][["requests_failed", "ttft", "tpot"]].tolist() == ["pass", "pass", "inconclusive"]
 
 
@@ -85,7 +85,7 @@ def test_a_few_failures_or_one_burst_are_no_regression(failed, verdict):
 
 def test_latencies_of_survivors_say_so(sides):
     results = llm_bench.read(sides["half"])
-    assert rows(results.summary, "ttft", "p99")["note"].item() == "only of the requests that succeeded"
+    assert rows(results.summary, "ttft", "p90")["note"].item() == "only of the requests that succeeded"
     assert "40 ms (successes only)" in printed(results)
 
 
@@ -137,7 +137,13 @@ def test_load_time_gets_no_ratio_and_no_verdict_after_a_cold_disk(tmp_path, temp
 
 @pytest.mark.slow
 def test_shorter_replies_raise_no_capacity_that_passes(tmp_path):
-    keys = "scenario=capacity", "scenario.slo.ttft=0.1", "scenario.duration_s=1", "scenario.num_requests=20"
+    keys = (
+        "scenario=capacity",
+        "scenario.arrival=constant",
+        "scenario.slo.ttft=0.1",
+        "scenario.duration_s=1",
+        "scenario.num_requests=20",
+    )
     keys += "workload.ignore_eos=false", "workload.output_len=4"
     for folder, kind in (("base", Failing), ("new", Terse)):
         for repeat in range(2):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from llm_bench.backends.http.acks import DelayedAcks
-from tests.helpers import error_of, figure, in_process, measured_requests, wait_for
+from tests.helpers import error_of, figure, in_process, measured_requests, raw, wait_for
 from tests.launch.test_faults import alive, family, running
 from tests.processes import started_with
 from tests.virtual import VirtualEngine
@@ -47,10 +47,10 @@ def test_clients_share_one_cap_and_carry_conversations_and_timeouts(paced, tmp_p
 
 def test_clients_find_out_a_dialect_and_stop_a_probe(paced, quirky, tmp_path):
     strict = in_process(tmp_path / "a", *quirky("strict").overrides, *SERVE, "scenario.clients=2")
-    assert strict.ok and figure(strict, "requests_ok") == 100 == len(measured_requests(strict))
+    assert strict.ok and figure(strict, "requests_ok") == 104 == len(measured_requests(strict))
     keys = "scenario=capacity", "scenario.slo.ttft=0.2", "scenario.rate=400", "scenario.max_probes=1"
     results = in_process(tmp_path / "b", *paced("--slots", 2).overrides, *keys, "scenario.clients=2")
-    assert "cancelled" in set(measured_requests(results)["status"])
+    assert "cancelled" in set(raw(results, "requests.csv")["status"])
 
 
 def test_a_client_that_dies_fails_the_launch_and_none_is_left_running(paced, tmp_path):

@@ -76,10 +76,11 @@ def test_a_batch_whose_first_tokens_were_not_seen_has_no_phases(quirky, tmp_path
     assert figure(results, "output_throughput") == pytest.approx(10 / 0.28, rel=0.2)
 
 
-def test_replies_that_come_in_one_piece_have_no_tpot_and_meet_no_such_slo(quirky, tmp_path):
+def test_replies_that_come_in_one_piece_have_no_tpot_and_no_attainment_of_such_an_slo(quirky, tmp_path):
     results = run(tmp_path, quirky("buffered"), "scenario.slo.tpot=1")
     assert results.summary.query("metric in ('tpot', 'itl')")["value"].isna().all()
-    assert (figure(results, "slo_attainment"), checks(results)) == (0, {"one_piece"})
+    assert results.summary.query("metric == 'slo_attainment'")["value"].isna().item()
+    assert checks(results) == {"one_piece"}
 
 
 def test_a_server_that_accepts_the_first_request_gets_no_other(quirky, tmp_path):
@@ -218,6 +219,14 @@ def test_servers_that_share_no_form_of_request_are_named(quirky, tmp_path):
 
 def test_a_rows_tools_reach_the_server_whole(quirky, tmp_path):
     server, path = quirky("plain"), next(DATA.rglob("messages_tools.jsonl"))
-    run(tmp_path, server, CHAT, "workload=file", f"workload.path={path}", "scenario.concurrency=1")
+    run(
+        tmp_path,
+        server,
+        CHAT,
+        "workload=file",
+        f"workload.path={path}",
+        "scenario.concurrency=1",
+        "workload.reuse_prompts=true",
+    )
     row, sent = json.loads(path.read_text().splitlines()[0]), server.log().iloc[0]
     assert {key: sent[key] for key in row} == row

@@ -13,7 +13,11 @@ from llm_bench.experiment.sweep import compose
 from tests.helpers import DATA
 
 PINNED = json.loads((DATA / "released_ids.json").read_text())
-each_config = pytest.mark.parametrize("pinned", PINNED, ids=lambda pinned: pinned["launches"][0]["run_id"])
+SIZES_ITSELF, CAPACITY = (
+    next(pinned for pinned in PINNED if key in pinned["overrides"]) for key in ("workload.turns=3", "scenario=capacity")
+)
+UNCHANGED = [pinned for pinned in PINNED if pinned not in (SIZES_ITSELF, CAPACITY)]
+each_config = pytest.mark.parametrize("pinned", UNCHANGED, ids=lambda pinned: pinned["launches"][0]["run_id"])
 
 
 @pytest.fixture(autouse=True)
@@ -36,3 +40,12 @@ def test_a_saved_config_loads_and_gives_its_case_id(pinned, tmp_path):
     (tmp_path / "saved.yaml").write_text(yaml.safe_dump(pinned["saved_config"]))
     (launch,) = compose("saved", tmp_path, [], multirun=False).launches
     assert launch.case_id == pinned["launches"][0]["case_id"]
+
+
+def test_work_that_a_default_has_changed_gets_a_new_id():
+    def ids(pinned, *more):
+        (launch,) = compose(pinned["config_name"], None, [*pinned["overrides"], *more], multirun=True).launches
+        return launch.case_id == pinned["launches"][0]["case_id"], launch.run_id == pinned["launches"][0]["run_id"]
+
+    assert ids(SIZES_ITSELF) == ids(CAPACITY) == (False, False)
+    assert ids(CAPACITY, "scenario.arrival=constant") == (True, False)  # the same case, with other probes

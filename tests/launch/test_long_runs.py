@@ -125,7 +125,13 @@ def test_ctrl_z_holds_the_load_and_is_no_hang(paced, tmp_path):
 
 def test_a_probe_that_was_suspended_is_run_again(paced, tmp_path):
     server = paced("--slots", 4)  # 50 requests/s
-    keys = "scenario=capacity", "scenario.slo.ttft=0.5", "scenario.rate=60", "scenario.duration_s=4"
+    keys = (
+        "scenario=capacity",
+        "scenario.arrival=constant",
+        "scenario.slo.ttft=0.5",
+        "scenario.rate=60",
+        "scenario.duration_s=4",
+    )
     keys += "scenario.max_probes=1", "workload.output_len=4", f"output_dir={tmp_path}"
     with running(*server.overrides, *keys) as command:
         wait_for(lambda: served(server) > 40, 60)

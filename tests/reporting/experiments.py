@@ -27,10 +27,18 @@ def lossy_sweep(folder):
 
 
 def rate_curve(folder):
-    return swept(folder, [()], *STEADY, "scenario.rate=[2,5,8,20]", "scenario.slo.ttft=0.3")
+    return swept(
+        folder, [()], *STEADY, "scenario.num_requests=100", "scenario.rate=[2,5,8,20]", "scenario.slo.ttft=0.3"
+    )
 
 
 def capacity_sweep(folder):
     """Each case has as many slots as its seed says."""
-    keys = "scenario=capacity", "scenario.slo.ttft=0.3", "scenario.duration_s=5", "workload.input_len=4"
+    keys = (
+        "scenario=capacity",
+        "scenario.arrival=constant",
+        "scenario.slo.ttft=0.3",
+        "scenario.duration_s=5",
+        "workload.input_len=4",
+    )
     return swept(folder, [(f"workload.seed={seed}",) for seed in (1, 4, 2)], *keys, slots=lambda case: int(case[0][-1]))

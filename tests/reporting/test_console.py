@@ -35,7 +35,7 @@ def test_a_capacity_sweep_opens_with_its_ranking_and_gives_each_probes_reason(tm
     results = capacity_sweep(tmp_path)
     lines, text = on_one_screen(results), said(results)
     rate = float(re.match(r"The highest rate within the SLO \(ttft 300 ms, for 99% of requests\) is ([\d.]+)", text)[1])
-    assert 38 <= rate <= 41 and "reached by seed=4; at" in text  # four slots of 0.1 s
+    assert 38 <= rate <= 41 and "with constant arrivals, reached by seed=4; at" in text  # four slots of 0.1 s
     assert [line.split()[0] for line in lines if line.startswith("seed=") and "  " in line] == [
         "seed=4",
         "seed=2",

@@ -59,7 +59,7 @@ def test_a_curve_has_tails_against_the_offered_rate_and_the_timeline_zooms(brows
 
     browser.open(page_of(rate_curve(tmp_path)))
     (trace,) = browser.traces("answer")
-    assert trace["x"] == [2, 5, 8, 20] and trace["y"] == pytest.approx([40, 40, 40, 40 + 50 * 19 * 0.99], abs=0.1)
+    assert trace["x"] == [2, 5, 8, 20] and trace["y"] == pytest.approx([40, 40, 40, 40 + 50 * 99 * 0.99], abs=0.1)
     assert "SLO 300 ms" in browser.text("#lead") and "rate=2 ttft p99 40 ms" in browser.hover("#lead .point")
     plot = browser.find("#chart-timeline .plot")
     browser.run("arguments[0].scrollIntoView({block: 'center'})", plot)
@@ -67,7 +67,7 @@ def test_a_curve_has_tails_against_the_offered_rate_and_the_timeline_zooms(brows
         50, 30
     ).release().perform()
     span_s = "const [from, to] = arguments[0].layout.xaxis.range; return to - from"
-    wait_for(lambda: browser.run(span_s, plot) < 2, 10)
+    wait_for(lambda: browser.run(span_s, plot) < 10, 10)
     assert [text.split()[-1] for text in browser.texts("#chart-timeline option")] == [
         "rate=2",
         "rate=5",

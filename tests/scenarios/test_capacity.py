@@ -157,3 +157,12 @@ def test_capacity_of_a_real_server_is_within_a_tenth_of_its_limit(paced, tmp_pat
 def test_a_queue_that_grows_at_one_replica_of_two_is_seen():
     time = np.linspace(0, 8, 100)
     assert keeps_rising(time, 0.05 + 0.1 * time * (np.arange(100) % 2))
+
+
+def test_probes_that_scatter_by_more_than_the_precision_still_give_a_bracket():
+    """Each probe sees a limit that is off by 10%."""
+    rng = np.random.default_rng(0)
+    found = [find_bracket(lambda rate: rate < rng.lognormal(0, 0.1), 0.7, 0.05, 24).bracket for _ in range(300)]
+    assert found.count(None) <= 3 and np.median([each.passed for each in found if each]) == pytest.approx(
+        0.97, abs=0.04
+    )

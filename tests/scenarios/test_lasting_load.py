@@ -74,7 +74,7 @@ def test_conversations_have_the_rate_and_the_mix_of_turns_that_were_asked_for(tm
     keys = "scenario.rate=20", "scenario.duration_s=20", "workload.turns=4", "workload.think_s=15"
     results = serve(tmp_path, Queue(), *keys, "scenario.arrival=constant", "workload.output_len=2")
     (trial,) = raw(results, "trials.csv").query("kind == 'measure'").itertuples()
-    in_span = raw(results, "requests.csv").query("@trial.start_s <= due_s < @trial.end_s")
+    in_span = raw(results, "requests.csv").query(f"{trial.start_s} <= due_s < {trial.end_s}")
     assert in_span["prompt_tokens"].value_counts().tolist() == pytest.approx([100] * 4, abs=1)
     assert len(measured_requests(results)) == len(results.requests) == 400 and figure(
         results, "offered_rate"

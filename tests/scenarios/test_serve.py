@@ -23,7 +23,7 @@ def test_a_closed_loop_holds_its_concurrency(tmp_path, cap):
         steady = figure(results, "steady_output_throughput", concurrency=concurrency)
         assert steady == pytest.approx(concurrency * 70, rel=0.02)
     p99 = rows(results.summary, "ttft", "p99")
-    assert p99["value"].isna().all() and set(p99["note"]) == {"a p99 needs 100 requests, and there were 60"}
+    assert p99["value"].isna().all() and set(p99["note"]) == {"p99 rests on 60 requests, and needs 100 or more"}
 
 
 def test_waiting_behind_the_clients_cap_counts_and_is_said(tmp_path):

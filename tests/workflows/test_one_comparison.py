@@ -322,7 +322,7 @@ def test_one_failed_request_hides_no_worse_tail_and_blocks_no_pass(tmp_path, fai
         return own
 
     engines = [lambda repeat, side=side: engine(side, repeat) for side in (0, 1)]
-    measured(tmp_path, engines, *LOADS["open loop"], "scenario.num_requests=100", "workload.output_len=40")
+    measured(tmp_path, engines, *LOADS["open loop"], "scenario.num_requests=110", "workload.output_len=40")
     comparison = llm_bench.compare(tmp_path, by=KEY)
     assert comparison.verdict == verdict and ("ttft p99" in gate_answer(comparison)[0]) == bool(tail)
 
@@ -379,7 +379,13 @@ def test_a_load_that_neither_side_can_serve_does_not_block_a_pass_at_the_others(
 def test_the_interval_of_a_capacity_covers_its_searchs_bracket(tmp_path):
     """One slot serves 10 requests a second at 100 ms each, and 9.43 at 106 ms."""
     engines = [lambda _, own=own: VirtualEngine(ttft_s=own, slots=1) for own in (0.1, 0.106)]
-    keys = "scenario=capacity", "scenario.slo.ttft=0.11", "workload.output_len=1", "workload.input_len=4"
+    keys = (
+        "scenario=capacity",
+        "scenario.arrival=constant",
+        "scenario.slo.ttft=0.11",
+        "workload.output_len=1",
+        "workload.input_len=4",
+    )
     results = measured(tmp_path, engines, *keys, repeats=2)
     (row,) = llm_bench.compare(tmp_path, by=KEY).table.itertuples()
     assert row.verdict == "inconclusive" and row.ci_low < 100 / 106 < row.ci_high and "scenario.precision" in row.reason

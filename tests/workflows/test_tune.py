@@ -328,7 +328,14 @@ class TestSearch:
         assert "geometric mean over 2 points" in said(tuning)
 
     def test_a_capacity_search_has_the_figures_of_its_probe_at_the_highest_rate(self, tune):
-        load = *QUIET, *BATCH[-2:], "scenario=capacity", "scenario.slo.ttft=0.05", "scenario.duration_s=5"
+        load = (
+            *QUIET,
+            *BATCH[-2:],
+            "scenario=capacity",
+            "scenario.arrival=constant",
+            "scenario.slo.ttft=0.05",
+            "scenario.duration_s=5",
+        )
         tuning = tune(f"{SEQS}=2,4", "repeat=range(2)", load=load, maximize="max_rate", limits=["tpot<=1"])
         row = tuning.table.set_index(SEQS).loc[4]
         assert row["value"] == pytest.approx(4 / 0.14, rel=0.06) and row["tpot_p50"] == pytest.approx(0.014)

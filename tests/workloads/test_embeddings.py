@@ -66,6 +66,7 @@ def test_a_batch_files_inputs(answering, tmp_path):
     records = [{"url": "/v1/embeddings", "body": {"input": text, "dimensions": 2}} for text in ("a", ["b", "c"])]
     bare = {"input": ["e"], "dimensions": 2}
     file = file_of(tmp_path, *records, {"url": "/v1/completions", "body": {"prompt": "d"}}, bare)
+    file += ("workload.reuse_prompts=true",)
     in_process(
         tmp_path / "out", *server.overrides, "workload.task=embed", "scenario=job", "backend.prompt_form=text", *file
     )

@@ -217,6 +217,9 @@ def obstacles(base: Cell, candidate: Cell, pair: Pair) -> Iterator[Obstacle]:
         yield from _less_work(candidate, base, Side.CANDIDATE, pair)
         yield from _less_work(base, candidate, Side.BASE, pair)
     yield from _unlike_measuring(base, candidate, pair)
+    if pair.case(Side.CANDIDATE).record.has_short_rounds and base.key.point.get("rate"):
+        detail = "an earlier release measured {side} in rounds that were too short for a queue to build up"
+        yield Obstacle(Kind.METHOD, detail, Side.CANDIDATE, leaves_ratio=True)
     if row := pair.case(Side.CANDIDATE).checks.get(BUSY_WHILE_WAITING.name):  # it may have slowed the base
         yield Obstacle(Kind.METHOD, "for {side}, " + row.detail, Side.CANDIDATE, leaves_ratio=True, check=row.check)
 

@@ -12,7 +12,7 @@ from llm_bench.analysis.findings.steadiness import drift_findings, round_finding
 from llm_bench.analysis.metrics.launch import LaunchFigures
 from llm_bench.analysis.setup import ONLY_FORGETS, only_forgets_adapters, replays_one_draw
 from llm_bench.records import Finding, Point, Severity, Sized, TrialKind, UnloadAdapter
-from llm_bench.records.findings import RUN_UNSUPPORTED, SAME_DRAWS, UNLOAD_ONLY_FORGETS
+from llm_bench.records.findings import FEW_REQUESTS, RUN_UNSUPPORTED, SAME_DRAWS, UNLOAD_ONLY_FORGETS
 from llm_bench.store.stored import Run, Trial
 
 
@@ -56,6 +56,8 @@ def launch_findings(run: Run, figures: LaunchFigures) -> Iterator[CheckRow]:
                 *sending_findings(load, run.record),
                 *request_findings(load, figures.streamed[trial.number], run.record),
             ]
+            if why := figures.doubtful_p99.get(trial.number):
+                of_trial.append(FEW_REQUESTS(why))
             if not run.record.is_job:  # it is not meant to be steady
                 of_trial += drift_findings(load, figures.over_time.get(trial.number, ()))
             yield from (CheckRow.of(run.id, each, trial) for each in of_trial)

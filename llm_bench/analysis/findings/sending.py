@@ -53,7 +53,8 @@ def _client_limits(trial: Trial, record: RunRecord) -> Iterator[Finding | Sized]
         return
     late_s = np.nan_to_num(np.nanquantile(requests.since_due(requests.sent_s) - requests.held_s, 0.9))
     is_late = late_s > max(_LATE_S, 0.1 * np.nanmedian(ttft_s))
-    busy = (trial.client_cpu_s or 0) / trial.length_s
+    sending_s = np.nanmax(requests.sent_s) - trial.start if is_late else trial.length_s
+    busy = min(1.0, (trial.client_cpu_s or 0) / min(sending_s, trial.length_s))
     lateness = f"a tenth of requests left {late_s * 1000:.1f} ms late or more"
     if busy > (_BUSY if is_late else _FULL):
         who = "the client" if record.client_apart else "the process of the driver and the engine's front end"

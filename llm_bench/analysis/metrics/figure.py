@@ -55,7 +55,6 @@ class Figure:
     known_stats: dict[str, float | None] | None = None  # in place of `samples`, if it is never pooled
     steadiness: Flag = Flag.NONE  # STEADY or LONG, if it is of such a loop
     why_no_p99: str = ""
-    keeps_p99: bool = False  # `why_no_p99` is then only its note
     why_empty: str = ""  # its note if `over` is 0, which that of a pooled figure need not be
 
     @property
@@ -95,7 +94,7 @@ class Figure:
         quantiles = {stat: _quantile(self.samples, ranks, self.n, share) for stat, share in _QUANTILES.items()}
         total = self.samples.sum() if self.repeats is None else self.samples @ self.repeats
         stats = {"mean": float(total) / self.n, **quantiles, "max": float(self.samples[-1])}
-        return {**stats, "p99": None} if self.why_no_p99 and not self.keeps_p99 else {**stats}
+        return {**stats, "p99": None} if self.why_no_p99 else {**stats}
 
 
 def _quantile(ordered: Array, ranks: Array | None, count: int, share: float) -> float:

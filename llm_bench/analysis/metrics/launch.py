@@ -41,6 +41,7 @@ class LaunchFigures(NamedTuple):
     by_point: dict[Point, list[Figure]]
     streamed: dict[int, Streamed]  # by the number of each measured trial
     over_time: dict[int, list[Stretch]]  # the same, for the long loops
+    doubtful_p99: dict[int, str]  # by trial. Results that were stored with a p99 keep it, however short they are.
 
 
 def figures_of(run: Run) -> LaunchFigures:
@@ -57,8 +58,14 @@ def figures_of(run: Run) -> LaunchFigures:
     for trial, figures in by_trial:
         if trial.kind == TrialKind.MEASURE and trial.is_loop and not run.record.is_job:
             loops[trial.point].append((trial.measured, figures))
+    doubtful_p99 = {}
     for own in loops.values():
-        _hold_to_lasting_load([trial for trial, _ in own], [each for _, figures in own for each in figures], run.record)
+        trials = [trial for trial, _ in own]
+        steadiness, why = _steadiness(trials[0]), _doubt_of_p99(trials, run.record)
+        if why and run.record.schema_version < 3:
+            doubtful_p99[trials[0].number], why = why, ""
+        for figure in (figure for _, figures in own for figure in figures):
+            figure.steadiness, figure.why_no_p99 = steadiness, why if figure.metric in _OF_REQUESTS else ""
     groups: dict[Point, dict[Hashable, list[Figure]]] = defaultdict(lambda: defaultdict(list))
     for trial, figures in by_trial:
         of_point = groups[trial.point]
@@ -68,28 +75,29 @@ def figures_of(run: Run) -> LaunchFigures:
                 of_point[figure.key].clear()
             of_point[figure.key].append(figure)
     by_point = {point: [pool(group) for group in of_point.values()] for point, of_point in groups.items()}
-    return LaunchFigures(by_trial, by_point, streamed, stretches)
+    return LaunchFigures(by_trial, by_point, streamed, stretches, doubtful_p99)
 
 
-def _hold_to_lasting_load(trials: list[Trial], figures: list[Figure], record: RunRecord) -> None:
-    """Marks the figures of a point's loops with how well they stand for a load that goes on."""
-    served = [trial.served.requests for trial in trials]
+def _steadiness(trial: Trial) -> Flag:
+    ok = trial.served.requests
+    if trial.is_steady:
+        return Flag.STEADY
+    return Flag.LONG if len(ok) and trial.length_s > _LONG * np.mean(ok.end_s - ok.due_s) else Flag.NONE
+
+
+def _doubt_of_p99(trials: list[Trial], record: RunRecord) -> str:
+    """For the loops of one point."""
+    if trials[0].point.is_probe:  # it has sized itself
+        return ""
+    first, served = trials[0], [trial.served.requests for trial in trials]
     due = np.concatenate([ok.due_s for ok in served])
     ttft_s = np.concatenate([ok.since_due(ok.first_s) for ok in served])
     rows = np.argsort(due, kind="stable")
-    due, ttft_s = (column[rows[~np.isnan(ttft_s[rows])]] for column in (due, ttft_s))
-    steadiness = Flag.STEADY if trials[0].is_steady else Flag.NONE
-    if not steadiness and len(ttft_s) and trials[0].length_s > _LONG * np.mean(served[0].end_s - served[0].due_s):
-        steadiness = Flag.LONG
-    why = ""
-    if record.keys.scenario.name == "serve":
-        is_random = bool(trials[0].point.get("rate")) and record.config["scenario"].get("arrival") != "constant"
-        # An overloaded engine has no lasting tail, so all its latencies are those of this run.
-        why = why_no_p99(due, ttft_s, is_random and (trials[0].is_steady or not never_settles(served[0])))
-    for figure in figures:
-        figure.steadiness = steadiness
-        if figure.metric in _OF_REQUESTS:  # results that were stored with a p99 keep it
-            figure.why_no_p99, figure.keeps_p99 = why, record.schema_version < 3
+    rows = rows[~np.isnan(ttft_s[rows])]
+    is_random = bool(first.point.get("rate")) and record.config["scenario"].get("arrival") in ("poisson", "gamma")
+    # An overloaded engine has no lasting tail, so all its latencies are those of the run that the user has sized.
+    is_random = is_random and (first.is_steady or not never_settles(served[0]))
+    return why_no_p99(due[rows], ttft_s[rows], is_random) if len(rows) else ""
 
 
 def _of_trial(run: Run, trial: Trial, streamed: Mapping[int, Streamed]) -> list[Figure]:

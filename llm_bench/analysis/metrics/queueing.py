@@ -80,7 +80,7 @@ def why_no_p99(due: np.ndarray, ttft_s: np.ndarray, arrivals_are_random: bool) -
     When arrivals bunch up, slow requests come in bursts. The worst bursts are rare, so a short trial reads too low.
     """
     if len(ttft_s) < P99_REQUESTS:
-        return f"a p99 needs {P99_REQUESTS} requests, and there were {len(ttft_s)}"
+        return f"p99 rests on {len(ttft_s)} requests, and needs {P99_REQUESTS} or more"
     if not (arrivals_are_random and has_a_tail(ttft_s)):
         return ""
     p50, p90 = np.quantile(ttft_s, [0.5, 0.9])
@@ -89,7 +89,7 @@ def why_no_p99(due: np.ndarray, ttft_s: np.ndarray, arrivals_are_random: bool) -
     is_from_a_queue = bursts < _SINGLE * is_slow.sum() or np.median(gaps_s[is_slow]) < _CLOSE * np.median(gaps_s)
     if bursts >= _BURSTS_NEEDED or not is_from_a_queue:
         return ""
-    return f"a p99 needs {_BURSTS_NEEDED} bursts of slow requests, and {len(ttft_s):,} requests had {bursts}"
+    return f"p99 rests on {bursts} bursts of slow requests, and needs {_BURSTS_NEEDED} or more"
 
 
 def queue_grows(due: np.ndarray, ttft_s: np.ndarray, latency_s: np.ndarray, rate: float) -> bool:

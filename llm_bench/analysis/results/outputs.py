@@ -27,7 +27,10 @@ SAMPLED = "the outputs are sampled, so they differ by chance. Set workload.tempe
 SAMPLED_BY_SERVER = "the outputs may be sampled, since the server was not sent a temperature of 0"
 RANDOM_WEIGHTS = "the weights are random, and not the same on both sides. Set backend.no_weights=false."
 OTHER_REQUESTS = "the two did not get the same requests"
-_FRESH_PROMPTS = f"{OTHER_REQUESTS}, since a running server gets new prompts. Run both in one command on separate servers, or set workload.reuse_prompts=true."
+_FRESH_PROMPTS = (
+    f"{OTHER_REQUESTS}, since a running server gets new prompts. Run both in one command on separate servers, or set "
+    "workload.reuse_prompts=true."
+)
 _NO_OUTPUT = "a backend gives no output unless workload.save_outputs is set"
 OTHER_FORMS = "one side gives plain text, and the other token ids, or reasoning and tool calls apart"
 _LEAST_COVERED = 0.9  # timed trials end at other requests, so a few of each side have no counterpart

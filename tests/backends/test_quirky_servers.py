@@ -16,7 +16,7 @@ def run(folder, server, *overrides, output_len=40):
 
 
 def checks(results):
-    return set(results.checks["check"]) - {"few_requests", "busy_host", "client_limited"}
+    return set(results.checks["check"]) - {"busy_host", "client_limited"}
 
 
 def setting(results, name):

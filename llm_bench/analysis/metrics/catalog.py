@@ -61,14 +61,15 @@ TOKENS_PER_CHUNK = _latency.add("tokens_per_chunk", "tokens", LOWER,
 
 _totals = Topic("Throughput and counts")
 OUTPUT_THROUGHPUT = _totals.add("output_throughput", "tokens/s", HIGHER,
-    "The output tokens of successful requests, divided by the length of the whole trial.", follows=PROMPTS)
+    "The output tokens of successful requests, divided by `measured_time` or the length of a batch.", follows=PROMPTS)
 STEADY_OUTPUT_THROUGHPUT = _totals.add("steady_output_throughput", "tokens/s", HIGHER,
-    "Output throughput while the load was fully built up: from the first completed request until the last was sent.",
+    "Output throughput while the load was fully built up: from the first completed request until the last was sent. "
+    "After a lead-in, it is `output_throughput`.",
     follows=PROMPTS)
 REQUEST_THROUGHPUT = _totals.add("request_throughput", "requests/s", HIGHER,
-    "Successful requests, divided by the length of the whole trial.")
+    "Successful requests, divided by the same time.")
 GOODPUT = _totals.add("goodput", "requests/s", HIGHER,
-    "Requests that met every SLO, divided by the length of the whole trial.")
+    "Requests that met every SLO, divided by the same time.")
 SLO_ATTAINMENT = _totals.add("slo_attainment", "share", HIGHER,
     "The share of requests that met every SLO. A failed request misses them.")
 REQUESTS_OK = _totals.add("requests_ok", "count", HIGHER, "The number of successful requests.", SUM, follows=NOTHING)
@@ -83,9 +84,9 @@ PROMPT_TOKENS = _totals.add("prompt_tokens", "count", HIGHER,
     "For a job, for embeddings and with `workload.images`: the prompt tokens of all successful requests.", SUM,
     follows=NOTHING)
 PROMPT_THROUGHPUT = _totals.add("prompt_throughput", "tokens/s", HIGHER,
-    "`prompt_tokens`, divided by the length of the whole trial.")
+    "`prompt_tokens`, divided by the time that `output_throughput` covers.")
 MEASURED_TIME = _totals.add("measured_time", "s", LOWER,
-    "The length of an open or closed loop, from its start until its last request ended.", SUM)
+    "The length of an open or closed loop, until its last request ended. It leaves out a lead-in and a lead-out.", SUM)
 OFFERED_RATE = _totals.add("offered_rate", "requests/s", HIGHER,
     "The rate at which the requests of an open loop or a trace fell due, from the first to the last.", follows=NOTHING)
 CACHE_HIT_RATE = _totals.add("cache_hit_rate", "share", HIGHER,
@@ -129,7 +130,7 @@ MAX_RATE = _capacity.add("max_rate", "requests/s", HIGHER,
     "The highest arrival rate that passed two probes. The capacity lies between this and `min_missed_rate`.",
     bounded_by="min_missed_rate")
 MIN_MISSED_RATE = _capacity.add("min_missed_rate", "requests/s", HIGHER,
-    "The lowest arrival rate that missed in two probes. It is within `scenario.precision` of `max_rate`.")
+    "The lowest arrival rate that missed in two probes. It is usually within `scenario.precision` of `max_rate`.")
 PROBES = _capacity.add("probes", "count", LOWER, "The number of probes that the search ran.")
 PROBE_PASSED = _capacity.add("probe_passed", "count", HIGHER,
     "1 if enough of a probe's requests met the SLOs and the queue did not grow, and otherwise 0.")

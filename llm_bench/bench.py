@@ -114,13 +114,13 @@ class Bench:
         self._traffic = fit.traffic_of(workload, backend, self.model)
         backend.plan_for(self._traffic)
         self._check_fit()
-        self._supply = Supply(backend, workload, self.model, self.link, self.context.repeat, self.finding)
+        self.supply = Supply(backend, workload, self.model, self.link, self.context.repeat, self.finding)
         if self.model.max_len:
             workload.check(self.model.max_len)
         else:
             workload.check_without_limit()
         self.turns.wait_to_load(backend)
-        self._supply.follow_backend()
+        self.supply.follow_backend()
 
     def _check_fit(self) -> None:
         """Also once the engine has started, since only then may a server have said what it is."""
@@ -131,7 +131,7 @@ class Bench:
 
     @property
     def prompter(self) -> Prompter:
-        return self._supply.prompter
+        return self.supply.prompter
 
     @contextlib.contextmanager
     def workspace(self) -> Iterator[None]:
@@ -169,15 +169,15 @@ class Bench:
             self.model.max_len = limit
             self.workload.check(limit)
         self._check_fit()
-        self._supply.follow_backend()
+        self.supply.follow_backend()
         return window
 
     def start_over(self) -> None:
         """After StartOver, which comes before any trial with requests is stored."""
         if self.backend.start_over():
-            self._supply.start_over()
+            self.supply.start_over()
         self._tally = Tally()
-        self._supply.follow_backend()
+        self.supply.follow_backend()
 
     def record_workload(self) -> None:
         self.link.send(Described(skipped=self.workload.skipped()))
@@ -200,11 +200,11 @@ class Bench:
 
         With `again`, they are new even if no reset of the cache comes between them and those of another key.
         """
-        return self._supply.tasks(shape, key, warm, draw, again)
+        return self.supply.tasks(shape, key, warm, draw, again)
 
     def sample(self, shape: Shape, *key: object, count: int, draw: int = 0, again: bool = False) -> Iterator[Task]:
         """Like `tasks`, but without end. The first `count` stand for the whole workload."""
-        return self._supply.sample(shape, key, count, draw, again)
+        return self.supply.sample(shape, key, count, draw, again)
 
     def arrival_seed(self, *draw: int) -> int:
         return arrival_seed(self.workload.seed or 0, self.context.repeat, *draw)

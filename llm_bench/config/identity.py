@@ -151,6 +151,8 @@ def _watching(flat: Mapping[str, Any], swept: Sequence[str]) -> dict[str, Any]:
         keys["save_outputs"] = True
     if flat.get("interleave"):  # start-up times and energy then include the other engines
         keys["interleave"] = True
+    if limit_s := flat.get("scenario.time_limit_s"):  # the figures are the same but for their precision
+        keys["scenario.time_limit_s"] = limit_s
     if _is_led(flat):
         keys["lead_in"] = True
     return keys

@@ -81,5 +81,10 @@ def _contents(files: list[Path]) -> str:
 
 def _of_variables(variables: Mapping[str, str]) -> str:
     """A new key changes nothing that is measured."""
-    kept = sorted((name, value) for name, value in variables.items() if not spans(f"{name}=x"))
+    kept = sorted(pair for pair in variables.items() if not spans(f"{pair[0]}={_stand_in(str(pair[1]))}"))
     return fingerprint(str(kept))
+
+
+def _stand_in(value: str) -> str:
+    """So that the name alone tells a secret, unless the value is a count."""
+    return value if value.isdigit() else "x"

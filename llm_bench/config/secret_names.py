@@ -32,8 +32,10 @@ _POSSIBLE = re.compile(r"(key|token|(^|_)(pat|pw))(_?\d+)?$|(api_?key|secret|pas
 _HARMLESS = re.compile(r"(^|_)(bos|eos|pad|unk)_token$|^(old)?pwd$")
 _SETTING = re.compile(  # as a flag, a variable or a field, it only looks like a secret
     r"^(no|enable|disable|skip|use)_|(^|_)(max|min|num)_\w*token$|(^|_)(cache|routing|sort|prefix|public)_key$|"
-    r"(^|_)(sep|cls|mask|stop|start|end|first|last|image|special|per)_token$"
+    r"(^|_)(sep|cls|mask|stop|start|end|first|last|image|special|per)_token$|_type_key$|"
+    r"(^|_)(one|two|multi|single|first|second|forward|backward|by|com)_?pass$"
 )
+_VARIABLE = re.compile(r"(^|_)(KEY|TOKEN)_(?!(.*_)?(FILE|PATH|DIR|ENV|NAME|IDS?|TYPE|URL)$)|PASS$")
 _HOLDERS = {"auth", "credentials", "secrets", "api_keys", "cookies"}  # everything inside one is a secret
 _CREDENTIAL_PARAMETERS = {"sig", "code", "pwd"}
 _HARMLESS_PARAMETERS = {"api_version", "version", "v", "model", "deployment", "region"}
@@ -45,6 +47,11 @@ _ASSIGNED = re.compile(r"(?:^|(?<=[=,]))(-*[\w.-]+)=")
 _FIELD = re.compile(
     r"""(?:^|(?<=["']))([\w-]+): *(?:Bearer |Basic )?([^"'\\\n]+)|"""  # a header
     rf"""(?:(?<=["'{{,])|(?<=, ))([\w-]+)\\*["']? *: *(?=({_QUOTED}|\[[^]]*]|{{[^}}]*}}|[^\s"',}}]+))"""  # JSON
+)
+_BARE_FIELD = re.compile(r"""(?<=[\s=])([\w-]+): *+(?!Bearer |Basic |//)([^\s"'\\;&|]+)""")  # a header, or YAML
+_LOGIN_FLAG = re.compile(  # but not docker's --user 1000:1000
+    r"""\s(?:-u|--user)[ =]["']?[\w.@-]+:(?!\d+\b|root\b)([^\s"']+)|"""
+    r"""\b(?:login|sshpass)\b[^;&|\n]{0,200}? -p *["']?([^\s"']+)"""
 )
 _CREDENTIAL = re.compile(r"""(?<=Bearer )[^\s"'\\]+|\b(?:sk-[\w-]{30,}|(?:hf|ghp)_[A-Za-z0-9]{30,})""")
 _URL = re.compile(r"""[A-Za-z][\w+.-]{0,20}://[^\s"']+""")
@@ -79,7 +86,9 @@ def is_secret(key: str, value: Any) -> bool:
 
 def _names_a_secret(name: str) -> bool:
     own = _snake_case(name.lstrip("-").rpartition(".")[2])
-    return name == "-hft" or bool(of_name(own) and not _SETTING.search(own))  # llama.cpp's, for a Hugging Face token
+    if name in ("-hft", "--keys"):  # the first is llama.cpp's, for a Hugging Face token
+        return True
+    return bool((of_name(own) or _VARIABLE.search(name)) and not _SETTING.search(own))
 
 
 def is_url(key: str, text: str) -> bool:
@@ -100,7 +109,18 @@ def spans(text: str, key: str = "", before: Sequence[Any] | None = None) -> list
         found += (Span(*each.span()) for each in _CREDENTIAL.finditer(text))
         fields = ((each[1] or each[3], each.span(2 if each[1] else 4)) for each in _FIELD.finditer(text))
         found += (_unquoted(text[start:end], start) for name, (start, end) in fields if _names_a_secret(name))
-    return [span for span in found if not _NO_SECRET.fullmatch(text[span.start : span.end])]
+        found += (Span(*each.span(2)) for each in _BARE_FIELD.finditer(text) if _names_a_secret(each[1]))
+        found += (Span(*each.span(1 if each[1] else 2)) for each in _LOGIN_FLAG.finditer(text))
+    return [span for span in found if not _is_harmless(text, span, before)]
+
+
+def _is_harmless(text: str, span: Span, before: Sequence[Any] | None) -> bool:
+    value, earlier = text[span.start : span.end], text[max(0, span.start - 80) : span.start]
+    if re.fullmatch(r"\d{1,3}(\.\d+)?", value):  # a count, as in --draft-token 4
+        name = re.search(r"(\w+[-_][\w-]+)[ =]?$", earlier or str(before[-1] if before else ""))
+        return name is not None and of_name(name[1]) != Secrecy.CERTAIN
+    is_literal = earlier.endswith("'") and text[span.end :].startswith("'") and re.fullmatch(r"\$\w+", value)
+    return bool(_NO_SECRET.fullmatch(value)) and not is_literal
 
 
 def _unquoted(text: str, start: int) -> Span:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 import secrets
+from collections import Counter
 from collections.abc import Sequence
 from urllib.parse import urlsplit
 
@@ -24,7 +25,7 @@ def freshness_of(specs: Sequence[LaunchSpec]) -> list[Freshness]:
     """Each call gives other seeds, so a launch that is run again is new again."""
     backends = [spec.config["backend"] for spec in specs]
     choices = [BACKEND.with_target(backend["_target_"]) for backend in backends]
-    may_remember = any(not choice or choice.name not in _NEVER_REMEMBER for choice in choices)
+    may_remember = [not choice or choice.name not in _NEVER_REMEMBER for choice in choices]
     # Only a started server shows whether it takes a salt, and by then another launch may have sent its prompts.
     may_differ = len({str([backend.get(key) for key in _DECIDE_ON_SALT]) for backend in backends}) > 1
     first = secrets.randbits(32)
@@ -32,7 +33,8 @@ def freshness_of(specs: Sequence[LaunchSpec]) -> list[Freshness]:
     for caches in map(_lasting_caches, specs):
         taken = {seed for seed, others in seeds if others & caches}
         seeds.append((next(seed for seed in itertools.count(first) if seed not in taken), caches))
-    return [Freshness(seed, by_prompts=may_remember and may_differ) for seed, _ in seeds]
+    remembered = Counter(seed for seed, _ in itertools.compress(seeds, may_remember))
+    return [Freshness(seed, any(may_remember) and may_differ, has_twin=remembered[seed] > 1) for seed, _ in seeds]
 
 
 def _lasting_caches(spec: LaunchSpec) -> set[object]:

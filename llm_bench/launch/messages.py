@@ -38,6 +38,7 @@ class Freshness(msgspec.Struct, frozen=True):
 
     seed: int  # no engine that it uses has had this one
     by_prompts: bool = False  # another case may have no reset and no salt, so all change the prompts themselves
+    has_twin: bool = False  # another launch has this seed, and both engines may have a lasting cache
 
 
 class Order(_Message):

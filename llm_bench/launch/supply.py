@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from enum import StrEnum
 
+import msgspec
+
 from llm_bench.backends.base import Backend
 from llm_bench.errors import UsageError
 from llm_bench.host.model import Model
@@ -67,8 +69,20 @@ class Supply:
 
     def start_over(self) -> None:
         """The server may have cached the prompts so far."""
-        self._fresh = Freshness(salt(self._fresh.seed, "again") % 2**32, self._fresh.by_prompts)
+        self._fresh = msgspec.structs.replace(self._fresh, seed=salt(self._fresh.seed, "again") % 2**32)
         self._has_started_over = True
+
+    @property
+    def may_share_a_cache(self) -> bool:
+        """Whether another case, which gets the same prompts, may have sent them to this engine's cache."""
+        backend = self._backend
+        is_out_of_reach = backend.client_apart or not backend.local
+        may_remember = backend.has_prefix_cache and ResetCache not in backend.commands and is_out_of_reach
+        return self._fresh.has_twin and may_remember and not self._workload.reuse_prompts
+
+    def note_cache(self, is_shared: bool) -> None:
+        self._fresh = Freshness(secrets.randbits(32) if is_shared else self._fresh.seed, self._fresh.by_prompts)
+        self.follow_backend()
 
     def _seed_of_tokens(self) -> int:
         """The same in every launch where that is safe, so that the outputs of two experiments can be compared."""

@@ -26,6 +26,7 @@ class Lead(NamedTuple):
     first: int
     is_enough: Callable[[int, float], bool] | None = None  # given the measured tasks and seconds so far, may end them
     stagger_s: Sequence[float] = ()  # when each slot of a closed loop begins, if not all at once
+    has_room: bool = False  # a pilot has shown that the engine can serve far more
 
 
 def arrivals_to_lead(measured: int) -> int:
@@ -52,7 +53,7 @@ class Led:
         self._has_begun = self._has_all = False
         self._most_running = math.inf
         self.role = Role.FIRST  # of the task that `pop` gave last
-        window.is_steady, window.last_dues = True, deque(maxlen=window.slots or 0)
+        window.is_steady, window.has_room, window.last_dues = True, lead.has_room, deque(maxlen=window.slots or 0)
 
     def _choose(self) -> Backlog:
         self._has_begun = self._has_begun or self._has_settled

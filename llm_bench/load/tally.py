@@ -77,6 +77,7 @@ class Tally:
         self.first_error = ""
         self.closed_s = 0.0  # the length of the trials that have ended
         self._tokens = 0
+        self._has_stalled = False  # only the analysis can then tell the throughput
         self._sample = Sample[_Latencies](_SAMPLED_REQUESTS)
         self._recent: deque[_Latencies] = deque(maxlen=_RECENT_REQUESTS)
         self._marks = deque([(0.0, 0)])  # the seconds measured and the tokens so far, at recent moments
@@ -92,7 +93,8 @@ class Tally:
         return other
 
     def close(self, window: Window) -> None:
-        self.closed_s += window.length_s - sum(ended - began for began, ended in window.stalls)
+        self.closed_s += window.length_s
+        self._has_stalled |= bool(window.stalls)
 
     def add(self, done: Done, window: Window | None = None) -> None:
         reply = done.reply
@@ -133,7 +135,8 @@ class Tally:
         return self._standing(self._tokens - tokens_before, time_s - since_s, list(self._recent), is_exact=False)
 
     def overall(self) -> Standing:
-        return self._standing(self._tokens, self.closed_s, self._sample.items, self._sample.is_whole)
+        tokens = 0 if self._has_stalled else self._tokens
+        return self._standing(tokens, self.closed_s, self._sample.items, self._sample.is_whole)
 
     def _standing(self, tokens: int, seconds: float, latencies: list[_Latencies], is_exact: bool) -> Standing:
         return Standing(

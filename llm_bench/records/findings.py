@@ -112,7 +112,7 @@ WRONG_LENGTH = _replies.add("wrong_length", "error",
     "planned.", "Check that the server does not truncate, and uses the same tokenizer as llm-bench.")
 UNPLANNED_CACHE_HITS = _replies.add("unplanned_cache_hits", "error",
     "The prefix cache held more of the prompts than the workload planned, so prefill looks too fast.",
-    "Restart the server.")
+    "Restart the server, and check that no other client sends it the same prompts.")
 ONE_PIECE = _replies.add("one_piece", "warning",
     "Replies [came in one piece](servers.md#how-a-stream-is-read). Their TPOT is unknown, and their TTFT is the time "
     "to the whole reply.", "Turn off buffering in the proxy, or measure the server directly.")

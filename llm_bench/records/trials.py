@@ -132,6 +132,7 @@ class Window:
     stalls: list[Stall] = field(default_factory=list)
     stalled_requests: int = 0  # those whose latencies are unknown for a stall
     is_steady: bool = False  # its load is on before `start` and after `span_end`
+    has_room: bool = False  # such an open loop is known to be well within what the engine can serve
     last_dues: deque[float] = field(default_factory=deque)  # of such a window's measured tasks, one for each slot
     span_end: float | None = None  # known once the last measured task has been sent
 

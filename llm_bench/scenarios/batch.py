@@ -26,6 +26,7 @@ from llm_bench.scenarios.base import (
     single_turns,
 )
 from llm_bench.scenarios.cache_room import Demand, demands
+from llm_bench.scenarios.shared_cache import avoid_shared_cache
 from llm_bench.workloads.base import Shape
 
 _MOST_ENERGY_ROUNDS = 2000
@@ -69,6 +70,8 @@ class Batch(Scenario):
             for index in range(self.warmup):
                 kind = TrialKind.COLD if place == index == 0 else TrialKind.WARMUP
                 bench.trial(batch_of(bench, shape, size, index, warm=True), point, kind, total=size)
+            if self.warmup:
+                avoid_shared_cache(bench)
             windows = self._measure_point(bench, shape, point, len(points))
             if self.warmup and bench.context.energy_window_s and not is_file:
                 _repeat_for_energy(bench, shape, point, windows, bench.context.energy_window_s)

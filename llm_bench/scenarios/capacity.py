@@ -133,7 +133,7 @@ class Capacity(Scenario):
         except RunError:
             bench.result(point, _facts(Search(why_not="the launch failed during the search")))
             raise
-        bench.result(point, _facts(found))
+        bench.result(point, _facts(found, prober.doubt_of(found.bracket[0]) if found.bracket else ""))
         if found.bracket is None:
             bench.finding(*NO_MAX_RATE(found.why_not))
 
@@ -151,6 +151,11 @@ class _Prober:
         self._turns_each = bench.workload.turns_each
         self._request_s = self._latency_s = request_s  # alone, and under the load that last passed
         self._for_a_miss = 1 / ((1 - keys.attainment) or 0.01)  # the requests among which one may miss
+        self._for_arrivals = self._for_a_miss * (1 if keys.arrival == "constant" else _MISSES_FOR_ARRIVALS)
+        self._for_lengths = self._for_arrivals
+        if _lengths_vary(bench.workload):
+            self._for_lengths = self._for_a_miss * _MISSES_FOR_LENGTHS
+        self._depth = 0.0  # the requests that waited at the worst, under the load that last passed
         self._rates: list[float] = []
         self._attempt = Attempt()
         self._was_stopped = False
@@ -158,13 +163,22 @@ class _Prober:
     def _requests_at(self, rate: float) -> int:
         """Enough for a slight overload to build up a queue, and for the rare misses to happen."""
         keys, limit_s = self._keys, self._keys.time_limit_s or TIME_LIMIT_S
-        for_a_miss = self._for_a_miss
-        misses = 1 if keys.arrival == "constant" else _MISSES_FOR_ARRIVALS
-        wanted = min(
-            (_MISSES_FOR_LENGTHS if _lengths_vary(self._bench.workload) else misses) * for_a_miss, rate * limit_s
-        )
+        wanted = max(min(self._for_lengths, rate * limit_s), self._for_arrivals)
+        if keys.arrival != "constant":  # a queue takes about the square of its depth in requests to come and go
+            wanted = max(wanted, min(4 * self._depth**2, max(_MISSES_FOR_LENGTHS * self._for_a_miss, rate * limit_s)))
+        wanted = keys.num_requests or min(wanted, rate * (keys.time_limit_s or math.inf))
         lasting_s = max(LATENCIES_TO_LAST * self._request_s, min(LATENCIES_TO_LAST * self._latency_s, limit_s))
-        return math.ceil(max(keys.num_requests or wanted, for_a_miss, rate * max(keys.duration_s, lasting_s)) - 1e-6)
+        return math.ceil(max(wanted, self._for_a_miss, rate * max(keys.duration_s, lasting_s)) - 1e-6)
+
+    def _misses_allowed(self, requests: int) -> int:
+        """A probe that time has cut short meets too few of the worst bursts, so it must pass by a margin."""
+        margin = 1.0 if self._keys.num_requests else min(1.0, math.sqrt(requests / self._for_lengths))
+        return math.floor((1 - self._keys.attainment) * requests * margin + 1e-9)
+
+    def doubt_of(self, rate: float) -> str:
+        if (requests := self._requests_at(rate)) >= self._for_arrivals - 1:
+            return ""
+        return f"it may be too high, since the probes were cut to {requests:,} of {self._for_arrivals:,.0f} requests"
 
     def seconds_at(self, rate: float) -> float:
         task_s = self._turns_each * self._request_s + (self._turns_each - 1) * self._bench.workload.think_s
@@ -186,7 +200,7 @@ class _Prober:
     def _probe(self, rate: float, may_end_early: bool) -> tuple[str, _Watch, Attempt | None]:
         """Why it missed, what it saw, and the attempt that takes its place if it is void."""
         keys, attempt, requests = self._keys, self._attempt, self._requests_at(rate)
-        watch = _Watch(keys.slo, allowed=math.floor((1 - keys.attainment) * requests + 1e-9))
+        watch = _Watch(keys.slo, self._misses_allowed(requests))
         plan = self._plan(rate, requests, watch, may_end_early)
         point = Point({"probe": len(self._rates), "rate": float(f"{rate:.4g}"), "arrival": keys.arrival, **self._shape})
         with self._bench.checked_trial(plan, point, total=requests) as trial:
@@ -196,6 +210,7 @@ class _Prober:
             failure = failure or ("the queue grew" if queue_grows(due, ttft_s, latency_s, rate) else "")
             if not failure and len(latency_s):
                 self._latency_s = float(np.median(latency_s))
+                self._depth = rate * float(np.quantile(ttft_s, keys.attainment) - ttft_s.min())
             following = self._bench.attempt_after(attempt, window)
             if not following and (window.pauses or (not failure and self._requests_at(rate) > 1.25 * requests)):
                 following = attempt._replace(number=attempt.number + 1)
@@ -236,10 +251,10 @@ def _lengths_vary(workload: Workload) -> bool:
     return not is_fixed
 
 
-def _facts(found: Search) -> list[Fact]:
+def _facts(found: Search, doubt: str = "") -> list[Fact]:
     passed, missed = found.bracket or (None, None)
     facts = [
-        catalog.MAX_RATE.fact(passed, note=found.why_not),
+        catalog.MAX_RATE.fact(passed, note=found.why_not or doubt),
         catalog.MIN_MISSED_RATE.fact(missed, note=found.why_not),
     ]
     return [*facts, catalog.PROBES.fact(len(found.probes))] if found.probes else facts

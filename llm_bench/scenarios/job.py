@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 import math
 from dataclasses import dataclass
@@ -12,12 +11,15 @@ from llm_bench.bench import Bench
 from llm_bench.config.limits import AtOnce, Processes, Total
 from llm_bench.config.options import Positive
 from llm_bench.errors import UsageError
+from llm_bench.load.attempts import Attempt
 from llm_bench.load.backlog import Pace
 from llm_bench.load.plan import Plan
-from llm_bench.records import Load, Point, unused_key
+from llm_bench.records import Load, unused_key
 from llm_bench.records.findings import CLIENT_LIMITED
 from llm_bench.scenarios.base import OUTPUT_HEADLINE, Scenario, needs_clients
 from llm_bench.scenarios.cold_caches import empty_caches
+from llm_bench.scenarios.loops import at_times
+from llm_bench.scenarios.shared_cache import avoid_shared_cache
 
 _MADE_UP_REQUESTS = 100
 _FEWEST_SLOTS = 256
@@ -60,16 +62,24 @@ class Job(Scenario):
         workload = bench.workload
         (shape,) = workload.points()
         requests = self.num_requests or (None if workload.size else _MADE_UP_REQUESTS)
-        tasks = (dataclasses.replace(task, due_s=None) for task in itertools.islice(bench.tasks(shape), requests))
-        plan = Plan(
-            tasks,
-            Load.CLOSED,
-            slots=self.concurrency or _slots_that_fill(bench),
-            max_requests=requests,
-            keeps_done=False,
-            pace=Pace(math.inf, _MOST_PREBUILT),
-        )
-        window = bench.trial(plan, Point(shape), total=int(min(_requests_in_file(bench), requests or math.inf)))
+        total = int(min(_requests_in_file(bench), requests or math.inf))
+
+        def plan_for(attempt: Attempt) -> Plan:
+            tasks = itertools.islice(bench.tasks(shape, *([attempt.number] if attempt.number else [])), requests)
+            return Plan(
+                at_times(tasks, itertools.repeat(None)),
+                Load.CLOSED,
+                slots=self.concurrency or _slots_that_fill(bench),
+                max_requests=requests,
+                keeps_done=False,
+                pace=attempt.pace or Pace(math.inf, _MOST_PREBUILT),
+            )
+
+        if not bench.backend.local:  # an engine that the launch has started would not be cold a second time
+            avoid_shared_cache(bench)
+            bench.undisturbed_trial(plan_for, shape, total)
+            return
+        window = bench.trial(plan_for(Attempt()), shape, total=total)
         if window.was_starved:
             detail = (
                 f"{window.late_prompts:,} of {window.finished:,} requests had to wait for their prompt to be built, "

@@ -19,6 +19,7 @@ from llm_bench.load.backlog import Pace, Task
 from llm_bench.load.lead import Lead, arrivals_to_lead
 from llm_bench.load.plan import Plan
 from llm_bench.records import Load, Point, Window
+from llm_bench.records.clock import show_duration
 from llm_bench.scenarios.loops import LATENCIES_TO_LAST, Timings, at_times, pilot
 from llm_bench.workloads.base import Shape
 
@@ -26,7 +27,7 @@ TAIL_REQUESTS = 1000  # ten of them are beyond the p99
 _SHORTEST_S = 10.0
 _WAVES = 4
 _MOST_FOR_ROUNDS = 0.6  # of what the engine can serve. Above it, a queue takes longer to build up than a round lasts.
-_OVERLOAD = 1.2
+_OVERLOAD, _OVERLOAD_LEAD = 1.2, 10
 _MOST_AT_ONE_GO = 10_000
 _MOST_PILOT_SLOTS = 4096
 
@@ -64,6 +65,7 @@ class LastingLoad:
         self._turns_each = bench.workload.turns_each
         self._timings = Timings()
         self._has_enough = False
+        self._load = math.nan  # the share of the engine that the rate takes, if a pilot has told
         self._stagger_s: list[float] = []
         self.sent, self.measured_s = 0, 0.0
         self._in_rounds = bench.turns.interleaved
@@ -91,6 +93,7 @@ class LastingLoad:
             enough = rate / _MOST_FOR_ROUNDS
             slots = min(16, math.ceil(1.2 * enough * self._request_s) or 1)
             load = rate / pilot(bench, self._level.shape, slots, self._level.cap or _MOST_PILOT_SLOTS, enough)
+            self._load = load
         # Launches that take turns all plan for the slowest.
         load, self._request_s = bench.turns.longest(load), bench.turns.longest(self._request_s)
         self._in_rounds &= load <= _MOST_FOR_ROUNDS
@@ -104,6 +107,12 @@ class LastingLoad:
             most = least
         elif bench.turns.interleaved and not self._in_rounds:  # launches cannot agree to end a running trial
             least = most = max(least, min(most, _MOST_AT_ONE_GO))
+        if self._load > 1:
+            task_s = self._turns_each * self._request_s + (self._turns_each - 1) * bench.workload.think_s
+            bench.say(
+                f"The engine serves about {rate / self._load:.3g} requests/s, so the overload at rate={rate:g} "
+                f"will take about {show_duration(self._load * (most / rate + 3 * task_s))}."
+            )
         return _doubling(*(math.ceil(requests / self._turns_each) for requests in (least, most)))
 
     def _is_enough(self, sent: int, measured_s: float) -> bool:
@@ -188,6 +197,8 @@ class LastingLoad:
             if attempt.number:
                 tasks = itertools.islice(itertools.islice(self._tasks(lap, attempt.number), skip, None), count)
             first = arrivals_to_lead(count or 0) if level.rate else level.cap or 1
+            if self._load > _OVERLOAD:  # its queue never settles, and a long lead-in would only add to it
+                first = min(first, _OVERLOAD_LEAD)
             return Plan(
                 tasks,
                 Load.OPEN if level.rate else Load.CLOSED,
@@ -197,7 +208,7 @@ class LastingLoad:
                 watch=None if self._size.is_given else self._timings.add,
                 pace=attempt.pace or pace,
                 usual_request_s=self._request_s,
-                lead=Lead(others, first, self._ends_a_whole_point(), self._stagger_s),
+                lead=Lead(others, first, self._ends_a_whole_point(), self._stagger_s, self._load <= _MOST_FOR_ROUNDS),
             )
 
         total = None if self._in_rounds or self._marks[1:] or not count else round(count * self._turns_each)

@@ -18,10 +18,12 @@ from llm_bench.load.lead import Lead
 from llm_bench.load.plan import Plan
 from llm_bench.records import Done, Load, TrialKind, Window
 from llm_bench.scenarios.base import first_turns
+from llm_bench.scenarios.shared_cache import avoid_shared_cache
 from llm_bench.workloads.base import Shape
 
 LATENCIES_TO_LAST = 20  # in that time, an overload of 5% doubles a request's latency
 TIME_LIMIT_S = 120.0  # for a point or a probe that sizes itself
+PILOT_LATENCIES = 15  # about how long a pilot takes
 _ROWS_SAMPLED = 50
 _PILOT_REQUESTS = 16
 _LEAST_GAIN = 0.1  # of what further slots would add to an engine with room for them
@@ -35,7 +37,9 @@ def warm_up(bench: Bench, shape: Shape, count: int, slots: int, *key: object) ->
     if not count:
         return None
     tasks = first_turns(bench.tasks(shape, count, *key, warm=True), count)
-    return bench.trial(Plan(tasks, Load.CLOSED, slots=min(slots, count)), shape, TrialKind.WARMUP, total=count)
+    window = bench.trial(Plan(tasks, Load.CLOSED, slots=min(slots, count)), shape, TrialKind.WARMUP, total=count)
+    avoid_shared_cache(bench)
+    return window
 
 
 def request_length_s(bench: Bench, shape: Shape, warm: Window | None) -> float:

@@ -25,7 +25,7 @@ from llm_bench.records.findings import TOO_FEW_ROWS
 from llm_bench.scenarios.base import ENGINE_HEADLINE, REQUEST_HEADLINE, Scenario, needs_clients
 from llm_bench.scenarios.cache_room import Demand, demands
 from llm_bench.scenarios.lasting_load import TAIL_REQUESTS, LastingLoad, Level, Size
-from llm_bench.scenarios.loops import TIME_LIMIT_S, at_times, request_length_s, warm_up
+from llm_bench.scenarios.loops import PILOT_LATENCIES, TIME_LIMIT_S, at_times, request_length_s, warm_up
 from llm_bench.workloads.base import Workload
 
 _DEFAULT_CONCURRENCY = 8
@@ -145,10 +145,11 @@ class Serve(Scenario):
         for level in levels:
             rate = level.rate or (level.cap or 1) * bench.workload.turns_each / (task_s or _UNKNOWN_TASK_S)
             longest_s, lead_s = max(P99_REQUESTS / rate, size.time_limit_s), 4 * task_s
+            lead_s += PILOT_LATENCIES * request_s if level.rate else 0
             least_s += min((TAIL_REQUESTS if level.rate else P99_REQUESTS) / rate, longest_s) + lead_s
             most_s += 1.1 * longest_s + lead_s
         least, most = (show_duration(shapes * seconds) for seconds in (least_s, most_s))
-        bench.say(f"Measuring until the tail is known will take from about {least} to {most}.")
+        bench.say(f"Measuring until the tail is known takes about {least} to {most}, or longer under overload.")
 
     def _measure_from_idle(self, bench: Bench, level: Level, request_s: float, lap: int) -> None:
         workload, sources = bench.workload, []

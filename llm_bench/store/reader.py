@@ -181,6 +181,7 @@ def _trial(
         facts=facts.get(number, []),
         round=int(cells["round"]) if cells.get("round") else None,
         is_steady=cells.get("steady") == "1",
+        has_room=cells.get("has_room") == "1",
         is_partial=cells.get("partial") == "1",
         unfinished=int(cells["unfinished"]) if cells.get("unfinished") else 0,
         complete_until=_finite(cells["complete_until_s"]) if cells.get("complete_until_s") else math.inf,

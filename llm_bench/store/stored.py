@@ -221,6 +221,7 @@ class Trial:
     paused_s: float | None = None  # if its command was suspended: for how long nothing was in flight
     paused_span: tuple[float, float] | None = None  # from the start of the first pause to the end of the last
     is_steady: bool = False  # the load was on before `start` and after `end`, between which its measured tasks fell due
+    has_room: bool = False  # such an open loop is known to be well within what the engine can serve
     stalls: Sequence[Stall] = ()
 
     @property

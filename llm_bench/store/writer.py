@@ -171,5 +171,6 @@ class OpenTrial:
             self._rows.time(window.pauses[0].began) if window.pauses else None,
             self._rows.time(window.pauses[-1].ended) if window.pauses else None,
             int(window.is_steady),
+            int(window.has_room),
         )
         return as_lines([row])

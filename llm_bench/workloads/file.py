@@ -307,7 +307,7 @@ class File(Workload):
                 prompt=sized.prompt,
                 output_len=min(self._output_len(sized), _room(sized, prompter)),
                 input_len=sized.input_len,
-                sampling=self._sampling_of(sized),
+                sampling=self.sampling_of(sized),
                 planned_cached=None,  # Real texts share beginnings by themselves, so no number of hits is planned.
                 params=self._params_of(turns[place]) if turns else None,
                 content_hash=sized.content_hash,
@@ -317,7 +317,7 @@ class File(Workload):
         ]
         return requests, prompter
 
-    def _sampling_of(self, sized: Sized) -> Sampling:
+    def sampling_of(self, sized: Sized) -> Sampling:
         has_length, is_made_up = bool(sized.output_len), sized.prompt is None
         return self._samplings[self.forces(has_length=has_length, is_limit=sized.is_limit, is_made_up=is_made_up)]
 
@@ -335,7 +335,8 @@ class File(Workload):
         """
 
         def fits(sized: Sized) -> bool:
-            return self._output_len(sized) <= _room(sized, prompter)
+            needed = self._output_len(sized)
+            return (needed if self.sampling_of(sized).ignore_eos else min(1, needed)) <= _room(sized, prompter)
 
         sizes = self.sizes(index, prompter)
         if all(map(fits, sizes)):

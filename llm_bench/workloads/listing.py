@@ -70,7 +70,7 @@ class _Totals:
     refused: int = 0  # These and the next are not among `requests`.
     with_unknown_ids: int = 0
 
-    def add(self, input_len: int | None, output_len: int | None) -> None:
+    def add(self, input_len: int | None, output_len: int | None, is_forced: bool) -> None:
         self.requests += 1
         if input_len is None:
             self.without_input_len += 1
@@ -80,7 +80,7 @@ class _Totals:
             self.without_output_len += 1
         else:
             self.output_tokens += output_len
-        if (input_len or 0) + (output_len or self.default_output_len) > self.max_len:
+        if (input_len or 0) + ((output_len or self.default_output_len) if is_forced else 1) > self.max_len:
             self.too_long += 1
 
 
@@ -106,7 +106,7 @@ class _CsvPrinter:
         starts_s = None if rows.start_s is None else ((rows.start_s - workload.start_s) / workload.speed).tolist()
         input_lens = rows.input_len.tolist()
         output_lens = rows.output_len.tolist()
-        lines = rows.line.tolist()
+        lines, limits = rows.line.tolist(), rows.is_limit.tolist()
         for index in workload.chosen:
             content = rows.content[index]
             start = "" if starts_s is None else f"{starts_s[index]:.6f}".rstrip("0").rstrip(".")
@@ -114,18 +114,20 @@ class _CsvPrinter:
                 self._flush_trace_lines()
                 self._print_text_row(index, start, lines[index], content)
             else:
-                self._print_trace_row(start, input_lens[index], output_lens[index], lines[index], blocks=content)
+                row = input_lens[index], output_lens[index], lines[index], bool(limits[index])
+                self._print_trace_row(start, *row, blocks=content)
         self._flush_trace_lines()
         sys.stdout.flush()
 
     def _print_trace_row(
-        self, start: str, input_len: int, output_len: int, line: int, blocks: Sequence[int] | None
+        self, start: str, input_len: int, output_len: int, line: int, is_limit: bool, blocks: Sequence[int] | None
     ) -> None:
         """A trace may have a million rows. Numbers need no quoting, so they skip the slower csv writer."""
         shared_len = self._workload.shared_len(blocks, input_len, self._seen_blocks) if blocks else ""
         known_len = self._chosen_output_len if output_len == UNKNOWN else output_len
         self._trace_lines.append(f"{start},{input_len},{known_len or ''},{shared_len},,,{line},\n")
-        self._totals.add(input_len, known_len)
+        is_forced = self._workload.forces(has_length=output_len != UNKNOWN, is_limit=is_limit, is_made_up=True)
+        self._totals.add(input_len, known_len, is_forced)
         if len(self._trace_lines) > _LINES_PER_WRITE:
             self._flush_trace_lines()
 
@@ -153,7 +155,7 @@ class _CsvPrinter:
             labels = (index, place) if is_chat else (None, None)
             text = as_text(turn.messages[-1]["content"] or "") if turn.messages else ""
             self._writer.writerow((due, sized.input_len, output_len, shared_len, *labels, line, text))
-            self._totals.add(sized.input_len, output_len)
+            self._totals.add(sized.input_len, output_len, self._workload.sampling_of(sized).ignore_eos)
 
     def _shared_len(self, turn: Turn, input_len: int, place: int) -> int | None:
         """Only made-up prompts share tokens by plan."""

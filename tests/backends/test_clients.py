@@ -20,7 +20,7 @@ def most_at_once(log):
 
 @pytest.mark.timing
 def test_two_clients_send_the_requests_of_one_at_the_same_times(paced, tmp_path):
-    keys = "scenario.rate=100", "scenario.num_requests=100", "workload.input_spread=0.5"
+    keys = "scenario.rate=100", "scenario.num_requests=100", "workload.input_spread=0.5", "workload.reuse_prompts=true"
     tables, bodies = [], []
     for clients in (1, 2):
         server = paced("--log-requests")

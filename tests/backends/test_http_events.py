@@ -168,6 +168,7 @@ def test_unseen_reasoning_is_counted_once_whether_usage_has_it_inside_or_beside(
         ([A, A, FINISH, usage(0)], 1, 2, "says 0"),
         ([A, A, A, FINISH, usage(2)], 1, 2, "fewer tokens"),
         ([{"choices": [{"text": "a", "token_ids": [1, 2]}]}, FINISH, usage(3)], 1, 3, "token ids differ"),
+        ([*[{"choices": [{"text": " a b c d"}]}] * 3, FINISH, usage(3)], 1, 3, "does not count"),
         ([A, A, A, A, FINISH, usage(2)], 2, 4, "some of the samples"),
     ],
 )

@@ -179,6 +179,10 @@ def launch_of(command, *overrides):
         "serve --model https://bob:s3cr3t@host/kept?token=s3cr3t",
         "docker run --env=HF_TOKEN=s3cr3t -e 'DB_PASS=a s3cr3t' kept",
         "llama-server -hft s3cr3t",
+        "curl -H Authorization:s3cr3t --header=X-Api-Key:s3cr3t kept",
+        "HF_TOKEN_READ=s3cr3t OPENAI_KEY_PROD=s3cr3t DBPASS=s3cr3t DB_PASS='$s3cr3t' serve --keys s3cr3t kept",
+        "curl -u me:s3cr3t kept --user me:s3cr3t; docker login -u kept -p s3cr3t; sshpass -p s3cr3t kept",
+        "cat > kept <<END\napi_key: s3cr3t\nmodel: kept\nEND",
         "serve --api-key first s3cr3t --other kept",
         "serve --api-key s3cr3t; echo kept",
         "serve --options a=kept,password=s3cr3t",
@@ -203,6 +207,7 @@ def test_a_secret_in_a_command_is_masked_and_is_no_part_of_its_id(command):
         "--ssl-keyfile /etc/k --ssl-key /etc/a.pem --api-key-file keys.txt --eos-token 2 --max-prefill-token 9",
         """--no-auth model --cache-key a --override '{"bos_token": "<s>", "fuse_pass": true, "num_key_heads": 8}'""",
         "--api-key $OF_MINE -v /secret:/x my/auth:latest --url http://host/?api-version=1 TOKENIZERS_PARALLELISM=1",
+        "--draft-token 4 --cache-type-key q8_0 --two-pass on --user 1000:1000 -p 80:80 HF_TOKEN_PATH=/t TOKEN_LIMIT=9",
     ],
 )
 def test_a_setting_that_only_looks_like_a_secret_stays(settings):

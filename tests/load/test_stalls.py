@@ -1,5 +1,6 @@
 """A client that stands still or cannot keep up, against a real server whose TTFT is 100 ms."""
 
+import math
 import os
 import signal
 import subprocess
@@ -17,9 +18,9 @@ pytestmark = [pytest.mark.slow, pytest.mark.timing]
 
 
 def stalled_twice(server, folder, *keys, process="llm_bench.launch.child", **options):
-    command = [*COMMAND, *server.overrides, *QUIET, "scenario.warmup=0", "workload.output_len=4", *keys]
+    command = [*COMMAND, *server.overrides, *QUIET, "workload.output_len=4", *keys]
     with subprocess.Popen([*command, f"output_dir={folder}"], stdout=subprocess.DEVNULL, **options) as run:
-        wait_for(lambda: len(server.log()) > 8, 60)
+        wait_for(lambda: len(server.log()) > 16, 60)
         victim = started_with(process, psutil.Process(run.pid).children(recursive=True))[0]
         for _ in range(2):
             victim.send_signal(signal.SIGSTOP)
@@ -39,8 +40,9 @@ def stalled_twice(server, folder, *keys, process="llm_bench.launch.child", **opt
             "llm_bench.backends.http.client_process",
         ),
         (["scenario.batch_size=4", "scenario.iterations=10"], "llm_bench.launch.child"),
+        (["scenario=job", "scenario.concurrency=8"], "llm_bench.launch.child"),
     ],
-    ids=["a loop", "one of its clients", "batches"],
+    ids=["a loop", "one of its clients", "batches", "a job"],
 )
 def test_a_short_trial_runs_again(paced, tmp_path, keys, process):
     results = stalled_twice(paced("--ttft-ms", 100), tmp_path / "out", *keys, process=process)
@@ -58,6 +60,14 @@ def test_a_trial_that_does_not_run_again_leaves_the_stalls_out_and_says_so(paced
     assert figure(results, "ttft", "max") < 0.2 and figure(results, "itl", "max") < 0.15
     assert figure(results, "request_throughput") == pytest.approx(per_s, rel=0.1)
     assert figure(results, "slo_attainment") == 1 and "stood still" in found(results, "client_stalled")["detail"].item()
+
+
+def test_a_job_that_does_not_run_again_has_no_time(paced, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("from llm_bench.load import attempts\nattempts._SHORT_S = 0\n")
+    keys, env = ("scenario=job", "scenario.concurrency=8"), os.environ | {"PYTHONPATH": str(tmp_path)}
+    summary = stalled_twice(paced("--ttft-ms", 100), tmp_path / "out", *keys, env=env).summary
+    (row,) = summary[(summary["metric"] == "job_time") & summary["note"].str.contains("stood still")][:1].itertuples()
+    assert math.isnan(row.value)
 
 
 def test_a_client_that_runs_out_of_cpu_gets_help_where_there_are_cores(paced, tmp_path, monkeypatch):

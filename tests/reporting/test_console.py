@@ -47,9 +47,9 @@ def test_a_capacity_sweep_opens_with_its_ranking_and_gives_each_probes_reason(tm
 def test_a_curve_has_a_row_for_each_rate_and_says_where_the_slo_ends(tmp_path):
     results = rate_curve(tmp_path)
     assert [line.split()[0] for line in on_one_screen(results) if "tokens/s" in line] == ["2", "5", "8", "20"]
-    # At 20 a second the nth request waits 0.04 + 0.05 n s, so 6 of the 20 are within 0.3 s.
+    # At 20 a second the nth request waits 0.04 + 0.05 n s, so 6 of the 100 are within 0.3 s.
     assert said(results).startswith(
-        "At least 99% of requests met the SLO (ttft 300 ms) up to rate=8; at rate=20, 30.0% did"
+        "At least 99% of requests met the SLO (ttft 300 ms) up to rate=8; at rate=20, 6.0% did"
     )
 
 

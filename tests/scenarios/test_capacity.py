@@ -89,6 +89,11 @@ def test_a_probe_runs_for_as_long_as_it_needs_whatever_minimum_is_given(tmp_path
     assert (whole["end_s"] - whole["start_s"]).min() >= 20 * 0.36 - 0.1
 
 
+def test_a_rate_from_probes_that_the_user_has_cut_short_says_so(tmp_path):
+    keys = "scenario=capacity", "scenario.slo.ttft=0.4", "scenario.time_limit_s=10", "workload.output_len=1"
+    assert "may be too high" in said(in_process(tmp_path, *keys, "workload.input_len=4", backend=Queue(0.1, slots=1)))
+
+
 def bursty_file(folder):
     """Its first quarter is three times as light as the rest."""
     lengths = np.random.default_rng(0).integers(1, 4, 4000) * np.repeat([1, 3], [1000, 3000])
@@ -111,8 +116,14 @@ def bursty_file(folder):
             lambda: Queue(0.04, 0.04, slots=8), ["scenario.slo.ttft=0.5", bursty_file], marks=pytest.mark.extended
         ),
         pytest.param(lambda: Batching(0.02, 0.01), ["scenario.slo.tpot=0.15"], marks=pytest.mark.extended),
+        pytest.param(
+            lambda: Queue(0.2, 0.8, slots=8),
+            ["scenario.slo.ttft=2", "workload.output_spread=1"],
+            marks=pytest.mark.extended,
+        ),
+        pytest.param(lambda: Queue(0.2, 0.2, slots=8), ["scenario.slo.ttft=5"], marks=pytest.mark.extended),
     ],
-    ids=["one slot", "eight slots", "conversations", "varied lengths", "a file", "batching"],
+    ids=["one slot", "eight slots", "conversations", "varied lengths", "a file", "batching", "slow", "a deep queue"],
 )
 def test_a_long_serve_meets_the_slo_at_max_rate_and_not_at_15_percent_more(tmp_path, engine, keys):
     if callable(keys[-1]):

@@ -64,6 +64,26 @@ def test_an_overloaded_engine_shows_what_it_served_and_is_not_measured_for_long(
     assert len(found(results, "not_steady")) == 1
 
 
+@pytest.mark.parametrize(
+    "keys, turns",
+    [
+        (["scenario.rate=11", "scenario.num_requests=100"], True),
+        (["scenario.rate=40", "scenario.num_requests=200", "workload.turns=4"], False),
+    ],
+    ids=["slightly", "by conversations"],
+)
+def test_an_overloaded_engine_is_not_credited_with_what_was_offered(tmp_path, keys, turns):
+    results = serve(tmp_path, Queue(0.2, 0.05, 4), "workload.output_len=5", *keys, turns=turns)
+    assert figure(results, "request_throughput") == pytest.approx(10, rel=0.02)
+    assert turns or len(found(results, "not_steady")) == 1
+
+
+def test_steps_that_slow_down_count_where_their_tokens_arrived(tmp_path):
+    """A step of n requests takes 20 + 10 n ms, so a long queue gets nearly 100 tokens a second."""
+    keys = "scenario.rate=24", "scenario.time_limit_s=10", "workload.output_len=8"
+    assert 90 < figure(serve(tmp_path, Batching(0.02, 0.01), *keys), "output_throughput") < 100
+
+
 def test_a_tail_that_is_not_known_in_time_is_not_given(tmp_path):
     results = serve(tmp_path, Queue(0.1, 0.0, 1), "scenario.rate=8", "workload.output_len=1")
     p99 = rows(results.summary, "ttft", "p99").iloc[0]

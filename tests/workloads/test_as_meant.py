@@ -57,6 +57,13 @@ def test_a_tables_header_tells_a_limit_from_a_length(saved, header, is_forced):
     assert (job.output_len, job.sampling.ignore_eos) == (9, is_forced)
 
 
+def test_a_limit_beyond_the_models_room_is_lowered_and_only_a_forced_length_skips_the_row(tmp_path, model):
+    file_of(tmp_path, {"input_ids": [5] * 10, "max_tokens": 4096}, {"input_ids": [5] * 10, "output_len": 4096})
+    workload = File(path=str(tmp_path / "rows.jsonl"))
+    assert [job.output_len for job in jobs(supply_of(workload, model, 100, has_prefix_cache=False))] == [90]
+    assert workload.skipped() == {"max_len=100": 1}
+
+
 def test_random_weights_end_no_reply_so_their_limits_are_forced(tmp_path, model):
     engine = VirtualEngine(model=str(model))
     in_process(tmp_path / "out", "scenario=job", *file_of(tmp_path, LIMITS[0], NO_LENGTH), backend=engine)

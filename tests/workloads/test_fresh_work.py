@@ -241,3 +241,19 @@ def test_the_server_of_a_command_gets_new_prompts_after_a_restart(model, tmp_pat
         assert len(measured_requests(in_process(tmp_path / name, *keys, "scenario.iterations=1"))) == 1
         prompts += [str(json.loads(line)["body"]["prompt"]) for line in log.read_text().splitlines()]
     assert len(set(prompts)) == len(prompts) == 6
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("keys", [["interleave=true", "scenario.iterations=2"], ["scenario=job"]])
+@pytest.mark.parametrize("is_shared", [True, False])
+def test_two_addresses_of_one_cache_get_other_prompts(paced, tmp_path, keys, is_shared):
+    """A prompt has 30 words, of 1 ms each. 127.1 is another spelling of 127.0.0.1."""
+    flags = "--cache", "--prompt-token-ms", 1, "--ttft-ms", 0
+    first = paced(*flags)
+    second = first.url.replace("127.0.0.1", "127.1") if is_shared else paced(*flags).url
+    texts = file_of(tmp_path, *({"prompt": f"{word} " * 29 + "ba", "output_len": 1} for word in ("da", "di")))
+    keys = *keys, "backend=openai", f"backend.base_url={first.url},{second}", "backend.prompt_form=text", *texts, *QUIET
+    requests = llm_bench.run("default", keys, output_dir=tmp_path / "out", quiet=True).requests
+    requests = requests[requests["kind"] == "measure"]
+    assert (requests["first_s"] - requests["due_s"]).min() >= 0.03
+    assert requests["request_hash"].nunique() == len(requests) / (1 if is_shared else 2)

@@ -161,6 +161,8 @@ class Pair:
     def _refusal(self, aspect: Aspect, change: SetupChange) -> Obstacle | None:
         if aspect == Aspect.METHOD:
             return Obstacle(Kind.METHOD, str(change), change=change)
+        if change.name == "scenario.num_requests" and change.old == change.new:  # only the ids differ
+            return Obstacle(Kind.METHOD, "one side is from before serve sized itself, so measure it again")
         if aspect == Aspect.HARDWARE or (aspect == Aspect.DEVICES and not self.swept):
             kind, word = Kind.HARDWARE, "hardware"
         elif aspect == Aspect.SERVED_MODEL or (change.name == "backend.model" and not self.swept):

@@ -59,7 +59,7 @@ def launch_findings(run: Run, figures: LaunchFigures) -> Iterator[CheckRow]:
             if why := figures.doubtful_p99.get(trial.number):
                 of_trial.append(FEW_REQUESTS(why))
             if not run.record.is_job:  # it is not meant to be steady
-                of_trial += drift_findings(load, figures.over_time.get(trial.number, ()))
+                of_trial += drift_findings(trial, figures.over_time.get(trial.number, ()))
             yield from (CheckRow.of(run.id, each, trial) for each in of_trial)
     if measured:
         for (meter, device), series in run.series.items():

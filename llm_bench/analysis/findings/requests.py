@@ -79,7 +79,7 @@ def _arrival(trial: Trial) -> Iterator[Finding | Sized]:
     if one_piece := came_in_one_piece(trial.served).sum():
         detail = (
             f"{one_piece} of {len(ok)} replies came in one piece, as when a proxy buffers them or the reader is "
-            "slow. Their TPOT is unknown and meets no SLO, and their TTFT is the time to the whole reply."
+            "slow. Their TPOT is unknown, and their TTFT is the time to the whole reply."
         )
         yield ONE_PIECE(detail).sized(one_piece / len(ok))
     if unseen := ok.unseen_tokens[ok.hides_reasoning].sum():

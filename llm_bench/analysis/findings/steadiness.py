@@ -10,7 +10,7 @@ import numpy as np
 
 from llm_bench.analysis.metrics import catalog
 from llm_bench.analysis.metrics.over_time import Stretch
-from llm_bench.analysis.metrics.queueing import never_settles
+from llm_bench.analysis.metrics.queueing import falls_behind, never_settles
 from llm_bench.analysis.metrics.requests import steady_span
 from llm_bench.records import Finding, Load, Metric
 from llm_bench.records.findings import DRIFT, IDLE_NEIGHBOURS, NOT_STEADY
@@ -27,7 +27,8 @@ class _Change(NamedTuple):
     late: float
 
 
-def drift_findings(load: Trial, stretches: Sequence[Stretch]) -> Iterator[Finding]:
+def drift_findings(trial: Trial, stretches: Sequence[Stretch]) -> Iterator[Finding]:
+    load = trial.measured
     if not load.is_loop or not len(load.served.requests) or load.paused_s is not None or load.point.is_probe:
         return
     at = f"at {load.point.name}, " if load.point.name else ""
@@ -35,7 +36,7 @@ def drift_findings(load: Trial, stretches: Sequence[Stretch]) -> Iterator[Findin
     if span is None and stretches:
         detail = f"{at}the load was not held for the length of one request, so it never became steady. Send more."
         yield NOT_STEADY(detail)
-    elif load.load == Load.OPEN and (stretches or load.is_steady) and never_settles(load.served.requests):
+    elif load.load == Load.OPEN and (stretches or load.is_steady) and _is_overloaded(trial):
         detail = (
             f"{at}the load never became steady: waiting grew for as long as requests arrived, so the latencies depend "
             "on the length of the run. Lower the rate."
@@ -44,6 +45,10 @@ def drift_findings(load: Trial, stretches: Sequence[Stretch]) -> Iterator[Findin
     elif span:
         start_s, end_s = span[0] - load.start, span[1] - load.start
         yield from _drift(load, [each for each in stretches if start_s <= each.start_s and each.end_s <= end_s], at)
+
+
+def _is_overloaded(trial: Trial) -> bool:
+    return never_settles(trial.measured.served.requests) or (trial.is_steady and falls_behind(trial))
 
 
 def _change(values: Array, least_difference: float = 0.0) -> _Change | None:

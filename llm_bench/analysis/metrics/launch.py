@@ -169,7 +169,7 @@ def _of_measured_trial(run: Run, trial: Trial, streamed: Streamed) -> Iterator[F
         yield from request_figures(trial, streamed, run.record)
     if run.record.is_job:
         yield from job_figures(run, load)
-    yield from _energy(run, trial)
+    yield from _energy(run, trial, streamed)
     yield from memory_figures(run, start, end)
     if has_requests:
         yield from gauge_figures(run, start, end)
@@ -181,12 +181,12 @@ def _of_measured_trial(run: Run, trial: Trial, streamed: Streamed) -> Iterator[F
         yield from memory_figures(run, boundary, end, "decode")
 
 
-def _energy(run: Run, load: Trial) -> Iterator[Figure]:
+def _energy(run: Run, load: Trial, streamed: Streamed) -> Iterator[Figure]:
     if load.is_partial and load.load == Load.BATCH:  # most of it went into requests that never finished
         return
     tokens = None
     if len(load.measured.requests) and not (load.stopped or load.served.token_method):
-        tokens = embeddings.tokens(Throughput.of(load), run.record)
+        tokens = embeddings.tokens(Throughput.of(load, streamed), run.record)
     for figure in energy.energy_figures(run, load.start, load.end, tokens=tokens):
         if load.paused_s is not None and figure.amount is not None:
             figure.amount, figure.note = None, PAUSED

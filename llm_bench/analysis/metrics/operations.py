@@ -9,7 +9,7 @@ import numpy as np
 
 from llm_bench.analysis.metrics import catalog, energy
 from llm_bench.analysis.metrics.figure import Breakdown, Figure, distribution
-from llm_bench.analysis.metrics.requests import PAUSED
+from llm_bench.analysis.metrics.requests import PAUSED, STALLED
 from llm_bench.records import (
     JOULES_PER_KWH,
     Load,
@@ -28,6 +28,7 @@ _FIRST_TOKEN_AFTER = {
     SyncWeights.kind: catalog.SYNC_TTFT,
     Wake.kind: catalog.WAKE_TTFT,
 }
+_MOST_STALLED = 0.01  # of a job's time. How long the server had work during a stall is unknown.
 _ALREADY_RUNNING = "the server was already running"
 
 
@@ -79,6 +80,8 @@ def job_figures(run: Run, work: Trial) -> Iterator[Figure]:
                 figure.is_of_survivors = not work.ok.all()
                 if work.is_partial or work.paused_s is not None:
                     figure.amount, figure.note = None, "the job did not finish" if work.is_partial else PAUSED
+                elif sum(ended - began for began, ended in work.stalls) > _MOST_STALLED * work.length_s:
+                    figure.amount, figure.note = None, STALLED
             if not (load or phase) and figure.amount is not None:
                 figure.method = "work_only"
             yield figure

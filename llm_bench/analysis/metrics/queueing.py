@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 if TYPE_CHECKING:  # the scenarios import this, and a bad config must be refused without pandas
-    from llm_bench.store.stored import Requests
+    from llm_bench.store.stored import Requests, Trial
 
 # Arrivals x% above what the engine serves make the wait grow by x% of the time that passes.
 _LEAST_GROWTH = 0.025
@@ -67,6 +67,17 @@ def never_settles(served: Requests) -> bool:
     return any(
         keeps_rising(due_s, wait_s) and all(rises(due_s[half], wait_s[half]) for half in halves) for wait_s in waits_s
     )
+
+
+def falls_behind(trial: Trial) -> bool:
+    """Whether a steady open loop has more work left at its end than at its start, beyond chance.
+
+    The later turns of conversations wait after the lead-out has been cut, so their latencies do not show this.
+    """
+    ok = trial.served.requests
+    left = (~ok.lead & (ok.end_s > trial.end)).sum()
+    inherited = (ok.lead & (ok.end_s > trial.start) & (ok.end_s <= trial.end)).sum()
+    return bool(left - inherited > 5 * math.sqrt(left + inherited))
 
 
 def has_a_tail(latency_s: np.ndarray) -> bool:

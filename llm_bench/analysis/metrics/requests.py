@@ -43,7 +43,7 @@ def moments(trial: Trial) -> list[float]:
 
 def request_figures(trial: Trial, streamed: Streamed, record: RunRecord) -> Iterator[Figure]:
     """`trial` has measured requests."""
-    for figure in _of_requests(trial.measured, Throughput.of(trial), streamed, record):
+    for figure in _of_requests(trial.measured, Throughput.of(trial, streamed), streamed, record):
         if trial.stopped and figure.metric not in _COUNTED_SO_FAR:
             samples = None if figure.samples is None else np.empty(0)
             yield Figure(figure.metric, samples=samples, n=0, note=_STOPPED, part=figure.part)

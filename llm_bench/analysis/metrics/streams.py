@@ -39,7 +39,7 @@ def parts(requests: Requests, point: Point) -> Iterator[tuple[Breakdown, Array]]
 class Streamed:
     """Of a trial's served requests, without its canaries. `between` can be asked about any two of the `moments`.
 
-    Only `between` counts the lead-in and the lead-out.
+    Only `between` and `shares_in_time` count the lead-in and the lead-out.
     """
 
     def __init__(self, trial: Trial, moments: Iterable[float]) -> None:
@@ -47,14 +47,17 @@ class Streamed:
         # For each moment: the chunks since the one before, their tokens, and how many have an unknown size.
         self._arrivals = np.zeros((3, len(self._moments)))
         self.gaps: dict[Breakdown, Figure] = {}
-        tpots_s = [np.empty(0)]
+        tpots_s, shares = [np.empty(0)], [np.empty(0)]
         for block in trial.blocks():
             served = block.only((block.requests.status == "ok") & ~block.requests.is_canary)
             self._add_arrivals(served)
+            if trial.is_steady:
+                shares.append(_shares_between(served, trial.start, trial.end))
             served = served.only(~served.requests.lead)
             tpots_s.append(np.where(served.requests.stalled, np.nan, time_per_output_token(served)))
             self._add_gaps(served, trial)
         self.tpot_s = np.concatenate(tpots_s)  # of each request
+        self.shares_in_time = np.concatenate(shares)  # of each request's chunks, if the trial is steady
 
     def _add_gaps(self, served: Block, trial: Trial) -> None:
         chunks, request, continues = served.streams
@@ -82,6 +85,14 @@ class Streamed:
         first, last = self._moments.searchsorted([after, until], "right")
         chunks, tokens, without_size = self._arrivals[:, first:last].sum(axis=1)
         return Arrived(int(chunks), float(tokens), not without_size)
+
+
+def _shares_between(served: Block, start: float, end: float) -> Array:
+    """A reply with no chunk counts when it ends."""
+    requests, (chunks, request_of, _) = served.requests, served.streams
+    inside = np.bincount(request_of, (start < chunks.time) & (chunks.time <= end), minlength=len(requests))
+    ended_inside = (start < requests.end_s) & (requests.end_s <= end)
+    return np.where(requests.chunks > 0, inside / requests.chunks.clip(min=1), ended_inside)
 
 
 def came_in_one_piece(trial: Trial | Block) -> Array:

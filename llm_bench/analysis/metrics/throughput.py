@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from llm_bench.analysis.metrics.queueing import never_settles
+from llm_bench.analysis.metrics.streams import Streamed
 from llm_bench.records import Load
 from llm_bench.store.stored import Array, Requests, Trial
 
@@ -17,8 +17,8 @@ class Throughput(NamedTuple):
     seconds: float
 
     @classmethod
-    def of(cls, trial: Trial) -> Throughput:
-        """`trial` still has its lead-in and lead-out."""
+    def of(cls, trial: Trial, streamed: Streamed | None = None) -> Throughput:
+        """`trial` still has its lead-in and lead-out. Only a loop needs what was `streamed`."""
         if not (trial.is_steady or (trial.stalls and trial.is_loop)):
             return cls(trial.measured.served.requests, None, trial.length_s)
         ok = trial.served.requests
@@ -27,11 +27,13 @@ class Throughput(NamedTuple):
             *((*np.clip(stall, trial.start, trial.end), -1) for stall in trial.stalls),
         ]
         seconds = sum(sign * (end - start) for start, end, sign in spans) - (trial.paused_s or 0.0)
-        if trial.load == Load.OPEN and not (trial.is_steady and never_settles(trial.measured.served.requests)):
-            # An engine that keeps up serves what arrives, and a stall has put the arrivals off.
+        if trial.load == Load.OPEN and (trial.has_room or not trial.is_steady):
+            # The engine serves what arrives, and a stall has put the arrivals off.
             return cls(trial.measured.served.requests, None, seconds)
+        if trial.load == Load.OPEN and streamed and not trial.stalls:
+            return cls(ok, streamed.shares_in_time, seconds)
         # A closed loop's requests end in waves, so each is spread over its whole life, as in Little's law.
-        # Under overload most of that life is waiting, and it is spread over its stream.
+        # In an open loop most of that life may be waiting, and it is spread over its stream.
         began = ok.due_s if trial.load == Load.CLOSED else np.fmin(ok.first_s, ok.end_s - 1e-6)
         life_s = np.maximum(ok.end_s - began, 1e-9)
         inside_s = sum(sign * (ok.end_s.clip(start, end) - began.clip(start, end)) for start, end, sign in spans)

@@ -125,6 +125,8 @@ def _is_no_count(usage: int, reply: Reply, limit: int, ended_at_limit: bool) -> 
     if ended_at_limit and not limit / 2 < usage < 1.5 * limit and _fills(limit, reply):
         return True
     text = _written(reply)
+    if usage <= len(reply.times) + 1 and len(text.split()) > 1.5 * usage + 2:  # hardly any token holds two words
+        return True
     is_characters = usage in (len(text), len(text.strip()), len(text.encode(errors="replace")))
     return is_characters and usage > 2 * max(sum(reply.counts), _rough_count(text)) + 2
 

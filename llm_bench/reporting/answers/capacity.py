@@ -110,6 +110,8 @@ def _sentence(overview: Overview, ranked: list[Row], at: str, is_of_all: bool) -
     missed = best.cell(catalog.MIN_MISSED_RATE)
     if missed and (reason := what_stopped(overview, best)):
         text += f"; at {number(missed)}, {phrases.in_short(reason)}"
+    if highest.note and highest.value is not None:
+        text += f"; {highest.note}"
     if not _may_reach(last, max_rate(best)):
         text += f". The lowest is {marked(lowest)}, by {last.series.name}"
     return f"{text}."

@@ -118,7 +118,7 @@ def _is_harmless(text: str, span: Span, before: Sequence[Any] | None) -> bool:
     value, earlier = text[span.start : span.end], text[max(0, span.start - 80) : span.start]
     if re.fullmatch(r"\d{1,3}(\.\d+)?", value):  # a count, as in --draft-token 4
         name = re.search(r"(\w+[-_][\w-]+)[ =]?$", earlier or str(before[-1] if before else ""))
-        return name is not None and of_name(name[1]) != Secrecy.CERTAIN
+        return name is not None and not re.search(r"(?i)api|auth|access|pass|pwd|secret", name[1])
     is_literal = earlier.endswith("'") and text[span.end :].startswith("'") and re.fullmatch(r"\$\w+", value)
     return bool(_NO_SECRET.fullmatch(value)) and not is_literal
 

@@ -155,12 +155,12 @@ def test_a_rewritten_program_is_measured_again_in_the_same_folder(tmp_path):
 @pytest.mark.parametrize("file", ["tokenizer.json", "chat_template.jinja", "tokenizer_config.json", None])
 def test_a_local_models_tokenizer_and_env_set_are_inputs(model, tmp_path, file):
     folder = shutil.copytree(model, tmp_path / "model")
-    before = spec_of(f"backend.model={folder}", "+hydra.job.env_set.A=1", "+hydra.job.env_set.MY_KEY=1")
+    before = spec_of(f"backend.model={folder}", "+hydra.job.env_set.A=1", "+hydra.job.env_set.MY_KEY=old")
     then = Inputs(before.config).fingerprints()
     if file:
         (folder / file).write_text("edited")
     after = spec_of(
-        f"backend.model={folder}", f"+hydra.job.env_set.A={1 if file else 2}", "+hydra.job.env_set.MY_KEY=2"
+        f"backend.model={folder}", f"+hydra.job.env_set.A={1 if file else 2}", "+hydra.job.env_set.MY_KEY=new"
     )
     changed = [name for name, mark in Inputs(after.config).fingerprints().items() if then[name] != mark]
     assert changed == ["input: backend.model" if file else "input: hydra.job.env_set"]

@@ -8,6 +8,7 @@ import re
 import sys
 
 import numpy as np
+import pandas as pd
 import pytest
 from PIL import Image
 
@@ -253,7 +254,7 @@ def test_two_addresses_of_one_cache_get_other_prompts(paced, tmp_path, keys, is_
     second = first.url.replace("127.0.0.1", "127.1") if is_shared else paced(*flags).url
     texts = file_of(tmp_path, *({"prompt": f"{word} " * 29 + "ba", "output_len": 1} for word in ("da", "di")))
     keys = *keys, "backend=openai", f"backend.base_url={first.url},{second}", "backend.prompt_form=text", *texts, *QUIET
-    requests = llm_bench.run("default", keys, output_dir=tmp_path / "out", quiet=True).requests
-    requests = requests[requests["kind"] == "measure"]
+    results = llm_bench.run("default", keys, output_dir=tmp_path / "out", quiet=True)
+    requests = pd.concat([measured_requests(results, run) for run in (0, 1)])
     assert (requests["first_s"] - requests["due_s"]).min() >= 0.03
     assert requests["request_hash"].nunique() == len(requests) / (1 if is_shared else 2)

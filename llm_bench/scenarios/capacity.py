@@ -44,7 +44,9 @@ _PILOT_SLOTS = 4, 64
 _MOST_PROBES, _AT_PRECISION = 24, 0.05
 # How many misses a probe at the limit should expect. Its arrivals are chosen to be typical, but its lengths cannot be.
 _MISSES_FOR_ARRIVALS, _MISSES_FOR_LENGTHS = 10, 40
+_SHARE_OF_MISSES_FOR_LENGTHS = 0.5  # on known queues, this centres max_rate about 5% under the true limit
 _MISSES_TO_END_EARLY = 2.5  # that it would have had by then, if it has had none
+_FAR_BELOW = 1.3  # nearer to a rate that missed, a short calm between two bursts says little
 _FULL_PROBES = 8  # about what a search costs
 _ALONE_TO_TELL = 3
 
@@ -157,6 +159,7 @@ class _Prober:
             self._for_lengths = self._for_a_miss * _MISSES_FOR_LENGTHS
         self._depth = 0.0  # the requests that waited at the worst, under the load that last passed
         self._rates: list[float] = []
+        self._lowest_miss = math.inf
         self._attempt = Attempt()
         self._was_stopped = False
 
@@ -171,8 +174,10 @@ class _Prober:
         return math.ceil(max(wanted, self._for_a_miss, rate * max(keys.duration_s, lasting_s)) - 1e-6)
 
     def _misses_allowed(self, requests: int) -> int:
-        """A probe that time has cut short meets too few of the worst bursts, so it must pass by a margin."""
+        """A probe meets too few of the worst runs of long requests, more so if time cuts it short. Hence a margin."""
         margin = 1.0 if self._keys.num_requests else min(1.0, math.sqrt(requests / self._for_lengths))
+        if self._for_lengths > self._for_arrivals and not self._keys.num_requests:
+            margin = min(0.75 * margin, _SHARE_OF_MISSES_FOR_LENGTHS)
         return math.floor((1 - self._keys.attainment) * requests * margin + 1e-9)
 
     def doubt_of(self, rate: float) -> str:
@@ -186,14 +191,16 @@ class _Prober:
 
     def passes(self, rate: float) -> bool | None:
         """None if every request missed, even those that did not have to share the engine."""
-        is_first = rate not in self._rates
+        may_end_early = rate not in self._rates and _FAR_BELOW * rate < self._lowest_miss
+        may_end_early &= isinstance(self._bench.workload, Synthetic)  # a part of a file's sample may be lighter
         self._rates.append(rate)
         self._attempt = self._attempt._replace(number=0)
         while True:
             if self._was_stopped:  # a server may still be working on the requests that were cancelled
                 warm_up(self._bench, self._shape, 1, 1, len(self._rates), self._attempt.number)
-            failure, watch, following = self._probe(rate, may_end_early=is_first)
+            failure, watch, following = self._probe(rate, may_end_early)
             if following is None:
+                self._lowest_miss = min(self._lowest_miss, rate if failure else math.inf)
                 return None if failure and watch.misses_even_alone else not failure
             self._attempt = following
 
@@ -204,10 +211,10 @@ class _Prober:
         plan = self._plan(rate, requests, watch, may_end_early)
         point = Point({"probe": len(self._rates), "rate": float(f"{rate:.4g}"), "arrival": keys.arrival, **self._shape})
         with self._bench.checked_trial(plan, point, total=requests) as trial:
-            window, (due, ttft_s, latency_s) = trial.window, watch.timings.columns()
+            window, (due, ttft_s, latency_s, *sizes) = trial.window, watch.timings.columns()
             self._was_stopped = window.stopped
             failure = "too many requests missed an SLO" if window.stopped else ""
-            failure = failure or ("the queue grew" if queue_grows(due, ttft_s, latency_s, rate) else "")
+            failure = failure or ("the queue grew" if queue_grows(due, ttft_s, latency_s, sizes, rate) else "")
             if not failure and len(latency_s):
                 self._latency_s = float(np.median(latency_s))
                 self._depth = rate * float(np.quantile(ttft_s, keys.attainment) - ttft_s.min())

@@ -128,7 +128,7 @@ class LastingLoad:
     def _knows_the_tail(self) -> bool:
         if not len(self._timings):  # every request fails, and more would too
             return True
-        due, ttft_s, e2e_s = self._timings.columns()
+        due, ttft_s, e2e_s, *_ = self._timings.columns()
         if self._level.rate:
             return not why_no_p99(due, ttft_s, self._arrival != "constant")
         return not (has_a_tail(ttft_s) or has_a_tail(e2e_s))

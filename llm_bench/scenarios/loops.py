@@ -83,17 +83,18 @@ class Timings:
         self._times = array("d")
 
     def __len__(self) -> int:
-        return len(self._times) // 3
+        return len(self._times) // 5
 
     def add(self, done: Done) -> None:
         if done.first is not None and done.reply.status == "ok" and not (done.is_lead or done.stalled):
-            self._times.extend((done.due, done.first - done.due, done.end - done.due))
+            sizes = done.input_len or done.reply.prompt_tokens or 0, done.reply.output_tokens
+            self._times.extend((done.due, done.first - done.due, done.end - done.due, *sizes))
 
     def keep(self, count: int) -> None:
         """Forget all but the first."""
-        del self._times[3 * count :]
+        del self._times[5 * count :]
 
     def columns(self) -> np.ndarray:
-        """The due times, the TTFTs and the whole latencies, in the order of arrival."""
-        rows = np.array(self._times).reshape(-1, 3)
+        """The due times, the TTFTs, the whole latencies, and the input and output tokens, in the order of arrival."""
+        rows = np.array(self._times).reshape(-1, 5)
         return rows[np.argsort(rows[:, 0], kind="stable")].T

@@ -49,12 +49,15 @@ class Search:
         return sorted({rate for rate, passed in self.probes if self.count(rate, not passed)})
 
     @property
-    def confirmed(self) -> Bracket | None:
-        """The narrowest bracket around its doubts, between rates that have had two probes agree."""
-        rates = {rate for rate, _ in self.probes}
-        passed = [rate for rate in rates if rate < self.lowest_miss and self.count(rate, True) > 1]
-        missed = [rate for rate in rates if self.count(rate, False) > 1]
-        return Bracket(max(passed), min(missed)) if passed and missed else None
+    def pooled(self) -> Bracket | None:
+        """From all probes: a pass speaks for every lower rate too, and a miss against every higher one."""
+
+        def votes_for(rate: float) -> int:
+            return sum(1 if ok else -1 for other, ok in self.probes if (other >= rate if ok else other <= rate))
+
+        passed = max((rate for rate, ok in self.probes if ok and votes_for(rate) >= 2), default=math.inf)
+        missed = [rate for rate, ok in self.probes if not ok and rate > passed and votes_for(rate) < 0]
+        return Bracket(passed, min(missed)) if missed else None
 
     def probes_since(self, rate: float) -> int:
         return [probe.rate for probe in reversed(self.probes)].index(rate)
@@ -78,7 +81,7 @@ def find_bracket(passes: Callable[[float], bool | None], rate: float, precision:
             return state
         rate = next_rate
     # Probes that scatter by more than the precision may never agree on so narrow a bracket.
-    state.bracket = state.confirmed if state.contradicted else None
+    state.bracket = state.pooled if len(state.contradicted) > 1 else None
     state.why_not = "" if state.bracket else _why_unsettled(state)
     return state
 

@@ -1,13 +1,14 @@
 """The capacity search: alone, and on an engine whose limit is known."""
 
 import itertools
+import math
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llm_bench.analysis.metrics.queueing import keeps_rising, rises
+from llm_bench.analysis.metrics.queueing import keeps_rising, queue_grows, rises
 from llm_bench.scenarios.rate_search import find_bracket
 from tests.helpers import figure, file_of, found, in_process, raw, rows, said
 from tests.virtual import Batching, Queue, VirtualEngine
@@ -134,13 +135,23 @@ def test_a_long_serve_meets_the_slo_at_max_rate_and_not_at_15_percent_more(tmp_p
     assert "poisson" in said(search).partition(". ")[0]
 
     def attainment(factor):
-        load = f"scenario.rate={factor * figure(search, 'max_rate')}", f"scenario.num_requests={size}"
-        return figure(
-            in_process(tmp_path / str(factor), "scenario=serve", *load, *keys, backend=engine()), "slo_attainment"
+        load = "scenario=serve", f"scenario.rate={factor * figure(search, 'max_rate')}", f"scenario.num_requests={size}"
+        runs = (
+            in_process(tmp_path / f"{factor}-{repeat}", *load, f"repeat={repeat}", *keys, backend=engine())
+            for repeat in range(math.ceil(10_000 / size))
         )
+        return np.mean([figure(run, "slo_attainment") for run in runs])
 
     # Misses come in bursts, so even this long a run has a standard error of about 0.4 points.
     assert attainment(1) > 0.99 - 0.008 and attainment(1.15) < 0.99
+
+
+@pytest.mark.parametrize("is_overloaded", [False, True])
+def test_rows_that_grow_longer_are_no_growing_queue(is_overloaded):
+    due = np.linspace(0, 100, 1000)
+    tokens = np.random.default_rng(0).integers(1, 50, 1000) + due // 2
+    ttft_s = 0.04 + 0.1 * due * is_overloaded
+    assert queue_grows(due, ttft_s, ttft_s + 0.02 * tokens, [np.ones(1000), tokens], rate=10) == is_overloaded
 
 
 def test_a_hiccup_at_the_end_of_a_probe_is_no_growing_queue():
@@ -174,6 +185,6 @@ def test_probes_that_scatter_by_more_than_the_precision_still_give_a_bracket():
     """Each probe sees a limit that is off by 10%."""
     rng = np.random.default_rng(0)
     found = [find_bracket(lambda rate: rate < rng.lognormal(0, 0.1), 0.7, 0.05, 24).bracket for _ in range(300)]
-    assert found.count(None) <= 3 and np.median([each.passed for each in found if each]) == pytest.approx(
+    assert found.count(None) <= 1 and np.median([each.passed for each in found if each]) == pytest.approx(
         0.97, abs=0.04
     )

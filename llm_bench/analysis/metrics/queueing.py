@@ -103,14 +103,24 @@ def why_no_p99(due: np.ndarray, ttft_s: np.ndarray, arrivals_are_random: bool) -
     return f"p99 rests on {bursts} bursts of slow requests, and needs {_BURSTS_NEEDED} or more"
 
 
-def queue_grows(due: np.ndarray, ttft_s: np.ndarray, latency_s: np.ndarray, rate: float) -> bool:
+def queue_grows(
+    due: np.ndarray, ttft_s: np.ndarray, latency_s: np.ndarray, sizes: list[np.ndarray], rate: float
+) -> bool:
     """For a probe, whose load stayed on until its last request had ended. Its SLOs alone would miss a slight overload.
 
     An engine that batches admits everything and slows down, which only the whole latency shows. Near the limit, a burst
     makes waiting rise too, but the engine then ends requests faster than they arrive on average.
     """
-    if not (keeps_rising(due, ttft_s) or keeps_rising(due, latency_s)):
+    if not any(
+        keeps_rising(due, each) and keeps_rising(due, _at_mean_size(each, sizes)) for each in (ttft_s, latency_s)
+    ):
         return False
     *_, earlier, later = np.array_split(due + latency_s, 6)
     took_s = max(np.quantile(later, share) - np.quantile(earlier, share) for share in (0.5, 0.8))
     return bool((len(earlier) + len(later)) / 2 < rate * took_s)
+
+
+def _at_mean_size(wait_s: np.ndarray, sizes: list[np.ndarray]) -> np.ndarray:
+    """Without what the requests' own sizes explain, since a file's rows may grow longer as it goes on."""
+    excess = np.column_stack([size - size.mean() for size in sizes])
+    return wait_s - excess @ np.linalg.lstsq(excess, wait_s - wait_s.mean(), rcond=None)[0]

@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from llm_bench.config.limits import check_override
 from llm_bench.errors import UsageError
 
 # The keys whose values are mappings. The values in the first three may be mappings or lists in their turn.
@@ -27,6 +28,7 @@ def in_text(key: str, value: Any) -> Any:
     takes_json = key in _MAPPINGS or (holder in _OF_ANY_VALUES and not name.endswith(_TEXTS))
     if not (takes_json and isinstance(value, str) and value.lstrip().startswith(("{", "["))):
         return value
+    check_override(f"{key}={value}")
     try:
         parsed = json.loads(value)
     except ValueError as error:

@@ -19,7 +19,9 @@ def hits_by_salt(backend, prompt, **fields):
 
 @contextlib.contextmanager
 def client_of(url, traffic=None, **keys):
-    """A started `backend=openai`."""
+    """A started `backend=openai`, for a URL or for the server that a backend has started."""
+    if not isinstance(url, str):
+        url, keys["headers"] = url.mode._servers[0]
     backend = OpenAI(base_url=url, **keys).create()
     try:
         backend.plan_for(traffic or Traffic())

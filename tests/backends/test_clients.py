@@ -45,6 +45,7 @@ def test_clients_share_one_cap_and_carry_conversations_and_timeouts(paced, tmp_p
     assert most_at_once(server.log()) == 5 and requests["prompt_tokens"].max() > 2 * 128
 
 
+@pytest.mark.extended
 def test_clients_find_out_a_dialect_and_stop_a_probe(paced, quirky, tmp_path):
     strict = in_process(tmp_path / "a", *quirky("strict").overrides, *SERVE, "scenario.clients=2")
     assert strict.ok and figure(strict, "requests_ok") == 104 == len(measured_requests(strict))

@@ -93,7 +93,7 @@ class TestModes(VllmContract, SamplingFields):
             assert hits_by_salt(backend, messages) == [False, True, False, True]
             return
         for endpoint, prompt in (("completions", ids[::-1]), ("chat", messages)):
-            with client_of(backend.mode.pools[0].name, endpoint=endpoint, model=backend.mode.served_name) as client:
+            with client_of(backend, endpoint=endpoint, model=backend.mode.served_name) as client:
                 assert client.takes_cache_salt and hits_by_salt(client, prompt) == [False, True, False, True]
 
     def test_a_conversation_finds_its_real_history_in_the_cache(self, backend, tmp_path):

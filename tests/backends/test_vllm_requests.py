@@ -175,7 +175,7 @@ class TestEmbeddings:
         backend.submit(next(Contract.ids), Request([5, 6, 7], 0, 3, embeds=True, cache_salt="a"))
         assert [(reply.error, reply.prompt_tokens) for reply in collect(backend, 1)] == [("", 3)]
         if backend.options.serving_mode == "server":
-            with client_of(backend.mode.pools[0].name, Traffic(embeds=True)) as client:
+            with client_of(backend, Traffic(embeds=True)) as client:
                 assert client.takes_cache_salt
 
     def test_a_loop(self, run):
@@ -184,7 +184,7 @@ class TestEmbeddings:
 
     def test_a_probe_of_capacity(self, run):
         keys = "scenario.rate=20", "scenario.num_requests=10", "scenario.duration_s=0.1", "scenario.max_probes=1"
-        results = run("scenario=capacity", "scenario.slo.e2e_latency=30", *keys)
+        results = run("scenario=capacity", "scenario.slo.e2e_latency=30", "scenario.attainment=0.9", *keys)
         assert [figure(results, name, probe=1) for name in ("requests_ok", "slo_attainment")] == [10, 1]
 
     def test_the_example(self, backend, tmp_path):

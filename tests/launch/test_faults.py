@@ -79,6 +79,7 @@ def test_a_signal_leaves_nothing_and_the_sweep_resumes(tmp_path, number, stage):
         assert rows(llm_bench.read(out).summary, "requests_ok")["value"].tolist() == [30]
 
 
+@pytest.mark.extended
 def test_a_run_that_dies_or_hangs_ends_with_its_cause_and_the_sweep_goes_on(tmp_path):
     done = cli(
         *TROUBLED,

@@ -87,6 +87,7 @@ def test_a_server_that_freezes_keeps_what_it_had_served(paced, tmp_path):
     assert figure(results, "requests_ok") == pytest.approx(served(server), abs=1)
 
 
+@pytest.mark.extended
 def test_a_full_disk_keeps_a_partial_trial(tmp_path):
     (tmp_path / "small").mkdir()
     script = 'mount -t tmpfs -o size=256k none small; "$@"; status=$?; cp -r small/out kept; exit $status'
@@ -123,6 +124,7 @@ def test_ctrl_z_holds_the_load_and_is_no_hang(paced, tmp_path):
     assert figure(results, "request_throughput") == pytest.approx(50, rel=0.15)
 
 
+@pytest.mark.extended
 def test_a_probe_that_was_suspended_is_run_again(paced, tmp_path):
     server = paced("--slots", 4)  # 50 requests/s
     keys = (
@@ -143,6 +145,7 @@ def test_a_probe_that_was_suspended_is_run_again(paced, tmp_path):
     assert raw(results, "trials.csv")["kind"].tolist().count("invalid") == 1 and figure(results, "probe_passed") == 0
 
 
+@pytest.mark.extended
 def test_a_terminal_shows_live_figures_and_the_sweep_outlives_it(paced, tmp_path):
     server, (ours, theirs), shown = paced(), pty.openpty(), b""
     args = *server.overrides, *SERVE, "scenario.duration_s=3", "-m", "repeat=0,1", f"output_dir={tmp_path}"
@@ -184,6 +187,7 @@ def bytes_held_after(requests, server, folder):
     return sizes[0]
 
 
+@pytest.mark.extended
 def test_ten_times_the_requests_take_the_same_memory(paced, tmp_path, monkeypatch):
     monkeypatch.setattr(tally, "_SAMPLED_REQUESTS", 100)  # so that the short trial fills the sample too
     server = paced("--ttft-ms", 0, "--itl-ms", 0)

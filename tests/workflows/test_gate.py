@@ -120,6 +120,7 @@ def test_bad_input_is_refused_before_anything_runs(tmp_path, capsys, args, words
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_a_regression_fails_and_every_file_and_later_command_says_the_same(tmp_path):
     engine = own("tests.stand_ins.SlowToStart")
     done = cli("gate", "backend.step_ms=10,20", *engine, *QUICK, "--budget-s", 120, f"output_dir={tmp_path}")

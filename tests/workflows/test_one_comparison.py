@@ -127,6 +127,7 @@ def verdicts(results, folder):
 @pytest.mark.slow
 @pytest.mark.parametrize("load", LOADS)
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.extended
 def test_no_command_rewards_doing_less(tmp_path, model, way, load):
     chance = random.Random(f"{way} {load}")
     share, speed = chance.uniform(0.2, 0.8), chance.choice([0.5, 0.8, 1])
@@ -152,6 +153,7 @@ def test_no_command_rewards_doing_less(tmp_path, model, way, load):
 @pytest.mark.slow
 @pytest.mark.parametrize("load", LOADS)
 @pytest.mark.parametrize("speed, way", [(1, ""), (0.5, "skipping"), (1.5, "ending early"), (0.5, "hitting a cache")])
+@pytest.mark.extended
 def test_all_commands_agree_on_equal_work_even_if_both_sides_leave_out_the_same(tmp_path, model, load, speed, way):
     engines = [
         lambda _, own=own: Shirking(way, 0.5, model=str(model), ttft_s=0.04 * own, tpot_s=0.01 * own)

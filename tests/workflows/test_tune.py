@@ -177,6 +177,7 @@ def test_late_in_a_search_the_steps_from_the_best_go_before_a_long_shot(tried, s
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 class TestSearch:
     def test_it_finds_the_best_learns_from_failures_and_writes_a_config_that_gives_the_same_case(self, tune, browser):
         tuning = tune(f"{SEQS}=range(2,33)", launches=18)

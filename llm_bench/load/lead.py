@@ -53,6 +53,7 @@ class Led:
         self._has_begun = self._has_all = False
         self._most_running = math.inf
         self.role = Role.FIRST  # of the task that `pop` gave last
+        window.is_leading_in = True
         window.is_steady, window.has_room, window.last_dues = True, lead.has_room, deque(maxlen=window.slots or 0)
 
     def _choose(self) -> Backlog:
@@ -95,7 +96,7 @@ class Led:
     def admits(self, due: float) -> bool:
         """Whether to send the task that `pop` gave last, which is due now."""
         if self.role == Role.MEASURED and not self._sent[Role.MEASURED]:
-            self._window.start = due
+            self._window.start, self._window.is_leading_in = due, False
         elif self._has_all and self._window.span_end is None:
             self._window.span_end = max(due, self._window.start)
             self._most_running = _MOST_GROWTH * sum(self._running.values()) + _FEW_TASKS

@@ -100,7 +100,7 @@ class Tally:
         reply = done.reply
         is_served = reply.status == "ok" and not done.is_canary
         if window and window.is_steady and window.load == Load.OPEN:  # the engine may not keep up with what is due
-            is_in_time = window.start < reply.done <= (window.span_end or math.inf)
+            is_in_time = not window.is_leading_in and window.start < reply.done <= (window.span_end or math.inf)
         else:
             is_in_time = not done.is_lead
         if is_served and is_in_time:

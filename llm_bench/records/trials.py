@@ -134,6 +134,7 @@ class Window:
     is_steady: bool = False  # its load is on before `start` and after `span_end`
     has_room: bool = False  # such an open loop is known to be well within what the engine can serve
     last_dues: deque[float] = field(default_factory=deque)  # of such a window's measured tasks, one for each slot
+    is_leading_in: bool = False  # `start` is not yet that of the measured tasks
     span_end: float | None = None  # known once the last measured task has been sent
 
     @property

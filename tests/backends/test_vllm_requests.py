@@ -18,7 +18,20 @@ from tests.backends.cache_salt import client_of
 from tests.backends.request_fields import ONCE, Texts
 from tests.backends.shared_engines import engine
 from tests.contract import Contract, collect
-from tests.helpers import ROOT, error_of, figure, file_of, found, in_process, need_module, rows, said, saved_outputs
+from tests.helpers import (
+    ROOT,
+    error_of,
+    figure,
+    file_of,
+    found,
+    in_process,
+    measured_requests,
+    need_module,
+    raw,
+    rows,
+    said,
+    saved_outputs,
+)
 
 pytestmark = pytest.mark.engine
 MODES = ["offline", "online", "server"]
@@ -185,7 +198,9 @@ class TestEmbeddings:
     def test_a_probe_of_capacity(self, run):
         keys = "scenario.rate=20", "scenario.num_requests=10", "scenario.duration_s=0.1", "scenario.max_probes=1"
         results = run("scenario=capacity", "scenario.slo.e2e_latency=30", "scenario.attainment=0.9", *keys)
-        assert [figure(results, name, probe=1) for name in ("requests_ok", "slo_attainment")] == [10, 1]
+        requests, trials = measured_requests(results), raw(results, "trials.csv")
+        sent = (requests["trial"] == trials["trial"][trials["kind"] == "measure"].max()).sum()  # its size is a minimum
+        assert [figure(results, name, probe=1) for name in ("requests_ok", "slo_attainment")] == [max(sent, 10), 1]
 
     def test_the_example(self, backend, tmp_path):
         if backend is None:

@@ -6,6 +6,9 @@ import numpy as np
 import pytest
 
 import llm_bench
+from llm_bench.load.lead import Lead, Led, Role
+from llm_bench.load.tally import Tally
+from llm_bench.records import Done, Load, Reply, Window
 from tests.helpers import edit_info, figure, found, in_process, measured_requests, raw, rows
 from tests.virtual import Batching, Queue, taking_turns
 
@@ -138,3 +141,17 @@ def test_the_short_probes_of_an_earlier_release_are_not_compared(tmp_path):
         in_process(tmp_path / side, *keys, backend=Queue(slots=1))
     edit_info(next(tmp_path.glob("a/runs/*")), lambda info: info.update(schema_version=2))
     assert "probes were shorter" in llm_bench.compare(tmp_path / "a", tmp_path / "b").table["reason"].item()
+
+
+def test_the_progress_line_counts_no_token_of_the_lead_in():
+    """A request of 5 tokens ends each second, and the measured ones fall due from second 10 to second 20."""
+    window, tally = Window(load=Load.OPEN, start=0.0), Tally()
+    led = Led(Lead(iter(()), first=1), None, None, window)
+    for second in range(20):
+        if second == 10:
+            led.role = Role.MEASURED
+            assert led.admits(10.0)
+        tally.add(Done(Reply(0, done=second + 0.5, usage_tokens=5), second, is_lead=second < 10), window)
+    window.span_end = 20.0
+    tally.close(window)
+    assert tally.overall().tokens_per_s == 5

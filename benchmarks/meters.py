@@ -7,15 +7,24 @@ from __future__ import annotations
 
 import argparse
 import json
+import signal
 import subprocess
+import sys
 import time
 
 import numpy as np
 import pandas as pd
 import psutil
 
-from benchmarks.common import LLM_BENCH, scratch
+from benchmarks.common import scratch
 from llm_bench.analysis.comparison.ratio import ratio_of
+
+# A launch waits while its parent is stopped. So the parent sleeps instead, and keeps the GIL from its other threads.
+PAUSABLE = """
+import ctypes, runpy, signal
+signal.signal(signal.SIGUSR1, lambda *_: ctypes.PyDLL(None).usleep(1_000_000))
+runpy.run_module("llm_bench", run_name="__main__", alter_sys=True)
+"""
 
 
 def main() -> None:
@@ -27,7 +36,7 @@ def main() -> None:
     load = f"workload.input_len=4 workload.output_len=2 scenario.duration_s={2 * args.pairs + 5}"
     with scratch() as folder:
         parent = psutil.Popen(
-            [*LLM_BENCH, *engine.split(), *load.split(), f"output_dir={folder}", *args.overrides],
+            [sys.executable, "-c", PAUSABLE, *engine.split(), *load.split(), f"output_dir={folder}", *args.overrides],
             stdout=subprocess.DEVNULL,
         )
         while not any("measure" in path.read_text() for path in folder.glob("runs/*/trials.csv")):
@@ -35,10 +44,11 @@ def main() -> None:
             time.sleep(0.5)
         cpu_s, edges = sum(parent.cpu_times()[:2]), [time.monotonic()]
         for _ in range(args.pairs):
-            for switch in (parent.suspend, parent.resume):
-                time.sleep(1)
-                switch()
-                edges.append(time.monotonic())
+            time.sleep(1)
+            parent.send_signal(signal.SIGUSR1)
+            edges.append(time.monotonic())
+            time.sleep(1)
+            edges.append(time.monotonic())
         cpu_s = sum(parent.cpu_times()[:2]) - cpu_s
         parent.wait()
         (run,) = folder.glob("runs/*")

@@ -16,7 +16,7 @@ import psutil
 
 from llm_bench.records import now
 
-_SHARE_OF_A_CORE = 0.01
+_SHARE_OF_A_CORE = 0.002
 
 
 class _Counters(NamedTuple):

@@ -123,7 +123,7 @@ class _CsvPrinter:
         self, start: str, input_len: int, output_len: int, line: int, is_limit: bool, blocks: Sequence[int] | None
     ) -> None:
         """A trace may have a million rows. Numbers need no quoting, so they skip the slower csv writer."""
-        shared_len = self._workload.shared_len(blocks, input_len, self._seen_blocks) if blocks else ""
+        shared_len = self._workload.requests.shared_len(blocks, input_len, self._seen_blocks) if blocks else ""
         known_len = self._chosen_output_len if output_len == UNKNOWN else output_len
         self._trace_lines.append(f"{start},{input_len},{known_len or ''},{shared_len},,,{line},\n")
         is_forced = self._workload.forces(has_length=output_len != UNKNOWN, is_limit=is_limit, is_made_up=True)
@@ -141,7 +141,7 @@ class _CsvPrinter:
             self._totals.with_unknown_ids += len(turns)
             return
         try:
-            sizes = self._workload.sizes(index, self._prompter)
+            sizes = self._workload.requests.sizes(index, self._prompter)
         except RefusedConversation:
             self._totals.refused += len(turns)
             return
@@ -155,13 +155,13 @@ class _CsvPrinter:
             labels = (index, place) if is_chat else (None, None)
             text = as_text(turn.messages[-1]["content"] or "") if turn.messages else ""
             self._writer.writerow((due, sized.input_len, output_len, shared_len, *labels, line, text))
-            self._totals.add(sized.input_len, output_len, self._workload.sampling_of(sized).ignore_eos)
+            self._totals.add(sized.input_len, output_len, self._workload.requests.sampling_of(sized).ignore_eos)
 
     def _shared_len(self, turn: Turn, input_len: int, place: int) -> int | None:
         """Only made-up prompts share tokens by plan."""
         if turn.input_len and place and not turn.is_whole:
             return input_len - turn.input_len
-        return self._workload.shared_len(turn.blocks, input_len, self._seen_blocks) if turn.blocks else None
+        return self._workload.requests.shared_len(turn.blocks, input_len, self._seen_blocks) if turn.blocks else None
 
 
 def _headline(workload: File, totals: _Totals) -> str:

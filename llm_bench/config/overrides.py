@@ -22,6 +22,12 @@ def value_of(override: str) -> str:
     return override.partition("=")[2]
 
 
+def unquoted(value: str) -> str:
+    """An override's value without its outer quotes, and without the backslashes that protect those within."""
+    quoted = re.fullmatch(r"""(?s)(['"])(.*)\1""", value)
+    return quoted[2].replace(f"\\{quoted[1]}", quoted[1]) if quoted else value.strip("'\"")
+
+
 def in_full(key: str) -> str:
     """`gate` and `compare --by` take `mode` and `engine_args.NAME` for short."""
     if key == "mode":

@@ -31,10 +31,12 @@ _CERTAIN = re.compile(
 _POSSIBLE = re.compile(r"(key|token|(^|_)(pat|pw))(_?\d+)?$|(api_?key|secret|password)_(?!.*(file|path|dir|env|name)$)")
 _HARMLESS = re.compile(r"(^|_)(bos|eos|pad|unk)_token$|^(old)?pwd$")
 _SETTING = re.compile(  # as a flag, a variable or a field, it only looks like a secret
-    r"^(no|enable|disable|skip|use)_|(^|_)(max|min|num)_\w*token$|(^|_)(cache|routing|sort|prefix|public)_key$|"
+    r"(^|_)(max|min|num)_\w*token$|(^|_)(cache|routing|sort|prefix|public)_key$|"
     r"(^|_)(sep|cls|mask|stop|start|end|first|last|image|special|per)_token$|_type_key$|"
     r"(^|_)(one|two|multi|single|first|second|forward|backward|by|com)_?pass$"
 )
+_SWITCH = re.compile(r"(no|enable|disable|skip|use)_")  # harmless as a bare flag, or set to on or off
+_ON_OR_OFF = re.compile(r"(?i)[01yn]|yes|no|on|off")
 _VARIABLE = re.compile(r"(^|_)(KEY|TOKEN)_(?!(.*_)?(FILE|PATH|DIR|ENV|NAME|IDS?|TYPE|URL)$)|PASS$")
 _HOLDERS = {"auth", "credentials", "secrets", "api_keys", "cookies"}  # everything inside one is a secret
 _CREDENTIAL_PARAMETERS = {"sig", "code", "pwd"}
@@ -84,8 +86,16 @@ def is_secret(key: str, value: Any) -> bool:
     return of_key(key, value) != Secrecy.NONE
 
 
+def _own_name(name: str) -> str:
+    return _snake_case(name.lstrip("-").rpartition(".")[2])
+
+
+def _is_switch(name: str) -> bool:
+    return bool(_SWITCH.match(_own_name(name)))
+
+
 def _names_a_secret(name: str) -> bool:
-    own = _snake_case(name.lstrip("-").rpartition(".")[2])
+    own = _own_name(name)
     if name in ("-hft", "--keys"):  # the first is llama.cpp's, for a Hugging Face token
         return True
     return bool((of_name(own) or _VARIABLE.search(name)) and not _SETTING.search(own))
@@ -116,6 +126,8 @@ def spans(text: str, key: str = "", before: Sequence[Any] | None = None) -> list
 
 def _is_harmless(text: str, span: Span, before: Sequence[Any] | None) -> bool:
     value, earlier = text[span.start : span.end], text[max(0, span.start - 80) : span.start]
+    if _ON_OR_OFF.fullmatch(value) and (name := re.search(r"([\w.-]+)\W+$", earlier)) and _is_switch(name[1]):
+        return True
     if re.fullmatch(r"\d{1,3}(\.\d+)?", value):  # a count, as in --draft-token 4
         name = re.search(r"(\w+[-_][\w-]+)[ =]?$", earlier or str(before[-1] if before else ""))
         return name is not None and not re.search(r"(?i)api|auth|access|pass|pwd|secret", name[1])
@@ -132,7 +144,8 @@ def _takes_a_secret(before: Sequence[Any]) -> bool:
     """Whether these words end with a secret's flag. Only --api-key takes several values."""
     for distance, word in enumerate(map(str, reversed(before[-8:]))):
         if word.startswith("-") or re.fullmatch(r"[;&|<>()\n]", word):
-            return "=" not in word and _names_a_secret(word) and (not distance or "api_key" in _snake_case(word))
+            takes_a_value = "=" not in word and not _is_switch(word)
+            return takes_a_value and _names_a_secret(word) and (not distance or "api_key" in _snake_case(word))
     return False
 
 

@@ -14,6 +14,7 @@ from urllib.parse import unquote
 
 from llm_bench.config.masking import MASK, REFERENCE, fingerprint, marked, occurrences, printable, replaced
 from llm_bench.config.options import flatten
+from llm_bench.config.overrides import unquoted
 from llm_bench.config.secret_names import Secrecy, is_secret, is_url, of_key, of_name, spans
 
 # A launch's config has this key if it needs it, and the stored one never does. Under `named` are the dotted keys that
@@ -109,7 +110,7 @@ def only_names(value: Any) -> bool:
 
 def has_written_secret(key: str, value: Any) -> bool:
     """For a value as the user wrote it, with its interpolations unresolved."""
-    value = value.strip("'\"") if isinstance(value, str) else value
+    value = unquoted(value) if isinstance(value, str) else value
     return not re.fullmatch(r"\$\{[\w.]+\}", str(value)) and MASK in str(_mapped(value, Redactor({})._value, key))
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from llm_bench.config.choices import GROUPS
 from llm_bench.config.masking import MASK
 from llm_bench.config.options import flatten
-from llm_bench.config.overrides import is_for_hydra, key_of, value_of
+from llm_bench.config.overrides import is_for_hydra, key_of, unquoted, value_of
 from llm_bench.config.secret_names import is_secret, spans
 from llm_bench.config.secrets import Redactor, only_names
 from llm_bench.launch.spec import LaunchSpec
@@ -40,7 +40,7 @@ def _masked(word: str, masked_keys: set[str]) -> str:
     if key in {group.name for group in GROUPS} and value.isidentifier():
         return word
     holds_secret = is_secret(key, value) or any(f"{masked}.".startswith(f"{key}.") for masked in masked_keys)
-    holds_secret |= bool(spans(value.strip("'\""), key))  # as in one of Hydra's keys, which no launch has
+    holds_secret |= bool(spans(unquoted(value), key))  # as in one of Hydra's keys, which no launch has
     if is_for_hydra(word):  # a list or a script may spell it in any way
         holds_secret |= any(is_secret(name, value) for name in re.findall(r"[\w-]+", value))
     return f"{word.partition('=')[0]}={MASK}" if value and holds_secret and not only_names(value) else word

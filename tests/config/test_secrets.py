@@ -167,6 +167,8 @@ def launch_of(command, *overrides):
     [
         "SGLANG_KEY=s3cr3t serve kept",
         "DB_PASS='s3cr3t s3cr3t' PGPASSWORD=s3cr3t MYKEY=s3cr3t serve kept",
+        "USE_API_KEY=s3cr3t ENABLE_AUTH='s3cr3t' serve --use-auth-token=s3cr3t kept",
+        """serve --extra '{"use_auth_token": "s3cr3t", "b": "kept"}'""",
         "serve --key s3cr3t kept",
         "serve --hf-token \\\n s3cr3t kept",
         "serve --admin-key=s3cr3t --x kept",
@@ -207,6 +209,7 @@ def test_a_secret_in_a_command_is_masked_and_is_no_part_of_its_id(command):
         "--ssl-keyfile /etc/k --ssl-key /etc/a.pem --api-key-file keys.txt --eos-token 2 --max-prefill-token 9",
         """--no-auth model --cache-key a --override '{"bos_token": "<s>", "fuse_pass": true, "num_key_heads": 8}'""",
         "--api-key $OF_MINE -v /secret:/x my/auth:latest --url http://host/?api-version=1 TOKENIZERS_PARALLELISM=1",
+        """USE_API_KEY=1 NO_AUTH='off' --use-auth-token=no --enable-auth model --x '{"use_api_key": 0}'""",
         "--draft-token 4 --cache-type-key q8_0 --two-pass on --user 1000:1000 -p 80:80 HF_TOKEN_PATH=/t TOKEN_LIMIT=9",
     ],
 )

@@ -1,4 +1,4 @@
-"""What this process, and those below it, have read and loaded."""
+"""What this process, and those below it, have read, loaded and waited for."""
 
 from __future__ import annotations
 
@@ -28,3 +28,11 @@ def preloaded_libraries() -> str:
     """The names of those that this process started with."""
     names = {Path(path).name.partition(".so")[0] for path in _PRELOAD.replace(":", " ").split()}
     return ", ".join(sorted(names)) or "none"
+
+
+def waited_for_core_s() -> float:
+    """For how long this thread has been ready to run without a core. It stays 0 where the system does not say."""
+    try:
+        return int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9
+    except OSError:
+        return 0.0

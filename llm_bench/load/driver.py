@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from llm_bench.backends.base import Backend
+from llm_bench.host.process import waited_for_core_s
 from llm_bench.host.stalls import LOOK_S, Stalls
 from llm_bench.load.backlog import Backlog, Task
 from llm_bench.load.collector import Collector
@@ -145,7 +146,7 @@ class _Driver:
         self.showed_life = False  # since the last beat
         self.until = math.inf  # when the backend's `poll` is to return
         self.collector.during_window()
-        self.cpu_before_s = self.cpu_s()
+        self.cpu_before_s, self.waited_before_s = self.cpu_s(), waited_for_core_s()
         self.window = Window(self.now(), load=plan.load, slots=plan.slots)
         self.origin = self.window.start  # of the tasks' due times. A pause moves it.
         self.pauses = Pauses(self.window)
@@ -191,9 +192,10 @@ class _Driver:
                 next_beat = now() + _BEAT_S
                 self.showed_life = False
         window.end = window.end or now()
-        window.client_cpu_s = max(after - before for before, after in zip(self.cpu_before_s, self.cpu_s(), strict=True))
-        if self.led and window.end > began:
-            window.client_cpu_s *= window.length_s / (window.end - began)
+        cpu_s = max(after - before for before, after in zip(self.cpu_before_s, self.cpu_s(), strict=True))
+        share = window.length_s / (window.end - began) if self.led and window.end > began else 1.0
+        window.client_cpu_s = cpu_s * share
+        window.client_wait_s = (waited_for_core_s() - self.waited_before_s) * share or None
         return window
 
     @property

@@ -123,6 +123,7 @@ class Window:
     done: list[Done] = field(default_factory=list)
     stopped: bool = False  # given up before its plan was through
     client_cpu_s: float | None = None  # of the busiest process that sent its load
+    client_wait_s: float | None = None  # for which the driver was ready to run, and had no core
     round: int | None = None  # if the launch takes turns with others
     finished: int = 0  # counts its jobs, even if `done` does not keep them
     last_due: float = 0.0  # of those jobs

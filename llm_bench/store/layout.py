@@ -33,7 +33,7 @@ COLUMNS = {
     TRIALS: (
         "trial", "kind", "point", "load", "slots", "start_s", "end_s", "stopped", "client_cpu_s",
         "requests", "chunks", "commands", "round", "partial", "unfinished", "complete_until_s",
-        "paused_s", "paused_from_s", "paused_until_s", "steady", "has_room",
+        "paused_s", "paused_from_s", "paused_until_s", "steady", "has_room", "client_wait_s",
     ),
     REQUESTS: (
         "trial", "request", "due_s", "sent_s", "first_s", "end_s", "status", "error",
@@ -54,6 +54,7 @@ ADDED_COLUMNS = {
     "round", "partial", "unfinished", "complete_until_s", "paused_s", "paused_from_s", "paused_until_s",
     "max_output_tokens", "reasoned", "answer_s", "unseen_tokens", "resent", "clash", "client", "source_line",
     "request_hash", "output_hash", "output_form", "valid_outputs", "steady", "has_room", "lead", "stalled",
+    "client_wait_s",
 }  # fmt: skip
 
 

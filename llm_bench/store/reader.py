@@ -180,6 +180,7 @@ def _trial(
         commands=commands[head.commands],
         facts=facts.get(number, []),
         round=int(cells["round"]) if cells.get("round") else None,
+        client_wait_s=_optional(cells.get("client_wait_s", "")),
         is_steady=cells.get("steady") == "1",
         has_room=cells.get("has_room") == "1",
         is_partial=cells.get("partial") == "1",

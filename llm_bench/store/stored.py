@@ -220,6 +220,7 @@ class Trial:
     complete_until: float = math.inf  # it has every request that was due before this
     paused_s: float | None = None  # if its command was suspended: for how long nothing was in flight
     paused_span: tuple[float, float] | None = None  # from the start of the first pause to the end of the last
+    client_wait_s: float | None = None
     is_steady: bool = False  # the load was on before `start` and after `end`, between which its measured tasks fell due
     has_room: bool = False  # such an open loop is known to be well within what the engine can serve
     stalls: Sequence[Stall] = ()

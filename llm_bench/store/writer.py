@@ -172,5 +172,6 @@ class OpenTrial:
             self._rows.time(window.pauses[-1].ended) if window.pauses else None,
             int(window.is_steady),
             int(window.has_room),
+            window.client_wait_s,
         )
         return as_lines([row])

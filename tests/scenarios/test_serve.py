@@ -1,5 +1,9 @@
 """Closed and open loops."""
 
+import contextlib
+import os
+import subprocess
+
 import numpy as np
 import pytest
 
@@ -38,10 +42,24 @@ def test_waiting_behind_the_clients_cap_counts_and_is_said(tmp_path):
     assert "scenario.concurrency=1" in found(results, "client_limited")["detail"].iloc[0]
 
 
+FLOOD = "scenario.rate=1000000", "scenario.num_requests=600", "workload.output_len=1"
+
+
 def test_a_client_that_cannot_keep_up_says_so(paced, tmp_path):
-    load = "scenario.rate=1000000", "scenario.num_requests=600", "workload.output_len=1"
-    results = in_process(tmp_path, *paced("--ttft-ms", 1).overrides, *SERVE, *load)
+    results = in_process(tmp_path, *paced("--ttft-ms", 1).overrides, *SERVE, *FLOOD)
     assert "was the limit" in found(results, "client_limited")["detail"].iloc[0]
+
+
+@pytest.mark.timing
+def test_a_client_that_is_late_for_want_of_a_core_says_so(paced, tmp_path):
+    server, cores = paced("--ttft-ms", 1), os.sched_getaffinity(0)
+    with contextlib.ExitStack() as stack:
+        os.sched_setaffinity(0, {min(cores)})
+        stack.callback(os.sched_setaffinity, 0, cores)
+        for _ in range(4):
+            stack.callback(stack.enter_context(subprocess.Popen(["sh", "-c", "while :; do :; done"])).kill)
+        results = in_process(tmp_path, *server.overrides, *SERVE, *FLOOD)
+    assert "waited for one" in found(results, "client_limited")["detail"].iloc[0]
 
 
 @pytest.mark.parametrize("load, count", [("scenario.concurrency=2", 2 * 8), ("scenario.rate=40", 21)])

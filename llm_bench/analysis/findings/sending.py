@@ -54,11 +54,12 @@ def _client_limits(trial: Trial, record: RunRecord) -> Iterator[Finding | Sized]
     late_s = np.nan_to_num(np.nanquantile(requests.since_due(requests.sent_s) - requests.held_s, 0.9))
     is_late = late_s > max(_LATE_S, 0.1 * np.nanmedian(ttft_s))
     sending_s = np.nanmax(requests.sent_s) - trial.start if is_late else trial.length_s
-    busy = min(1.0, (trial.client_cpu_s or 0) / min(sending_s, trial.length_s))
-    lateness = f"a tenth of requests left {late_s * 1000:.1f} ms late or more"
-    if busy > (_BUSY if is_late else _FULL):
+    span_s = min(sending_s, trial.length_s)
+    busy, waiting = (min(1.0, (seconds or 0) / span_s) for seconds in (trial.client_cpu_s, trial.client_wait_s))
+    if busy > _FULL or (is_late and busy + waiting > _BUSY):
         who = "the client" if record.client_apart else "the process of the driver and the engine's front end"
-        detail = f"{who} was the limit: it used {busy:.0%} of a core, and {lateness}"
+        use = f"it used {busy:.0%} of a core" + (f", waited for one {waiting:.0%} of the time" if waiting > 0.1 else "")
+        detail = f"{who} was the limit: {use}, and a tenth of requests left {late_s * 1000:.1f} ms late or more"
         if record.client_apart:
             detail += ". If this machine has cores to spare, raise scenario.clients."
         yield CLIENT_LIMITED(detail).sized(late_s)

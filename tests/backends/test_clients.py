@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from llm_bench.backends.http.acks import DelayedAcks
+from llm_bench.backends.http.connection import DelayedAcks
 from tests.helpers import error_of, figure, in_process, measured_requests, raw, wait_for
 from tests.launch.test_faults import alive, family, running
 from tests.processes import started_with

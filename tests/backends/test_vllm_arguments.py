@@ -8,7 +8,7 @@ import llm_bench
 from llm_bench.backends.base import Needs
 from llm_bench.backends.vllm import Vllm, arguments
 from llm_bench.backends.vllm.compat import server_arguments
-from llm_bench.backends.vllm.replicas import server_args
+from llm_bench.backends.vllm.server import server_args
 from llm_bench.backends.vllm.spec import EngineSpec
 from llm_bench.config.options import instantiate
 from llm_bench.errors import UsageError

@@ -3,7 +3,7 @@
 import platform
 from types import SimpleNamespace
 
-from llm_bench.backends.vllm.worker.start_clock import StartClock
+from llm_bench.backends.vllm.worker.start import StartClock
 from llm_bench.backends.vllm.workers import Worker, totals
 
 

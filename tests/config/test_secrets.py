@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import llm_bench
-from llm_bench.backends.http.stream import error_text
+from llm_bench.backends.http.exchange import error_text
 from llm_bench.cli import execute
 from llm_bench.config.masking import is_same
 from llm_bench.config.overrides import spelled

@@ -222,7 +222,7 @@ def test_visible_gpus_follow_cudas_rules(nvml, setting, visible):
 
 def test_too_few_gpus_are_refused_before_anything_starts(monkeypatch, model):
     from llm_bench.backends.vllm import Vllm
-    from llm_bench.backends.vllm.replicas import share_out
+    from llm_bench.backends.vllm.server import share_out
     from llm_bench.host import machine
 
     monkeypatch.setattr(machine, "vllm_version", lambda: "0.35.0")

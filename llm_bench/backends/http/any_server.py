@@ -13,10 +13,9 @@ from llm_bench.backends.base import EngineError, Learned, StartOver
 from llm_bench.backends.http import api_key, dialects, discovery
 from llm_bench.backends.http.client import Endpoint, HttpBackend, Routing
 from llm_bench.backends.http.connection import Pool
-from llm_bench.backends.http.dialects import Dialect
+from llm_bench.backends.http.dialects import Dialect, may_be_a_refused_form, negotiate
 from llm_bench.backends.http.discovery import Listed
 from llm_bench.backends.http.exchange import CANCELLED
-from llm_bench.backends.http.negotiation import may_be_a_refused_form, negotiate
 from llm_bench.config.masking import printable
 from llm_bench.config.secrets import Redactor
 from llm_bench.errors import RunError, UsageError

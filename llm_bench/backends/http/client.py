@@ -11,14 +11,12 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 
 from llm_bench.backends.base import SAMPLING_OPTIONS, Traffic
-from llm_bench.backends.http.channel import Connect
-from llm_bench.backends.http.clients import Clients, RemoteStream
+from llm_bench.backends.http.client_process import Clients, Connect, RemoteStream
 from llm_bench.backends.http.connection import Pool, fill_evenly, raise_file_limit
+from llm_bench.backends.http.counting import overcounts_prompt
 from llm_bench.backends.http.dialects import UNKNOWN, VLLM_FIELDS, Dialect, body_of, params_of
-from llm_bench.backends.http.embedding import Embedding
-from llm_bench.backends.http.exchange import CANCELLED
+from llm_bench.backends.http.exchange import CANCELLED, Embedding
 from llm_bench.backends.http.stream import Stream, exchange_for
-from llm_bench.backends.http.usage import overcounts_prompt
 from llm_bench.backends.loop import LoopBackend
 from llm_bench.config.secrets import Redactor
 from llm_bench.errors import UsageError

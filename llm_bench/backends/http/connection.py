@@ -10,6 +10,7 @@ import math
 import os
 import re
 import resource
+import socket
 import ssl
 from base64 import b64encode
 from collections.abc import Callable, Mapping, Sequence
@@ -20,9 +21,8 @@ import httptools
 import msgspec
 
 from llm_bench.backends.base import EngineError
-from llm_bench.backends.http.acks import PIECES_TO_JUDGE, DelayedAcks
+from llm_bench.backends.http.events import is_one_chunk
 from llm_bench.backends.http.exchange import CANCELLED, Exchange, Failure
-from llm_bench.backends.http.plain_events import is_one_chunk
 from llm_bench.records import Cause, now
 
 # Servers close idle connections, vLLM after 5 s. A request that raced such a close would fail through our fault.
@@ -37,6 +37,11 @@ _LAST_PIECES = 3  # of a stream, which may hold the finish reason and the usage
 _FEWEST_IN_A_MIDDLE = 4
 _CONNECTS_AT_ONCE = 64  # more could overflow the server's accept queue
 _LOCAL_LIMITS = {errno.EMFILE: "open files", errno.ENFILE: "open files", errno.EADDRNOTAVAIL: "local ports"}
+_PIECES_TO_JUDGE = 4
+_FEWEST_STREAMS = 16  # with fewer, the client is far from its limit
+_LONGEST_GAP_S = 0.02  # after 40 ms the kernel acknowledges anyway
+_HELD_BACK_S = 0.03
+_ACK_TRIALS = 2
 
 
 class Connection(asyncio.Protocol):
@@ -63,7 +68,7 @@ class Connection(asyncio.Protocol):
         self.exchange, exchange.link = exchange, self
         self.unanswered = message if may_resend else None
         self.sent = now()
-        self.batch, self.is_first_batch, self.is_at_chunk_end = PIECES_TO_JUDGE, True, False
+        self.batch, self.is_first_batch, self.is_at_chunk_end = _PIECES_TO_JUDGE, True, False
         exchange.on_sent(self.sent)
         self.transport.write(message)
 
@@ -95,7 +100,7 @@ class Connection(asyncio.Protocol):
             streams = len(pool.open) - len(pool.idle)
             is_on_trial = exchange.is_long and pool.acks.offer(self.transport, times, streams)
             # The second batch varies in size, so that streams that run in step do not all parse at the same moment.
-            self.batch = PIECES_TO_JUDGE if is_on_trial else _BATCH + next(pool.turns) % _BATCH
+            self.batch = _PIECES_TO_JUDGE if is_on_trial else _BATCH + next(pool.turns) % _BATCH
 
     def parse(self, last_pieces: int = _LAST_PIECES) -> None:
         times, pieces = self.times, self.pieces
@@ -331,3 +336,39 @@ def raise_file_limit() -> None:
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (1 << 20 if hard == resource.RLIM_INFINITY else hard, hard))
+
+
+def _longest_gap_s(times: Sequence[float]) -> float:
+    return max(later - earlier for earlier, later in itertools.pairwise(times))
+
+
+class DelayedAcks:
+    """Lets the kernel acknowledge every second token of a stream instead of each, which saves a tenth of our CPU.
+
+    Linux does that by itself unless a stream begins with a long silence, as most do. But a server that leaves Nagle's
+    algorithm on would hold a token back for 40 ms while it waits. So one stream of each server tries it first.
+    """
+
+    def __init__(self) -> None:
+        self.is_harmless = False
+        self._trials_left = _ACK_TRIALS if hasattr(socket, "TCP_QUICKACK") else 0
+        self._on_trial: asyncio.Transport | None = None
+        self._since = 0.0
+
+    def offer(self, transport: asyncio.Transport, times: Sequence[float], streams: int) -> bool:
+        """For a long stream whose first pieces came at `times`. Returns whether `judge` must see its next ones."""
+        if streams < _FEWEST_STREAMS or len(times) < _PIECES_TO_JUDGE or _longest_gap_s(times[-2:]) > _LONGEST_GAP_S:
+            return False
+        if not self.is_harmless:
+            if self._on_trial or not self._trials_left:
+                return False
+            self._on_trial, self._since = transport, times[-1]
+            self._trials_left -= 1
+        with contextlib.suppress(OSError):
+            transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 0)
+        return not self.is_harmless
+
+    def judge(self, transport: asyncio.Transport, times: Sequence[float]) -> None:
+        if transport is self._on_trial:
+            self._on_trial = None
+            self.is_harmless = len(times) >= _PIECES_TO_JUDGE and _longest_gap_s([self._since, *times]) < _HELD_BACK_S

@@ -12,7 +12,7 @@ import msgspec
 
 from llm_bench.backends.base import EngineError
 from llm_bench.backends.http.connection import Pool
-from llm_bench.backends.http.errors import error_text, http_error
+from llm_bench.backends.http.exchange import error_text, http_error
 from llm_bench.config.secrets import Redactor
 
 _ANSWER_S = 15

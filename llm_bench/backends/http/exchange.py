@@ -1,4 +1,4 @@
-"""One HTTP request and its answer, whichever connection carries it."""
+"""One HTTP request and its answer, whichever connection carries it, and the Reply that is made of it."""
 
 from __future__ import annotations
 
@@ -7,7 +7,11 @@ import zlib
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from llm_bench.records import Cause
+import msgspec
+
+from llm_bench.backends.http.counting import Usage
+from llm_bench.config.secrets import Redactor, public_url
+from llm_bench.records import Cause, Reply
 
 if TYPE_CHECKING:
     from llm_bench.backends.http.connection import Connection
@@ -78,3 +82,93 @@ class Exchange:
         self.close(failure)
         if self.link:
             self.link.transport.abort()
+
+
+def error_text(body: bytes | bytearray, redactor: Redactor) -> str:
+    """The message in an error body, on one line and without secrets."""
+    try:
+        found = msgspec.json.decode(body)
+    except ValueError:
+        found = body.decode(errors="replace")
+    for key in ("error", "message", "detail"):
+        if isinstance(found, dict):
+            found = found.get(key, found)
+    return redactor.excerpt(str(found))
+
+
+def http_error(answer: Exchange, redactor: Redactor, path: str = "") -> str:
+    """`path` is the one that was asked for."""
+    if 300 <= answer.status < 400 and (location := answer.header(b"location")):
+        moved = redactor.excerpt(public_url(location) if "://" in location else location.partition("?")[0])
+        return f"HTTP {answer.status}: it has moved to {moved}. Redirects are not followed, so change backend.base_url"
+    where = f" for {redactor.excerpt(path)}" if path and answer.status in (404, 405) else ""
+    return f"HTTP {answer.status}{where}: {error_text(answer.content, redactor) or 'no reason was given'}"
+
+
+def not_a_stream(answer: Exchange, redactor: Redactor) -> str:
+    """For status 200 with a body that holds no event."""
+    if encoding := answer.header(b"content-encoding").removeprefix("identity"):
+        return f"the answer is compressed with {redactor.excerpt(encoding)}, so its tokens cannot be timed"
+    if b'"choices"' in answer.body:
+        return "the server ignores stream=true, and answers with one JSON body, so its tokens cannot be timed"
+    return f"the answer is not a stream of events: {error_text(answer.body, redactor)}"
+
+
+class _Item(msgspec.Struct, gc=False):
+    embedding: msgspec.Raw  # decoding its numbers would cost more than the rest of the request
+
+
+class _Answer(msgspec.Struct, gc=False):
+    data: tuple[_Item]
+    usage: Usage | None = None
+
+
+_decode = msgspec.json.Decoder(_Answer).decode
+_EMPTY = (b"null", b"[]", b'""')
+
+
+class Embedding(Exchange):
+    """`path` is what was asked for, which an error may have to name."""
+
+    def __init__(self, reply: Reply, deliver: Callable[[Reply], None], redactor: Redactor, path: str) -> None:
+        super().__init__(self._end)
+        self.reply, self._deliver, self._redactor, self._path = reply, deliver, redactor, path
+        self._arrived = 0.0
+
+    def on_sent(self, time: float) -> None:
+        self.reply.note_sent(time)
+
+    def on_body(self, piece: bytes, time: float) -> None:
+        self._arrived = time
+        super().on_body(piece, time)
+
+    def _end(self, failure: Failure | None) -> None:
+        reply = self.reply
+        if failure and failure.cause is Cause.CANCELLED:
+            reply.finish("cancelled")
+        elif self.status not in (0, 200):
+            reply.http_status = self.status
+            reply.finish("error", http_error(self, self._redactor, self._path), Cause.of_http_status(self.status))
+        elif self._read():
+            reply.finish()
+        elif failure:
+            reply.finish("error", failure.text, failure.cause)
+        else:
+            said = error_text(self.content, self._redactor)
+            reply.finish("error", f"the answer does not hold one embedding: {said}", Cause.REJECTED)
+        self._deliver(reply)
+
+    def _read(self) -> bool:
+        try:
+            answer = _decode(self.content)
+        except ValueError:
+            return False
+        embedding = bytes(answer.data[0].embedding)
+        if embedding in _EMPTY:
+            return False
+        if embedding.startswith(b"["):  # base64 does not say how wide its numbers are
+            self.reply.dimensions = embedding.count(b",") + 1
+        if answer.usage:
+            answer.usage.tell(self.reply)
+        self.reply.embedded_at(self._arrived)
+        return True

@@ -8,13 +8,9 @@ from typing import Any
 
 import msgspec
 
-from llm_bench.backends.http.counting import Blank, Evidence, Place, settle
-from llm_bench.backends.http.embedding import Embedding
-from llm_bench.backends.http.errors import error_text, http_error, not_a_stream
-from llm_bench.backends.http.events import EventReader
-from llm_bench.backends.http.exchange import Exchange, Failure
-from llm_bench.backends.http.plain_events import read_plain
-from llm_bench.backends.http.usage import Usage
+from llm_bench.backends.http.counting import Blank, Evidence, Place, Usage, settle
+from llm_bench.backends.http.events import EventReader, read_plain
+from llm_bench.backends.http.exchange import Embedding, Exchange, Failure, error_text, http_error, not_a_stream
 from llm_bench.config.secrets import Redactor
 from llm_bench.records import Cause, Reply, Request
 

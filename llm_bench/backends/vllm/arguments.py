@@ -1,18 +1,22 @@
-"""Turns engine arguments into vLLM's own types, with the parser of its command line. It imports vLLM when called."""
+"""Engine arguments in vLLM's own types, by the parser of its command line, and as a `vllm serve` command."""
 
 from __future__ import annotations
 
 import argparse
 import dataclasses
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from llm_bench.backends.vllm.compat import server_arguments
+from llm_bench.config.masking import MASK
 from llm_bench.config.options import refuse_unknown
+from llm_bench.config.secret_names import is_secret
 from llm_bench.errors import UsageError
 
 _PREFIX = "backend.engine_args."
+# vLLM's other switches can be turned off with `--no-`.
+_ONLY_ON = ("disable_log_stats", "aggregate_engine_logging", "data_parallel_multi_port_external_lb", "headless", "grpc")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -56,3 +60,23 @@ def for_server(args: Mapping[str, Any]) -> argparse.Namespace:
     vars(namespace).update(_convert_all(parser, args))
     module.validate_parsed_serve_args(namespace)
     return namespace
+
+
+def serve_command(keys: Mapping[str, Any]) -> list[str]:
+    """It loads the real weights on a real device, and leaves secrets to the environment."""
+    args = keys.get("engine_args") or {}
+    public = {name: value for name, value in args.items() if MASK not in str(value) and not is_secret(name, value)}
+    flags = [word for name, value in public.items() for word in _flag(name, value)]
+    return ["vllm", "serve", str(keys.get("model")), *flags]
+
+
+def _flag(name: str, value: Any) -> Iterator[str]:
+    flag = name.replace("_", "-")
+    if value is False and name not in _ONLY_ON:
+        yield f"--no-{flag}"
+    elif value is True:
+        yield f"--{flag}"
+    elif value is not False and value is not None and value != []:
+        yield f"--{flag}"
+        items = value if isinstance(value, list) else [value]
+        yield from (json.dumps(item) if isinstance(item, dict) else str(item) for item in items)

@@ -7,11 +7,10 @@ from collections.abc import Callable, Mapping, Sequence
 import msgspec
 
 from llm_bench.backends.base import SAMPLING_OPTIONS, Backend, EngineError, Traffic
-from llm_bench.backends.vllm import footprint
+from llm_bench.backends.vllm import Vllm, footprint
 from llm_bench.backends.vllm.compat import refused_with_drafts, version_warning
 from llm_bench.backends.vllm.offline import OfflineMode
 from llm_bench.backends.vllm.online import OnlineMode
-from llm_bench.backends.vllm.options import Options
 from llm_bench.backends.vllm.server import ServerMode
 from llm_bench.backends.vllm.spec import EngineSpec, WorkerCall
 from llm_bench.backends.vllm.workers import Worker, totals
@@ -28,7 +27,7 @@ _NO_MODEL = "the simulated device has no model"
 
 
 class VllmBackend(Backend):
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Vllm) -> None:
         self.options = options
         self.spec = EngineSpec(options)
         self.mode = _MODES[options.serving_mode](self.spec)

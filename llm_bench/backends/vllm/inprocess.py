@@ -10,10 +10,10 @@ from typing import Any, Literal
 from llm_bench import records
 from llm_bench.backends.base import JobError, Needs
 from llm_bench.backends.vllm import arguments
-from llm_bench.backends.vllm.all_ranks import call_all_ranks
 from llm_bench.backends.vllm.gauges import GaugeLogger
-from llm_bench.backends.vllm.inputs import Inputs
+from llm_bench.backends.vllm.requests import Inputs
 from llm_bench.backends.vllm.spec import IMPORTED_ENV, EngineSpec, WorkerCall, worker_call
+from llm_bench.backends.vllm.worker.middleware import call_all_ranks
 from llm_bench.records import Cause, Command, Reading, Request, now
 
 

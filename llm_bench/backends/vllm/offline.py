@@ -10,8 +10,8 @@ from concurrent.futures import InvalidStateError
 from typing import Any
 
 from llm_bench.backends.base import SAMPLING_OPTIONS, Backend, EngineError, JobError, fail, sleep_until
-from llm_bench.backends.vllm.deltas import Deltas, deltas_for
 from llm_bench.backends.vllm.inprocess import InProcessEngine
+from llm_bench.backends.vllm.requests import Deltas, deltas_for
 from llm_bench.backends.vllm.spec import EngineSpec, WorkerCall
 from llm_bench.errors import describe
 from llm_bench.records import Cause, Command, Reading, Reply, Request, now

@@ -7,9 +7,8 @@ from typing import Any
 
 from llm_bench.backends.base import SAMPLING_OPTIONS, EngineError, JobError
 from llm_bench.backends.loop import LoopBackend
-from llm_bench.backends.vllm.deltas import Deltas, deltas_for
 from llm_bench.backends.vllm.inprocess import InProcessEngine
-from llm_bench.backends.vllm.inputs import is_chat
+from llm_bench.backends.vllm.requests import Deltas, deltas_for, is_chat
 from llm_bench.backends.vllm.spec import EngineSpec, WorkerCall
 from llm_bench.errors import RunError, describe
 from llm_bench.records import Command, Reading, Reply, Request, now

@@ -1,28 +1,130 @@
-"""vLLM as a server: the HTTP client, on replicas that this mode starts and watches."""
+"""vLLM as a server: one API server on loopback for each replica, their admin routes, and the HTTP client."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
 import dataclasses
+import json
+import os
 import secrets
-from collections.abc import Mapping
-from typing import Any
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
 
-from llm_bench.backends.base import EngineError, Traffic
+from llm_bench import records
+from llm_bench.backends.base import EngineError, JobError, Needs, Traffic
 from llm_bench.backends.http import dialects
 from llm_bench.backends.http.client import HttpBackend
 from llm_bench.backends.http.connection import Pool
-from llm_bench.backends.http.supervisor import Supervisor
-from llm_bench.backends.vllm import admin, gauges
-from llm_bench.backends.vllm.replicas import start_replicas
-from llm_bench.backends.vllm.spec import EngineSpec, WorkerCall
-from llm_bench.backends.vllm.worker import guard
-from llm_bench.records import Command, Reading, Reply, Request, now
+from llm_bench.backends.http.exchange import error_text
+from llm_bench.backends.http.supervisor import Supervisor, free_ports
+from llm_bench.backends.vllm import gauges
+from llm_bench.backends.vllm.spec import REPLICA_ENV, EngineSpec, WorkerCall, worker_call
+from llm_bench.backends.vllm.worker import middleware
+from llm_bench.config.secrets import Redactor
+from llm_bench.errors import describe
+from llm_bench.host import machine
+from llm_bench.records import Cause, Command, Reading, Reply, Request, now
 from llm_bench.records.params import TEMPLATE_FIELDS, for_bare_engine
 
+T = TypeVar("T")
+
+_ALL_RANKS_ROUTE = f"{middleware.__name__}.AllRanksRoute"
+_GUARD = f"{middleware.__name__}.OnlyTheLaunch"
+_SERVER_DEFAULTS = {"enable_prompt_tokens_details": True, "disable_uvicorn_access_log": True}
+_COMMAND = (sys.executable, "-P", "-m", "llm_bench.backends.vllm.worker.api_server")
 _SCRAPE_S = {gauges.FILTERED_PAGE: 0.25, gauges.WHOLE_PAGE: 1.0}  # the whole page costs the server more
 _ANSWER_S = 5
+
+
+def share_out(items: list[T], parts: int, size: int | None = None) -> list[list[T]]:
+    size = size or len(items) // parts
+    return [items[part * size : (part + 1) * size] for part in range(parts)]
+
+
+def server_args(spec: EngineSpec, engine_args: dict[str, Any], needs: Needs) -> dict[str, Any]:
+    """All of a server's arguments but its address."""
+    args: dict[str, Any] = _SERVER_DEFAULTS | engine_args
+    all_ranks = [_ALL_RANKS_ROUTE] if spec.data_parallel_size > 1 else []
+    args["middleware"] = [*args.get("middleware", []), *all_ranks, _GUARD]  # the last sees a request first
+    if needs.adapters:  # vLLM would start an API server for each rank, and they cannot share what is loaded
+        args["api_server_count"] = 1
+    return args
+
+
+def _environment(spec: EngineSpec, needs: Needs, replica: int) -> dict[str, str]:
+    admin_routes = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1" if needs.adapters else "0"}
+    env = os.environ | spec.environment() | admin_routes | {REPLICA_ENV: str(replica)}
+    env.pop("VLLM_API_KEY", None)
+    if spec.device == "cuda" and spec.options.replicas > 1:
+        gpus = share_out(machine.visible_gpus(), spec.options.replicas, spec.workers_per_replica)[replica]
+        env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+    return env
+
+
+def start_replicas(
+    supervisor: Supervisor, spec: EngineSpec, engine_args: dict[str, Any], needs: Needs, token: str
+) -> list[str]:
+    """Start the processes, and return their URLs. They do not answer yet, and later only to `token`."""
+    ports = free_ports(spec.options.replicas)
+    args = server_args(spec, engine_args, needs)
+    for replica, port in enumerate(ports):
+        cores = share_out(machine.cores(), len(ports))[replica] if spec.device == "cpu" else None
+        order = {"cores": cores, "args": args | {"host": "127.0.0.1", "port": port}}
+        env = _environment(spec, needs, replica) | {middleware.TOKEN_ENV: token}
+        supervisor.start(_COMMAND, env, json.dumps(order).encode())
+    return [f"http://127.0.0.1:{port}" for port in ports]
+
+
+async def _call(pool: Pool, method: str, route: str, body: Any) -> Any:
+    try:
+        status, answer = await pool.call(method, route, body)
+    except ConnectionError as error:
+        raise JobError(describe(error), Cause.CONNECTION_LOST) from None
+    if status != 200:
+        raise JobError(f"HTTP {status}: {error_text(answer, Redactor({}))}", Cause.of_http_status(status))
+    return json.loads(answer) if answer.startswith(b"{") else None
+
+
+async def _call_all(pools: Sequence[Pool], route: str, body: Any = None, method: str = "POST") -> list[Any]:
+    return await asyncio.gather(*(_call(pool, method, route, body) for pool in pools))
+
+
+async def _call_workers(pools: Sequence[Pool], call: WorkerCall) -> list[Any]:
+    answers = await _call_all(pools, "/collective_rpc", {"method": call.method, "args": call.args})
+    return [result for answer in answers for result in answer["results"]]
+
+
+async def _adapters_on_all(pools: Sequence[Pool]) -> list[str]:
+    listings = await _call_all(pools, "/v1/models", method="GET")
+    names = [{model["id"] for model in listing["data"] if model.get("parent")} for listing in listings]
+    return sorted(set.intersection(*names))
+
+
+async def _run_command(pools: Sequence[Pool], command: Command, has_images: bool = False) -> Any:
+    if call := worker_call(command):
+        return await _call_workers(pools, call)
+    match command:
+        case records.ResetCache(running):
+            answers = await _call_all(pools, f"/reset_prefix_cache?reset_running_requests={str(running).lower()}")
+            if not all(answer["success"] for answer in answers):
+                raise JobError("the engine refused the reset_cache command", Cause.BUSY)
+            if has_images:
+                await _call_all(pools, "/reset_mm_cache")
+                await _call_all(pools, "/reset_encoder_cache")
+        case records.LoadAdapter(name, path):
+            await _call_all(pools, "/v1/load_lora_adapter", {"lora_name": name, "lora_path": path})
+        case records.UnloadAdapter(name):
+            await _call_all(pools, "/v1/unload_lora_adapter", {"lora_name": name})
+        case records.ListAdapters():
+            return await _adapters_on_all(pools)
+        case records.Sleep(level):
+            await _call_all(pools, f"/sleep?level={level}")
+        case records.Wake(part):
+            await _call_all(pools, f"/wake_up?tags={part}" if part else "/wake_up")
+        case records.Profile(start):
+            await _call_all(pools, "/start_profile" if start else "/stop_profile")
 
 
 class ServerMode(HttpBackend):
@@ -56,7 +158,7 @@ class ServerMode(HttpBackend):
         self.served_name = args["served_model_name"][0]
         token = secrets.token_hex(16)
         urls = start_replicas(self._supervisor, self.spec, args, self.needs, token)
-        self.connect(urls, headers={guard.HEADER: token})
+        self.connect(urls, headers={middleware.HEADER: token})
         self._supervisor.wait_until_ready(self.pools)
         self._require_guard(urls[0])
         self.wait(self._scrape())
@@ -95,7 +197,7 @@ class ServerMode(HttpBackend):
         return readings
 
     def call_workers(self, call: WorkerCall) -> list[Any]:
-        return self.wait(admin.call_workers(self.pools, call))
+        return self.wait(_call_workers(self.pools, call))
 
     def why_not(self, command: type[Command]) -> str:
         return self.spec.why_not(command)
@@ -103,7 +205,7 @@ class ServerMode(HttpBackend):
     def submit(self, id: int, job: Request | Command) -> None:
         if isinstance(job, Command) and type(job) in self.spec.commands:
             self._commands.add(id)
-            self.spawn(Reply(id, sent=now()), admin.run_command(self.pools, job, self.spec.traffic.has_images))
+            self.spawn(Reply(id, sent=now()), _run_command(self.pools, job, self.spec.traffic.has_images))
         else:
             super().submit(id, job)
 

@@ -11,8 +11,8 @@ from typing import Any, Literal, NamedTuple
 
 from llm_bench import records
 from llm_bench.backends.base import EngineError, Needs, Traffic
+from llm_bench.backends.vllm import Vllm
 from llm_bench.backends.vllm.model_sizes import largest_layer
-from llm_bench.backends.vllm.options import Options
 from llm_bench.errors import Unsupported, UsageError
 from llm_bench.host import machine, memory
 from llm_bench.host.download import fetch
@@ -52,7 +52,7 @@ def worker_call(command: Command) -> WorkerCall | None:
 
 
 class EngineSpec:
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Vllm) -> None:
         self.options = options
         self.simulated = options.device == "simulated"
         self.speculative = bool(options.engine_args.get("speculative_config"))

@@ -1,14 +1,17 @@
-"""What the extension reads from a worker's GPU or CPU. The simulated worker has a device with the same methods."""
+"""What the extension reads from a worker's device: a GPU, a CPU, or the simulated one."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, Protocol
 
 import torch
 
-from llm_bench.weights.checksum import checksum
+from llm_bench.weights.checksum import checksum, sample
+
+_PARTS = frozenset({"weights", "kv_cache"})
+_DISCARDED = -1  # stands for the checksum of weights that sleep level 2 has thrown away
 
 
 class Device(Protocol):
@@ -90,3 +93,47 @@ class RealDevice:
     def synchronize(self) -> None:
         if self._is_gpu:
             torch.cuda.synchronize(self._worker.device)
+
+
+class SimulatedDevice:
+    """It keeps sizes and a checksum, and no tensors."""
+
+    def __init__(self, weights_bytes: int | None) -> None:
+        self._weights_bytes = weights_bytes
+        self.kv_cache_bytes = 0
+        self._checksum = 0
+        self.asleep: frozenset[str] = frozenset()
+
+    def sleep(self, level: int) -> None:
+        self.asleep = _PARTS
+        if level == 2:
+            self._checksum = _DISCARDED
+
+    def wake(self, parts: Iterable[str] | None) -> None:
+        self.asleep -= frozenset(parts or _PARTS)
+
+    def load(self, tensors: Iterable[Any]) -> None:
+        if "weights" in self.asleep:
+            raise RuntimeError("new weights arrived while the memory for them was asleep")
+        self._checksum = checksum(map(sample, tensors))
+
+    def uuid(self) -> str | None:
+        return None
+
+    def threads(self) -> None:
+        return None
+
+    def weights_bytes(self) -> int | None:
+        return self._weights_bytes
+
+    def bytes_in_use(self) -> int:
+        sizes = {"weights": self._weights_bytes or 0, "kv_cache": self.kv_cache_bytes}
+        return sum(size for part, size in sizes.items() if part not in self.asleep)
+
+    def holds_whole_weights(self) -> bool:
+        return False
+
+    def weights_checksum(self) -> int:
+        return self._checksum
+
+    def synchronize(self) -> None: ...

@@ -15,8 +15,7 @@ import msgspec
 
 from llm_bench.backends.vllm.spec import IMPORTED_ENV, REPLICA_ENV, USER_EXTENSION_ENV
 from llm_bench.backends.vllm.worker.device import Device, RealDevice
-from llm_bench.backends.vllm.worker.settings import cache_size, settings_of
-from llm_bench.backends.vllm.worker.start_clock import StartClock
+from llm_bench.backends.vllm.worker.start import StartClock, cache_size, settings_of
 from llm_bench.backends.vllm.workers import Worker
 from llm_bench.host import process
 from llm_bench.weights.broadcast import Group

@@ -16,7 +16,7 @@ from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 from llm_bench.backends.vllm.compat import KvCacheHooks, is_sized_after_warm_up, step_output
 from llm_bench.backends.vllm.model_sizes import parameter_count
 from llm_bench.backends.vllm.spec import SIMULATED_CACHE_TOKENS
-from llm_bench.backends.vllm.worker.simulated_device import SimulatedDevice
+from llm_bench.backends.vllm.worker.device import SimulatedDevice
 from llm_bench.plugin import SIMULATED_ENV
 from llm_bench.records import now
 

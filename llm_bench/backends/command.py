@@ -5,19 +5,18 @@ from __future__ import annotations
 import os
 import socket
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import msgspec
 
 from llm_bench.backends.base import EngineError, Learned
-from llm_bench.backends.http.any_server import AnyServer, check_keys
-from llm_bench.backends.http.client import Endpoint
+from llm_bench.backends.http.any_server import AnyServer, ServerOptions
 from llm_bench.backends.http.connection import Pool
 from llm_bench.backends.http.discovery import Listed
 from llm_bench.backends.http.supervisor import ServerEnded, Supervisor, free_ports
-from llm_bench.backends.options import Ability, BackendOptions
+from llm_bench.backends.options import Ability
 from llm_bench.config import command_lines
 from llm_bench.config.options import Text
 from llm_bench.errors import UsageError
@@ -33,18 +32,9 @@ _OUTSIDE = (
 
 
 @dataclass
-class Command(BackendOptions):
+class Command(ServerOptions):
     command: Text | list[str | int | float] | None = None
     port: Annotated[int, msgspec.Meta(ge=1, le=65535)] | None = None  # by default a free one
-    model: Text | None = None
-    tokenizer: Text | None = None
-    endpoint: Endpoint = "completions"
-    prompt_form: Literal["ids", "text"] = "ids"
-    api_key_env: Text | None = None
-    headers: dict[str, str | int] = field(default_factory=dict)
-    extra_body: dict[str, Any] = field(default_factory=dict)
-    vllm_fields: bool = True
-    dialect: Text = "auto"
 
     def __post_init__(self) -> None:
         if not self.command:
@@ -53,7 +43,7 @@ class Command(BackendOptions):
             raise UsageError(
                 f"backend.command must have {_PORT} where the server's port goes, unless backend.port is set"
             )
-        check_keys(self)
+        super().__post_init__()
 
     def create(self) -> CommandBackend:
         return CommandBackend(self)
@@ -110,8 +100,8 @@ class CommandBackend(AnyServer):
 
     def choose_model(self, pool: Pool, models: Sequence[Listed]) -> Listed:
         """The command has chosen the model, whatever the server calls it. `backend.model` then names its tokenizer."""
-        is_ollama = self.dialect.name == "ollama" or any(model.name.endswith(":latest") for model in models)
-        if len(models) == 1 and not models[0].is_called(self.served_name) and not is_ollama:
+        is_library = self.dialect.owner_is_namespace or any(model.name.endswith(":latest") for model in models)
+        if len(models) == 1 and not models[0].is_called(self.served_name) and not is_library:
             self.served_name = models[0].name
         return super().choose_model(pool, models)
 

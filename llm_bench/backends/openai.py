@@ -5,14 +5,14 @@ from __future__ import annotations
 import resource
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Any
 from urllib.parse import urlsplit
 
 from llm_bench.backends.base import EngineError
-from llm_bench.backends.http.any_server import AnyServer, check_keys
-from llm_bench.backends.http.client import Endpoint, Routing
-from llm_bench.backends.options import Ability, BackendOptions
+from llm_bench.backends.http.any_server import AnyServer, ServerOptions
+from llm_bench.backends.http.client import Routing
+from llm_bench.backends.options import Ability
 from llm_bench.config.options import Text, each, instantiate
 from llm_bench.config.secrets import public_url
 from llm_bench.errors import UsageError
@@ -33,25 +33,16 @@ def _check_url(text: str) -> None:
 
 
 @dataclass
-class OpenAI(BackendOptions):
+class OpenAI(ServerOptions):
     starts_engine = False
 
     base_url: Text | list[Text] = "http://127.0.0.1:8000"
-    model: Text | None = None
-    tokenizer: Text | None = None
-    endpoint: Endpoint = "completions"
-    prompt_form: Literal["ids", "text"] = "ids"
     routing: Routing = "round_robin"
-    api_key_env: Text | None = None
-    headers: dict[str, str | int] = field(default_factory=dict)
-    extra_body: dict[str, Any] = field(default_factory=dict)
-    vllm_fields: bool = True
-    dialect: Text = "auto"
 
     def __post_init__(self) -> None:
         for text in each(self.base_url) or [""]:
             _check_url(text)
-        check_keys(self)
+        super().__post_init__()
 
     def create(self) -> OpenAIBackend:
         return OpenAIBackend(self)

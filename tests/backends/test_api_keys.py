@@ -31,7 +31,7 @@ def key_and_loopback(monkeypatch):
     ],
 )
 def test_by_default_the_key_is_only_for_openai_and_loopback(url, is_sent):
-    assert api_key.headers(url, None, is_azure=False) == ({"authorization": "Bearer sk-usual"} if is_sent else {})
+    assert api_key.headers(url, None, None) == ({"authorization": "Bearer sk-usual"} if is_sent else {})
 
 
 @pytest.mark.parametrize("keys, given", [((), None), (("backend.api_key_env=OPENAI_API_KEY",), "Bearer sk-usual")])

@@ -6,7 +6,8 @@ import asyncio
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Literal, Protocol
+from dataclasses import dataclass, field
+from typing import Any, Literal
 from urllib.parse import urlsplit
 
 from llm_bench.backends.base import EngineError, Learned, StartOver
@@ -15,8 +16,10 @@ from llm_bench.backends.http.client import Endpoint, HttpBackend, Routing
 from llm_bench.backends.http.connection import Pool
 from llm_bench.backends.http.dialects import Dialect, may_be_a_refused_form, negotiate
 from llm_bench.backends.http.discovery import Listed
-from llm_bench.backends.http.exchange import CANCELLED
+from llm_bench.backends.http.exchange import CANCELLED, ApiCall
+from llm_bench.backends.options import BackendOptions
 from llm_bench.config.masking import printable
+from llm_bench.config.options import Text
 from llm_bench.config.secrets import Redactor
 from llm_bench.errors import RunError, UsageError
 from llm_bench.host.download import fetch
@@ -34,35 +37,35 @@ _TRIES = 3
 _REFUSALS_THAT_END_A_WINDOW = 8
 
 
-class ServerKeys(Protocol):
+@dataclass
+class ServerOptions(BackendOptions):
     """The config keys that `backend=openai` and `backend=command` share."""
 
-    model: str | None
-    tokenizer: str | None
-    endpoint: Endpoint
-    prompt_form: Literal["ids", "text"]
-    api_key_env: str | None
-    headers: dict[str, str | int]
-    extra_body: dict[str, Any]
-    vllm_fields: bool
-    dialect: str
+    model: Text | None = None
+    tokenizer: Text | None = None
+    endpoint: Endpoint = "completions"
+    prompt_form: Literal["ids", "text"] = "ids"
+    api_key_env: Text | None = None
+    headers: dict[str, str | int] = field(default_factory=dict)
+    extra_body: dict[str, Any] = field(default_factory=dict)
+    vllm_fields: bool = True
+    dialect: Text = "auto"
 
-
-def check_keys(keys: ServerKeys) -> None:
-    if keys.api_key_env is not None and not re.fullmatch(r"[A-Z_][A-Z0-9_]*", keys.api_key_env):
-        raise UsageError("backend.api_key_env takes the upper-case name of an environment variable, not the key")
-    for name, value in keys.headers.items():
-        if not re.fullmatch(r"[\w-]+", name) or not str(value).isprintable():
-            raise UsageError(f"backend.headers.{name} is not a valid HTTP header")
-    for name, value in keys.extra_body.items():
-        if name in (_NEEDED_FIELDS if value is None else _OWN_FIELDS):
-            raise UsageError(f"backend.extra_body.{name} is set by the harness. Use the backend or workload key.")
-    if keys.dialect != "auto":
-        dialects.named(keys.dialect, chat=False)
+    def __post_init__(self) -> None:
+        if self.api_key_env is not None and not re.fullmatch(r"[A-Z_][A-Z0-9_]*", self.api_key_env):
+            raise UsageError("backend.api_key_env takes the upper-case name of an environment variable, not the key")
+        for name, value in self.headers.items():
+            if not re.fullmatch(r"[\w-]+", name) or not str(value).isprintable():
+                raise UsageError(f"backend.headers.{name} is not a valid HTTP header")
+        for name, value in self.extra_body.items():
+            if name in (_NEEDED_FIELDS if value is None else _OWN_FIELDS):
+                raise UsageError(f"backend.extra_body.{name} is set by the harness. Use the backend or workload key.")
+        if self.dialect != "auto":
+            dialects.named(self.dialect, chat=False)
 
 
 class AnyServer(HttpBackend):
-    def __init__(self, options: ServerKeys, routing: Routing) -> None:
+    def __init__(self, options: ServerOptions, routing: Routing) -> None:
         super().__init__(options.endpoint, routing, options.vllm_fields, options.extra_body)
         self.options = options
         self.redactor = Redactor({"backend": vars(options) | {"api_key_env": options.api_key_env or api_key.USUAL}})
@@ -106,11 +109,11 @@ class AnyServer(HttpBackend):
     def connect_with_key(self, urls: Sequence[str]) -> None:
         options = self.options
         if options.dialect == "auto":
-            self._speak(dialects.recognised(urlsplit(urls[0]).hostname or "", None, self.is_chat))
+            self._speak(dialects.recognised(self.is_chat, host=urlsplit(urls[0]).hostname or ""))
         self.connect(urls, {name: str(value) for name, value in options.headers.items()})
 
     def credentials_for(self, url: str) -> Mapping[str, str]:
-        return api_key.headers(url, self.options.api_key_env, is_azure=self.dialect.name == "azure")
+        return api_key.headers(url, self.options.api_key_env, self.dialect.key_header)
 
     def discover(self) -> None:
         self.served_name = self.options.model or ""
@@ -119,9 +122,9 @@ class AnyServer(HttpBackend):
             models = self.wait(discovery.list_models(pool, self.redactor, advice))
             self._listed.append(self.choose_model(pool, models))
         owners = {str(listed.owner) for listed in self._listed}
-        if self.dialect.name == dialects.UNKNOWN.name and len(owners) == 1:
-            self._speak(dialects.recognised("", owners.pop(), self.is_chat))
-        self._versions = [self.wait(discovery.version_of(pool, self.dialect.name)) for pool in self.pools]
+        if not self.dialect.is_known and len(owners) == 1:
+            self._speak(dialects.recognised(self.is_chat, owner=owners.pop()))
+        self._versions = [self.wait(discovery.version_of(pool, self.dialect)) for pool in self.pools]
 
     def choose_model(self, pool: Pool, models: Sequence[Listed]) -> Listed:
         if not self.served_name and len(models) == 1:
@@ -129,8 +132,7 @@ class AnyServer(HttpBackend):
         if not self.served_name and (deployment := re.search(r"/deployments/([^/]+)$", pool.root)):
             self.served_name = deployment[1]
         chosen = next((model for model in models if model.is_called(self.served_name)), None)
-        # Azure lists models, but is asked for deployments.
-        if not self.served_name or (models and not chosen and self.dialect.name != "azure"):
+        if not self.served_name or (models and not chosen and self.dialect.lists_served_names):
             problem = f"does not serve the model {self.served_name}" if self.served_name else "needs a model name"
             listed = self.redactor.excerpt(", ".join(model.name for model in models[:20])) or "none"
             raise EngineError(f"{pool.name} {problem}. It lists: {listed}. Set backend.model.")
@@ -139,7 +141,7 @@ class AnyServer(HttpBackend):
     def ask_about_cache_salt(self) -> None:
         """A gateway or an old vLLM may drop the field without a word, so each server must show that it reads it."""
         may_send = self.options.vllm_fields and "cache_salt" not in self._extra_body
-        if may_send and self.dialect.name == "vllm" and all(self._versions):
+        if may_send and self.dialect.may_read_cache_salt and all(self._versions):
             body = self.body(self._short_request(self.dialect), self.dialect)
             self.takes_cache_salt = all(
                 self.wait(discovery.checks_cache_salt(pool, self.api_route(pool), body)) for pool in self.pools
@@ -153,8 +155,9 @@ class AnyServer(HttpBackend):
         settings = {"model": printable(self.served_name), "max_model_len": self.max_len, "replicas": len(self.pools)}
         told = {
             "model_root": [listed.root for listed in self._listed],
-            # Ollama gives a model's namespace as its owner.
-            "server": ["ollama"] if self.dialect.name == "ollama" else [listed.owner for listed in self._listed],
+            "server": [self.dialect.name]
+            if self.dialect.owner_is_namespace
+            else [listed.owner for listed in self._listed],
             "server_version": self._versions,
         }
         for key, values in told.items():
@@ -176,21 +179,21 @@ class AnyServer(HttpBackend):
         super().check_honoured(reply, request)
         is_short = reply.finish_reason == "stop" and reply.output_tokens < request.output_len * request.sampling.n
         is_forced = request.sampling.ignore_eos and not may_stop_early(request.params or {})
-        if is_short and is_forced and self.dialect.name == dialects.UNKNOWN.name:
+        if is_short and is_forced and not self.dialect.is_known:
             reply.may_stop_early = self._stops_early = True
 
-    def on_reply(self, reply: Reply, pool: Pool) -> None:
+    def on_reply(self, reply: Reply, pool: Pool, complaint: str) -> None:
         """The first request is the real one, so a server that accepts it gets no other."""
         if reply.http_status in (401, 403):
             reply.error += f". {api_key.advice(pool.name, self.options.api_key_env)}"
         if self._may_negotiate and reply.status == "ok":
             self._accepting.add(pool)
-        elif self._may_negotiate and may_be_a_refused_form(reply):
+        elif self._may_negotiate and may_be_a_refused_form(reply, complaint):
             self._refusals[pool] += 1
             is_answering = any(each.stream.status == 200 for each in self.streams.values())
             if self._refusals[pool] >= _REFUSALS_THAT_END_A_WINDOW and pool not in self._accepting and not is_answering:
                 self.die(StartOver(f"{pool.name} refuses every request: {reply.error}"))
-        super().on_reply(reply, pool)
+        super().on_reply(reply, pool, complaint)
 
     def confirm_accepted(self) -> None:
         if self._may_negotiate and self._has_sent:
@@ -254,10 +257,11 @@ class AnyServer(HttpBackend):
     async def _accepts(self, pool: Pool, dialect: Dialect) -> bool:
         """A failure that may pass is no answer, and must not cost the launch a field."""
         for attempt in range(_TRIES):
-            reply = await self._first_token(pool, self._short_request(dialect), dialect)
+            call = await self._first_token(pool, self._short_request(dialect), dialect)
+            reply = call.reply
             if reply.times or reply.status == "ok":
                 return True
-            if may_be_a_refused_form(reply) or reply.cause is Cause.REJECTED:
+            if may_be_a_refused_form(reply, call.complaint) or reply.cause is Cause.REJECTED:
                 return False
             await asyncio.sleep(attempt + 1)
         if reply.http_status == 500:  # some servers refuse in this way
@@ -265,7 +269,7 @@ class AnyServer(HttpBackend):
         cause = reply.error or f"no token came in {_PATIENCE_S} s"
         raise EngineError(f"cannot find out what {pool.name} accepts: {cause}. Set backend.dialect.")
 
-    async def _first_token(self, pool: Pool, request: Request, dialect: Dialect) -> Reply:
+    async def _first_token(self, pool: Pool, request: Request, dialect: Dialect) -> ApiCall:
         """Send a request outside the results, and end it once it is plain whether it was accepted."""
         stream = self.send(pool, Reply(-1), request, self.encode(request, dialect), lambda reply: None)
         deadline = now() + _PATIENCE_S
@@ -274,7 +278,7 @@ class AnyServer(HttpBackend):
             if stream.link:
                 stream.link.parse()
         stream.abort(CANCELLED)
-        return stream.reply
+        return stream
 
     # Saying what was sent
 
@@ -282,8 +286,8 @@ class AnyServer(HttpBackend):
         names = list(dict.fromkeys(params))
         overruled = [name for name in names if name in self._extra_body]
         found = [unused_key(f"the workload's {name}", "backend.extra_body has it too") for name in overruled]
-        unusual = [name for name in names if name not in dialects.named("openai", chat=True).params]
-        if unusual and self.pools and self.dialect.name == dialects.UNKNOWN.name:
+        unusual = [name for name in names if name not in dialects.OPENAI_PARAMS]
+        if unusual and self.pools and not self.dialect.is_known:
             detail = f"this kind of server is not known, and may ignore {', '.join(unusual)}. Set backend.dialect."
             found.append(FIELDS_UNCONFIRMED(detail))
         return found

@@ -23,13 +23,13 @@ def _variable_for(url: str, variable: str | None) -> str | None:
     return variable or (USUAL if _gets_the_usual_key(url) else None)
 
 
-def headers(url: str, variable: str | None, is_azure: bool) -> dict[str, str]:
+def headers(url: str, variable: str | None, key_header: str | None) -> dict[str, str]:
     name = _variable_for(url, variable)
     key = os.environ.get(name, "").strip() if name else ""
     if not key:
         return {}
-    is_azure_key = is_azure and "." not in key  # an Entra token is a JWT
-    return {"api-key": key} if is_azure_key else {"authorization": f"Bearer {key}"}
+    is_bearer = "." in key  # as Azure's Entra tokens are, which are JWTs
+    return {key_header: key} if key_header and not is_bearer else {"authorization": f"Bearer {key}"}
 
 
 def advice(url: str, variable: str | None) -> str:

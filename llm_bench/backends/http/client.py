@@ -15,8 +15,8 @@ from llm_bench.backends.http.client_process import Clients, Connect, RemoteStrea
 from llm_bench.backends.http.connection import Pool, fill_evenly, raise_file_limit
 from llm_bench.backends.http.counting import overcounts_prompt
 from llm_bench.backends.http.dialects import UNKNOWN, VLLM_FIELDS, Dialect, body_of, params_of
-from llm_bench.backends.http.exchange import CANCELLED, Embedding
-from llm_bench.backends.http.stream import Stream, exchange_for
+from llm_bench.backends.http.exchange import CANCELLED, ApiCall
+from llm_bench.backends.http.stream import exchange_for
 from llm_bench.backends.loop import LoopBackend
 from llm_bench.config.secrets import Redactor
 from llm_bench.errors import UsageError
@@ -29,7 +29,7 @@ _MOST_HOMES = 50_000
 
 
 class _Routed(NamedTuple):
-    stream: Stream | Embedding | RemoteStream
+    stream: ApiCall | RemoteStream
     server: int
     request: Request
     body: bytes
@@ -169,9 +169,7 @@ class HttpBackend(LoopBackend):
         last_lines = b"x-request-id: llm-bench-%d-%d\r\ncontent-length: %d\r\n\r\n" % (os.getpid(), id, len(body))
         return pool.root + route, pool.head("POST", route) + last_lines + body
 
-    def send(
-        self, pool: Pool, reply: Reply, request: Request, body: bytes, ended: Callable[[Reply], None]
-    ) -> Stream | Embedding:
+    def send(self, pool: Pool, reply: Reply, request: Request, body: bytes, ended: Callable[[Reply], None]) -> ApiCall:
         """From this process."""
         path, message = self._message(pool, reply.id, body)
         stream = exchange_for(reply, request, ended, self.redactor, path)
@@ -179,12 +177,12 @@ class HttpBackend(LoopBackend):
         return stream
 
     def _ended(self, reply: Reply) -> None:
-        _, server, request, body = self.streams.pop(reply.id)
+        stream, server, request, body = self.streams.pop(reply.id)
         self._in_flight[server] -= 1
         if reply.status == "ok":
             self._settle_prompt(reply, request, body, server)
             self.check_honoured(reply, request)
-        self.on_reply(reply, self.pools[server])
+        self.on_reply(reply, self.pools[server], stream.complaint)
 
     def _settle_prompt(self, reply: Reply, request: Request, body: bytes, server: int) -> None:
         if overcounts_prompt(reply.prompt_tokens or 0, request, body, self.prompt_form == "ids"):
@@ -202,7 +200,7 @@ class HttpBackend(LoopBackend):
             cause = f"the server ignores dimensions={wanted}, and sends {reply.dimensions} numbers"
             reply.finish("error", cause, Cause.REJECTED)
 
-    def on_reply(self, reply: Reply, pool: Pool) -> None:
+    def on_reply(self, reply: Reply, pool: Pool, complaint: str) -> None:
         if self._take:
             self.hand_over(reply, self._take)
         else:

@@ -23,8 +23,8 @@ import psutil
 
 from llm_bench.backends.base import EngineError
 from llm_bench.backends.http.connection import Pool, fill_evenly, raise_file_limit
-from llm_bench.backends.http.exchange import CANCELLED, Embedding, Failure
-from llm_bench.backends.http.stream import Stream, exchange_for
+from llm_bench.backends.http.exchange import CANCELLED, ApiCall, Failure
+from llm_bench.backends.http.stream import exchange_for
 from llm_bench.backends.loop import LoopBackend
 from llm_bench.config.secrets import Redactor
 from llm_bench.host.stalls import LOOK_S, Stalls
@@ -64,10 +64,11 @@ class Ready(NamedTuple):
     pass
 
 
-class Answered(NamedTuple):
-    """It goes ahead of a failed reply: whether the server is answering any other request of this client."""
+class Refused(NamedTuple):
+    """It goes ahead of a failed reply."""
 
-    any_stream: bool
+    complaint: str
+    is_answering: bool  # the server is answering another request of this client
 
 
 class Fatal(NamedTuple):
@@ -111,7 +112,12 @@ class RemoteStream:
     @property
     def status(self) -> int:
         """Of the HTTP answer. Only whether its client has any that is being answered is known here."""
-        return 200 if self._client.is_answered else 0
+        return 200 if self._client.refused.is_answering else 0
+
+    @property
+    def complaint(self) -> str:
+        """Only as its failed reply arrives."""
+        return self._client.refused.complaint
 
     def abort(self, failure: Failure) -> None:
         self._client.cancel(self._id)
@@ -122,7 +128,7 @@ class _Client:
         self.number, self._backend = number, backend
         self.in_flight: dict[int, Callable[[Reply], None]] = {}  # whom to give each reply
         self.ready = asyncio.Event()
-        self.is_answered = False
+        self.refused = Refused("", is_answering=False)
         self._is_stopped = False
         ours, theirs = socket.socketpair()
         with theirs:
@@ -132,11 +138,11 @@ class _Client:
         backend.wait(backend.loop.create_unix_connection(lambda: self.channel, sock=ours))
         self.channel.send(connect)
 
-    def _on_message(self, message: Reply | Ready | Answered | Fatal) -> None:
+    def _on_message(self, message: Reply | Ready | Refused | Fatal) -> None:
         if isinstance(message, Reply):
             self.in_flight.pop(message.id)(message)
-        elif isinstance(message, Answered):
-            self.is_answered = message.any_stream
+        elif isinstance(message, Refused):
+            self.refused = message
         elif isinstance(message, Ready):
             self.ready.set()
         else:
@@ -213,7 +219,7 @@ class _Sender:
         self._loop = asyncio.get_running_loop()
         self.ended = asyncio.Event()
         self.channel = Channel(self._obey, self.ended.set)
-        self._streams: dict[int, Stream | Embedding] = {}
+        self._streams: dict[int, ApiCall] = {}
         self._pools: list[Pool] = []
         self._redactor = Redactor({})
         self._stalls = Stalls(now())
@@ -244,11 +250,11 @@ class _Sender:
         self.channel.send(Ready())
 
     def _deliver(self, reply: Reply) -> None:
-        del self._streams[reply.id]
+        complaint = self._streams.pop(reply.id).complaint
         self._stalls.look(now())
         reply.stall = self._stalls.touching(reply, due=reply.sent or reply.done)
         if reply.status == "error":
-            self.channel.send(Answered(any(stream.status == 200 for stream in self._streams.values())))
+            self.channel.send(Refused(complaint, any(stream.status == 200 for stream in self._streams.values())))
         self.channel.send(reply)
 
 

@@ -12,20 +12,13 @@ import msgspec
 
 from llm_bench.backends.base import EngineError
 from llm_bench.backends.http.connection import Pool
+from llm_bench.backends.http.dialects import USUAL_VERSION_PLACE, Dialect
 from llm_bench.backends.http.exchange import error_text, http_error
 from llm_bench.config.secrets import Redactor
 
 _ANSWER_S = 15
 _VERSION_S = 2
 _LENGTH_KEYS = ("max_model_len", "n_ctx", "context_length", "max_context_length", "context_window")
-# The route that gives a version, and the key there.
-_USUAL_PLACE = ("/version", "version")
-_VERSION_PLACES = {
-    "sglang": ("/server_info", "version"),
-    "llama.cpp": ("/props", "build_info"),
-    "ollama": ("/api/version", "version"),
-    "tgi": ("/info", "version"),
-}
 
 
 @dataclass(frozen=True)
@@ -88,9 +81,9 @@ async def list_models(pool: Pool, redactor: Redactor, key_advice: str) -> list[L
     return []
 
 
-async def version_of(pool: Pool, dialect: str) -> Any:
+async def version_of(pool: Pool, dialect: Dialect) -> Any:
     """None for a server that does not tell."""
-    for route, key in dict.fromkeys([_VERSION_PLACES.get(dialect, _USUAL_PLACE), _USUAL_PLACE]):
+    for route, key in dict.fromkeys([dialect.version_place, USUAL_VERSION_PLACE]):
         with contextlib.suppress(TimeoutError, ConnectionError, ValueError, KeyError, TypeError):
             status, body = await asyncio.wait_for(pool.call("GET", route), _VERSION_S)
             if status == 200:

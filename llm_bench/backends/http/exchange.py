@@ -99,19 +99,44 @@ def error_text(body: bytes | bytearray, redactor: Redactor) -> str:
 def http_error(answer: Exchange, redactor: Redactor, path: str = "") -> str:
     """`path` is the one that was asked for."""
     if 300 <= answer.status < 400 and (location := answer.header(b"location")):
-        moved = redactor.excerpt(public_url(location) if "://" in location else location.partition("?")[0])
+        moved = redactor.excerpt(public_url(location))
         return f"HTTP {answer.status}: it has moved to {moved}. Redirects are not followed, so change backend.base_url"
     where = f" for {redactor.excerpt(path)}" if path and answer.status in (404, 405) else ""
     return f"HTTP {answer.status}{where}: {error_text(answer.content, redactor) or 'no reason was given'}"
 
 
-def not_a_stream(answer: Exchange, redactor: Redactor) -> str:
-    """For status 200 with a body that holds no event."""
-    if encoding := answer.header(b"content-encoding").removeprefix("identity"):
-        return f"the answer is compressed with {redactor.excerpt(encoding)}, so its tokens cannot be timed"
-    if b'"choices"' in answer.body:
-        return "the server ignores stream=true, and answers with one JSON body, so its tokens cannot be timed"
-    return f"the answer is not a stream of events: {error_text(answer.body, redactor)}"
+class ApiCall(Exchange):
+    """One that fills in a Reply. `path` is what was asked for, which an error may have to name."""
+
+    def __init__(self, reply: Reply, deliver: Callable[[Reply], None], redactor: Redactor, path: str = "") -> None:
+        super().__init__(self._end)
+        self.reply, self._deliver, self._redactor, self._path = reply, deliver, redactor, path
+        self.complaint = ""  # the server's own words, if it has refused
+
+    def on_sent(self, time: float) -> None:
+        self.reply.note_sent(time)
+
+    def _complain(self, body: bytes | bytearray) -> str:
+        self.complaint = error_text(body, self._redactor)
+        return self.complaint
+
+    def _end(self, failure: Failure | None) -> None:
+        reply = self.reply
+        if failure and failure.cause is Cause.CANCELLED:
+            reply.finish("cancelled")
+        elif self.status not in (0, 200):
+            reply.http_status = self.status
+            self._complain(self.content)
+            reply.finish("error", http_error(self, self._redactor, self._path), Cause.of_http_status(self.status))
+        elif fault := self._fault(failure):
+            reply.finish("error", fault.text, fault.cause)
+        else:
+            reply.finish()
+        self._deliver(reply)
+
+    def _fault(self, failure: Failure | None) -> Failure | None:
+        """Why an answer with no error status does not serve the request."""
+        raise NotImplementedError
 
 
 class _Item(msgspec.Struct, gc=False):
@@ -127,36 +152,21 @@ _decode = msgspec.json.Decoder(_Answer).decode
 _EMPTY = (b"null", b"[]", b'""')
 
 
-class Embedding(Exchange):
-    """`path` is what was asked for, which an error may have to name."""
+class Embedding(ApiCall):
+    """The answer of the embeddings route, which comes in one piece."""
 
-    def __init__(self, reply: Reply, deliver: Callable[[Reply], None], redactor: Redactor, path: str) -> None:
-        super().__init__(self._end)
-        self.reply, self._deliver, self._redactor, self._path = reply, deliver, redactor, path
-        self._arrived = 0.0
-
-    def on_sent(self, time: float) -> None:
-        self.reply.note_sent(time)
+    _arrived = 0.0
 
     def on_body(self, piece: bytes, time: float) -> None:
         self._arrived = time
         super().on_body(piece, time)
 
-    def _end(self, failure: Failure | None) -> None:
-        reply = self.reply
-        if failure and failure.cause is Cause.CANCELLED:
-            reply.finish("cancelled")
-        elif self.status not in (0, 200):
-            reply.http_status = self.status
-            reply.finish("error", http_error(self, self._redactor, self._path), Cause.of_http_status(self.status))
-        elif self._read():
-            reply.finish()
-        elif failure:
-            reply.finish("error", failure.text, failure.cause)
-        else:
-            said = error_text(self.content, self._redactor)
-            reply.finish("error", f"the answer does not hold one embedding: {said}", Cause.REJECTED)
-        self._deliver(reply)
+    def _fault(self, failure: Failure | None) -> Failure | None:
+        if self._read():
+            return None
+        return failure or Failure(
+            Cause.REJECTED, f"the answer does not hold one embedding: {self._complain(self.content)}"
+        )
 
     def _read(self) -> bool:
         try:

@@ -10,7 +10,7 @@ import msgspec
 
 from llm_bench.backends.http.counting import Blank, Evidence, Place, Usage, settle
 from llm_bench.backends.http.events import EventReader, read_plain
-from llm_bench.backends.http.exchange import Embedding, Exchange, Failure, error_text, http_error, not_a_stream
+from llm_bench.backends.http.exchange import ApiCall, Embedding, Failure
 from llm_bench.config.secrets import Redactor
 from llm_bench.records import Cause, Reply, Request
 
@@ -63,14 +63,11 @@ def _text_and_reasoning(delta: _Delta) -> tuple[str, bool]:
     return delta.content or "", reasons
 
 
-class Stream(Exchange):
-    """`path` is what was asked for, which an error may have to name."""
-
+class Stream(ApiCall):
     def __init__(
         self, reply: Reply, request: Request, deliver: Callable[[Reply], None], redactor: Redactor, path: str = ""
     ) -> None:
-        super().__init__(self._end)
-        self.reply, self._deliver, self._redactor, self._path = reply, deliver, redactor, path
+        super().__init__(reply, deliver, redactor, path)
         self._samples = request.sampling.n
         self._limit = request.output_len * self._samples
         self._unfinished = set(range(self._samples))
@@ -84,9 +81,6 @@ class Stream(Exchange):
         self._has_events = False
         self.is_long = request.output_len >= _LONG_TOKENS
         self._may_be_plain = self._samples == 1 and not request.keep_output
-
-    def on_sent(self, time: float) -> None:
-        self.reply.note_sent(time)
 
     def on_body(self, piece: bytes, time: float) -> None:
         if not self._has_events:  # it may turn out to be an error's text
@@ -128,7 +122,7 @@ class Stream(Exchange):
     def _read(self, data: bytes, time: float) -> None:
         event, reply = _decode(data), self.reply
         if event.error:
-            return self.abort(Failure(Cause.OTHER, f"error event: {error_text(data, self._redactor)}"))
+            return self.abort(Failure(Cause.OTHER, f"error event: {self._complain(data)}"))
         usage = event.usage
         for choice in event.choices or ():
             delta, ids = choice.delta, choice.token_ids
@@ -215,29 +209,30 @@ class Stream(Exchange):
         self._seen.first_text = next(iter(self._reasoning or self._text), "")
         settle(reply, self._seen, self._samples, self._limit)
         reply.token_ids = None if self._seen.chunks_without_ids else self._ids or None
-        if failure and failure.cause is Cause.CANCELLED:
-            reply.finish("cancelled")
-        elif self.status not in (0, 200):
-            reply.http_status = self.status
-            reply.finish("error", http_error(self, self._redactor, self._path), Cause.of_http_status(self.status))
-        elif not self._unfinished and (failure is None or failure.cause is Cause.CONNECTION_LOST):
-            # Once every sample has its finish reason, a close is only an older way to end a body.
-            reply.finish()
-        elif failure:
-            reply.finish("error", failure.text, failure.cause)
-        elif self.body.strip() and not self._has_events:
-            reply.finish("error", not_a_stream(self, self._redactor), Cause.REJECTED)
-        elif 0 not in self._unfinished and not self._other_texts and len(self._unfinished) == self._samples - 1:
-            cause = f"the server ignores workload.n={self._samples}, and sends one sample"
-            reply.finish("error", cause, Cause.REJECTED)
-        else:
-            reply.finish("error", "the stream ended with no finish reason", Cause.OTHER)
-        self._deliver(reply)
+        super()._end(failure)
+
+    def _fault(self, failure: Failure | None) -> Failure | None:
+        if not self._unfinished and (failure is None or failure.cause is Cause.CONNECTION_LOST):
+            return None  # once every sample has its finish reason, a close is only an older way to end a body
+        if failure:
+            return failure
+        if self.body.strip() and not self._has_events:
+            return Failure(Cause.REJECTED, self._why_no_stream())
+        if 0 not in self._unfinished and not self._other_texts and len(self._unfinished) == self._samples - 1:
+            return Failure(Cause.REJECTED, f"the server ignores workload.n={self._samples}, and sends one sample")
+        return Failure(Cause.OTHER, "the stream ended with no finish reason")
+
+    def _why_no_stream(self) -> str:
+        if encoding := self.header(b"content-encoding").removeprefix("identity"):
+            return f"the answer is compressed with {self._redactor.excerpt(encoding)}, so its tokens cannot be timed"
+        if b'"choices"' in self.body:
+            return "the server ignores stream=true, and answers with one JSON body, so its tokens cannot be timed"
+        return f"the answer is not a stream of events: {self._complain(self.body)}"
 
 
 def exchange_for(
     reply: Reply, request: Request, deliver: Callable[[Reply], None], redactor: Redactor, path: str
-) -> Stream | Embedding:
+) -> ApiCall:
     if request.embeds:
         return Embedding(reply, deliver, redactor, path)
     return Stream(reply, request, deliver, redactor, path)

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
-from urllib.parse import urlsplit
 
 from llm_bench.backends.base import EngineError
+from llm_bench.backends.http.access import parse_url
 from llm_bench.backends.http.any_server import AnyServer, ServerOptions
 from llm_bench.backends.http.client import Routing
 from llm_bench.backends.options import Ability
@@ -21,15 +21,20 @@ from llm_bench.records import Finding, unused_key
 
 
 def _check_url(text: str) -> None:
-    try:
-        url = urlsplit(text)
-        valid = url.scheme in ("http", "https") and url.hostname and url.port != 0 and " " not in text
-    except ValueError:
-        valid = False
-    if not valid:
+    if (url := parse_url(text)) is None:
         raise UsageError(f"bad value backend.base_url={public_url(text)!r}: expected a URL like http://127.0.0.1:8000")
     if url.path.rstrip("/").endswith("/completions"):
         raise UsageError("backend.base_url ends at the API's root, such as /v1. backend.endpoint chooses the route.")
+
+
+def _check_proxy(text: str) -> None:
+    """The value is not shown, since a login cannot be found for certain in what is no such URL."""
+    url = parse_url(text)
+    if not url or url.scheme != "http" or url.path.strip("/") or url.query or url.fragment:
+        raise UsageError(
+            "bad value backend.proxy: expected a URL that starts with http://, also for an https server, and ends with "
+            "the proxy's host or port. Percent-encode any signs in its login."
+        )
 
 
 @dataclass
@@ -38,10 +43,14 @@ class OpenAI(ServerOptions):
 
     base_url: Text | list[Text] = "http://127.0.0.1:8000"
     routing: Routing = "round_robin"
+    proxy: Text | None = None
+    verify_tls: bool = True
 
     def __post_init__(self) -> None:
         for text in each(self.base_url) or [""]:
             _check_url(text)
+        if self.proxy:
+            _check_proxy(self.proxy)
         super().__post_init__()
 
     def create(self) -> OpenAIBackend:
@@ -85,7 +94,7 @@ class OpenAIBackend(AnyServer):
 
     def _meet_servers(self) -> None:
         if not self.pools:
-            self.connect_with_key(each(self.options.base_url))
+            self.connect_with_key(each(self.options.base_url), self.options.proxy, self.options.verify_tls)
             self.discover()
 
     def open_model(self) -> Model:

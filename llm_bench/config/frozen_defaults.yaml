@@ -32,6 +32,7 @@ backend:
     api_key_env: OPENAI_API_KEY
     vllm_fields: true
     dialect: auto
+    verify_tls: true
   command:
     endpoint: completions
     prompt_form: ids

@@ -2,7 +2,7 @@
 
 import pytest
 
-from llm_bench.backends.http import api_key
+from llm_bench.backends.http.access import Access
 from llm_bench.backends.http.connection import Pool
 from tests.helpers import error_of, in_process, spec_of
 
@@ -31,7 +31,12 @@ def key_and_loopback(monkeypatch):
     ],
 )
 def test_by_default_the_key_is_only_for_openai_and_loopback(url, is_sent):
-    assert api_key.headers(url, None, None) == ({"authorization": "Bearer sk-usual"} if is_sent else {})
+    assert Access(url).credentials(None) == ({"authorization": "Bearer sk-usual"} if is_sent else {})
+
+
+@pytest.mark.parametrize("proxy, is_sent", [("http://localhost:3128", True), ("http://proxy.example:3128", False)])
+def test_loopback_behind_a_proxy_is_this_machine_only_if_the_proxy_is_here(proxy, is_sent):
+    assert bool(Access("http://127.0.0.1:8000", proxy).credentials(None)) == is_sent
 
 
 @pytest.mark.parametrize("keys, given", [((), None), (("backend.api_key_env=OPENAI_API_KEY",), "Bearer sk-usual")])

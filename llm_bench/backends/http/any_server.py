@@ -8,10 +8,10 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
-from urllib.parse import urlsplit
 
 from llm_bench.backends.base import EngineError, Learned, StartOver
-from llm_bench.backends.http import api_key, dialects, discovery
+from llm_bench.backends.http import dialects, discovery
+from llm_bench.backends.http.access import USUAL_KEY_ENV, Access
 from llm_bench.backends.http.client import Endpoint, HttpBackend, Routing
 from llm_bench.backends.http.connection import Pool
 from llm_bench.backends.http.dialects import Dialect, may_be_a_refused_form, negotiate
@@ -68,7 +68,7 @@ class AnyServer(HttpBackend):
     def __init__(self, options: ServerOptions, routing: Routing) -> None:
         super().__init__(options.endpoint, routing, options.vllm_fields, options.extra_body)
         self.options = options
-        self.redactor = Redactor({"backend": vars(options) | {"api_key_env": options.api_key_env or api_key.USUAL}})
+        self.redactor = Redactor({"backend": vars(options) | {"api_key_env": options.api_key_env or USUAL_KEY_ENV}})
         self._has_tokenizer = False
         self._listed: list[Listed] = []  # the chosen model, as each server lists it
         self._versions: list[Any] = []
@@ -106,20 +106,20 @@ class AnyServer(HttpBackend):
         self._speak(self.dialect)
         return model
 
-    def connect_with_key(self, urls: Sequence[str]) -> None:
+    def connect_with_key(self, urls: Sequence[str], proxy: str | None = None, verify_tls: bool = True) -> None:
         options = self.options
+        servers = [Access(url, proxy, verify_tls, options.api_key_env) for url in urls]
         if options.dialect == "auto":
-            self._speak(dialects.recognised(self.is_chat, host=urlsplit(urls[0]).hostname or ""))
-        self.connect(urls, {name: str(value) for name, value in options.headers.items()})
-
-    def credentials_for(self, url: str) -> Mapping[str, str]:
-        return api_key.headers(url, self.options.api_key_env, self.dialect.key_header)
+            self._speak(dialects.recognised(self.is_chat, host=servers[0].url.hostname or ""))
+        headers = {name: str(value) for name, value in options.headers.items()}
+        for server in servers:
+            server.headers = server.credentials(self.dialect.key_header) | headers
+        self.connect(servers)
 
     def discover(self) -> None:
         self.served_name = self.options.model or ""
         for pool in self.pools:
-            advice = api_key.advice(pool.name, self.options.api_key_env)
-            models = self.wait(discovery.list_models(pool, self.redactor, advice))
+            models = self.wait(discovery.list_models(pool, self.redactor))
             self._listed.append(self.choose_model(pool, models))
         owners = {str(listed.owner) for listed in self._listed}
         if not self.dialect.is_known and len(owners) == 1:
@@ -185,7 +185,7 @@ class AnyServer(HttpBackend):
     def on_reply(self, reply: Reply, pool: Pool, complaint: str) -> None:
         """The first request is the real one, so a server that accepts it gets no other."""
         if reply.http_status in (401, 403):
-            reply.error += f". {api_key.advice(pool.name, self.options.api_key_env)}"
+            reply.error += f". {pool.access.key_advice()}"
         if self._may_negotiate and reply.status == "ok":
             self._accepting.add(pool)
         elif self._may_negotiate and may_be_a_refused_form(reply, complaint):

@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 
 from llm_bench.backends.base import SAMPLING_OPTIONS, Traffic
+from llm_bench.backends.http.access import Access
 from llm_bench.backends.http.client_process import Clients, Connect, RemoteStream
 from llm_bench.backends.http.connection import Pool, fill_evenly, raise_file_limit
 from llm_bench.backends.http.counting import overcounts_prompt
@@ -88,15 +89,10 @@ class HttpBackend(LoopBackend):
             dialect = dialect.with_other_length_field()
         return dialect if self._vllm_fields else dialect.without(*VLLM_FIELDS)
 
-    def credentials_for(self, url: str) -> Mapping[str, str]:
-        """Headers that only this server gets."""
-        return {}
-
-    def connect(self, urls: Sequence[str], headers: Mapping[str, str]) -> None:
+    def connect(self, servers: Sequence[Access]) -> None:
         raise_file_limit()
-        self._servers = [(url, {**self.credentials_for(url), **headers}) for url in urls]
-        self.pools = [Pool(*server, self.loop) for server in self._servers]
-        self._in_flight = [0] * len(urls)
+        self.pools = [Pool(server, self.loop) for server in servers]
+        self._in_flight = [0] * len(servers)
         for pool in self.pools:
             pool.on_limit = self.die
 
@@ -118,7 +114,8 @@ class HttpBackend(LoopBackend):
     def expect(self, streams: int) -> None:
         self._homes.clear()
         if self.needs.clients > 1 and not self._clients:
-            self._clients = Clients(self.needs.clients, self, Connect(self._servers, self.redactor))
+            servers = [pool.access for pool in self.pools]
+            self._clients = Clients(self.needs.clients, self, Connect(servers, self.redactor))
         if self._clients:
             self._clients.expect(streams)
         else:

@@ -16,12 +16,13 @@ import socket
 import struct
 import subprocess
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import psutil
 
 from llm_bench.backends.base import EngineError
+from llm_bench.backends.http.access import Access
 from llm_bench.backends.http.connection import Pool, fill_evenly, raise_file_limit
 from llm_bench.backends.http.exchange import CANCELLED, ApiCall, Failure
 from llm_bench.backends.http.stream import exchange_for
@@ -36,7 +37,7 @@ _COMMAND = (sys.executable, "-P", "-m", "llm_bench.backends.http.client_process"
 
 
 class Connect(NamedTuple):
-    servers: Sequence[tuple[str, Mapping[str, str]]]  # each one's URL and headers
+    servers: Sequence[Access]
     redactor: Redactor
 
 
@@ -241,7 +242,7 @@ class _Sender:
                 self._filling = self._loop.create_task(self._fill(streams))
             case Connect(servers, redactor):
                 self._redactor = redactor
-                self._pools = [Pool(url, headers, self._loop) for url, headers in servers]
+                self._pools = [Pool(server, self._loop) for server in servers]
                 for pool in self._pools:
                     pool.on_limit = lambda error: self.channel.send(Fatal(str(error)))
 

@@ -11,16 +11,14 @@ import os
 import re
 import resource
 import socket
-import ssl
-from base64 import b64encode
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
-from urllib.parse import unquote, urlsplit
 
 import httptools
 import msgspec
 
 from llm_bench.backends.base import EngineError
+from llm_bench.backends.http.access import Access, address
 from llm_bench.backends.http.events import is_one_chunk
 from llm_bench.backends.http.exchange import CANCELLED, Exchange, Failure
 from llm_bench.records import Cause, now
@@ -211,23 +209,14 @@ def _api_prefixes(path: str) -> list[str]:
 class Pool:
     """The connections to one server."""
 
-    def __init__(self, base_url: str, headers: Mapping[str, str], loop: asyncio.AbstractEventLoop) -> None:
-        url = urlsplit(base_url)
-        self.loop = loop
-        self.host, self.port = url.hostname or "", url.port or (443 if url.scheme == "https" else 80)
-        self.tls = ssl.create_default_context() if url.scheme == "https" else None
-        authority = url.netloc.rpartition("@")[2]
-        path = url.path.rstrip("/")
+    def __init__(self, access: Access, loop: asyncio.AbstractEventLoop) -> None:
+        self.access, self.name, self.loop = access, access.name, loop
+        self.host, self.port = address(access.proxy or access.url)
+        self.tls = access.tls()
+        path = access.url.path.rstrip("/")
         self.root = path.removesuffix("/v1")
         self.api_prefixes = _api_prefixes(path)
-        self.query = url.query
-        self.name = f"{url.scheme}://{authority}{path}"
-        fields = {"host": authority, "content-type": "application/json", "user-agent": "llm-bench"}
-        if url.username:
-            login = f"{unquote(url.username)}:{unquote(url.password or '')}"
-            fields["authorization"] = f"Basic {b64encode(login.encode()).decode()}"
-        fields |= {name.lower(): value for name, value in headers.items()}
-        self._fields = "".join(f"{name}: {value}\r\n" for name, value in fields.items())
+        self._origin, self._fields = access.around_path()
         self.acks = DelayedAcks()
         self.turns = itertools.count()
         self.ends_late = False  # the server's last body ended so long after its last event that waiting does not pay
@@ -240,10 +229,9 @@ class Pool:
 
     def head(self, method: str, route: str) -> bytes:
         """A request up to the headers that change from one to the next."""
-        target = self.root + route
-        if self.query:
-            separator = "&" if "?" in route else "?"
-            target += separator + self.query
+        target = self._origin + self.root + route
+        if query := self.access.url.query:
+            target += ("&" if "?" in route else "?") + query
         return f"{method} {target} HTTP/1.1\r\n{self._fields}".encode()
 
     def send(self, message: bytes, exchange: Exchange) -> None:
@@ -263,7 +251,10 @@ class Pool:
 
     async def _connect(self) -> Connection:
         try:
-            return (await self.loop.create_connection(lambda: Connection(self), self.host, self.port, ssl=self.tls))[1]
+            place: dict[str, Any] = {"host": self.host, "port": self.port}
+            if self.tls and self.access.proxy:
+                place = {"sock": await self.access.tunnel(), "server_hostname": self.access.url.hostname}
+            return (await self.loop.create_connection(lambda: Connection(self), ssl=self.tls, **place))[1]
         except OSError as error:
             if what := _LOCAL_LIMITS.get(error.errno or 0):
                 message = f"the client ran out of {what} at {len(self.open)} connections"
@@ -277,7 +268,7 @@ class Pool:
             link = await self._connect()
         except OSError as error:
             why = os.strerror(error.errno) if isinstance(error, ConnectionError) and error.errno else error
-            exchange.close(Failure(Cause.UNREACHABLE, f"cannot connect to {self.name}: {why}"))
+            exchange.close(Failure(Cause.UNREACHABLE, f"cannot connect to {self.name}: {why}", error))
             return
         if exchange.closed:
             self.idle[link] = now()
@@ -317,7 +308,7 @@ class Pool:
         self.send(b"%bcontent-length: %d\r\n\r\n%b" % (self.head(method, route), len(data), data), exchange)
         try:
             if failure := await ended:
-                raise ConnectionError(failure.text)
+                raise ConnectionError(failure.text) from failure.error
         finally:
             exchange.abort(CANCELLED)
         return exchange

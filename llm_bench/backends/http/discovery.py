@@ -18,6 +18,7 @@ from llm_bench.config.secrets import Redactor
 
 _ANSWER_S = 15
 _VERSION_S = 2
+_PROXY_FAULTS = (407, 502, 503, 504)
 _LENGTH_KEYS = ("max_model_len", "n_ctx", "context_length", "max_context_length", "context_window")
 
 
@@ -52,20 +53,22 @@ def _max_len(entry: Mapping[str, Any]) -> int | None:
     return None
 
 
-async def list_models(pool: Pool, redactor: Redactor, key_advice: str) -> list[Listed]:
+async def list_models(pool: Pool, redactor: Redactor) -> list[Listed]:
     """Empty for a server that has no such route. Where the route is found settles the pool's API root."""
     for prefix in pool.api_prefixes:
         route = f"{prefix}/models"
         try:
             answer = await asyncio.wait_for(pool.ask("GET", route), _ANSWER_S)
         except TimeoutError:
-            raise EngineError(f"{pool.name} gave no answer in {_ANSWER_S} s. Check backend.base_url.") from None
+            raise EngineError(f"{pool.name} gave no answer in {_ANSWER_S} s. {pool.access.advice()}") from None
         except ConnectionError as error:
-            raise EngineError(f"{error}. Check that the server is running, and backend.base_url.") from None
+            raise EngineError(f"{error}. {pool.access.advice(error.__cause__)}") from None
+        if pool.access.proxy and answer.status in _PROXY_FAULTS:
+            raise EngineError(f"{pool.name} answers with {http_error(answer, redactor)}. {pool.access.advice()}")
         if answer.status in (401, 403):
             raise EngineError(
                 f"{pool.name} refuses the credentials (HTTP {answer.status}: {error_text(answer.content, redactor)}). "
-                f"{key_advice}"
+                f"{pool.access.key_advice()}"
             )
         if answer.status in (400, 404, 405, 501):
             continue

@@ -24,6 +24,7 @@ class Failure(NamedTuple):
 
     cause: Cause
     text: str
+    error: OSError | None = None  # of the attempt to connect
 
 
 CANCELLED = Failure(Cause.CANCELLED, "cancelled")

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 from llm_bench import records
 from llm_bench.backends.base import EngineError, JobError, Needs, Traffic
 from llm_bench.backends.http import dialects
+from llm_bench.backends.http.access import Access
 from llm_bench.backends.http.client import HttpBackend
 from llm_bench.backends.http.connection import Pool
 from llm_bench.backends.http.exchange import error_text
@@ -158,7 +159,10 @@ class ServerMode(HttpBackend):
         self.served_name = args["served_model_name"][0]
         token = secrets.token_hex(16)
         urls = start_replicas(self._supervisor, self.spec, args, self.needs, token)
-        self.connect(urls, headers={middleware.HEADER: token})
+        servers = [Access(url) for url in urls]
+        for server in servers:
+            server.headers = {middleware.HEADER: token}
+        self.connect(servers)
         self._supervisor.wait_until_ready(self.pools)
         self._require_guard(urls[0])
         self.wait(self._scrape())
@@ -168,7 +172,7 @@ class ServerMode(HttpBackend):
         return {}
 
     def _require_guard(self, url: str) -> None:
-        with contextlib.closing(Pool(url, {}, self.loop)) as without_token:
+        with contextlib.closing(Pool(Access(url), self.loop)) as without_token:
             if self.wait(without_token.ask("GET", "/v1/models")).status != 401:
                 raise EngineError(
                     "this front end of vLLM runs no middleware, so its admin routes would be open to every local user. "

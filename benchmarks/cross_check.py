@@ -18,7 +18,6 @@ from benchmarks.common import LLM_BENCH, cost_of, figure, scratch, serve
 from llm_bench.backends.base import DEFAULT_MODEL
 from llm_bench.backends.vllm import Vllm
 from llm_bench.backends.vllm.server import ServerMode
-from llm_bench.backends.vllm.spec import EngineSpec
 from llm_bench.host.download import fetch
 
 VLLM = Path(sys.executable).with_name("vllm")
@@ -38,7 +37,7 @@ def server_ttft(server: ServerMode) -> Any:
 
 def main() -> None:
     model = fetch(DEFAULT_MODEL)
-    server = ServerMode(EngineSpec(Vllm(serving_mode="server", device="simulated", step_ms=20)))
+    server = ServerMode(Vllm(serving_mode="server", device="simulated", step_ms=20))
     os.environ.update(server.spec.environment() | {"HF_HUB_OFFLINE": "1"})
     with scratch() as folder:
         ours = (

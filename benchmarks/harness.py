@@ -35,7 +35,7 @@ def bare(backend: Any, prompts: list[list[int]], output_len: int) -> float:
     """Seconds for the least that a user's own loop could do: it only counts tokens."""
     from vllm.sampling_params import RequestOutputKind, SamplingParams
 
-    engine, tokens = backend.mode.engine.llm, 0
+    engine, tokens = backend.engine.llm, 0
     params = SamplingParams(max_tokens=output_len, temperature=0, ignore_eos=True, output_kind=RequestOutputKind.DELTA)
 
     async def consume(prompt: list[int]) -> None:
@@ -48,7 +48,7 @@ def bare(backend: Any, prompts: list[list[int]], output_len: int) -> float:
 
     began = now()
     if backend.options.serving_mode == "online":
-        backend.mode.wait(consume_all())
+        backend.wait(consume_all())
     else:
         for prompt in prompts:
             engine.add_request(f"bare{next(_ids)}", {"type": "token", "prompt_token_ids": prompt}, params)

@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from llm_bench.analysis.metrics import catalog
-from llm_bench.backends.base import Backend, EngineError, JobError, StartOver, Traffic
+from llm_bench.backends.base import Backend, EngineError, JobError, Traffic
+from llm_bench.backends.client_hooks import ClientHooks, StartOver, hooks_of
 from llm_bench.errors import BenchError, RunError, describe
 from llm_bench.host import machine, process
 from llm_bench.launch.link import Link
@@ -34,6 +35,7 @@ from llm_bench.records import (
     Clock,
     Command,
     Fact,
+    Finding,
     Point,
     ResetCache,
     Severity,
@@ -125,9 +127,7 @@ class Bench:
     def _check_fit(self) -> None:
         """Also once the engine has started, since only then may a server have said what it is."""
         for finding in fit.findings(self.workload, self.backend, self._traffic):
-            if finding.severity == "warning" and (finding.check, finding.detail) not in self._findings:
-                self.warn(finding.detail)
-            self.finding(*finding)
+            self.report(finding)
 
     @property
     def prompter(self) -> Prompter:
@@ -174,7 +174,7 @@ class Bench:
 
     def start_over(self) -> None:
         """After StartOver, which comes before any trial with requests is stored."""
-        if self.backend.start_over():
+        if hooks_of(self.backend).start_over():
             self.supply.start_over()
         self._tally = Tally()
         self.supply.follow_backend()
@@ -185,11 +185,8 @@ class Bench:
             self.finding(*note)
 
     def record_what_was_learned(self) -> None:
-        learned = self.backend.learned()
-        if learned.settings:
-            self.link.send(Described(settings=dict(learned.settings)))
-        for finding in learned.findings:
-            self.finding(*finding)
+        if settings := hooks_of(self.backend).conclude():
+            self.link.send(Described(settings=dict(settings)))
 
     # Work that is not stored
 
@@ -216,7 +213,7 @@ class Bench:
             self.link.send(Progress(done))
 
         window = drive(self.backend, plan, self._ids, self.timeout_s, beat, before, self.clock, observer)
-        self.backend.confirm_accepted()
+        hooks_of(self.backend).confirm_accepted()
         return window
 
     def command(self, command: Command) -> Any:
@@ -330,7 +327,7 @@ class Bench:
         backend, clients = self.backend, min(_MOST_CLIENTS, len(machine.cores()) // 2)
         is_full = window.length_s > 1 and (window.client_cpu_s or 0) > _FULL_CORE * window.length_s
         # A server on this machine needs the cores itself.
-        if is_full and backend.takes_clients and not backend.local and backend.needs.clients == 1 < clients:
+        if is_full and isinstance(backend, ClientHooks) and not backend.local and backend.needs.clients == 1 < clients:
             backend.needs = replace(backend.needs, clients=clients)
             self.say(f"One process cannot keep up, so {clients} now send the load, as with scenario.clients={clients}.")
             return attempt._replace(number=attempt.number + 1)
@@ -393,6 +390,12 @@ class Bench:
         if (check, detail) not in self._findings:
             self._findings.add((check, detail))
             self.files.add_finding(None, check, severity, detail)
+
+    def report(self, finding: Finding) -> None:
+        """Store a finding, and show it at once if it is a new warning."""
+        if finding.severity == "warning" and (finding.check, finding.detail) not in self._findings:
+            self.warn(finding.detail)
+        self.finding(*finding)
 
     def say(self, text: str) -> None:
         self.link.send(Warn(text, is_warning=False))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
@@ -17,14 +17,12 @@ from llm_bench.records import Cause, Command, Finding, Footprint, Reading, Reply
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SAMPLING_OPTIONS = frozenset({"n", "logprobs", "prompt_logprobs"})  # those that not every engine serves
 PromptForm = Literal["ids", "text", "messages"]
+Feature = Literal["embeddings", "images"]
+_LACKS = {"embeddings": "this backend only generates", "images": "this backend takes no images"}
 
 
 class EngineError(RunError):
     """The engine failed to start, or died."""
-
-
-class StartOver(EngineError):
-    """The server refused a launch's first requests, and may accept them in another form."""
 
 
 class JobError(RunError):
@@ -56,14 +54,10 @@ class Traffic:
     embeds: bool = False
     has_images: bool = False
     is_chat: bool = False  # its prompts must be messages, if the backend can choose
+    params: tuple[str, ...] = ()  # the names of its further fields, whether or not the backend has them
 
 
-@dataclass(frozen=True)
-class Learned:
-    """What a backend knows only once it has sent requests."""
-
-    settings: Mapping[str, object] = field(default_factory=dict)
-    findings: Sequence[Finding] = ()
+def _discard(finding: Finding) -> None: ...
 
 
 class Backend(ABC):
@@ -75,16 +69,19 @@ class Backend(ABC):
     commands: frozenset[type[Command]] = frozenset()  # what this engine, on this device, really does
     sampling_supported: frozenset[str] = frozenset()  # which of SAMPLING_OPTIONS it serves
     params_supported: frozenset[str] = frozenset()  # the fields of `Request.params` that it honours
+    features: frozenset[Feature] = frozenset()
     prompt_form: PromptForm = "ids"
     local = True  # the engine runs in this process tree, so local meters describe it
     simulated = False
     blocking = False  # `poll` computes, so a request that falls due meanwhile waits through no fault of the client
     client_apart = False  # this process holds only a client, and no part of the engine
-    takes_clients = False  # it can spread its requests over `needs.clients` processes
     has_prefix_cache = True  # otherwise a prompt may be sent twice as it is
     takes_cache_salt = False  # it is known to honour `Request.cache_salt`. A server may know only once it has started.
     speculative = False  # it decodes speculatively, so random weights distort its speed
+
+    # The launch sets these two.
     needs = Needs()
+    report: Callable[[Finding], None] = staticmethod(_discard)  # for whatever the user should know, once it is known
 
     @abstractmethod
     def start(self) -> Mapping[str, object]:
@@ -110,76 +107,45 @@ class Backend(ABC):
         name = getattr(self, "model", None)
         return Model(fetch(name) if isinstance(name, str) else None)
 
-    def why_no_embeddings(self) -> str:
-        """Nothing if it serves requests whose `embeds` is set."""
-        return "this backend only generates"
-
-    def why_no_images(self) -> str:
-        """Nothing if it takes messages that have images."""
-        return "this backend takes no images"
-
     def plan_for(self, traffic: Traffic) -> None:  # noqa: B027 - optional
         """Called after `open_model`. `prompt_form` and `params_supported` may change."""
 
-    def why_not_param(self, name: str) -> str:
-        """Why a field is missing from `params_supported`."""
-        return "this backend cannot honour it"
+    def why_not(self, missing: type[Command] | str) -> str:
+        """Why a command, a field or a feature is missing from `commands`, `params_supported` or `features`."""
+        if isinstance(missing, str):
+            return _LACKS.get(missing, "this backend cannot honour it")
+        return f"this backend has no {missing.kind} command"
 
-    def doubts_about(self, params: Sequence[str]) -> Sequence[Finding]:
-        """For fields that it will send without knowing that they take effect."""
-        return ()
+    def prepare(self, request: Request) -> Request:
+        """Do ahead of time what can be done then, such as encoding a body. In a long trial, a thread calls this."""
+        return request
 
-    def other_weight_files(self) -> Sequence[Path]:
-        """Those that it loads from outside its model's folder. A cold start drops them from the page cache too."""
-        return ()
-
-    def caveats(self) -> Sequence[Finding]:
-        """What the user should know about this engine before it starts, such as an untested version."""
-        return ()
+    # Before it starts
 
     def estimate_footprint(self) -> Footprint:
         """The memory that `start` will take. It is asked for only if the engine is to take turns with others."""
         return Footprint() if self.local else Footprint(host_bytes=0, gpu_bytes=0)
 
     def estimate_cache_tokens(self) -> int | None:
-        """The most tokens that the KV cache will hold, over all replicas. It is asked for before `start`."""
+        """The most tokens that the KV cache will hold, over all replicas."""
         return None
 
-    def prepare(self, request: Request) -> Request:
-        """Do ahead of time what can be done then, such as encoding a body. In a long trial, a thread calls this."""
-        return request
+    def other_weight_files(self) -> Sequence[Path]:
+        """Those that it loads from outside its model's folder. A cold start drops them from the page cache too."""
+        return ()
 
-    def hand_over_to(self, take: Callable[[Reply], bool] | None) -> None:  # noqa: B027 - optional
-        """Inside `poll`, it may give a served reply to `take` at once instead of returning it. None ends the offer.
+    # Once it has started
 
-        `take` submits what follows, which then need not wait for other streams to be read. If it returns True, `poll`
-        must return soon.
-        """
-
-    def expect(self, streams: int) -> None:  # noqa: B027 - optional
-        """Get ready for this many requests at once, just before a timed window."""
-
-    def confirm_accepted(self) -> None:  # noqa: B027 - optional
-        """Called after each window, before it is stored. Like `poll`, it may raise StartOver until one has been."""
-
-    def start_over(self) -> bool:
-        """After StartOver: drop every job, and say whether any may have been served. `prompt_form` may change."""
-        return False
-
-    def learned(self) -> Learned:
-        """Called when the scenario ends, even if it fails."""
-        return Learned()
-
-    def why_not(self, command: type[Command]) -> str:
-        """Why a command is missing from `commands`."""
-        return f"this backend has no {command.kind} command"
+    def start_phases(self) -> Mapping[str, float]:
+        """Seconds that each part of `start` took."""
+        return {}
 
     def gpus(self) -> Sequence[str]:
-        """UUIDs of the GPUs that the started engine uses."""
+        """UUIDs of the GPUs that the engine uses."""
         return ()
 
     def worker_pids(self) -> Sequence[int]:
-        """The started engine's processes on this machine. Only those that it did not start itself need be named."""
+        """The engine's processes on this machine. Only those that it did not start itself need be named."""
         return ()
 
     def readings(self) -> list[Reading]:
@@ -190,13 +156,9 @@ class Backend(ABC):
         """Those of `readings` that are at hand without waiting. Called now and then inside a long window."""
         return []
 
-    def clients_cpu_s(self) -> Sequence[float]:
-        """The CPU time that each of its client processes has used, if it has any."""
-        return ()
-
-    def start_phases(self) -> Mapping[str, float]:
-        """Seconds that each part of `start` took."""
-        return {}
+    def __getstate__(self) -> dict[str, object]:
+        """A cold start sends the backend to another process, which the launch's sink cannot follow."""
+        return {name: value for name, value in vars(self).items() if name != "report"}
 
 
 def fail(reply: Reply, error: BaseException) -> Reply:

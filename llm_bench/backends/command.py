@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from llm_bench.backends.base import EngineError, Learned
+from llm_bench.backends.base import EngineError
 from llm_bench.backends.http.any_server import AnyServer, ServerOptions
 from llm_bench.backends.http.connection import Pool
 from llm_bench.backends.http.discovery import Listed
@@ -71,7 +71,6 @@ class CommandBackend(AnyServer):
     def __init__(self, options: Command) -> None:
         super().__init__(options, routing="round_robin")
         self._supervisor = Supervisor(self)
-        self._is_outside = False
 
     def open_model(self) -> Model:
         return self.open_tokenizer(self.options.model or "", max_len=None)
@@ -93,10 +92,13 @@ class CommandBackend(AnyServer):
             self._supervisor.wait_until_ready(self.pools)
         except ServerEnded as ended:
             raise self._explained(ended, f"before it answered on port {port}") from None
-        self._is_outside = not self._supervisor.listens_on(port)
+        if is_outside := not self._supervisor.listens_on(port):
+            self.report(OUTSIDE_LAUNCH(_OUTSIDE))
         self.discover()
-        self.ask_about_cache_salt()
-        return self.server_settings() | {"outside_launch": self._is_outside}
+        if self.options.model not in (None, self.served_name):
+            detail = f"the results are labelled {self.options.model}, and the server calls its model {self.served_name}"
+            self.report(MODEL_RENAMED(detail))
+        return self.finish_start() | {"outside_launch": is_outside}
 
     def choose_model(self, pool: Pool, models: Sequence[Listed]) -> Listed:
         """The command has chosen the model, whatever the server calls it. `backend.model` then names its tokenizer."""
@@ -125,16 +127,6 @@ class CommandBackend(AnyServer):
     def readings(self) -> list[Reading]:
         self._supervisor.confirm_alive()
         return []
-
-    def learned(self) -> Learned:
-        learned = super().learned()
-        findings = list(learned.findings)
-        if self._is_outside:
-            findings.append(OUTSIDE_LAUNCH(_OUTSIDE))
-        if self.options.model and self.served_name not in ("", self.options.model):
-            detail = f"the results are labelled {self.options.model}, and the server calls its model {self.served_name}"
-            findings.append(MODEL_RENAMED(detail))
-        return Learned(learned.settings, findings)
 
     def stop(self) -> None:
         super().stop()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Coroutine
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -36,16 +36,6 @@ class LoopBackend(Backend):
         self._replies.append(reply)
         self._wake()
 
-    def hand_over(self, reply: Reply, take: Callable[[Reply], bool]) -> None:
-        """`deliver`, without the wait for `poll` to return if that is possible."""
-        if not self._polling or reply.status != "ok":
-            return self.deliver(reply)
-        try:
-            if take(reply):
-                self._wake()
-        except Exception as error:  # the loop would only log it
-            self.die(error)
-
     def die(self, error: Exception) -> None:
         """Make `poll` raise `error`."""
         self._fatal = self._fatal or error
@@ -54,10 +44,6 @@ class LoopBackend(Backend):
     def raise_if_dead(self) -> None:
         if self._fatal:
             raise self._fatal
-
-    def forget_jobs(self) -> None:
-        """Drop the replies that `poll` has not returned, and what it would raise."""
-        self._replies, self._fatal = [], None
 
     def _wake(self) -> None:
         if self._polling:

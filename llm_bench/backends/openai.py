@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import resource
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +17,7 @@ from llm_bench.config.options import Text, each, instantiate
 from llm_bench.config.secrets import public_url
 from llm_bench.errors import UsageError
 from llm_bench.host.model import Model
-from llm_bench.records import Finding, unused_key
+from llm_bench.records import unused_key
 
 
 def _check_url(text: str) -> None:
@@ -86,12 +86,6 @@ class OpenAIBackend(AnyServer):
     def __init__(self, options: OpenAI) -> None:
         super().__init__(options, options.routing)
 
-    def caveats(self) -> Sequence[Finding]:
-        options, found = self.options, []
-        if options.routing != "round_robin" and len(each(options.base_url)) == 1:
-            found.append(unused_key("backend.routing", "there is only one server"))
-        return found
-
     def _meet_servers(self) -> None:
         if not self.pools:
             self.connect_with_key(each(self.options.base_url), self.options.proxy, self.options.verify_tls)
@@ -102,6 +96,7 @@ class OpenAIBackend(AnyServer):
         return self.open_tokenizer(self.served_name.removesuffix(":latest"), self.max_len)
 
     def start(self) -> Mapping[str, object]:
+        if self.options.routing != "round_robin" and len(each(self.options.base_url)) == 1:
+            self.report(unused_key("backend.routing", "there is only one server"))
         self._meet_servers()
-        self.ask_about_cache_salt()
-        return self.server_settings()
+        return self.finish_start()

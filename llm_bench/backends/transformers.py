@@ -12,7 +12,7 @@ from llm_bench.config.options import Count, Text
 from llm_bench.host import machine
 from llm_bench.host.download import fetch
 from llm_bench.host.model import Model, Pooling
-from llm_bench.records import Command, Finding, Reply, Request, Sampling, now, unused_key
+from llm_bench.records import Command, Reply, Request, Sampling, now, unused_key
 from llm_bench.records.params import TEMPLATE_FIELDS, for_bare_engine
 
 
@@ -60,6 +60,7 @@ class _Stamps:
 class TransformersBackend(Backend):
     has_prefix_cache = False
     blocking = True
+    features = frozenset({"embeddings"})
     params_supported = frozenset({"top_k", "min_p", "repetition_penalty", "stop_token_ids", *TEMPLATE_FIELDS})
 
     def __init__(self, options: Transformers) -> None:
@@ -78,16 +79,8 @@ class TransformersBackend(Backend):
         model.max_len = model.declared_len
         return model
 
-    def why_no_embeddings(self) -> str:
-        return ""
-
     def plan_for(self, traffic: Traffic) -> None:
         self._embeds = traffic.embeds
-
-    def caveats(self) -> Sequence[Finding]:
-        if self.options.threads and self.options.device != "cpu" and machine.visible_gpus():
-            return [unused_key("backend.threads", "the device is cuda, and not cpu")]
-        return []
 
     def start(self) -> Mapping[str, object]:
         files = self.open_model()
@@ -102,6 +95,8 @@ class TransformersBackend(Backend):
         device = self._choose_device()
         if device == "cpu":
             torch.set_num_threads(options.threads or machine.default_threads())
+        elif options.threads:
+            self.report(unused_key("backend.threads", "the device is cuda, and not cpu"))
         torch.manual_seed(0)
         trust = options.trust_remote_code
         kind = AutoModel if self._embeds else AutoModelForCausalLM

@@ -45,9 +45,6 @@ def make_backend(node: dict[str, Any]) -> Backend:
 
 def _report_caveats(bench: Bench) -> None:
     backend = bench.backend
-    for caveat in backend.caveats():
-        bench.finding(*caveat)
-        bench.warn(caveat.detail)
     if backend.simulated:
         detail = "the device is simulated: the figures show the engine's own cost, and no model's"
         bench.finding(*SIMULATED(detail))
@@ -86,6 +83,7 @@ def _measure(link: PipeLink, backend: Backend, clock: Clock) -> int:
     context = Context(config["repeat"], no_weights, meters.energy_window_s, meters.idle_s)
     files = RunFiles(Path(order.folder), order.origin, scrub=Redactor(config).text)
     bench = Bench(backend, workload, files, link, context, clock)
+    backend.report = bench.report
     _report_caveats(bench)
     scenario.run(bench)
     return files.trials

@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from llm_bench.backends.base import Backend
+from llm_bench.backends.client_hooks import hooks_of
 from llm_bench.host.process import waited_for_core_s
 from llm_bench.host.stalls import LOOK_S, Stalls
 from llm_bench.load.backlog import Backlog, Task
@@ -71,9 +72,9 @@ def drive(
         others = backlog_of(plan.lead.tasks, most=_LEAD_AHEAD) if plan.lead else None
         follow_ups = stack.enter_context(contextlib.closing(FollowUps(clock)))
         stack.callback(Collector(backend).after_window)
-        stack.callback(backend.hand_over_to, None)
+        stack.callback(hooks_of(backend).hand_over_to, None)
         before()
-        backend.expect(_streams(plan, backlog if others is None else others))
+        hooks_of(backend).expect(_streams(plan, backlog if others is None else others))
         driver = _Driver(backend, plan, backlog, others, follow_ups, ids, timeout_s, clock, observer or Observer())
         return driver.run(beat)
 
@@ -165,12 +166,12 @@ class _Driver:
         return self.origin + self.plan.duration_s
 
     def cpu_s(self) -> list[float]:
-        return [time.process_time(), *self.backend.clients_cpu_s()]
+        return [time.process_time(), *hooks_of(self.backend).clients_cpu_s()]
 
     def run(self, beat: Callable[[int], None]) -> Window:
         window, now = self.window, self.now
         began, next_beat = window.start, window.start + _BEAT_S
-        self.backend.hand_over_to(self.take)
+        hooks_of(self.backend).hand_over_to(self.take)
         while True:
             self.until = min(self.send_what_is_due(), self.cancel_overdue(), next_beat)
             if self.stalls:

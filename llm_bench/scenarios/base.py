@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from llm_bench.analysis.metrics.slo import Slo
-from llm_bench.backends.base import Needs, StartOver
+from llm_bench.backends.base import Needs
+from llm_bench.backends.client_hooks import ClientHooks, StartOver
 from llm_bench.bench import Bench
 from llm_bench.config.options import Positive, Share
 from llm_bench.errors import RunError, Unsupported, UsageError
@@ -161,7 +162,7 @@ class Scenario(ABC):
 
 
 def needs_clients(bench: Bench, clients: int) -> Needs:
-    if clients > 1 and not bench.backend.takes_clients:
+    if clients > 1 and not isinstance(bench.backend, ClientHooks):
         raise UsageError(
             f"scenario.clients={clients} is unsupported by this backend or mode. It needs one that is reached over "
             "HTTP: backend=openai, backend=command or backend.serving_mode=server."

@@ -16,21 +16,23 @@ from llm_bench.workloads.params import token_ids_in
 
 def traffic_of(workload: Workload, backend: Backend, model: Model) -> Traffic:
     extras = workload.extras
+    params = (*extras.params, *workload.fields_in_rows)
     if extras.embeds:
-        if why_not := backend.why_no_embeddings():
-            raise UsageError(f"workload.task=embed is unsupported: {why_not}")
-        return Traffic(embeds=True)
+        if "embeddings" not in backend.features:
+            raise UsageError(f"workload.task=embed is unsupported: {backend.why_not('embeddings')}")
+        return Traffic(embeds=True, params=params)
     if model.only_embeds:
         raise UsageError("this is an embedding model, which generates no text. Set workload.task=embed.")
     _check_token_ids(workload, model)
-    why_no_images = "the model takes only text" if model.takes_only_text else backend.why_no_images()
+    why_no_images = "" if "images" in backend.features else backend.why_not("images")
+    why_no_images = "the model takes only text" if model.takes_only_text else why_no_images
     if why_no_images and extras.images:
         raise UsageError(f"workload.images is unsupported: {why_no_images}")
     if why_no_images:
         workload.leave_out_images(why_no_images)
     has_images = bool(extras.images) or workload.has_images
     needs_template = bool(TEMPLATE_FIELDS & extras.params.keys()) and not workload.has_only_messages
-    return Traffic(has_images=has_images, is_chat=has_images or needs_template)
+    return Traffic(has_images=has_images, is_chat=has_images or needs_template, params=params)
 
 
 def _check_token_ids(workload: Workload, model: Model) -> None:
@@ -64,7 +66,6 @@ def findings(workload: Workload, backend: Backend, traffic: Traffic) -> Iterator
             workload.leave_out_field(name)
             yield FIELDS_NOT_SENT(f"the file's {name} (line {line}) is not sent: {why_not}")
     yield from workload.doubts()
-    yield from backend.doubts_about([*extras.params, *workload.fields_in_rows])
     if backend.speculative and not (workload.has_text or backend.simulated):
         detail = "the prompts are made up, so acceptance_rate and the speed-up say little of real text. Use a file."
         yield MADE_UP_DRAFTS(detail)
@@ -73,4 +74,4 @@ def findings(workload: Workload, backend: Backend, traffic: Traffic) -> Iterator
 def _why_not(name: str, backend: Backend, traffic: Traffic) -> str:
     if (name in EMBEDDING_FIELDS) != traffic.embeds:
         return f"it does not apply to workload.task={'embed' if traffic.embeds else 'generate'}"
-    return "" if name in backend.params_supported else backend.why_not_param(name)
+    return "" if name in backend.params_supported else backend.why_not(name)

@@ -21,7 +21,7 @@ def hits_by_salt(backend, prompt, **fields):
 def client_of(url, traffic=None, **keys):
     """A started `backend=openai`, for a URL or for the server that a backend has started."""
     if not isinstance(url, str):
-        url, keys["headers"] = url.mode.pools[0].name, url.mode.pools[0].access.headers
+        url, keys["headers"] = url.pools[0].name, url.pools[0].access.headers
     backend = OpenAI(base_url=url, **keys).create()
     try:
         backend.plan_for(traffic or Traffic())

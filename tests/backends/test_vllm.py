@@ -36,7 +36,7 @@ class TestModes(VllmContract, SamplingFields):
         if backend.options.serving_mode != "server":
             pytest.skip("only a server has routes")
         closed = "/collective_rpc", "/reset_prefix_cache", "/sleep", "/v1/load_lora_adapter", "/v1/completions"
-        for pool in backend.mode.pools:
+        for pool in backend.pools:
             assert {status(pool, "POST", route) for route in closed} == {401}
             assert status(pool, "POST", closed[0], **{"x-llm-bench-token": "wrong"}) == 401
             assert status(pool, "GET", "/health") == 200
@@ -93,7 +93,7 @@ class TestModes(VllmContract, SamplingFields):
             assert hits_by_salt(backend, messages) == [False, True, False, True]
             return
         for endpoint, prompt in (("completions", ids[::-1]), ("chat", messages)):
-            with client_of(backend, endpoint=endpoint, model=backend.mode.served_name) as client:
+            with client_of(backend, endpoint=endpoint, model=backend.served_name) as client:
                 assert client.takes_cache_salt and hits_by_salt(client, prompt) == [False, True, False, True]
 
     def test_a_conversation_finds_its_real_history_in_the_cache(self, backend, tmp_path):

@@ -28,9 +28,9 @@ class TestModes(VllmContract):
 
     def once(self, backend, folder, size, input_len, output_len):
         shape = f"scenario.batch_size={size}", f"workload.input_len={input_len}", f"workload.output_len={output_len}"
-        backend.mode.call_workers(WorkerCall("step_ends"))
+        backend.call_workers(WorkerCall("step_ends"))
         results = in_process(folder, *shape, "scenario.iterations=1", "scenario.warmup=0", backend=backend)
-        return results, np.array(backend.mode.call_workers(WorkerCall("step_ends"))[0])
+        return results, np.array(backend.call_workers(WorkerCall("step_ends"))[0])
 
     def test_the_cache_is_sized_from_the_config(self, backend):
         assert backend.settings["kv_cache_tokens"] == CACHE_TOKENS
@@ -93,5 +93,5 @@ class TestModes(VllmContract):
     def test_the_gauges_page_of_a_server_has_nothing_else(self, backend):
         if backend.options.serving_mode != "server":
             pytest.skip("only a server has pages")
-        _, page = backend.mode.wait(backend.mode.pools[0].call("GET", gauges.FILTERED_PAGE))
+        _, page = backend.wait(backend.pools[0].call("GET", gauges.FILTERED_PAGE))
         assert len([line for line in page.splitlines() if not line.startswith(b"#")]) == 4

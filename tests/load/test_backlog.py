@@ -8,6 +8,7 @@ import time
 import pytest
 from steady_backend import SteadyBackend
 
+from llm_bench.backends.client_hooks import ClientHooks
 from llm_bench.load.backlog import Backlog, Pace, Task
 from llm_bench.load.driver import Observer, Plan, drive
 from llm_bench.load.tally import Tally
@@ -94,7 +95,7 @@ def test_a_pause_moves_the_schedule_and_its_idle_time_is_not_measured():
     assert (window.paused_s, window.length_s) == pytest.approx((9.5, 4.5))
 
 
-class Down(VirtualEngine):
+class Down(VirtualEngine, ClientHooks):
     """It refuses everything from 3 s to 6 s, in a millisecond."""
 
     def submit(self, id, job):

@@ -70,9 +70,12 @@ def test_a_key_that_does_nothing_is_a_finding(tmp_path, keys):
 
 
 @pytest.mark.engine
-def test_threads_off_a_cpu_are_a_finding():
+def test_threads_off_a_cpu_are_a_finding(model):
     need_module("vllm")
-    assert "unused_key" in [finding.check for finding in Vllm(device="simulated", threads=2).create().caveats()]
+    backend, findings = Vllm(model=str(model), device="simulated", threads=2).create(), []
+    backend.report = findings.append
+    backend.open_model()
+    assert "unused_key" in [finding.check for finding in findings]
 
 
 class SmallCache(VirtualEngine):

@@ -9,7 +9,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from llm_bench.backends.base import EngineError, Learned, StartOver
+from llm_bench.backends.base import EngineError
+from llm_bench.backends.client_hooks import StartOver
 from llm_bench.backends.http import dialects, discovery
 from llm_bench.backends.http.access import USUAL_KEY_ENV, Access
 from llm_bench.backends.http.client import Endpoint, HttpBackend, Routing
@@ -24,9 +25,9 @@ from llm_bench.config.secrets import Redactor
 from llm_bench.errors import RunError, UsageError
 from llm_bench.host.download import fetch
 from llm_bench.host.model import Model
-from llm_bench.records import Cause, Command, Finding, Reply, Request, Sampling, now, unused_key
+from llm_bench.records import Cause, Command, Reply, Request, Sampling, now, unused_key
 from llm_bench.records.findings import FIELDS_UNCONFIRMED, NOT_FORCED
-from llm_bench.records.params import may_stop_early
+from llm_bench.records.params import EMBEDDING_FIELDS, may_stop_early
 
 _MOST_CHARACTERS = 500  # of what a server says of itself
 _OWN_FIELDS = {"model", "prompt", "messages", "stream", "max_tokens", "max_completion_tokens", "n"}
@@ -138,7 +139,7 @@ class AnyServer(HttpBackend):
             raise EngineError(f"{pool.name} {problem}. It lists: {listed}. Set backend.model.")
         return chosen or Listed(self.served_name)
 
-    def ask_about_cache_salt(self) -> None:
+    def _ask_about_cache_salt(self) -> None:
         """A gateway or an old vLLM may drop the field without a word, so each server must show that it reads it."""
         may_send = self.options.vllm_fields and "cache_salt" not in self._extra_body
         if may_send and self.dialect.may_read_cache_salt and all(self._versions):
@@ -151,7 +152,10 @@ class AnyServer(HttpBackend):
     def max_len(self) -> int | None:
         return min((listed.max_len for listed in self._listed if listed.max_len), default=None)
 
-    def server_settings(self) -> dict[str, Any]:
+    def finish_start(self) -> dict[str, Any]:
+        """After `discover`. It returns the servers' settings."""
+        self._ask_about_cache_salt()
+        self._report_doubts()
         settings = {"model": printable(self.served_name), "max_model_len": self.max_len, "replicas": len(self.pools)}
         told = {
             "model_root": [listed.root for listed in self._listed],
@@ -203,8 +207,7 @@ class AnyServer(HttpBackend):
 
     def start_over(self) -> bool:
         was_served = bool(self._accepting or self.streams)
-        self.cancel_all()
-        self.forget_jobs()
+        self.drop_jobs()
         if self._refusals and not self._negotiate_with_refusers():
             self._may_negotiate = False  # the form was not the fault, or nothing helps
         self._has_sent = False
@@ -252,7 +255,7 @@ class AnyServer(HttpBackend):
         if self.is_chat:
             prompt = [{"role": "user", "content": prompt}]
         sampling = self._example.sampling if self._example else Sampling()
-        return Request(prompt, _SHORT_TOKENS, sampling=sampling, embeds=self._embeds)
+        return Request(prompt, _SHORT_TOKENS, sampling=sampling, embeds=self.traffic.embeds)
 
     async def _accepts(self, pool: Pool, dialect: Dialect) -> bool:
         """A failure that may pass is no answer, and must not cost the launch a field."""
@@ -282,27 +285,28 @@ class AnyServer(HttpBackend):
 
     # Saying what was sent
 
-    def doubts_about(self, params: Sequence[str]) -> Sequence[Finding]:
-        names = list(dict.fromkeys(params))
-        overruled = [name for name in names if name in self._extra_body]
-        found = [unused_key(f"the workload's {name}", "backend.extra_body has it too") for name in overruled]
+    def _report_doubts(self) -> None:
+        """About fields that will be sent without being known to take effect."""
+        of_task = [name for name in self.traffic.params if (name in EMBEDDING_FIELDS) == self.traffic.embeds]
+        names = [name for name in dict.fromkeys(of_task) if name in self.params_supported]
+        for name in names:
+            if name in self._extra_body:
+                self.report(unused_key(f"the workload's {name}", "backend.extra_body has it too"))
         unusual = [name for name in names if name not in dialects.OPENAI_PARAMS]
-        if unusual and self.pools and not self.dialect.is_known:
+        if unusual and not self.dialect.is_known:
             detail = f"this kind of server is not known, and may ignore {', '.join(unusual)}. Set backend.dialect."
-            found.append(FIELDS_UNCONFIRMED(detail))
-        return found
+            self.report(FIELDS_UNCONFIRMED(detail))
 
-    def learned(self) -> Learned:
+    def conclude(self) -> Mapping[str, object]:
         if self._example is None:
-            return Learned()
+            return {}
         body = self.body(self._example, self.dialect)
         settings = {"dialect": self.dialect.name, "prompt_form": self.prompt_form, "request_fields": ", ".join(body)}
-        findings = []
         not_forced = {} if self._example.embeds else dict(self._not_forced(self._example, body))
         if not_forced:
             detail = f"the requests could not force {', '.join(not_forced)}: {'; '.join(not_forced.values())}"
-            findings.append(NOT_FORCED(detail))
-        return Learned(settings | {"not_forced": ", ".join(not_forced) or None}, findings)
+            self.report(NOT_FORCED(detail))
+        return settings | {"not_forced": ", ".join(not_forced) or None}
 
     def _not_forced(self, request: Request, body: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         sampling = request.sampling

@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 
 from llm_bench.backends.base import SAMPLING_OPTIONS, Traffic
+from llm_bench.backends.client_hooks import ClientHooks
 from llm_bench.backends.http.access import Access
 from llm_bench.backends.http.client_process import Clients, Connect, RemoteStream
 from llm_bench.backends.http.connection import Pool, fill_evenly, raise_file_limit
@@ -36,12 +37,12 @@ class _Routed(NamedTuple):
     body: bytes
 
 
-class HttpBackend(LoopBackend):
+class HttpBackend(LoopBackend, ClientHooks):
     """In `extra_body`, a value of None leaves that field out."""
 
     sampling_supported = SAMPLING_OPTIONS
     client_apart = True
-    takes_clients = True
+    features = frozenset({"embeddings"})
 
     def __init__(self, endpoint: Endpoint, routing: Routing, vllm_fields: bool, extra_body: Mapping[str, Any]) -> None:
         super().__init__()
@@ -54,12 +55,13 @@ class HttpBackend(LoopBackend):
         self.streams: dict[int, _Routed] = {}
         self._turn = 0
         self._report_hits: set[int] = set()  # the servers that have given a count of cached tokens
-        self._embeds = False
+        self.traffic = Traffic()
         self._take: Callable[[Reply], bool] | None = None
         self._clients: Clients | None = None
         self._homes = OrderedDict[int, int]()  # the server of each conversation, under sticky routing
         if self.is_chat:
             self.prompt_form = "messages"
+            self.features |= {"images"}
         if self.is_chat or not vllm_fields:
             self.sampling_supported = SAMPLING_OPTIONS - {"prompt_logprobs"}
 
@@ -67,21 +69,19 @@ class HttpBackend(LoopBackend):
     def params_supported(self) -> frozenset[str]:  # type: ignore[override]
         return self.dialect.params_on(self.is_chat)
 
-    def why_not_param(self, name: str) -> str:
-        if name in self.dialect.params_on(chat=True):
+    def why_not(self, missing: type[Command] | str) -> str:
+        if not isinstance(missing, str):
+            return super().why_not(missing)
+        if missing == "images":
+            return "only a server's chat route takes images (backend.endpoint=chat)"
+        if missing in self.dialect.params_on(chat=True):
             return "only the server's chat route honours it. Set backend.endpoint=chat."
         return f"the {self.dialect.name} dialect does not have it. A server's own fields go in backend.extra_body."
-
-    def why_no_embeddings(self) -> str:
-        return ""
-
-    def why_no_images(self) -> str:
-        return "" if self.is_chat else "only a server's chat route takes images (backend.endpoint=chat)"
 
     def plan_for(self, traffic: Traffic) -> None:
         if traffic.embeds and self.is_chat:
             raise UsageError("workload.task=embed has a route of its own. Leave backend.endpoint unset.")
-        self._embeds = traffic.embeds
+        self.traffic = traffic
 
     def as_configured(self, dialect: Dialect) -> Dialect:
         """The dialect without the fields that the user has turned off."""
@@ -158,7 +158,7 @@ class HttpBackend(LoopBackend):
 
     def api_route(self, pool: Pool) -> str:
         completions = "/chat/completions" if self.is_chat else "/completions"
-        return pool.api_prefixes[0] + ("/embeddings" if self._embeds else completions)
+        return pool.api_prefixes[0] + ("/embeddings" if self.traffic.embeds else completions)
 
     def _message(self, pool: Pool, id: int, body: bytes) -> tuple[str, bytes]:
         """The path that a request goes to, and all of its bytes."""
@@ -198,10 +198,13 @@ class HttpBackend(LoopBackend):
             reply.finish("error", cause, Cause.REJECTED)
 
     def on_reply(self, reply: Reply, pool: Pool, complaint: str) -> None:
-        if self._take:
-            self.hand_over(reply, self._take)
-        else:
-            self.deliver(reply)
+        if not (self._take and self._polling and reply.status == "ok"):
+            return self.deliver(reply)
+        try:
+            if self._take(reply):
+                self._wake()
+        except Exception as error:  # the loop would only log it
+            self.die(error)
 
     def hand_over_to(self, take: Callable[[Reply], bool] | None) -> None:
         self._take = take
@@ -211,12 +214,13 @@ class HttpBackend(LoopBackend):
             self.streams[id].stream.abort(CANCELLED)
         super().cancel(id)
 
-    def cancel_all(self) -> None:
-        """It returns once every stream has ended."""
+    def drop_jobs(self) -> None:
+        """End every stream, and forget the replies that `poll` has not returned and what it would raise."""
         for id in list(self.streams):
             self.cancel(id)
         if self._clients:
             self._clients.expect(0)  # each obeys its orders in turn
+        self._replies, self._fatal = [], None
 
     def clients_cpu_s(self) -> Sequence[float]:
         return self._clients.cpu_s() if self._clients else ()

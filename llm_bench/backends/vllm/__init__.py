@@ -1,7 +1,7 @@
 """vLLM in three modes.
 
-`spec` says which engine to build, `offline`, `online` and `server` are the ways to reach it, and `backend` joins the
-two. `worker/` runs inside vLLM's own processes. vLLM itself is imported only when an engine starts.
+`spec` says which engine to build. `offline`, `online` and `server` are the ways to reach it, and `backend` is what they
+share. `worker/` runs inside vLLM's own processes. vLLM itself is imported only when an engine starts.
 """
 
 from __future__ import annotations
@@ -65,9 +65,11 @@ class Vllm(BackendOptions):
             self.routing = "round_robin"
 
     def create(self) -> VllmBackend:
-        from llm_bench.backends.vllm.backend import VllmBackend  # checking a config needs none of the modes
+        from llm_bench.backends.vllm import offline, online, server  # checking a config needs none of the modes
 
-        return VllmBackend(self)
+        if self.serving_mode == "server":
+            return server.ServerMode(self)
+        return online.OnlineMode(self) if self.serving_mode == "online" else offline.OfflineMode(self)
 
     @classmethod
     def serve_command(cls, keys: Mapping[str, Any]) -> list[str]:

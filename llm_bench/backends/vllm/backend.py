@@ -1,93 +1,84 @@
-"""The vLLM backend: an engine's specification, joined to one of the modes that reach it."""
+"""What the three modes of vLLM share. Each adds how the engine is built, and how jobs and calls reach it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import msgspec
 
 from llm_bench.backends.base import SAMPLING_OPTIONS, Backend, EngineError, Traffic
 from llm_bench.backends.vllm import Vllm, footprint
 from llm_bench.backends.vllm.compat import refused_with_drafts, version_warning
-from llm_bench.backends.vllm.offline import OfflineMode
-from llm_bench.backends.vllm.online import OnlineMode
-from llm_bench.backends.vllm.server import ServerMode
 from llm_bench.backends.vllm.spec import EngineSpec, WorkerCall
 from llm_bench.backends.vllm.workers import Worker, totals
 from llm_bench.host import machine
 from llm_bench.host.model import Model
-from llm_bench.records import Command, Finding, Footprint, Reading, Reply, Request, now, unused_key
+from llm_bench.records import Command, Footprint, now, unused_key
 from llm_bench.records.findings import VLLM_VERSION
 from llm_bench.records.params import ALL_FIELDS, CHAT_ROUTE_FIELDS, CONSTRAINT_FIELDS, TOOL_CHOICE_FIELDS
 
-# A mode builds the engine from the specification, carries jobs to it, and can call its workers.
-Mode = OfflineMode | OnlineMode | ServerMode
-_MODES: dict[str, type[Mode]] = {"offline": OfflineMode, "online": OnlineMode, "server": ServerMode}
 _NO_MODEL = "the simulated device has no model"
 
 
 class VllmBackend(Backend):
+    takes_cache_salt = True
+
     def __init__(self, options: Vllm) -> None:
         self.options = options
         self.spec = EngineSpec(options)
-        self.mode = _MODES[options.serving_mode](self.spec)
-        self.blocking = self.mode.blocking
-        self.client_apart = self.mode.client_apart
-        self.takes_clients = self.mode.takes_clients
-        self.takes_cache_salt = self.mode.takes_cache_salt = True
         self.prompt_form = "messages" if options.endpoint == "chat" else "ids"
         self.simulated = self.spec.simulated
         self.speculative = self.spec.speculative
+        self.features = frozenset(() if self.simulated else ("embeddings", "images"))
         # The simulated device has no model to give log-probabilities.
-        self.sampling_supported = self.mode.sampling_supported & ({"n"} if self.simulated else SAMPLING_OPTIONS)
+        self.sampling_supported = frozenset({"n"}) if self.simulated else SAMPLING_OPTIONS
         self._workers: list[Worker] = []
         self._began = 0.0
+
+    @abstractmethod
+    def start_engine(self) -> None: ...
+
+    @abstractmethod
+    def call_workers(self, call: WorkerCall) -> list[Any]:
+        """The result of each worker, replica by replica."""
 
     @property
     def commands(self) -> frozenset[type[Command]]:  # type: ignore[override]
         return self.spec.commands
 
-    def why_not(self, command: type[Command]) -> str:
-        return self.spec.why_not(command)
+    def _params_of_mode(self) -> frozenset[str]:
+        return ALL_FIELDS - CHAT_ROUTE_FIELDS
 
     @property
     def params_supported(self) -> frozenset[str]:  # type: ignore[override]
-        params = self.mode.params_supported if isinstance(self.mode, ServerMode) else ALL_FIELDS - CHAT_ROUTE_FIELDS
+        params = self._params_of_mode()
         if self.speculative:
             params -= refused_with_drafts(machine.vllm_version())
         return params - CONSTRAINT_FIELDS - TOOL_CHOICE_FIELDS if self.simulated else params
 
-    def why_not_param(self, name: str) -> str:
-        if name not in CHAT_ROUTE_FIELDS:
+    def why_not(self, missing: type[Command] | str) -> str:
+        if not isinstance(missing, str):
+            return self.spec.why_not(missing)
+        if missing not in CHAT_ROUTE_FIELDS:
             return _NO_MODEL if self.simulated else "this vLLM refuses it with speculative decoding"
-        if name == "reasoning_effort":
+        if missing == "reasoning_effort":
             return "only vLLM's chat route takes it. Set backend.serving_mode=server and backend.endpoint=chat."
         return "vLLM ignores it. Use tools and tool_choice."
 
-    def why_no_embeddings(self) -> str:
-        return _NO_MODEL if self.simulated else ""
-
-    def why_no_images(self) -> str:
-        return _NO_MODEL if self.simulated else ""
-
     def plan_for(self, traffic: Traffic) -> None:
         self.spec.traffic = traffic
-        self.mode.plan_for(traffic)
         self.prompt_form = "messages" if traffic.is_chat or self.options.endpoint == "chat" else "ids"
-        if traffic.is_chat and isinstance(self.mode, ServerMode):
-            self.sampling_supported -= {"prompt_logprobs"}
-
-    def caveats(self) -> Sequence[Finding]:
-        options, version, found = self.options, machine.vllm_version(), []
-        if version and (warning := version_warning(version)):
-            found.append(VLLM_VERSION(warning))
-        if options.threads and self.spec.device != "cpu":
-            found.append(unused_key("backend.threads", f"the device is {self.spec.device}, and not cpu"))
-        if options.routing != "round_robin" and options.replicas == 1:
-            found.append(unused_key("backend.routing", "there is only one replica"))
-        return found
 
     def open_model(self) -> Model:
+        options, version = self.options, machine.vllm_version()
+        if version and (warning := version_warning(version)):
+            self.report(VLLM_VERSION(warning))
+        if options.threads and self.spec.device != "cpu":
+            self.report(unused_key("backend.threads", f"the device is {self.spec.device}, and not cpu"))
+        if options.routing != "round_robin" and options.replicas == 1:
+            self.report(unused_key("backend.routing", "there is only one replica"))
         self.spec.check_mode()
         self.spec.check_hardware()
         return self.spec.model
@@ -102,9 +93,8 @@ class VllmBackend(Backend):
         self.open_model()
         self.spec.check_needs(self.needs)
         self._began = now()
-        self.mode.needs = self.needs
-        self.mode.start()
-        self._workers = msgspec.convert(self.mode.call_workers(WorkerCall("llm_bench_describe")), list[Worker])
+        self.start_engine()
+        self._workers = msgspec.convert(self.call_workers(WorkerCall("llm_bench_describe")), list[Worker])
         if len(self._workers) < (expected := self.options.replicas * self.spec.workers_per_replica):
             raise EngineError(
                 f"only {len(self._workers)} of the engine's {expected} workers answer, so no total would be whole. "
@@ -130,33 +120,3 @@ class VllmBackend(Backend):
         if self.spec.distributed:  # another machine has another clock, so only the worker's own spans can be used
             return worker.phases
         return {"import": worker.imported - self._began, "spawn": worker.made - worker.imported} | worker.phases
-
-    def prepare(self, request: Request) -> Request:
-        return self.mode.prepare(request)
-
-    def hand_over_to(self, take: Callable[[Reply], bool] | None) -> None:
-        self.mode.hand_over_to(take)
-
-    def expect(self, streams: int) -> None:
-        self.mode.expect(streams)
-
-    def submit(self, id: int, job: Request | Command) -> None:
-        self.mode.submit(id, job)
-
-    def poll(self, until: float) -> list[Reply]:
-        return self.mode.poll(until)
-
-    def cancel(self, id: int) -> None:
-        self.mode.cancel(id)
-
-    def readings(self) -> list[Reading]:
-        return self.mode.readings()
-
-    def gathered_readings(self) -> list[Reading]:
-        return self.mode.gathered_readings()
-
-    def clients_cpu_s(self) -> Sequence[float]:
-        return self.mode.clients_cpu_s()
-
-    def stop(self) -> None:
-        self.mode.stop()

@@ -10,6 +10,7 @@ from typing import Any, Literal
 from llm_bench import records
 from llm_bench.backends.base import JobError, Needs
 from llm_bench.backends.vllm import arguments
+from llm_bench.backends.vllm.backend import VllmBackend
 from llm_bench.backends.vllm.gauges import GaugeLogger
 from llm_bench.backends.vllm.requests import Inputs
 from llm_bench.backends.vllm.spec import IMPORTED_ENV, EngineSpec, WorkerCall, worker_call
@@ -104,3 +105,13 @@ class InProcessEngine:
         if isinstance(command, records.ListAdapters):
             return sorted(name for name, adapter in self._adapters.items() if adapter.lora_int_id in answer)
         return answer
+
+
+class InProcessMode(VllmBackend):
+    engine: InProcessEngine
+    is_running = False
+
+    def readings(self) -> list[Reading]:
+        return self.engine.readings()
+
+    gathered_readings = readings

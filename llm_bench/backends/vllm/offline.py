@@ -5,16 +5,16 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
-from collections.abc import Mapping
 from concurrent.futures import InvalidStateError
 from typing import Any
 
-from llm_bench.backends.base import SAMPLING_OPTIONS, Backend, EngineError, JobError, fail, sleep_until
-from llm_bench.backends.vllm.inprocess import InProcessEngine
+from llm_bench.backends.base import EngineError, JobError, fail, sleep_until
+from llm_bench.backends.vllm import Vllm
+from llm_bench.backends.vllm.inprocess import InProcessEngine, InProcessMode
 from llm_bench.backends.vllm.requests import Deltas, deltas_for
-from llm_bench.backends.vllm.spec import EngineSpec, WorkerCall
+from llm_bench.backends.vllm.spec import WorkerCall
 from llm_bench.errors import describe
-from llm_bench.records import Cause, Command, Reading, Reply, Request, now
+from llm_bench.records import Cause, Command, Reply, Request, now
 
 
 def _is_dead_core(error: Exception) -> bool:
@@ -35,32 +35,22 @@ def _fail_waiters_when_dead(client: Any) -> None:
             answer.set_exception(EngineDeadError())
 
 
-class OfflineMode(Backend):
+class OfflineMode(InProcessMode):
     blocking = True
-    sampling_supported = SAMPLING_OPTIONS
-    engine: InProcessEngine
 
-    def __init__(self, spec: EngineSpec) -> None:
-        self.spec = spec
-        self._started = False
+    def __init__(self, options: Vllm) -> None:
+        super().__init__(options)
         self._running: dict[str, Deltas] = {}
         self._replies: list[Reply] = []
 
-    def start(self) -> Mapping[str, object]:
+    def start_engine(self) -> None:
         self.engine = InProcessEngine(self.spec, self.needs, "offline")
-        self._started = True
-        if self.spec.options.core == "process":
+        self.is_running = True
+        if self.options.core == "process":
             threading.Thread(target=_fail_waiters_when_dead, args=(self.engine.llm.engine_core,), daemon=True).start()
-        return {}
 
     def call_workers(self, call: WorkerCall) -> list[Any]:
         return list(self.engine.call_workers(call))
-
-    def readings(self) -> list[Reading]:
-        return self.engine.readings()
-
-    def gathered_readings(self) -> list[Reading]:
-        return self.engine.readings()
 
     def submit(self, id: int, job: Request | Command) -> None:
         engine = self.engine
@@ -121,12 +111,12 @@ class OfflineMode(Backend):
             self._replies.append(deltas.reply.finish("cancelled"))
 
     def stop(self) -> None:
-        if not self._started:
+        if not self.is_running:
             return
-        self._started = False
+        self.is_running = False
         try:
             self.engine.llm.engine_core.shutdown()
         except RuntimeError:
             # An inline core ends by emptying the accelerator's cache, and the simulated device has none.
-            if not self.spec.simulated:
+            if not self.simulated:
                 raise

@@ -2,43 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
-from llm_bench.backends.base import SAMPLING_OPTIONS, EngineError, JobError
+from llm_bench.backends.base import EngineError, JobError
 from llm_bench.backends.loop import LoopBackend
-from llm_bench.backends.vllm.inprocess import InProcessEngine
+from llm_bench.backends.vllm import Vllm
+from llm_bench.backends.vllm.inprocess import InProcessEngine, InProcessMode
 from llm_bench.backends.vllm.requests import Deltas, deltas_for, is_chat
-from llm_bench.backends.vllm.spec import EngineSpec, WorkerCall
+from llm_bench.backends.vllm.spec import WorkerCall
 from llm_bench.errors import RunError, describe
-from llm_bench.records import Command, Reading, Reply, Request, now
+from llm_bench.records import Command, Reply, Request, now
 
 
-class OnlineMode(LoopBackend):
-    sampling_supported = SAMPLING_OPTIONS
-    engine: InProcessEngine
+class OnlineMode(InProcessMode, LoopBackend):
+    def __init__(self, options: Vllm) -> None:
+        LoopBackend.__init__(self)
+        InProcessMode.__init__(self, options)
 
-    def __init__(self, spec: EngineSpec) -> None:
-        super().__init__()
-        self.spec = spec
-        self._started = False
-
-    def start(self) -> Mapping[str, object]:
+    def start_engine(self) -> None:
         async def build() -> InProcessEngine:  # inside the loop, since the engine binds to the first that it meets
             return InProcessEngine(self.spec, self.needs, "online")
 
         self.engine = self.wait(build())
-        self._started = True
-        return {}
+        self.is_running = True
 
     def call_workers(self, call: WorkerCall) -> list[Any]:
         return list(self.wait(self.engine.call_workers(call)))
-
-    def readings(self) -> list[Reading]:
-        return self.engine.readings()
-
-    def gathered_readings(self) -> list[Reading]:
-        return self.engine.readings()
 
     def submit(self, id: int, job: Request | Command) -> None:
         if isinstance(job, Request):
@@ -76,7 +65,7 @@ class OnlineMode(LoopBackend):
         return error if isinstance(error, JobError) else JobError(describe(error))
 
     def stop(self) -> None:
-        if self._started:
-            self._started = False
+        if self.is_running:
+            self.is_running = False
             self.engine.llm.shutdown()
         super().stop()

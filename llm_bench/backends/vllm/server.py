@@ -9,7 +9,7 @@ import json
 import os
 import secrets
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from llm_bench import records
@@ -20,7 +20,8 @@ from llm_bench.backends.http.client import HttpBackend
 from llm_bench.backends.http.connection import Pool
 from llm_bench.backends.http.exchange import error_text
 from llm_bench.backends.http.supervisor import Supervisor, free_ports
-from llm_bench.backends.vllm import gauges
+from llm_bench.backends.vllm import Vllm, gauges
+from llm_bench.backends.vllm.backend import VllmBackend
 from llm_bench.backends.vllm.spec import REPLICA_ENV, EngineSpec, WorkerCall, worker_call
 from llm_bench.backends.vllm.worker import middleware
 from llm_bench.config.secrets import Redactor
@@ -128,31 +129,36 @@ async def _run_command(pools: Sequence[Pool], command: Command, has_images: bool
             await _call_all(pools, "/start_profile" if start else "/stop_profile")
 
 
-class ServerMode(HttpBackend):
-    def __init__(self, spec: EngineSpec) -> None:
-        super().__init__(spec.options.endpoint, spec.options.routing, vllm_fields=True, extra_body={})
-        self.spec = spec
+class ServerMode(VllmBackend, HttpBackend):
+    def __init__(self, options: Vllm) -> None:
+        HttpBackend.__init__(self, options.endpoint, options.routing, vllm_fields=True, extra_body={})
+        VllmBackend.__init__(self, options)
         self.dialect = dialects.named("vllm", self.is_chat)
         self._supervisor = Supervisor(self)
         self._readings: list[Reading] = []
         self._gauge_page = gauges.FILTERED_PAGE
         self._commands: set[int] = set()  # the ids of those in flight
 
+    def _params_of_mode(self) -> frozenset[str]:
+        return self.dialect.params_on(self.is_chat)
+
     def plan_for(self, traffic: Traffic) -> None:
-        self.is_chat = traffic.is_chat or self.spec.options.endpoint == "chat"
-        self.prompt_form = "messages" if self.is_chat else "ids"
-        super().plan_for(traffic)
+        VllmBackend.plan_for(self, traffic)
+        self.is_chat = self.prompt_form == "messages"
+        if self.is_chat:
+            self.sampling_supported -= {"prompt_logprobs"}
+        HttpBackend.plan_for(self, traffic)
 
     def prepare(self, request: Request) -> Request:
         """Without a tool parser, the chat route refuses to choose a tool. It then gets what the other modes get."""
         params = request.params
-        if self.is_chat and params and "tools" in params and not self.spec.options.engine_args.get("tool_call_parser"):
+        if self.is_chat and params and "tools" in params and not self.options.engine_args.get("tool_call_parser"):
             in_template = {name: params[name] for name in TEMPLATE_FIELDS & params.keys()}
             bare = dataclasses.replace(request, params=for_bare_engine(params) | in_template | {"tool_choice": "none"})
             return dataclasses.replace(super().prepare(bare), params=params)
         return super().prepare(request)
 
-    def start(self) -> Mapping[str, object]:
+    def start_engine(self) -> None:
         args = self.spec.engine_args(self.needs)
         if isinstance(args["served_model_name"], str):
             args["served_model_name"] = [args["served_model_name"]]
@@ -169,7 +175,6 @@ class ServerMode(HttpBackend):
         if not self._readings:  # with several API servers, the filter lets nothing through
             self._gauge_page = gauges.WHOLE_PAGE
         self._scraper = self.loop.create_task(self._keep_scraping())
-        return {}
 
     def _require_guard(self, url: str) -> None:
         with contextlib.closing(Pool(Access(url), self.loop)) as without_token:
@@ -202,9 +207,6 @@ class ServerMode(HttpBackend):
 
     def call_workers(self, call: WorkerCall) -> list[Any]:
         return self.wait(_call_workers(self.pools, call))
-
-    def why_not(self, command: type[Command]) -> str:
-        return self.spec.why_not(command)
 
     def submit(self, id: int, job: Request | Command) -> None:
         if isinstance(job, Command) and type(job) in self.spec.commands:

@@ -3,9 +3,9 @@
 import contextlib
 
 from llm_bench.backends.base import Traffic
+from llm_bench.backends.contract import Contract, collect
 from llm_bench.backends.openai import OpenAI
 from llm_bench.records import Request
-from tests.contract import Contract, collect
 
 
 def hits_by_salt(backend, prompt, **fields):

@@ -1,42 +1,69 @@
 """The backends that need no vLLM, against the contract."""
 
+import dataclasses
+
 import pytest
 from steady_backend import SteadyBackend
 
+import llm_bench
+from llm_bench.backends.contract import Contract, collect, started
 from llm_bench.backends.openai import OpenAI
 from llm_bench.backends.transformers import Transformers
-from tests.contract import Contract
-from tests.helpers import figure, in_process, need_module
+from llm_bench.records import Finding
+from tests.contract import ContractWithIds
+from tests.helpers import QUIET, cli, figure, found, in_process, need_module
 
 
-def started(backend):
-    backend.stop()  # safe before a start
-    backend.open_model()
-    backend.start()
-    yield backend
-    backend.stop()
-    backend.stop()
-
-
-class TestExample(Contract):
+class TestExample(ContractWithIds):
     @pytest.fixture
     def backend(self):
-        yield from started(SteadyBackend(1))
+        with started(SteadyBackend(1)) as backend:
+            yield backend
+
+
+def test_a_backend_that_miscounts_breaks_the_contract():
+    class Short(SteadyBackend):
+        def submit(self, id, job):
+            super().submit(id, dataclasses.replace(job, output_len=max(1, job.output_len - 1)))
+
+    with pytest.raises(AssertionError, match=r"output tokens: expected \[1, 9, 4], found \[1, 8, 3]"):
+        Contract().test_every_request_gets_one_reply_of_its_exact_length(Short(1))
+
+
+class Doubtful(SteadyBackend):
+    def start(self):
+        for _ in range(2):
+            self.report(Finding("homemade", "warning", "this engine is a toy"))
+        return super().start()
+
+
+@pytest.mark.slow
+def test_what_a_backend_reports_is_shown_and_stored_once_though_a_cold_start_copies_it(tmp_path):
+    (tmp_path / "mine.yaml").write_text(f"backend: {{_target_: {__name__}.Doubtful}}\nscenario: {{name: startup}}")
+    done = cli("--config-dir", tmp_path, "--config-name", "mine", *QUIET, f"output_dir={tmp_path / 'out'}")
+    assert (done.returncode, done.stderr.count("this engine is a toy")) == (0, 1)
+    assert found(llm_bench.read(tmp_path / "out"), "homemade")["detail"].item() == "this engine is a toy"
 
 
 class TestOpenAI(Contract):
-    @pytest.fixture
-    def backend(self, paced):
-        yield from started(OpenAI(base_url=paced("--ttft-ms", 2, "--itl-ms", 1).url).create())
+    @pytest.fixture(params=[{}, {"prompt_form": "text"}, {"endpoint": "chat"}], ids=["ids", "text", "messages"])
+    def backend(self, paced, request):
+        with started(OpenAI(base_url=paced("--ttft-ms", 2, "--itl-ms", 1).url, **request.param).create()) as backend:
+            yield backend
+
+    def test_the_text_of_every_token_is_kept(self, backend):
+        self.send(backend, 8, 5, keep_output=True)
+        assert collect(backend, 1)[0].text == " the" * 5
 
 
 @pytest.mark.engine
-class TestTransformers(Contract):
+class TestTransformers(ContractWithIds):
     @pytest.fixture(scope="class")
     @classmethod
     def backend(cls, model):
         need_module("torch")
-        yield from started(Transformers(model=str(model), no_weights=True).create())
+        with started(Transformers(model=str(model), no_weights=True).create()) as backend:
+            yield backend
 
     def test_saved_weights_are_loaded_and_measured(self, model, tmp_path):
         import shutil

@@ -6,9 +6,9 @@ import pytest
 import trustme
 
 import llm_bench
+from llm_bench.backends.contract import collect
 from llm_bench.records import Request
 from tests.backends.cache_salt import client_of
-from tests.contract import collect
 from tests.helpers import cli, error_of, figure, found, in_process, measured_requests, rows, snapshot
 
 FAST = "--ttft-ms", 40, "--itl-ms", 8

@@ -7,11 +7,12 @@ import psutil
 import pytest
 
 from llm_bench.backends.base import Needs
+from llm_bench.backends.contract import collect
 from llm_bench.records import Profile
 from tests.backends.cache_salt import client_of, hits_by_salt
 from tests.backends.request_fields import SamplingFields
 from tests.backends.shared_engines import engine
-from tests.contract import VllmContract, collect
+from tests.contract import VllmContract
 from tests.helpers import DATA, error_of, figure, found, in_process, measured_requests, raw, rows
 from tests.processes import listening_addresses
 from tests.tiny_model import WEIGHTS_BYTES

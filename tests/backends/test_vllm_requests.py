@@ -9,6 +9,7 @@ from PIL import Image
 
 import llm_bench
 from llm_bench.backends.base import Traffic
+from llm_bench.backends.contract import Contract, collect
 from llm_bench.backends.transformers import embed
 from llm_bench.backends.vllm import Vllm
 from llm_bench.host.model import Model
@@ -17,7 +18,6 @@ from tests import tiny_model
 from tests.backends.cache_salt import client_of
 from tests.backends.request_fields import ONCE, Texts
 from tests.backends.shared_engines import engine
-from tests.contract import Contract, collect
 from tests.helpers import (
     ROOT,
     error_of,

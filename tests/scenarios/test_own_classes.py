@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import re
 from dataclasses import dataclass
 
 import pytest
@@ -18,7 +17,8 @@ from llm_bench.records import Cause, Fact, ResetCache, now
 from llm_bench.scenarios.base import Scenario, batch_of
 from llm_bench.scenarios.batch import Batch
 from llm_bench.workloads.base import Workload
-from tests.helpers import ROOT, error_of, figure, in_process, raw
+from tests.helpers import error_of, figure, in_process, raw
+from tests.manual import python_with
 from tests.virtual import VirtualEngine
 
 
@@ -118,7 +118,7 @@ def run(folder, scenario, backend=None, **workload):
 
 
 def test_the_manuals_scenario_runs_as_it_is_printed(tmp_path):
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/backends.md").read_text(), re.DOTALL)
+    code = python_with("backends.md", "class Burst")
     (tmp_path / "manuals.py").write_text(code)
     (tmp_path / "mine.yaml").write_text("scenario: {_target_: manuals.Burst}\nworkload: {output_len: 7}\n")
     results = in_process(tmp_path / "out", config=tmp_path / "mine.yaml", backend=VirtualEngine(slots=1))

@@ -9,7 +9,7 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from llm_bench.config.masking import MASK
+from llm_bench.config.secrets import MASK
 
 _ASSIGNMENT = re.compile(r"\w+=")
 _WRAPPERS = {"env", "exec", "nice", "nohup"}

@@ -11,10 +11,9 @@ from typing import Any
 
 from llm_bench.config import command_lines
 from llm_bench.config.identity import digest, size_and_tail
-from llm_bench.config.masking import fingerprint
 from llm_bench.config.options import flatten
 from llm_bench.config.secret_names import spans
-from llm_bench.config.secrets import ENVIRONMENT, Redactor
+from llm_bench.config.secrets import ENVIRONMENT, Redactor, fingerprint
 
 PREFIX = "input: "  # of their names among a record's fingerprints
 _FOLDERS = ("backend.model", "backend.tokenizer", "backend.engine_args.tokenizer")
@@ -38,9 +37,9 @@ class Inputs:
                 self._files[f"{name} ({len(self._files)})" if name in self._files else name] = files
         self._states = {name: _states(files) for name, files in self._files.items()}
         self._marks = {name: _contents(files) for name, files in self._files.items() if files}
-        self._marks["hydra.job.env_set"] = _of_variables(config.get(ENVIRONMENT, {}).get("env_set", {}))
+        self._marks["hydra.job.env_set"] = _fingerprint_of(config.get(ENVIRONMENT, {}).get("env_set", {}))
         if names := re.findall(r"\$\{?(\w+)", str(command)):
-            self._marks["variables in backend.command"] = _of_variables({name: os.getenv(name, "") for name in names})
+            self._marks["variables in backend.command"] = _fingerprint_of({name: os.getenv(name, "") for name in names})
 
     def fingerprints(self) -> dict[str, str]:
         written = {
@@ -79,7 +78,7 @@ def _contents(files: list[Path]) -> str:
     return fingerprint(digest(marks))
 
 
-def _of_variables(variables: Mapping[str, str]) -> str:
+def _fingerprint_of(variables: Mapping[str, str]) -> str:
     """A new key changes nothing that is measured."""
     kept = sorted(pair for pair in variables.items() if not spans(f"{pair[0]}={_stand_in(str(pair[1]))}"))
     return fingerprint(str(kept))

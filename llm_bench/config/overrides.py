@@ -1,15 +1,17 @@
-"""Overrides as text: reading the key of one, and writing one from a Python value."""
+"""Overrides as text: reading the key of one, writing one from a Python value, and masking one."""
 
 from __future__ import annotations
 
 import dataclasses
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from llm_bench.config.choices import GROUPS
 from llm_bench.config.schema import Root
+from llm_bench.config.secret_names import is_secret, spans
+from llm_bench.config.secrets import MASK, Redactor, only_names
 
 _PLAIN_TOP_KEYS = {field.name for field in dataclasses.fields(Root)} - {group.name for group in GROUPS}
 
@@ -22,7 +24,7 @@ def value_of(override: str) -> str:
     return override.partition("=")[2]
 
 
-def unquoted(value: str) -> str:
+def _unquoted(value: str) -> str:
     """An override's value without its outer quotes, and without the backslashes that protect those within."""
     quoted = re.fullmatch(r"""(?s)(['"])(.*)\1""", value)
     return quoted[2].replace(f"\\{quoted[1]}", quoted[1]) if quoted else value.strip("'\"")
@@ -76,3 +78,21 @@ def spelled(value: Any) -> str:
 
 def _escaped(name: str) -> str:
     return re.sub(r"[\\()\[\]{}:=, \t]", r"\\\g<0>", name)
+
+
+def has_written_secret(key: str, value: Any) -> bool:
+    """For a value as the user wrote it, with its interpolations unresolved."""
+    value = _unquoted(value) if isinstance(value, str) else value
+    return not re.fullmatch(r"\$\{[\w.]+\}", str(value)) and MASK in str(Redactor({}).config({key: value})[key])
+
+
+def masked_override(override: str, masked_keys: Iterable[str]) -> str:
+    """Without its value, if that has a secret. `masked_keys` are those that have one in the composed config."""
+    key, value = key_of(override).lstrip("~"), value_of(override)
+    if not value or only_names(value) or (key in {group.name for group in GROUPS} and value.isidentifier()):
+        return override
+    has_secret = has_written_secret(key, value) or bool(spans(_unquoted(value)))
+    has_secret |= any(f"{masked}.".startswith(f"{key}.") for masked in masked_keys)
+    if is_for_hydra(override):  # a list or a script may spell it in any way
+        has_secret |= any(is_secret(name, value) for name in re.findall(r"[\w-]+", value))
+    return f"{override.partition('=')[0]}={MASK}" if has_secret else override

@@ -13,9 +13,9 @@ from typing import Any
 from llm_bench.config import hints, pasted_json
 from llm_bench.config.choices import GROUPS, Group
 from llm_bench.config.limits import check_tokens_at_once, check_tree
-from llm_bench.config.masking import printable
 from llm_bench.config.meters import Meters
 from llm_bench.config.options import LABELS, Positive, Text, Whole, convert, flatten, instantiate
+from llm_bench.config.secrets import printable
 from llm_bench.errors import UsageError
 
 

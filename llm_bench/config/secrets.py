@@ -1,22 +1,26 @@
 """Keeps secrets out of files, logs and the console, and leaves harmless values as they are.
 
-A secret is always masked in its own place. Its text is also masked wherever else it turns up, unless it is an
-ordinary word there: `ollama` may be an API key, and is a part of the model's name `ollama/llama3`.
+A secret is always masked in its own place. Its text is also masked wherever else it turns up, however it is encoded,
+unless it is an ordinary word there: `ollama` may be an API key, and is a part of the model's name `ollama/llama3`.
 """
 
 from __future__ import annotations
 
+import functools
+import hashlib
+import html
+import json
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from base64 import b64encode
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
-from urllib.parse import unquote
+from urllib.parse import quote, quote_plus, unquote
 
-from llm_bench.config.masking import MASK, REFERENCE, fingerprint, marked, occurrences, printable, replaced
 from llm_bench.config.options import flatten
-from llm_bench.config.overrides import unquoted
-from llm_bench.config.secret_names import Secrecy, is_secret, is_url, of_key, of_name, spans
+from llm_bench.config.secret_names import REFERENCE, Secrecy, is_secret, is_url, key_secrecy, spans
 
+MASK = "<redacted>"
 # A launch's config has this key if it needs it, and the stored one never does. Under `named` are the dotted keys that
 # draw on the environment, with `${oc.env:NAME}` for each variable. Under `env_set` are the variables that Hydra sets.
 ENVIRONMENT = "_environment_"
@@ -25,10 +29,112 @@ ENVIRONMENT = "_environment_"
 _PLACEHOLDERS = {"", "empty", "none", "null", "dummy", "ollama", "lm-studio", "not-needed", "sk-no-key-required", MASK}
 # These keys name what is measured and where. Only a certain secret is masked in them.
 _NAMING_KEYS = {"model", "model_root", "served_model_name", "tokenizer", "path", "name", "output_dir", "python"}
-_SHORTEST_WORTH_SEARCHING = 6
+_SHORTEST_ANYWHERE = 6  # a shorter secret is masked only as a whole word
+_SHORTEST_WORD = 4  # a shorter one still is masked only after "Bearer"
+_PIECE = 16  # characters in a row that give away a secret which someone else has cut short
+_EXCERPT_CHARACTERS = 500
+
 _LOGIN = re.compile(r"(?<=://)[^\s/@:<$]*:[^\s/@]+(?=@)")
 _PLAIN_VALUE = re.compile(rf"([\w.,:/+|~-]|{REFERENCE.pattern})*")
-_EXCERPT_CHARACTERS = 500
+_MARK = re.compile(r"~~([0-9a-f]{6})\Z")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+_Before = Sequence[Any] | None  # for an item of a list, the last few items before it
+
+
+def printable(text: str) -> str:
+    """Spells out the characters that a terminal would obey. Tabs and line feeds stay."""
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
+
+
+@functools.cache
+def fingerprint(secret: str) -> str:
+    """Tells two values apart. It is too short to give either away, and slow to try guesses against."""
+    return hashlib.pbkdf2_hmac("sha256", secret.encode(errors="replace"), b"llm-bench", 20_000).hex()[:6]
+
+
+def fingerprints(config: Mapping[str, Any]) -> dict[str, str]:
+    """Of the masked values that may change what is measured, such as a header that chooses a tenant."""
+    flat = flatten({key: value for key, value in config.items() if key != ENVIRONMENT})
+    return {key: fingerprint(str(flat[key])) for key in flat if key_secrecy(key, flat[key]) == Secrecy.POSSIBLE}
+
+
+def marked(shown: str, value: Any) -> str:
+    """`shown` hides parts of `value`. With the fingerprint of the whole, the two can still be compared."""
+    return shown if shown == value or _MARK.search(shown) else f"{shown}~~{fingerprint(str(value))}"
+
+
+def is_same(one: Any, other: Any) -> bool:
+    """Whether two stored values stand for the same, though either may be `marked`."""
+    if isinstance(one, list) and isinstance(other, list):
+        return len(one) == len(other) and all(map(is_same, one, other))
+    ours, theirs = _MARK.search(str(one)), _MARK.search(str(other))
+    if not (ours or theirs):
+        return bool(one == other)
+    return (ours[1] if ours else fingerprint(str(one))) == (theirs[1] if theirs else fingerprint(str(other)))
+
+
+def only_names(value: Any) -> bool:
+    """Whether it has nothing to hide but a variable's name."""
+    return bool(re.fullmatch(rf"""["']?(Bearer |Basic )?{REFERENCE.pattern}["']?""", str(value)))
+
+
+def _mapped(tree: Any, change: Callable[[Any, str, _Before], Any], key: str = "", before: _Before = None) -> Any:
+    """`change` gets each value with its dotted key."""
+    if isinstance(tree, Mapping):
+        return {name: _mapped(inner, change, f"{key}.{name}".removeprefix(".")) for name, inner in tree.items()}
+    if isinstance(tree, list | tuple):
+        return [_mapped(item, change, key, tree[max(0, at - 8) : at]) for at, item in enumerate(tree)]
+    return change(tree, key, before)
+
+
+def _replaced(text: str, masks: Iterable[tuple[int, int, str]]) -> str:
+    """Stretches that overlap get one mask, so that no part of either is left."""
+    kept, done = [], 0
+    for start, end, mask in sorted(masks, key=lambda each: (each[0], -each[1])):
+        if start >= done:
+            kept += [text[done:start], mask]
+        done = max(done, end)
+    return "".join(kept) + text[done:]
+
+
+def _with_fingerprint(part: str) -> str:
+    return part if re.fullmatch(rf"{MASK}(~\w+)?", part) else f"{MASK}~{fingerprint(part)}"
+
+
+def _masked(value: Any, key: str, before: _Before = None, for_id: bool = False) -> Any:
+    """A part that may be harmless keeps a fingerprint, so that two URLs which differ in it do not look alike."""
+    masks = [
+        (start, end, MASK if secrecy == Secrecy.CERTAIN else _with_fingerprint(str(value)[start:end]))
+        for start, end, secrecy in spans(value, key, before)
+        if secrecy == Secrecy.CERTAIN or not for_id
+    ]
+    return _replaced(str(value), masks) if masks else value
+
+
+def public_url(url: str) -> str:
+    return str(_masked(url, "url"))
+
+
+def without_credentials(config: Mapping[str, Any]) -> dict[str, Any]:
+    """What ids are made from: a command or a URL stands without its secrets, and everything else as it is."""
+
+    def change(value: Any, key: str, before: _Before) -> Any:
+        is_stripped = key == "backend.command" or is_url(key, str(value))
+        return _masked(value, key, before, for_id=True) if is_stripped else value
+
+    stripped = _mapped(config, change)
+    if isinstance(command := stripped["backend"].get("command"), list) and MASK in str(command):
+        stripped["backend"]["command"] = list(map(str, command))  # stored ids were made so
+    return dict(stripped)
+
+
+@functools.lru_cache(maxsize=1024)
+def _encodings(secret: str) -> set[str]:
+    in_json, data = json.dumps(secret)[1:-1], secret.encode(errors="replace")
+    forms = {secret, in_json, in_json.replace("/", "\\/"), repr(secret)[1:-1], html.escape(secret)}
+    forms |= {quote(data), quote(data, safe=""), quote_plus(data), " ".join(secret.split())}
+    return forms | {b64encode(data).decode().rstrip("=")} if len(secret) >= _SHORTEST_ANYWHERE else forms
 
 
 class _Secret(NamedTuple):
@@ -49,92 +155,42 @@ class _Secret(NamedTuple):
         if self.text.lower() in _PLACEHOLDERS or (self.text in names and not (is_certain and self.is_distinctive)):
             return False
         if is_certain or self.is_own:
-            return (is_certain and self.is_own) or len(self.text) >= _SHORTEST_WORTH_SEARCHING
+            return (is_certain and self.is_own) or len(self.text) >= _SHORTEST_ANYWHERE
         return self.is_distinctive
 
+    def masks(self, text: str, in_pieces: bool) -> Iterator[tuple[int, int, str]]:
+        secret, forms, half = self.text, _encodings(self.text), _PIECE // 2
+        in_pieces = in_pieces and self.is_own and not re.search(r"^/|\s", secret)
+        # Every piece holds one of these halves, and they are far quicker to rule out.
+        if in_pieces and any(secret[at : at + half] in text for at in range(0, len(secret) - half + 1, half)):
+            forms = forms | {secret[at : at + _PIECE] for at in range(len(secret) - _PIECE + 1)}
+        for form in forms:
+            if len(form) >= _SHORTEST_ANYWHERE:
+                place = -1
+                while (place := text.find(form, place + 1)) >= 0:
+                    yield place, place + len(form), self.mask
+            elif form and form in text:
+                before = r"(?<![^\W_])" if len(form) >= _SHORTEST_WORD else "(?<=Bearer )"
+                yield from (
+                    (*word.span(), self.mask) for word in re.finditer(rf"{before}{re.escape(form)}(?![^\W_])", text)
+                )
 
-def _mapped(
-    tree: Any, change: Callable[[Any, str, Sequence[Any] | None], Any], key: str = "", before: list[Any] | None = None
-) -> Any:
-    """`change` gets each value, its dotted key and, for an item of a list, the last few items before it."""
-    if isinstance(tree, Mapping):
-        return {name: _mapped(inner, change, f"{key}.{name}".removeprefix(".")) for name, inner in tree.items()}
-    if isinstance(tree, list | tuple):
-        return [_mapped(item, change, key, list(tree[max(0, at - 8) : at])) for at, item in enumerate(tree)]
-    return change(tree, key, before)
 
-
-def _secrets_in(value: Any, key: str, before: Sequence[Any] | None) -> Iterator[_Secret]:
-    text = str(value).strip()
-    found = [(text, secrecy)] if (secrecy := of_key(key, value)) else []
+def _secrets_in(value: Any, key: str, before: _Before) -> Iterator[_Secret]:
     if key == "backend.api_key_env":
-        found = [(os.environ.get(text if value else "OPENAI_API_KEY", "").strip(), Secrecy.CERTAIN)]
-    elif not found and _may_hold_secrets(value, key, before):
-        found = [(text[start:end], secrecy) for start, end, secrecy in spans(text, key, before)]
-        for user, password in re.findall(r"://([^\s/@:]*):?([^\s/@]*)@", text):  # and as a header carries the two
-            found += [(password, Secrecy.CERTAIN), (unquote(f"{user}:{password}"), Secrecy.CERTAIN)]
+        key, value = "api_key", os.environ.get(str(value or "OPENAI_API_KEY"), "")
+    text = value.strip() if isinstance(value, str) else value
+    found = [(str(text), secrecy)] if (secrecy := key_secrecy(key, value)) else []
+    found += ((str(text)[start:end], secrecy) for start, end, secrecy in spans(text, key, before))
+    login_start = "^|://" if is_url(key, str(text)) else "://"
+    for user, password in re.findall(rf"(?:{login_start})([^\s/@:]*):?([^\s/@]*)@", str(text)):
+        found += [(password, Secrecy.CERTAIN), (unquote(f"{user}:{password}"), Secrecy.CERTAIN)]  # as in a header
     for part, secrecy in found:
         unescaped = re.sub(r"""\\(.)|["']""", r"\1", part)
         # The last word is the token of "Bearer TOKEN".
         yield from (_Secret(each, secrecy) for each in {part, unquote(part), unescaped, part.rpartition(" ")[2]})
         inner = re.findall(r'\w=([^;,\s]+)|"([^"]+)"(?!\s*:)', part)  # of cookies, and of a list in JSON
         yield from (_Secret(cookie or item, Secrecy.POSSIBLE) for cookie, item in inner)
-
-
-def _may_hold_secrets(value: Any, key: str, before: Sequence[Any] | None) -> bool:
-    """A command's word may be a number. A workload's texts are prompts and schemas, which may well say `password`."""
-    if key.startswith("workload."):
-        return isinstance(value, str) and is_url(key, value)
-    return isinstance(value, str) or bool(before and isinstance(before[-1], str))
-
-
-def _masked(value: Any, key: str, before: Sequence[Any] | None, for_id: bool = False) -> Any:
-    """A part that may be harmless keeps a fingerprint, so that two URLs which differ in it do not look alike."""
-    text, masks = str(value), []
-    for start, end, secrecy in spans(text, key, before) if _may_hold_secrets(value, key, before) else ():
-        if secrecy == Secrecy.CERTAIN:
-            masks.append((start, end, MASK))
-        elif not for_id:
-            masks.append((start, end, _with_fingerprint(text[start:end])))
-    return replaced(text, masks) if masks else value
-
-
-def _with_fingerprint(part: str) -> str:
-    return part if re.fullmatch(rf"{MASK}(~\w+)?", part) else f"{MASK}~{fingerprint(part)}"
-
-
-def only_names(value: Any) -> bool:
-    """Whether it has nothing to hide but a variable's name."""
-    return bool(re.fullmatch(rf"""["']?(Bearer |Basic )?{REFERENCE.pattern}["']?""", str(value)))
-
-
-def has_written_secret(key: str, value: Any) -> bool:
-    """For a value as the user wrote it, with its interpolations unresolved."""
-    value = unquoted(value) if isinstance(value, str) else value
-    return not re.fullmatch(r"\$\{[\w.]+\}", str(value)) and MASK in str(_mapped(value, Redactor({})._value, key))
-
-
-def public_url(url: str) -> str:
-    return str(_masked(url, "url", None))
-
-
-def without_credentials(config: Mapping[str, Any]) -> dict[str, Any]:
-    """What ids are made from: a command or a URL stands without its secrets, and everything else as it is."""
-
-    def change(value: Any, key: str, before: Sequence[Any] | None) -> Any:
-        is_stripped = key == "backend.command" or is_url(key, str(value))
-        return _masked(value, key, before, for_id=True) if is_stripped else value
-
-    stripped = _mapped(config, change)
-    if isinstance(command := stripped["backend"].get("command"), list) and MASK in str(command):
-        stripped["backend"]["command"] = list(map(str, command))  # stored ids were made so
-    return dict(stripped)
-
-
-def fingerprints(config: Mapping[str, Any]) -> dict[str, str]:
-    """Of the masked values that may change what is measured, such as a header that chooses a tenant."""
-    flat = flatten({key: value for key, value in config.items() if key != ENVIRONMENT})
-    return {key: fingerprint(str(flat[key])) for key in flat if of_key(key, flat[key]) == Secrecy.POSSIBLE}
 
 
 class Redactor:
@@ -144,23 +200,20 @@ class Redactor:
         self._config = {key: value for key, value in config.items() if key != ENVIRONMENT}
         environment = config.get(ENVIRONMENT, {})
         self._named: dict[str, Any] = environment.get("named", {})
-        secrets = [
-            _Secret(os.environ.get(name, "").strip(), Secrecy(1 + bool(of_name(name))), mask=f"${{oc.env:{name}}}")
-            for name in dict.fromkeys(REFERENCE.findall(str(self._named)))
-        ]
-        secrets += (_Secret(os.environ[name].strip(), of_name(name), False) for name in os.environ if of_name(name))
+        variables = {name: (text.strip(), key_secrecy(name, text)) for name, text in os.environ.items()}
+        secrets = []
+        for name in REFERENCE.findall(str(self._named)):
+            text, secrecy = variables.get(name, ("", Secrecy.NONE))
+            secrets.append(_Secret(text, Secrecy.CERTAIN if secrecy else Secrecy.POSSIBLE, mask=f"${{oc.env:{name}}}"))
+        secrets += (_Secret(text, secrecy, is_own=False) for text, secrecy in variables.values() if secrecy)
         _mapped([self._config, environment.get("env_set")], lambda *leaf: secrets.extend(_secrets_in(*leaf)))
         flat = flatten(self._config) | self._named
         names = " ".join(str(value) for key, value in flat.items() if key.rpartition(".")[2] in _NAMING_KEYS)
         self._secrets = [each for each in dict.fromkeys(secrets) if each.is_worth_searching(names)]
 
     def _without(self, text: str, is_sought: Callable[[_Secret], bool], in_pieces: bool = False) -> str:
-        masks = (
-            (*span, each.mask)
-            for each in filter(is_sought, self._secrets)
-            for span in occurrences(each.text, text, in_pieces and each.is_own and not re.search(r"^/|\s", each.text))
-        )
-        return replaced(text, masks)
+        sought = filter(is_sought, self._secrets)
+        return _replaced(text, (mask for secret in sought for mask in secret.masks(text, in_pieces)))
 
     def text(self, text: str) -> str:
         """A message or a log, made safe to store and to print."""
@@ -193,14 +246,14 @@ class Redactor:
     def tree(self, value: Any, key: str = "") -> Any:
         """What an engine or the environment reports, as nested dicts and lists."""
 
-        def change(value: Any, key: str, before: Sequence[Any] | None) -> Any:
+        def change(value: Any, key: str, before: _Before) -> Any:
             if isinstance(value := self._value(value, key, before), str):
                 return marked(self._without(value, lambda each: each.is_distinctive and each.mask != MASK), value)
             return value
 
         return _mapped(value, change, key.removeprefix("."))
 
-    def _value(self, value: Any, key: str, before: Sequence[Any] | None) -> Any:
+    def _value(self, value: Any, key: str, before: _Before) -> Any:
         if is_secret(key, value) and not only_names(value):
             return MASK
         if not isinstance(value := _masked(value, key, before), str):

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from llm_bench.analysis.setup import SetupChange, shown
 from llm_bench.config.identity import digest
-from llm_bench.config.masking import is_same
+from llm_bench.config.secrets import is_same
 from llm_bench.errors import UsageError
 from llm_bench.experiment.changes import Changes
 from llm_bench.launch.spawn import versions_in

@@ -11,12 +11,11 @@ from typing import Any
 from llm_bench.backends.options import BackendOptions
 from llm_bench.config.choices import BACKEND, GROUPS, SCENARIO, WORKLOAD
 from llm_bench.config.identity import Identity, digest, identify
-from llm_bench.config.masking import REFERENCE, marked
 from llm_bench.config.meters import Meters
 from llm_bench.config.options import allowed_values, flatten
 from llm_bench.config.schema import validate
-from llm_bench.config.secret_names import of_name
-from llm_bench.config.secrets import ENVIRONMENT, Redactor, without_credentials
+from llm_bench.config.secret_names import REFERENCE, secrecy_of
+from llm_bench.config.secrets import ENVIRONMENT, Redactor, marked, without_credentials
 from llm_bench.errors import UsageError
 from llm_bench.scenarios.base import Scenario
 from llm_bench.store.run_record import has_key
@@ -30,7 +29,7 @@ def _is_stored_by_name(config: Mapping[str, Any], key: str, named: Any) -> bool:
     choice = group.with_target(config[group_name]["_target_"]) if group else None
     if inner == "_target_" or (choice and allowed_values(choice.options, inner)):
         return False
-    return not (group_name == "tags" or inner == "name") or any(map(of_name, REFERENCE.findall(str(named))))
+    return not (group_name == "tags" or inner == "name") or any(map(secrecy_of, REFERENCE.findall(str(named))))
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from typing import Any
 
 import jinja2
 
-from llm_bench.config.masking import printable
+from llm_bench.config.secrets import printable
 from llm_bench.errors import RunError
 from llm_bench.reporting.charts.parts import Chart
 from llm_bench.reporting.document import Document

@@ -5,7 +5,7 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 
-from llm_bench.config.masking import printable
+from llm_bench.config.secrets import printable
 from llm_bench.reporting import document
 from llm_bench.reporting.document import Block, Document, Entry, Heading, Notice, Role, Table
 from llm_bench.reporting.phrases import listed

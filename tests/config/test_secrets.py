@@ -14,9 +14,8 @@ from hypothesis import strategies as st
 import llm_bench
 from llm_bench.backends.http.exchange import error_text
 from llm_bench.cli import execute
-from llm_bench.config.masking import is_same
 from llm_bench.config.overrides import spelled
-from llm_bench.config.secrets import Redactor
+from llm_bench.config.secrets import Redactor, is_same
 from llm_bench.experiment.sweep import compose
 from llm_bench.launch.spec import LaunchSpec
 from llm_bench.workflows.tune.report import serve_line
@@ -271,3 +270,24 @@ def test_serve_sh_quotes_values_and_leaves_variables_to_the_shell():
     record = SimpleNamespace(config={"backend": {"name": "vllm", "model": "${oc.env:MODELS}/a b"}})
     search = SimpleNamespace(variables={"A;touch x;B": "1", "C": "$(x)"})
     assert serve_line(record, search) == """C='$(x)' vllm serve "${MODELS}"'/a b'"""
+
+
+@pytest.mark.parametrize("scheme", ["http://", ""])
+def test_the_login_of_a_proxy_is_masked(scheme):
+    redactor = Redactor({"backend": {"proxy": f"{scheme}bob:pw9Zq7@127.0.0.1:3128"}})
+    proxy = redactor.config()["backend"]["proxy"]
+    assert proxy.endswith("<redacted>@127.0.0.1:3128") and "bob" not in proxy
+    assert redactor.text(f"pw9Zq7, or Basic {b64encode(b'bob:pw9Zq7').decode()}") == "<redacted>, or Basic <redacted>=="
+
+
+@pytest.mark.parametrize("name", ["HF_TOKEN_READ", "OPENAI_KEY_PROD", "DBPASS"])
+def test_a_name_that_is_a_secret_in_a_command_is_one_in_the_environment(monkeypatch, name):
+    (launch,) = compose("default", None, [f"+hydra.job.env_set.{name}=s3cr3t-Zq7"], False).launches
+    assert "s3cr3t" not in launch.command
+    monkeypatch.setenv(name, "s3cr3t-Zq7")
+    assert Redactor({}).text("got s3cr3t-Zq7") == "got <redacted>"
+
+
+def test_an_engines_variable_that_counts_tokens_is_recorded():
+    variables = {"VLLM_SHARED_EXPERTS_STREAM_TOKEN_THRESHOLD": "4096"}
+    assert Redactor({}).variables(variables) == variables

@@ -9,9 +9,9 @@ from llm_bench.analysis.comparison.rules import Pair
 from llm_bench.analysis.results.cell import Case
 from llm_bench.analysis.results.results import Results
 from llm_bench.analysis.setup import changed_keys
-from llm_bench.config.masking import is_same
 from llm_bench.config.options import flatten
 from llm_bench.config.overrides import in_full
+from llm_bench.config.secrets import is_same
 from llm_bench.errors import UsageError
 from llm_bench.store.run_record import RunRecord
 

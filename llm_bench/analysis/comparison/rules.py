@@ -19,8 +19,8 @@ from llm_bench.analysis.results.cell import Case, Cell
 from llm_bench.analysis.results.launch import LaunchResult
 from llm_bench.analysis.results.work import START_TOKENS, Tokens, Work
 from llm_bench.analysis.setup import Aspect, SetupChange
-from llm_bench.config.masking import is_same
 from llm_bench.config.options import each
+from llm_bench.config.secrets import is_same
 from llm_bench.records import Better, Flag, Follows, Pooling
 from llm_bench.records.findings import BUSY_WHILE_WAITING, FIELDS_NOT_SENT
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import msgspec
 
-from llm_bench.config.masking import marked
 from llm_bench.config.options import each, flatten
+from llm_bench.config.secrets import marked
 from llm_bench.host.environment import names_a_place
 from llm_bench.store.run_record import RunRecord
 

@@ -12,7 +12,7 @@ import pandas as pd
 
 from llm_bench.analysis.names import CaseName
 from llm_bench.analysis.results.results import Results, read
-from llm_bench.config.masking import printable
+from llm_bench.config.secrets import printable
 from llm_bench.errors import UsageError
 
 _TABLES = ("summary", "metrics", "runs", "checks", "over_time")

@@ -19,9 +19,8 @@ from llm_bench.backends.http.dialects import Dialect, may_be_a_refused_form, neg
 from llm_bench.backends.http.discovery import Listed
 from llm_bench.backends.http.exchange import CANCELLED, ApiCall
 from llm_bench.backends.options import BackendOptions
-from llm_bench.config.masking import printable
 from llm_bench.config.options import Text
-from llm_bench.config.secrets import Redactor
+from llm_bench.config.secrets import Redactor, printable
 from llm_bench.errors import RunError, UsageError
 from llm_bench.host.download import fetch
 from llm_bench.host.model import Model

@@ -9,9 +9,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from llm_bench.backends.vllm.compat import server_arguments
-from llm_bench.config.masking import MASK
 from llm_bench.config.options import refuse_unknown
 from llm_bench.config.secret_names import is_secret
+from llm_bench.config.secrets import MASK
 from llm_bench.errors import UsageError
 
 _PREFIX = "backend.engine_args."

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from llm_bench.analysis.results.cell import Case
 from llm_bench.analysis.setup import changed_keys
-from llm_bench.config.masking import is_same
+from llm_bench.config.secrets import is_same
 from llm_bench.workflows.history.experiments import Experiment
 
 

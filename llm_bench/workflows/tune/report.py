@@ -14,9 +14,10 @@ from llm_bench.analysis.results.overview import Overview
 from llm_bench.analysis.results.results import Results
 from llm_bench.config.choices import BACKEND, GROUPS
 from llm_bench.config.hydra_keys import is_variable
-from llm_bench.config.masking import MASK, REFERENCE
 from llm_bench.config.options import defaults
 from llm_bench.config.schema import Root
+from llm_bench.config.secret_names import REFERENCE
+from llm_bench.config.secrets import MASK
 from llm_bench.records import Selector
 from llm_bench.reporting import notices, setup
 from llm_bench.reporting.document import (

@@ -12,8 +12,8 @@ import msgspec
 from llm_bench.analysis.results.results import read, read_launch
 from llm_bench.config.hydra_keys import environment_with
 from llm_bench.config.identity import digest
-from llm_bench.config.overrides import spelled
-from llm_bench.config.secrets import ENVIRONMENT, Redactor, has_written_secret
+from llm_bench.config.overrides import has_written_secret, spelled
+from llm_bench.config.secrets import ENVIRONMENT, Redactor
 from llm_bench.errors import UsageError
 from llm_bench.experiment import folder as folders
 from llm_bench.experiment.cases import Planned

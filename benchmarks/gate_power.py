@@ -17,8 +17,7 @@ from llm_bench.analysis.comparison.verdict import TAIL_TOLERANCE, Judgement, Ver
 from llm_bench.analysis.metrics import catalog
 from llm_bench.analysis.results.cell import Cell
 from llm_bench.analysis.results.launch import FigureKey, LaunchValue
-from llm_bench.experiment.extra_rounds import Allowance, RoundTimer
-from llm_bench.experiment.interleaving import turn_orders
+from llm_bench.experiment.interleaving import Allowance, RoundTimer, turn_orders
 from llm_bench.records import Point
 from llm_bench.store.run_record import Interleaving
 from llm_bench.workflows.gate.loop import Budget, settle

@@ -14,8 +14,7 @@ from typing import Any, NamedTuple
 from llm_bench.config import inputs
 from llm_bench.config.secret_names import REFERENCE
 from llm_bench.config.secrets import MASK, is_same
-from llm_bench.host.environment import names_a_place
-from llm_bench.host.machine import ENGINE_PACKAGES
+from llm_bench.host.machine import ENGINE_PACKAGES, names_a_place
 from llm_bench.store.run_record import Hardware, RunRecord
 
 _SERVER_SETTINGS = {

@@ -1,4 +1,4 @@
-"""The packaged backends, scenarios and workloads.
+"""The packaged backends, scenarios and workloads, and sweeps that mix them.
 
 There is no list of them. A module of a group's package that defines a dataclass derived from the group's base class is
 a choice, under the module's name: scenarios/batch.py is `scenario=batch`.
@@ -11,11 +11,11 @@ import functools
 import importlib
 import inspect
 import pkgutil
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from llm_bench.config.options import defaults
+from llm_bench.config.options import LABELS, defaults
 from llm_bench.store.older_formats import current_target
 
 
@@ -27,6 +27,10 @@ class Choice:
     @property
     def target(self) -> str:
         return f"{self.options.__module__}.{self.options.__name__}"
+
+    @property
+    def keys(self) -> set[str]:
+        return {field.name for field in dataclasses.fields(self.options)}
 
 
 @dataclass(frozen=True)
@@ -75,3 +79,41 @@ BACKEND = Group("backend", "llm_bench.backends", "llm_bench.backends.options.Bac
 SCENARIO = Group("scenario", "llm_bench.scenarios", "llm_bench.scenarios.base.Scenario", default="batch")
 WORKLOAD = Group("workload", "llm_bench.workloads", "llm_bench.workloads.base.Workload", default="synthetic")
 GROUPS = (BACKEND, SCENARIO, WORKLOAD)
+
+
+def _choice(group: Group, config: Mapping[str, Any]) -> Choice | None:
+    node = config.get(group.name)
+    return group.with_target(str(node.get("_target_"))) if isinstance(node, dict) else None
+
+
+@dataclass(frozen=True)
+class Mix:
+    """A sweep over several choices, in which each takes only the keys that it has.
+
+    A key that none of them has is still refused. A user's own class gets every key, since its own are not known.
+    """
+
+    keys: frozenset[str] = frozenset()  # dotted: those that one of the mixed choices has
+
+    @classmethod
+    def of(cls, group_name: str, configs: Iterable[Mapping[str, Any]]) -> Mix:
+        """`configs` has one for each choice of the group."""
+        (group,) = (group for group in GROUPS if group.name == group_name)
+        keys: set[str] = set()
+        for config in configs:
+            choice = _choice(group, config)
+            keys |= choice.keys if choice else set(config.get(group.name) or ()) - set(LABELS)
+        return cls(frozenset(f"{group.name}.{key}" for key in keys))
+
+    def foreign(self, config: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+        """The groups and names of this config's keys that are meant for the others."""
+        for group in GROUPS if self.keys else ():
+            if choice := _choice(group, config):
+                others = set(config[group.name]) - choice.keys
+                yield from ((group.name, key) for key in sorted(others) if f"{group.name}.{key}" in self.keys)
+
+    def own_part(self, config: Mapping[str, Any]) -> dict[str, Any]:
+        own = dict(config)
+        for group, foreign in self.foreign(config):
+            own[group] = {key: value for key, value in own[group].items() if key != foreign}
+        return own

@@ -35,12 +35,8 @@ _OF_OTHER_TOOLS = {
 _INSTEAD = {name: text.format(name=name) for names, text in _OF_OTHER_TOOLS.items() for name in names.split()}
 
 
-def keys_of(choice: Choice) -> set[str]:
-    return {field.name for field in dataclasses.fields(choice.options)}
-
-
 def _having(group: Group, name: str) -> list[str]:
-    return [choice.name for choice in group.choices.values() if name in keys_of(choice)]
+    return [choice.name for choice in group.choices.values() if name in choice.keys]
 
 
 def instead_of(name: str) -> str:
@@ -81,7 +77,7 @@ def refuse_misplaced_at_top(keys: Iterable[str]) -> None:
 
 def refuse_misplaced(group: Group, choice: Choice, keys: Iterable[str]) -> None:
     """For the keys of one group. Any other unknown key is left to be taken for a misspelling."""
-    own = keys_of(choice)
+    own = choice.keys
     for key in keys:
         if key in own:
             continue

@@ -1,4 +1,4 @@
-"""Composing configs and calling a launcher, through Hydra's internals."""
+"""Finding and composing configs, and calling a launcher, through Hydra's internals."""
 
 from __future__ import annotations
 
@@ -29,19 +29,41 @@ from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from llm_bench.config import expansion, hints, hydra_keys, pasted_json
+from llm_bench.config import expansion, hints, hydra_keys
 from llm_bench.config.choices import GROUPS
 from llm_bench.config.hydra_grammar import dimension_of, in_grammar, parsed_override, values_of
 from llm_bench.config.limits import MOST_LEVELS
 from llm_bench.config.options import defaults, flatten, refuse_unknown
 from llm_bench.config.overrides import is_for_hydra, key_of, lenient, value_of
-from llm_bench.config.schema import Root
+from llm_bench.config.schema import Root, json_in_config
 from llm_bench.config.secrets import ENVIRONMENT, Redactor
 from llm_bench.config.space import Dimension
 from llm_bench.errors import UsageError
 
+PACKAGED = Path(__file__).parent.parent / "conf"
 _HYDRA_ERRORS = (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError, AssertionError)
 _ONLY_BASIC_SWEEPER = "only Hydra's basic sweeper is supported. To search for the best settings, use `llm-bench tune`."
+
+
+def check_config_name(config_name: str, config_dir: str | Path | None) -> None:
+    file = Path(config_name.removesuffix(".yaml").removesuffix(".yml") + ".yaml")
+    other_spelling = Path(config_dir or "", file.with_suffix(".yml"))
+    has_yaml = Path(config_dir or "", file).is_file() or (PACKAGED / file).is_file()
+    if config_name.endswith(".yml") or (other_spelling.is_file() and not has_yaml):
+        flags = f"--config-dir {other_spelling.parent} --config-name {file.stem}"
+        raise UsageError(f"Hydra reads only .yaml files. Rename {other_spelling} to {file.name}, and use {flags}")
+    is_packaged = not file.is_absolute() and (PACKAGED / file).is_file()
+    if file.is_absolute() or (file.is_file() and not config_dir and not is_packaged):
+        raise UsageError(f"--config-name takes no path. Use --config-dir {file.parent} --config-name {file.stem}")
+    if config_dir is not None and not Path(config_dir).is_dir():
+        raise UsageError(f"--config-dir {config_dir} is not a folder")
+    own = Path(config_dir, file) if config_dir and Path(config_dir, file).is_file() else None
+    if not is_packaged and own is None:
+        packaged = ", ".join(sorted(path.stem for path in PACKAGED.glob("*.yaml")))
+        where = f"{config_dir} or the package" if config_dir else "the package"
+        raise UsageError(f"no config {file} is in {where} ({packaged}). Name your folder with --config-dir.")
+    if is_packaged and own is not None and own.resolve() != (PACKAGED / file).resolve():
+        raise UsageError(f"{own} would be hidden by the packaged config {file.stem}. Rename it.")
 
 
 @functools.cache
@@ -116,7 +138,7 @@ def _by_name(config: DictConfig, prefix: str) -> dict[str, Any]:
     with hydra_keys.environment_with({name: f"${{oc.env:{name}}}" for name in names}):
         tree = resolved({"": config}, "", written)
     with contextlib.suppress(UsageError):
-        tree = pasted_json.in_config(tree)
+        tree = json_in_config(tree)
     return {key: value for key, value in flatten(tree, prefix).items() if "${oc.env:" in str(value)}
 
 

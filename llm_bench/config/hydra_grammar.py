@@ -11,9 +11,9 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 
-from llm_bench.config import pasted_json
 from llm_bench.config.limits import check_launches, check_override, check_tree
 from llm_bench.config.overrides import key_of, spelled
+from llm_bench.config.schema import json_in_text
 from llm_bench.config.space import Between, Dimension, Listed
 from llm_bench.errors import UsageError
 
@@ -35,7 +35,7 @@ def in_grammar(override: str) -> str:
         values = [getattr(value, "text", value) for value in parsed.sweep_iterator()]
     else:
         values = [parsed.value()]
-    read = [pasted_json.in_text(key, value) for value in values]
+    read = [json_in_text(key, value) for value in values]
     return override if read == values else f"{start}={','.join(_from_json(key, value) for value in read)}"
 
 

@@ -1,22 +1,30 @@
-"""The top level of a config, and the validation of a whole one."""
+"""The top level of a config, and the validation of a whole one, with any JSON that was pasted into it."""
 
 from __future__ import annotations
 
 import dataclasses
+import json
 import math
+import re
 import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from llm_bench.config import hints, pasted_json
+from llm_bench.config import hints
 from llm_bench.config.choices import GROUPS, Group
-from llm_bench.config.limits import check_tokens_at_once, check_tree
+from llm_bench.config.limits import check_override, check_tokens_at_once, check_tree
 from llm_bench.config.meters import Meters
 from llm_bench.config.options import LABELS, Positive, Text, Whole, convert, flatten, instantiate
 from llm_bench.config.secrets import printable
 from llm_bench.errors import UsageError
+
+# The keys whose values are mappings. The values in the first three may be mappings or lists in their turn.
+_OF_ANY_VALUES = ("backend.engine_args", "backend.extra_body", "workload.params")
+_MAPPINGS = (*_OF_ANY_VALUES, "backend.headers", "workload.columns", "scenario.slo")
+# The ends of names whose value may look like JSON.
+_TEXTS = ("template", "regex", "grammar", "structural_tag", "prompt")
 
 
 @dataclass
@@ -85,7 +93,7 @@ def _tags(tree: Mapping[str, Any]) -> dict[str, str]:
 def validate(keys: Mapping[str, Any]) -> dict[str, Any]:
     """The whole config, with every default filled in. Imports no engine."""
     hints.refuse_misplaced_at_top(key for key in keys if key not in Root.__dataclass_fields__)
-    keys = pasted_json.in_config(keys)
+    keys = json_in_config(keys)
     check_tree(keys, "the config")
     config = dataclasses.asdict(convert(keys, Root))
     for group in GROUPS:
@@ -97,3 +105,27 @@ def validate(keys: Mapping[str, Any]) -> dict[str, Any]:
     if (path := config["workload"].get("path")) and not Path(path).expanduser().is_file():
         raise UsageError(f"workload.path={path} is not a file")
     return config
+
+
+def json_in_text(key: str, value: Any) -> Any:
+    """What pasted JSON spells, if its key takes a mapping or a list. Any other value is returned as it is."""
+    holder, _, name = key.rpartition(".")
+    takes_json = key in _MAPPINGS or (holder in _OF_ANY_VALUES and not name.endswith(_TEXTS))
+    if not (takes_json and isinstance(value, str) and value.lstrip().startswith(("{", "["))):
+        return value
+    check_override(f"{key}={value}")
+    try:
+        parsed = json.loads(value)
+    except ValueError as error:
+        if name != "stop" and re.match(r"""\s*\[?\s*\{\s*["']""", value):
+            raise UsageError(f"{key} is not valid JSON: {error}") from None
+        return value
+    if name == "stop" and not (isinstance(parsed, list) and parsed and all(isinstance(each, str) for each in parsed)):
+        return value
+    return parsed
+
+
+def json_in_config(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """For a config file that has the JSON in quotes."""
+    read = {key: json_in_text(f"{prefix}{key}", value) for key, value in tree.items()}
+    return read | {key: json_in_config(each, f"{prefix}{key}.") for key, each in read.items() if isinstance(each, dict)}

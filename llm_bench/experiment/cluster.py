@@ -14,8 +14,8 @@ from pathlib import Path
 
 from omegaconf import DictConfig, OmegaConf
 
+from llm_bench.config.choices import Mix
 from llm_bench.config.hydra_api import resolved_keys, written_keys
-from llm_bench.config.mixed import Mix
 from llm_bench.config.overrides import has_written_secret, key_of, value_of
 from llm_bench.errors import UsageError, describe
 from llm_bench.experiment.folder import set_aside

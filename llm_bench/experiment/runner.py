@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING
 from llm_bench.config.hydra_keys import environment_with
 from llm_bench.errors import BenchError, UsageError
 from llm_bench.experiment import folder as folders
-from llm_bench.experiment.changes import Changes
 from llm_bench.experiment.cluster import run_on_cluster
+from llm_bench.experiment.folder import Changes
 from llm_bench.experiment.progress import ProgressDisplay
 from llm_bench.experiment.scheduler import Scheduler
 from llm_bench.experiment.screen import write_or_discard

@@ -5,12 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-from llm_bench.experiment.extra_rounds import Allowance, RoundTimer
 from llm_bench.experiment.folder import set_aside
 from llm_bench.experiment.freshness import freshness_of
-from llm_bench.experiment.interleaving import InterleavedRepeat
+from llm_bench.experiment.interleaving import Allowance, CannotInterleave, InterleavedRepeat, RoundTimer
 from llm_bench.experiment.progress import ProgressDisplay
-from llm_bench.experiment.room import CannotInterleave
 from llm_bench.launch.messages import Freshness
 from llm_bench.launch.parent import Launch
 from llm_bench.launch.spec import LaunchSpec

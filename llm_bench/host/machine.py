@@ -1,4 +1,7 @@
-"""What this machine and this interpreter have. Run as a script, it prints the versions for another interpreter."""
+"""What this machine, this interpreter and its variables have.
+
+Run as a script, it prints the versions for another interpreter.
+"""
 
 from __future__ import annotations
 
@@ -9,6 +12,7 @@ import importlib.util
 import json
 import os
 import platform
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -16,6 +20,14 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 ENGINE_PACKAGES = ("vllm", "torch", "transformers")
+_ENGINE_PREFIXES = (
+    "VLLM_", "TORCH", "PYTORCH_", "ATEN_", "TRITON_", "FLASHINFER_", "FLASH_ATTENTION_",
+    "CUDA_", "CUBLAS", "CUDNN_", "NCCL_", "NVIDIA_TF32_", "HIP_", "HSA_",
+    "OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "ONEDNN_", "DNNL_", "RAYON_", "TOKENIZERS_",
+    "LD_PRELOAD", "MALLOC_", "TCMALLOC_", "GLIBC_TUNABLES", "PYTHONMALLOC", "PYTHONOPTIMIZE",
+)  # fmt: skip
+# These say where things are. A cluster's scheduler sets them anew for each job.
+_PLACE_VARIABLE = re.compile(r"_(VISIBLE_DEVICES|DIR|ROOT|CACHE_PATH|HOME|IP|PORT|NO_USAGE_STATS|DO_NOT_TRACK)$")
 
 
 def version(*distributions: str) -> str | None:
@@ -186,6 +198,15 @@ def hardware() -> dict[str, Any]:
         "cpu_quota": cpu_quota(),
         "ram_bytes": psutil.virtual_memory().total,
     }
+
+
+def engine_variables() -> dict[str, str]:
+    """The environment variables that change how fast an engine runs."""
+    return {name: value for name, value in sorted(os.environ.items()) if name.startswith(_ENGINE_PREFIXES)}
+
+
+def names_a_place(variable: str) -> bool:
+    return bool(_PLACE_VARIABLE.search(variable))
 
 
 if __name__ == "__main__":

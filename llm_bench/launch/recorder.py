@@ -9,7 +9,7 @@ from pathlib import Path
 from llm_bench.config.inputs import Inputs
 from llm_bench.config.secrets import Redactor, fingerprints
 from llm_bench.host import machine
-from llm_bench.host.environment import engine_variables
+from llm_bench.host.machine import engine_variables
 from llm_bench.launch import diagnosis
 from llm_bench.launch.messages import BackendMade, Described, Ended, Started
 from llm_bench.launch.spawn import versions_in

@@ -16,8 +16,7 @@ import numpy as np
 
 from llm_bench.records import Fact, Finding, Load, Point, Severity, Stall, TrialKind
 from llm_bench.store import layout, older_formats
-from llm_bench.store.chunk_file import ChunkFile
-from llm_bench.store.parsing import RESAVED, ROWS_IN_A_PART, read_rows, read_table, reading
+from llm_bench.store.parsing import RESAVED, ROWS_IN_A_PART, ChunkFile, read_rows, read_table, reading
 from llm_bench.store.run_record import RunRecord, RunStatus
 from llm_bench.store.stored import Array, ChunkRows, Requests, Run, Series, StoredCommand, Trial
 

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import llm_bench
-from llm_bench.store import chunk_file, parsing, stored
+from llm_bench.store import parsing, stored
 from tests.analysis.test_metrics import request
 from tests.analysis.test_metrics import stored as store
 from tests.helpers import edit_info, figure, found, planted, rows
@@ -57,8 +57,8 @@ def test_packed_columns_and_blocks_of_chunks_give_the_same_figures(tmp_path, mon
     gaps_s = np.concatenate([np.diff(each.reply.times) for done in trials for each in done if not each.reply.error])
     assert figure(whole, "itl", "p99") == pytest.approx(np.quantile(gaps_s, 0.99))
     monkeypatch.setattr(parsing, "ROWS_IN_A_PART", 250)
-    monkeypatch.setattr(chunk_file, "HELD_WHOLE", 0)
-    monkeypatch.setattr(chunk_file, "_ROWS_AT_ONCE", 333)
+    monkeypatch.setattr(parsing, "HELD_WHOLE", 0)
+    monkeypatch.setattr(parsing, "_ROWS_AT_ONCE", 333)
     monkeypatch.setattr(stored, "BLOCK_CHUNKS", 700)
     monkeypatch.setattr("llm_bench.analysis.metrics.figure._MOST_SAMPLES_APART", 200)
     in_blocks = llm_bench.read(tmp_path)

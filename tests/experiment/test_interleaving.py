@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 import llm_bench
-from llm_bench.experiment import room
+from llm_bench.experiment import interleaving
 from llm_bench.experiment.interleaving import InterleavedRepeat, turn_orders
 from llm_bench.host import machine, memory
 from llm_bench.meters.host import Tree
@@ -148,10 +148,10 @@ def test_an_engine_of_unknown_size_is_measured_before_the_next_is_loaded(tmp_pat
 
 def test_gpu_memory_is_checked_too():
     engines = [llm_bench.records.Footprint(1, 5 << 30)] * 2
-    room.require_room(engines, room.Free(100, 11 << 30))
-    with pytest.raises(room.CannotInterleave, match=r"10\.0 GiB more GPU memory, and 9\.0 GiB is free"):
-        room.require_room(engines, room.Free(100, 9 << 30))
-    assert not room.can_load_at_once(engines)
+    interleaving.require_room(engines, interleaving.Free(100, 11 << 30))
+    with pytest.raises(interleaving.CannotInterleave, match=r"10\.0 GiB more GPU memory, and 9\.0 GiB is free"):
+        interleaving.require_room(engines, interleaving.Free(100, 9 << 30))
+    assert not interleaving.can_load_at_once(engines)
 
 
 def test_a_containers_limit_counts_as_the_free_memory(tmp_path, monkeypatch):

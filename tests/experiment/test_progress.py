@@ -1,6 +1,6 @@
 """What is printed while an experiment runs, and before."""
 
-from llm_bench.experiment import launch_status, progress
+from llm_bench.experiment import progress
 from llm_bench.experiment.sweep import compose
 from llm_bench.launch import diagnosis, messages
 from llm_bench.load.tally import Standing
@@ -9,8 +9,7 @@ from llm_bench.store.run_record import RunStatus
 
 def test_a_log_gets_a_line_every_30_s_and_each_point_as_it_finishes(monkeypatch, capsys):
     time = 0
-    for module in (progress, launch_status):
-        monkeypatch.setattr(module, "now", lambda: time)
+    monkeypatch.setattr(progress, "now", lambda: time)
     listener = progress.ProgressDisplay(1, quiet=False).follow()
     listener.on_message(messages.Stage("measure", "rate=10", total=1000))
     for time in range(1, 70):

@@ -5,7 +5,7 @@ import pytest
 
 import llm_bench
 from llm_bench.cli import execute
-from llm_bench.experiment.changes import Changes
+from llm_bench.experiment.folder import Changes
 from llm_bench.experiment.sweep import compose
 from tests.helpers import edit_info, figure, in_process, planted, rows, said, snapshot, spec_of
 from tests.reporting.experiments import lossy_sweep

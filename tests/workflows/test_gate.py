@@ -10,7 +10,7 @@ import llm_bench
 from benchmarks.gate_power import MACHINES, Machine, SimulatedGate, outcomes
 from llm_bench.analysis.comparison.ratio import Estimate, paired_ratio
 from llm_bench.cli import execute
-from llm_bench.experiment.extra_rounds import Allowance, RoundTimer
+from llm_bench.experiment.interleaving import Allowance, RoundTimer
 from llm_bench.records import Point
 from llm_bench.store.manifest import Criteria
 from llm_bench.workflows.gate.loop import Budget, Cost, plan_next, settle

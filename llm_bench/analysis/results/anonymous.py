@@ -10,7 +10,7 @@ import msgspec
 
 from llm_bench.config.options import each, flatten
 from llm_bench.config.secrets import marked
-from llm_bench.host.environment import names_a_place
+from llm_bench.host.machine import names_a_place
 from llm_bench.store.run_record import RunRecord
 
 _PATH_KEYS = ("workload.path", "backend.python", "scenario.adapters", "scenario.checkpoint", "output_dir")

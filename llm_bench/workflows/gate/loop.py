@@ -17,7 +17,7 @@ from llm_bench.analysis.comparison.ratio import Estimate
 from llm_bench.analysis.comparison.sequential import Looks
 from llm_bench.analysis.comparison.verdict import Judgement, Verdict
 from llm_bench.analysis.results.cell import half_width
-from llm_bench.experiment.extra_rounds import Allowance, RoundTimer
+from llm_bench.experiment.interleaving import Allowance, RoundTimer
 from llm_bench.records import Point
 
 _FIRST_LOOK = 3  # launches. Two give an interval so wide that looking would only waste a share of the errors.

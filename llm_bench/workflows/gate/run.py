@@ -19,12 +19,11 @@ from llm_bench.config.options import each
 from llm_bench.config.overrides import in_full, key_of, value_of
 from llm_bench.errors import UsageError
 from llm_bench.experiment import folder as folders
-from llm_bench.experiment.command_line import config_flags
-from llm_bench.experiment.extra_rounds import Allowance, RoundTimer
+from llm_bench.experiment.interleaving import Allowance, RoundTimer
 from llm_bench.experiment.progress import ProgressDisplay
 from llm_bench.experiment.runner import raise_if_all_refused, report_interrupted
 from llm_bench.experiment.scheduler import Scheduler
-from llm_bench.experiment.sweep import Sweep, compose
+from llm_bench.experiment.sweep import Sweep, compose, config_flags
 from llm_bench.launch.spec import LaunchSpec
 from llm_bench.records import Point, Selector, now
 from llm_bench.reporting.files import rebuild

@@ -19,9 +19,7 @@ from llm_bench.config.options import flatten
 from llm_bench.config.overrides import value_of
 from llm_bench.config.space import Dimension, Setting, Space
 from llm_bench.errors import UsageError
-from llm_bench.experiment.cases import Cases, Planned
-from llm_bench.experiment.command_line import config_flags, with_command
-from llm_bench.experiment.sweep import open_config
+from llm_bench.experiment.sweep import Cases, Planned, config_flags, open_config, with_command
 from llm_bench.records import Metric, Selector
 from llm_bench.workflows.tune.state import Goal, Limit, Question
 

@@ -16,13 +16,12 @@ from llm_bench.config.overrides import has_written_secret, spelled
 from llm_bench.config.secrets import ENVIRONMENT, Redactor
 from llm_bench.errors import UsageError
 from llm_bench.experiment import folder as folders
-from llm_bench.experiment.cases import Planned
-from llm_bench.experiment.changes import Changes
 from llm_bench.experiment.cluster import run_on_cluster
+from llm_bench.experiment.folder import Changes
 from llm_bench.experiment.progress import ProgressDisplay
 from llm_bench.experiment.runner import raise_if_all_refused, report_interrupted, run_what_is_left, say_what_is_older
 from llm_bench.experiment.scheduler import Scheduler
-from llm_bench.experiment.sweep import Sweep
+from llm_bench.experiment.sweep import Planned, Sweep
 from llm_bench.reporting.files import rebuild
 from llm_bench.store.layout import BEST, CONFIRMATION, OF_A_SEARCH, is_tuning, stored_run_ids
 from llm_bench.store.run_record import RunStatus

@@ -49,8 +49,8 @@ class Modelled(VirtualEngine):
                 self.asleep -= {part} if part else self.asleep
                 self.checksum += not really  # wakes with damaged weights
             case records.SyncWeights(path=path) if really:
-                from llm_bench.weights.checkpoint import read_checkpoint
                 from llm_bench.weights.checksum import checksum
+                from llm_bench.weights.transfer import read_checkpoint
 
                 assert "weights" not in self.asleep
                 self.checksum = checksum(tensor for _, tensor in read_checkpoint(Path(path)))

@@ -17,8 +17,8 @@ from llm_bench.reporting import notices, setup
 from llm_bench.reporting.answers import capacity
 from llm_bench.reporting.answers.experiment import about_base, answer
 from llm_bench.reporting.charts import figures, launches
+from llm_bench.reporting.charts.launches import probes
 from llm_bench.reporting.charts.parts import Chart
-from llm_bench.reporting.charts.probes import probes
 from llm_bench.reporting.document import (
     Answer,
     Block,

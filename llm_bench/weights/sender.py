@@ -11,9 +11,8 @@ from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from llm_bench.errors import UsageError
-from llm_bench.weights.broadcast import SENDER_RANK, Group
-from llm_bench.weights.checkpoint import read_checkpoint
 from llm_bench.weights.checksum import checksum, sample
+from llm_bench.weights.transfer import SENDER_RANK, Group, read_checkpoint
 
 
 class Sender:

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from llm_bench.analysis.comparison.pairs import checked_across
-from llm_bench.analysis.results.results import Results
-from llm_bench.analysis.results.together import read_together
+from llm_bench.analysis.results.results import Results, read_together
 from llm_bench.errors import UsageError
 from llm_bench.reporting import experiment
 from llm_bench.reporting.document import Document

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from llm_bench.analysis.results.anonymous import Anonymiser
+from llm_bench.analysis.results.baseline import Anonymiser
 
 RECORD = SimpleNamespace(
     hardware=SimpleNamespace(host="box1.example"),

@@ -16,7 +16,7 @@ from llm_bench.config.options import defaults, flatten
 from llm_bench.config.schema import Root
 from llm_bench.launch.spec import LaunchSpec
 from llm_bench.store import layout
-from llm_bench.workflows.gate import lines
+from llm_bench.workflows.gate import comparison
 from llm_bench.workloads import listing
 from tests.helpers import DATA
 
@@ -51,7 +51,7 @@ def public_names(capsys):
     names |= {
         f"columns {table}.csv": list(getattr(results, table)) for table in ("summary", "metrics", "runs", "checks")
     }
-    return names | {"columns comparison.csv": lines.COLUMNS, "columns workload": list(listing.COLUMNS)}
+    return names | {"columns comparison.csv": comparison.COLUMNS, "columns workload": list(listing.COLUMNS)}
 
 
 def test_no_public_name_has_gone(capsys):

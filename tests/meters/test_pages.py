@@ -7,7 +7,7 @@ import time
 import psutil
 import pytest
 
-from llm_bench.meters import pages
+from llm_bench.meters import host
 from llm_bench.meters.host import Tree
 
 MIB = 1 << 20
@@ -63,9 +63,9 @@ def test_a_parent_and_three_workers(parent, worker, mebibytes):
 
 def test_growth_shows_between_two_walks(monkeypatch):
     walks = []
-    monkeypatch.setattr(pages, "_walk", lambda process, walk=pages._walk: walks.append(1) or walk(process))
-    monkeypatch.setattr(pages, "now", lambda start=time.monotonic(): start)  # noqa: B008
-    counter, processes = pages.PageCounter(), {0: psutil.Process()}
+    monkeypatch.setattr(host, "_walk", lambda process, walk=host._walk: walks.append(1) or walk(process))
+    monkeypatch.setattr(host, "now", lambda start=time.monotonic(): start)  # noqa: B008
+    counter, processes = host.PageCounter(), {0: psutil.Process()}
     before = counter.bytes_of(processes)
     held = b"x" * (50 * MIB)
     assert counter.bytes_of(processes) - before == pytest.approx(len(held), rel=0.1) and len(walks) == 1

@@ -22,9 +22,9 @@ from llm_bench.experiment.sweep import compose
 from llm_bench.launch.parent import Launch
 from llm_bench.reporting.text import as_text
 from llm_bench.workflows.tune import search
-from llm_bench.workflows.tune.effects import key_effects
 from llm_bench.workflows.tune.plan import Options, TunePlan
 from llm_bench.workflows.tune.report import summary
+from llm_bench.workflows.tune.result import key_effects
 from llm_bench.workflows.tune.scores import over_points
 from tests.helpers import COMMAND, QUIET, ChildHere, cli, file_of, need_module, own, snapshot, wait_for
 from tests.virtual import VirtualEngine

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from llm_bench.analysis.metrics import catalog, embeddings, energy, over_time
+from llm_bench.analysis.metrics import catalog, energy, over_time, selection
 from llm_bench.analysis.metrics.figure import Breakdown, Figure, pool
 from llm_bench.analysis.metrics.operations import command_figures, job_figures
 from llm_bench.analysis.metrics.over_time import Stretch
@@ -118,7 +118,7 @@ def _of_trial(run: Run, trial: Trial, streamed: Mapping[int, Streamed]) -> list[
             figures = iter(())
         case _:  # such as a warm-up, or an invalid trial
             return []
-    found = [*_of_facts(trial), *embeddings.that_apply(figures, run.record)]
+    found = [*_of_facts(trial), *selection.that_apply(figures, run.record)]
     for figure in found:
         figure.is_partial = trial.is_partial
     if run.record.interleaving:
@@ -186,7 +186,7 @@ def _energy(run: Run, load: Trial, streamed: Streamed) -> Iterator[Figure]:
         return
     tokens = None
     if len(load.measured.requests) and not (load.stopped or load.served.token_method):
-        tokens = embeddings.tokens(Throughput.of(load, streamed), run.record)
+        tokens = Throughput.of(load, streamed).energy_tokens(run.record.embeds)
     for figure in energy.energy_figures(run, load.start, load.end, tokens=tokens):
         if load.paused_s is not None and figure.amount is not None:
             figure.amount, figure.note = None, PAUSED
@@ -204,5 +204,5 @@ def _of_energy_rounds(run: Run, trial: Trial) -> Iterator[Figure]:
     if trial.kind == TrialKind.ENERGY_PREFILL:
         return energy.energy_figures(run, trial.start, trial.end, "prefill", passes=passes)
     return energy.energy_figures(
-        run, trial.start, trial.end, tokens=embeddings.tokens(Throughput.of(trial), run.record), passes=passes
+        run, trial.start, trial.end, tokens=Throughput.of(trial).energy_tokens(run.record.embeds), passes=passes
     )

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from llm_bench.analysis.metrics import catalog, embeddings
+from llm_bench.analysis.metrics import catalog, selection
 from llm_bench.analysis.metrics.figure import Figure, distribution, summarised
 from llm_bench.analysis.metrics.requests import PAUSED, STALLED, judged_by_slo, meets_slo, without_uncounted
 from llm_bench.analysis.metrics.slo import Slo
@@ -95,7 +95,7 @@ def stretches(trial: Trial, streamed: Streamed, record: RunRecord) -> list[Stret
         figure.is_of_survivors = bool(failed[place])
         found[place].figures.append(figure)
     for stretch in found:
-        stretch.figures[:] = map(without_uncounted, list(embeddings.that_apply(stretch.figures, record)))
+        stretch.figures[:] = map(without_uncounted, list(selection.that_apply(stretch.figures, record)))
         for figure in stretch.figures:
             figure.is_partial = load.is_partial
             if figure.metric in _THROUGHPUTS and (gap := _gap_in_the_load(load, stretch)):

@@ -1,16 +1,46 @@
-"""Which metrics of a launch lead the console and the report, and which of them the gate judges."""
+"""Which metrics apply to a launch, which of them lead the console and the report, and which the gate judges."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from llm_bench.analysis.metrics import catalog, embeddings
+from llm_bench.analysis.metrics import catalog
+from llm_bench.analysis.metrics.figure import Figure
 from llm_bench.config.choices import SCENARIO
 from llm_bench.records import Metric, Selector
 from llm_bench.store.run_record import RunRecord, ScenarioMetrics
 
+# An embedding generates nothing, so its prompt's tokens stand where output tokens would.
+_STAND_INS = {
+    catalog.OUTPUT_THROUGHPUT.name: catalog.PROMPT_THROUGHPUT.name,
+    catalog.OUTPUT_TOKENS.name: catalog.PROMPT_TOKENS.name,
+}
+_OF_GENERATING = {
+    *_STAND_INS,
+    *(metric.name for metric in (
+        catalog.TTFT, catalog.TPOT, catalog.ITL, catalog.TOKENS_PER_CHUNK, catalog.STEADY_OUTPUT_THROUGHPUT,
+        catalog.DECODE_LATENCY, catalog.DECODE_THROUGHPUT, catalog.PREFILL_THROUGHPUT,
+    )),
+}  # fmt: skip
 _ALSO_BRIEF = ("request_throughput", "e2e_latency:p99")  # for embeddings, which have few other figures
+
+
+def that_apply(figures: Iterable[Figure], record: RunRecord) -> Iterator[Figure]:
+    if not record.embeds:
+        return iter(figures)
+    return (
+        each
+        for each in figures
+        if each.metric.name not in _OF_GENERATING and each.part.phase not in ("prefill", "decode")
+    )
+
+
+def _applicable(of_generating: Iterable[Selector], record: RunRecord) -> list[Selector]:
+    if not record.embeds:
+        return list(of_generating)
+    renamed = (Selector(_STAND_INS.get(name, name), stat) for name, stat in of_generating)
+    return [selector for selector in renamed if selector.metric not in _OF_GENERATING]
 
 
 def _declared(record: RunRecord) -> ScenarioMetrics:
@@ -28,7 +58,7 @@ def metric_named(record: RunRecord, name: str, unit: str = "") -> Metric:
 
 
 def gated(record: RunRecord) -> list[Selector]:
-    return embeddings.selectors(map(Selector.parse, _declared(record).gated or _packaged(record).gated_metrics), record)
+    return _applicable(map(Selector.parse, _declared(record).gated or _packaged(record).gated_metrics), record)
 
 
 def judged(record: RunRecord) -> list[Selector]:
@@ -46,7 +76,7 @@ def tails(record: RunRecord) -> list[Selector]:
 def main(record: RunRecord) -> Selector:
     """The figure by which one case is called faster or slower than another."""
     named = "" if _declared(record).gated else _packaged(record).main_metric
-    return embeddings.selectors([Selector.parse(named)], record)[0] if named else gated(record)[0]
+    return _applicable([Selector.parse(named)], record)[0] if named else gated(record)[0]
 
 
 def measures_in_rounds(record: RunRecord) -> bool:
@@ -71,7 +101,7 @@ def with_stats(record: RunRecord, selectors: Iterable[Selector]) -> list[Selecto
 
 
 def _in_full(record: RunRecord, selectors: Iterable[Selector]) -> list[Selector]:
-    return list(dict.fromkeys(with_stats(record, embeddings.selectors(selectors, record))))
+    return list(dict.fromkeys(with_stats(record, _applicable(selectors, record))))
 
 
 def _own_headline(record: RunRecord) -> list[Selector]:

@@ -49,3 +49,7 @@ class Throughput(NamedTuple):
     def total(self, tokens: Array) -> float:
         """Of a column of its requests."""
         return float(tokens.sum() if self.shares is None else tokens @ self.shares)
+
+    def energy_tokens(self, embeds: bool) -> float:
+        """Those that energy is divided by. NaN if they are unknown."""
+        return self.total(self.requests.prompt_tokens if embeds else self.requests.output_tokens)

@@ -30,7 +30,7 @@ _MOST_CURVES = 3
 _ATTAINMENT = 0.99  # `serve` has no key for it
 
 
-def of_load(series: Series) -> list[str]:
+def load_sentences(series: Series) -> list[str]:
     """For a scenario that has no operations."""
     column = main_column(series)
     loops = [row for row in series.rows.values() if row.cell(catalog.MEASURED_TIME)]

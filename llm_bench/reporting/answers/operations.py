@@ -18,7 +18,7 @@ from llm_bench.reporting.numbers import show
 _MOST_POINTS = 2
 
 
-def of_operations(series: Series) -> list[str]:
+def operation_sentences(series: Series) -> list[str]:
     rows = list(series.rows.values())
     return [*_swaps(rows), *_syncs(rows), *_sleeps(rows), *_starts(rows), *_jobs(rows)]
 

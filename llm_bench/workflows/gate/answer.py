@@ -12,8 +12,7 @@ from llm_bench.analysis.results.outputs import all_of, with_batching
 from llm_bench.analysis.results.overview import point_names
 from llm_bench.reporting import phrases
 from llm_bench.reporting.numbers import percent, show
-from llm_bench.workflows.gate.comparison import Comparison
-from llm_bench.workflows.gate.lines import Line, Topic
+from llm_bench.workflows.gate.comparison import Comparison, Line, Topic
 
 
 def gate_answer(comparison: Comparison) -> list[str]:

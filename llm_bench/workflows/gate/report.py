@@ -31,8 +31,7 @@ from llm_bench.reporting.numbers import show, show_ratio, show_time
 from llm_bench.store.csv_file import write_csv
 from llm_bench.store.text_files import write_atomically
 from llm_bench.workflows.gate.answer import gate_answer
-from llm_bench.workflows.gate.comparison import Comparison, compare_within
-from llm_bench.workflows.gate.lines import Line
+from llm_bench.workflows.gate.comparison import Comparison, Line, compare_within
 
 _HEADINGS = (
     Heading("Verdict"),

@@ -29,8 +29,7 @@ from llm_bench.records import Point, Selector, now
 from llm_bench.reporting.files import rebuild
 from llm_bench.scenarios.loops import TIME_LIMIT_S
 from llm_bench.store.manifest import Criteria, GateRecord
-from llm_bench.workflows.gate.comparison import Comparison, compare_within
-from llm_bench.workflows.gate.lines import Line, Topic
+from llm_bench.workflows.gate.comparison import Comparison, Line, Topic, compare_within
 from llm_bench.workflows.gate.loop import Budget, settle
 from llm_bench.workflows.gate.report import write_comparison, write_gates_page
 

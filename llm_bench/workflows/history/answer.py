@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from llm_bench.analysis.results.overview import point_names
 from llm_bench.reporting import phrases
 from llm_bench.reporting.numbers import percent
-from llm_bench.workflows.history.cases import CaseHistory, Observation
 from llm_bench.workflows.history.course import LASTING, Kind
+from llm_bench.workflows.history.experiments import CaseHistory, Observation
 from llm_bench.workflows.history.series import Change, FigureHistory, Trends
 
 _MOST_TOLD = 3

@@ -20,9 +20,14 @@ from llm_bench.analysis.results.work import Work
 from llm_bench.analysis.setup import SetupChange, shown
 from llm_bench.errors import UsageError
 from llm_bench.records import Better, Metric, Selector
-from llm_bench.workflows.history.cases import CaseHistory, Observation, case_histories
 from llm_bench.workflows.history.course import LASTING, SMALLEST_STEP, Kind, Shift, course_of, runs_of
-from llm_bench.workflows.history.experiments import Experiment, read_experiments
+from llm_bench.workflows.history.experiments import (
+    CaseHistory,
+    Experiment,
+    Observation,
+    case_histories,
+    read_experiments,
+)
 
 _POOLED = 10  # experiments on each side of a change
 _SETUPS_TRIED = 20  # the latest, for a value that may belong to an earlier one

@@ -11,8 +11,7 @@ from llm_bench.records.findings import ROWS_SKIPPED, SHARED_DEVICE
 from llm_bench.reporting import phrases
 from llm_bench.reporting.figures import in_brackets, method_marks
 from llm_bench.reporting.numbers import percent, show, show_ratio
-from llm_bench.workflows.tune.effects import Effect
-from llm_bench.workflows.tune.result import Confirmation, Entry, Outcome, Tuning
+from llm_bench.workflows.tune.result import Confirmation, Effect, Entry, Outcome, Tuning
 from llm_bench.workflows.tune.scores import Score, Status, pooled_as
 
 _STATUS_WORDS = {

@@ -18,9 +18,8 @@ from llm_bench.backends.vllm.worker.device import Device, RealDevice
 from llm_bench.backends.vllm.worker.start import StartClock, cache_size, settings_of
 from llm_bench.backends.vllm.workers import Worker
 from llm_bench.host import process
-from llm_bench.weights.broadcast import Group
-from llm_bench.weights.checkpoint import read_checkpoint
 from llm_bench.weights.checksum import checksum, sample
+from llm_bench.weights.transfer import Group, read_checkpoint
 
 # vLLM takes one extension, so ours includes the user's.
 _user_extension = os.environ.get(USER_EXTENSION_ENV)

@@ -1,18 +1,27 @@
-"""The torch.distributed group through which a sender broadcasts weights to an engine's workers. Imports torch."""
+"""The two ways in which new weights reach an engine's workers: from files, or by a broadcast. Imports torch."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Mapping
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from safetensors import safe_open
 
 SENDER_RANK = 0
 _WAIT = timedelta(seconds=300)
 _WARM_UP_BYTES = (8, 32 << 20)
+
+
+def read_checkpoint(folder: Path) -> Iterator[tuple[str, Any]]:
+    for file in sorted(folder.glob("*.safetensors")):
+        with safe_open(file, "pt") as tensors:
+            for name in tensors.keys():  # noqa: SIM118 - not a dict
+                yield name, tensors.get_tensor(name)
 
 
 class Group:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from llm_bench.analysis.comparison.difference import Difference, Level
+from llm_bench.analysis.comparison.difference import ConfidenceLevel, Difference
 from llm_bench.analysis.comparison.ratio import Estimate
 from llm_bench.analysis.comparison.verdict import TAIL_TOLERANCE, Judgement, Verdict, judge
 from llm_bench.analysis.metrics import catalog
@@ -110,7 +110,7 @@ class SimulatedGate:
                 launch = LaunchValue(metric, value, repeat=self.launches)
                 self._values[FigureKey(point, metric.name, "p99")][side].append(launch)
 
-    def judge(self, level: Level) -> Sequence[Judgement]:
+    def judge(self, level: ConfidenceLevel) -> Sequence[Judgement]:
         main, tails = self._differences[: len(_METRICS)], self._differences[len(_METRICS) :]
         return [
             *(judge(each, TOLERANCE, len(main), level) for each in main),

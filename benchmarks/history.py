@@ -11,7 +11,7 @@ import numpy as np
 from benchmarks.common import LLM_BENCH, ROOT, cost_of, scratch
 from llm_bench.analysis.results.results import read
 from llm_bench.store.layout import BASELINE
-from llm_bench.workflows.history.course import Kind, course_of
+from llm_bench.workflows.history.change_points import ChangeKind, segment
 
 _NIGHTS, _NOISE, _STEP = 60, 0.02, 0.05
 _FIGURES = 12
@@ -25,14 +25,16 @@ def _nights(rng: np.random.Generator, has_bad_night: bool) -> np.ndarray:
     return values
 
 
-def _starts(values: np.ndarray, *kinds: Kind) -> list[int]:
-    return [shift.places[0] for shift in course_of(values.tolist(), _FIGURES).shifts if shift.kind in kinds]
+def _starts(values: np.ndarray, *kinds: ChangeKind) -> list[int]:
+    return [shift.places[0] for shift in segment(values.tolist(), _FIGURES).steps if shift.kind in kinds]
 
 
 def drift_shares(rng: np.random.Generator, histories: int, nightly: float) -> tuple[float, float]:
     """Of histories that change by this share each night: those called a drift, and those in which a step is blamed."""
     every = [_nights(rng, has_bad_night=False) * (1 + nightly) ** np.arange(_NIGHTS) for _ in range(histories)]
-    drifts, steps = (sum(bool(_starts(values, kind)) for values in every) for kind in (Kind.DRIFT, Kind.STEP))
+    drifts, steps = (
+        sum(bool(_starts(values, kind)) for values in every) for kind in (ChangeKind.DRIFT, ChangeKind.STEP)
+    )
     return drifts / histories, steps / histories
 
 
@@ -42,14 +44,15 @@ def found_share(rng: np.random.Generator, histories: int, has_bad_night: bool = 
     for _ in range(histories):
         values, place = _nights(rng, has_bad_night), int(rng.integers(5, _NIGHTS - 4))
         values[place:] *= 1 + rng.choice([-_STEP, _STEP])
-        found += any(abs(start - place) <= 2 for start in _starts(values, Kind.STEP))
+        found += any(abs(start - place) <= 2 for start in _starts(values, ChangeKind.STEP))
     return found / histories
 
 
 def false_alarm_share(rng: np.random.Generator, histories: int, has_bad_night: bool = False) -> float:
     def shows_any() -> bool:
         return any(
-            _starts(_nights(rng, has_bad_night), Kind.STEP, Kind.DRIFT, Kind.INTERMITTENT) for _ in range(_FIGURES)
+            _starts(_nights(rng, has_bad_night), ChangeKind.STEP, ChangeKind.DRIFT, ChangeKind.INTERMITTENT)
+            for _ in range(_FIGURES)
         )
 
     return sum(shows_any() for _ in range(histories)) / histories

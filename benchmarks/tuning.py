@@ -15,7 +15,7 @@ import statistics
 from collections.abc import Callable
 from typing import NamedTuple
 
-from llm_bench.config.space import Between, Listed, Setting, Space
+from llm_bench.config.space import Between, OneOf, Setting, Space
 from llm_bench.workflows.tune.search import Tried, all_values, next_setting
 
 _NEAR_ENOUGH = 0.95
@@ -65,8 +65,8 @@ def _scheduler(setting: Setting) -> Launch | None:
     return Launch(seqs / step_s * prefill * preempted * _peak(str(block), 32, 6), step_s + tokens * 1e-6)
 
 
-def _listed(*values: object) -> Listed:
-    return Listed.of([str(value) for value in values])
+def _listed(*values: object) -> OneOf:
+    return OneOf.of([str(value) for value in values])
 
 
 _TOKENS = _listed(256, 512, 1024, 2048, 4096, 8192, 16384)

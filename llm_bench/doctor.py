@@ -20,19 +20,19 @@ def _cuda_version() -> int:
     return int(runtime.partition(".")[0]) if runtime else preflight.PINNED_CUDA
 
 
-def _flashinfer() -> preflight.Check:
+def _flashinfer() -> preflight.Requirement:
     """vLLM turns FlashInfer off, with only a line in its log, unless it has kernels or can build them."""
     if version := machine.version("flashinfer-cubin"):
-        return preflight.Check("FlashInfer", True, f"flashinfer-cubin {version}")
+        return preflight.Requirement("FlashInfer", True, f"flashinfer-cubin {version}")
     toolkit = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
     nvcc = shutil.which(f"{toolkit}/bin/nvcc" if toolkit else "nvcc") or shutil.which("/usr/local/cuda/bin/nvcc")
     if nvcc and (shutil.which("ninja") or machine.version("ninja")):
-        return preflight.Check("FlashInfer", True, f"its kernels are built by {nvcc}")
+        return preflight.Requirement("FlashInfer", True, f"its kernels are built by {nvcc}")
     remedy = "Install the CUDA toolkit and ninja, or run: vllm download-kernels"
-    return preflight.Check("FlashInfer", False, f"vLLM will run without it, which may be slower. {remedy}")
+    return preflight.Requirement("FlashInfer", False, f"vLLM will run without it, which may be slower. {remedy}")
 
 
-def _vllm_needs() -> Iterator[preflight.Check]:
+def _vllm_needs() -> Iterator[preflight.Requirement]:
     card, version = preflight.first_card(), machine.vllm_version()
     if card is None and (cards := gpu.find_gpus()[0]):  # some containers have NVML, but no nvidia-smi
         card = preflight.Card(cards[0].name, gpu.driver_version() or "unknown")

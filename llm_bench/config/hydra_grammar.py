@@ -14,7 +14,7 @@ from hydra.errors import HydraException
 from llm_bench.config.limits import check_launches, check_override, check_tree
 from llm_bench.config.overrides import key_of, spelled
 from llm_bench.config.schema import json_in_text
-from llm_bench.config.space import Between, Dimension, Listed
+from llm_bench.config.space import Between, Dimension, OneOf
 from llm_bench.errors import UsageError
 
 
@@ -66,7 +66,7 @@ def values_of(override: Override) -> list[str]:
 
 def dimension_of(override: Override) -> tuple[str, Dimension]:
     if not override.is_sweep_override():
-        return "", Listed((override.input_line or "",), is_ordered=False)
+        return "", OneOf((override.input_line or "",), is_ordered=False)
     key, start = override.key_or_group, f"{override.get_key_element()}="
     sweep: Any = override.value()
     tags: set[str] = getattr(sweep, "tags", set())
@@ -84,7 +84,7 @@ def dimension_of(override: Override) -> tuple[str, Dimension]:
     ):
         low, high, step = min(steps[0], steps[-1]), max(steps[0], steps[-1]), abs(steps.step)
     else:
-        return start, Listed.of(values_of(override))
+        return start, OneOf.of(values_of(override))
     if not -math.inf < low < high < math.inf:
         raise UsageError(f"the interval of {key} must go from a lower number to a higher one")
     if tags and low <= 0:

@@ -24,7 +24,7 @@ _SCRIPTS = (".py", ".sh")
 _MOST_BYTES_READ_WHOLE = 64 << 20
 
 
-class Inputs:
+class LaunchInputs:
     """Make it before the launch. A file that changes meanwhile is the server's own, such as its log."""
 
     def __init__(self, config: Mapping[str, Any]) -> None:

@@ -12,12 +12,12 @@ _DIGITS = 4  # of a value from an interval
 
 
 @dataclass(frozen=True)
-class Listed:
+class OneOf:
     values: tuple[str, ...]
     is_ordered: bool  # they are numbers, from the least to the greatest
 
     @classmethod
-    def of(cls, values: list[str]) -> Listed:
+    def of(cls, values: list[str]) -> OneOf:
         distinct = list(dict.fromkeys(values))
         try:
             return cls(tuple(sorted(distinct, key=float)), is_ordered=True)
@@ -58,5 +58,5 @@ class Between:
         return repr(min(max(float(f"{number:.{_DIGITS + finer}g}"), self.low), self.high))
 
 
-Dimension = Listed | Between
+Dimension = OneOf | Between
 Space = Mapping[str, Dimension]

@@ -12,7 +12,7 @@ from typing import Any
 
 from llm_bench.analysis.setup import Circumstances, SetupChange, input_change, inputs_of, shown
 from llm_bench.config.identity import digest
-from llm_bench.config.inputs import Inputs
+from llm_bench.config.inputs import LaunchInputs
 from llm_bench.config.secrets import Redactor, fingerprints, is_same
 from llm_bench.errors import UsageError
 from llm_bench.host import machine
@@ -46,31 +46,33 @@ class Changes:
         for record in records:
             if record.variant_id in self._planned and record.settings is not None:
                 if record.variant_id not in self._now:
-                    self._now[record.variant_id] = self._of(self._planned[record.variant_id], record.is_remote)
+                    self._now[record.variant_id] = self._circumstances(
+                        self._planned[record.variant_id], record.is_remote
+                    )
                 found = Circumstances.of(record).differences(self._now[record.variant_id])
-                if found := found + _other_tags(record, self._planned[record.variant_id]) + self._of_inputs(record):
+                if found := found + _other_tags(record, self._planned[record.variant_id]) + self._input_changes(record):
                     return found
         return []
 
     def is_outdated(self, record: RunRecord) -> bool:
         """A command's program and GGUF files count in its `variant_id`, and its other inputs in its record."""
         if record.variant_id in self._planned or not record.config["backend"].get("command"):
-            return bool(self._of_inputs(record))
+            return bool(self._input_changes(record))
         same = (launch for launch in self._planned.values() if launch.case_id == record.case_id)
         return any(launch.identity.weights != record.weights for launch in same)
 
-    def _of_inputs(self, record: RunRecord) -> list[SetupChange]:
+    def _input_changes(self, record: RunRecord) -> list[SetupChange]:
         """The files and variables that are no longer as this launch found them."""
         then, variant = inputs_of(record), record.variant_id
         if not then or variant not in self._planned:
             return []
         if variant not in self._inputs:
-            self._inputs[variant] = Inputs(self._planned[variant].config).fingerprints()
+            self._inputs[variant] = LaunchInputs(self._planned[variant].config).fingerprints()
         now = self._inputs[variant]
         # A cluster's worker may have files that this machine lacks.
         return [input_change(name) for name in then if now.get(name, self._on_cluster and then[name]) != then[name]]
 
-    def _of(self, launch: LaunchSpec, is_remote: bool) -> Circumstances:
+    def _circumstances(self, launch: LaunchSpec, is_remote: bool) -> Circumstances:
         versions = None if is_remote else versions_in(launch.python)
         if self._on_cluster:
             return Circumstances(versions=versions, fingerprints=fingerprints(launch.config))

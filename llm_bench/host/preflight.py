@@ -28,7 +28,7 @@ _HOST_MEMORY_BYTES = 5 * _GIB
 _GPU_MEMORY_BYTES = 4 * _GIB
 
 
-class Check(NamedTuple):
+class Requirement(NamedTuple):
     """If it has not passed, `detail` gives the remedy."""
 
     what: str
@@ -80,53 +80,53 @@ def _cuda_of_driver_library() -> int:
     return version.value // 1000
 
 
-def gpu_checks(card: Card | None, cuda: int = PINNED_CUDA) -> Iterator[Check]:
+def gpu_checks(card: Card | None, cuda: int = PINNED_CUDA) -> Iterator[Requirement]:
     """`cuda` is the major version that torch was built for."""
     needed = _OLDEST_DRIVER.get(cuda, max(_OLDEST_DRIVER.values()))
     remedy = f"CUDA {cuda} needs NVIDIA's driver {needed} or newer. Install it, or use the CPU: make bench FLAVOUR=cpu"
     if card is None:
-        yield Check("driver", False, f"nvidia-smi shows no GPU. {remedy}")
+        yield Requirement("driver", False, f"nvidia-smi shows no GPU. {remedy}")
         return
     is_recent = (_number(card.driver.partition(".")[0]) or 0) >= needed or _cuda_of_driver_library() >= cuda
-    yield Check("driver", is_recent, card.driver if is_recent else f"it is {card.driver}. {remedy}")
+    yield Requirement("driver", is_recent, card.driver if is_recent else f"it is {card.driver}. {remedy}")
     if card.capability is not None and card.capability < _OLDEST_CARD.get(cuda, 0):
         detail = f"{card.name} has compute capability {card.capability}, and CUDA {cuda} needs {_OLDEST_CARD[cuda]}."
-        yield Check("GPU", False, f"{detail} Use a newer card, or the CPU: make bench FLAVOUR=cpu")
+        yield Requirement("GPU", False, f"{detail} Use a newer card, or the CPU: make bench FLAVOUR=cpu")
     if card.free_bytes is not None:
         remedy = "End the processes that nvidia-smi lists, or choose another card with CUDA_VISIBLE_DEVICES."
         yield _room("GPU memory", card.free_bytes, _GPU_MEMORY_BYTES, remedy)
 
 
-def _room(what: str, free_bytes: int, needed_bytes: int, remedy: str) -> Check:
+def _room(what: str, free_bytes: int, needed_bytes: int, remedy: str) -> Requirement:
     free = f"{free_bytes / _GIB:.1f} GiB free"
     if free_bytes >= needed_bytes:
-        return Check(what, True, free)
-    return Check(what, False, f"{free}, and {needed_bytes / _GIB:.0f} GiB is needed. {remedy}")
+        return Requirement(what, True, free)
+    return Requirement(what, False, f"{free}, and {needed_bytes / _GIB:.0f} GiB is needed. {remedy}")
 
 
 def _debian_package(suffix: str) -> str:
     return f"On Debian or Ubuntu: sudo apt install python3.{sys.version_info.minor}-{suffix}"
 
 
-def compiler_checks(flavour: str) -> Iterator[Check]:
+def compiler_checks(flavour: str) -> Iterator[Requirement]:
     """On a GPU, Triton builds a C extension as the engine starts. On a CPU, torch.compile builds C++."""
     variable, names = ("CC", ["gcc", "clang"]) if flavour == "gpu" else ("CXX", ["g++"])
     chosen = os.environ.get(variable, "").split()[:1]
     found = next(filter(None, map(shutil.which, chosen or names)), None)
     lack = f"{variable}={chosen[0]} is not a program." if chosen else f"there is no {' or '.join(names)}."
-    yield Check("compiler", bool(found), found or f"{lack} On Debian or Ubuntu: sudo apt install build-essential")
+    yield Requirement("compiler", bool(found), found or f"{lack} On Debian or Ubuntu: sudo apt install build-essential")
     header = Path(sysconfig.get_paths("posix_prefix")["include"]) / "Python.h"
     lack = f"there is no {header}. {_debian_package('dev')}"
-    yield Check("Python headers", header.is_file(), str(header) if header.is_file() else lack)
+    yield Requirement("Python headers", header.is_file(), str(header) if header.is_file() else lack)
 
 
-def disk_check(folder: Path, install_bytes: int = 0) -> Check:
+def disk_check(folder: Path, install_bytes: int = 0) -> Requirement:
     existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
     remedy = f"Make room in {existing}, or work on another disk."
     return _room("disk", shutil.disk_usage(existing).free, install_bytes + _RUN_DISK_BYTES, remedy)
 
 
-def memory_check(free_bytes: int) -> Check:
+def memory_check(free_bytes: int) -> Requirement:
     return _room("memory", free_bytes, _HOST_MEMORY_BYTES, "End other programs, or raise the container's limit.")
 
 
@@ -138,25 +138,27 @@ def _free_memory_bytes() -> int:
     return free_bytes
 
 
-def _broken_driver() -> Iterator[Check]:
+def _broken_driver() -> Iterator[Requirement]:
     """make has chosen the CPU because nvidia-smi lists no GPU. If it is installed at all, that is likely a fault."""
     if shutil.which("nvidia-smi"):
         done = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, check=False)
         said = (done.stdout + done.stderr).strip().partition("\n")[0].rstrip(".")
         remedy = "Reboot or reinstall the driver, or use the CPU: make bench FLAVOUR=cpu"
-        yield Check("driver", False, f"nvidia-smi lists no GPU, and says: {said or 'nothing'}. {remedy}")
+        yield Requirement("driver", False, f"nvidia-smi lists no GPU, and says: {said or 'nothing'}. {remedy}")
 
 
-def before_bench(flavour: str, venv: Path, is_detected: bool = False) -> Iterator[Check]:
+def before_bench(flavour: str, venv: Path, is_detected: bool = False) -> Iterator[Requirement]:
     """`is_detected` says that the user did not choose the flavour."""
     if not (3, 11) <= sys.version_info[:2] <= (3, 13):
-        yield Check("Python", False, "llm-bench needs 3.11 to 3.13. Name one, as in: make bench PYTHON=python3.12")
+        yield Requirement(
+            "Python", False, "llm-bench needs 3.11 to 3.13. Name one, as in: make bench PYTHON=python3.12"
+        )
         return
     if flavour == "cpu" and is_detected:
         yield from _broken_driver()
     is_installed = (venv / f".installed-{flavour}").exists()
     if not is_installed and importlib.util.find_spec("ensurepip") is None:
-        yield Check("venv", False, f"this Python cannot make virtual environments. {_debian_package('venv')}")
+        yield Requirement("venv", False, f"this Python cannot make virtual environments. {_debian_package('venv')}")
     if flavour == "gpu":  # on a CPU, the quickstart compiles nothing
         yield from gpu_checks(first_card())
         yield from compiler_checks(flavour)

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
-from llm_bench.config.inputs import Inputs
+from llm_bench.config.inputs import LaunchInputs
 from llm_bench.config.secrets import Redactor, fingerprints
 from llm_bench.host import machine
 from llm_bench.host.machine import engine_variables
@@ -30,7 +30,7 @@ class Recorder:
     def __init__(self, spec: LaunchSpec, folder: Path, final_folder: Path | None = None) -> None:
         self.folder = folder
         self.redactor = Redactor(spec.config)
-        self._inputs, self._fingerprints = Inputs(spec.config), fingerprints(spec.config)
+        self._inputs, self._fingerprints = LaunchInputs(spec.config), fingerprints(spec.config)
         self.files = RunFiles(folder, origin=now())
         self.record = RunRecord(
             run_id=spec.run_id,

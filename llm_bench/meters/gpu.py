@@ -34,7 +34,7 @@ class _PowerIntegral:
         return time, round(self._energy_j, 4)
 
 
-class Limits(NamedTuple):
+class GpuLimits(NamedTuple):
     """None where NVML does not tell."""
 
     power_limit_w: float | None
@@ -63,9 +63,9 @@ class Gpu:
     def _reading(self, meter: str, value: float | None, note: str = "") -> Reading:
         return Reading(now(), meter, value, method="nvml", device=str(self.index), note=note)
 
-    def limits(self) -> Limits:
+    def limits(self) -> GpuLimits:
         milliwatts = _optional(pynvml.nvmlDeviceGetEnforcedPowerLimit, self.handle)
-        return Limits(
+        return GpuLimits(
             power_limit_w=milliwatts and milliwatts / 1000,
             max_clock_mhz=_optional(pynvml.nvmlDeviceGetMaxClockInfo, self.handle, pynvml.NVML_CLOCK_SM),
             max_memory_clock_mhz=_optional(pynvml.nvmlDeviceGetMaxClockInfo, self.handle, pynvml.NVML_CLOCK_MEM),
@@ -113,7 +113,9 @@ class Gpu:
         except pynvml.NVMLError as error:
             yield self._reading("gpu_memory", None, f"NVML gives no memory figure: {error}")
 
-    def company(self, tree: Set[int] | None, memory: bool, neighbours: Set[int] = frozenset()) -> Iterator[Reading]:
+    def other_processes(
+        self, tree: Set[int] | None, memory: bool, neighbours: Set[int] = frozenset()
+    ) -> Iterator[Reading]:
         """The engine's own memory, and what disturbs it. `tree` is the engine's pids, or None for a remote engine."""
         throttles = self._throttles()
         if throttles:

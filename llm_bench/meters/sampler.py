@@ -132,5 +132,5 @@ class Sampler:
             if self.options.memory:
                 readings += card.memory()
             readings += card.clock()
-            readings += card.company(pids, self.options.memory, neighbours)
+            readings += card.other_processes(pids, self.options.memory, neighbours)
         return readings

@@ -69,7 +69,7 @@ class Links(NamedTuple):
     addresses: Mapping[str, str]  # by their texts
 
 
-class Role(StrEnum):
+class ColumnRole(StrEnum):
     """What the console may do with a column, to fit the screen."""
 
     PLAIN = "plain"
@@ -81,7 +81,7 @@ class Role(StrEnum):
 
 class Heading(NamedTuple):
     text: str
-    role: Role = Role.PLAIN
+    role: ColumnRole = ColumnRole.PLAIN
     metric: Metric | None = None
 
 
@@ -121,7 +121,7 @@ class Table:
 Block = Answer | Paragraph | Remarks | Footer | Code | Failures | Findings | Definitions | Links | Table | Chart
 
 
-class Section(NamedTuple):
+class PageSection(NamedTuple):
     """A part of a page that can be folded away."""
 
     id: str
@@ -130,7 +130,7 @@ class Section(NamedTuple):
     is_open: bool = False
 
     @classmethod
-    def of_chart(cls, chart: Chart, is_open: bool = False) -> Section:
+    def of_chart(cls, chart: Chart, is_open: bool = False) -> PageSection:
         return cls(chart.id, chart.title, [chart], is_open)
 
 
@@ -138,4 +138,4 @@ class Section(NamedTuple):
 class Document:
     title: str
     blocks: Sequence[Block]
-    sections: Sequence[Section] = field(default=())
+    sections: Sequence[PageSection] = field(default=())

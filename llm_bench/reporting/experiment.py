@@ -22,6 +22,7 @@ from llm_bench.reporting.charts.parts import Chart
 from llm_bench.reporting.document import (
     Answer,
     Block,
+    ColumnRole,
     Definitions,
     Document,
     Failures,
@@ -29,9 +30,8 @@ from llm_bench.reporting.document import (
     Footer,
     Heading,
     Links,
+    PageSection,
     Paragraph,
-    Role,
-    Section,
     Table,
 )
 from llm_bench.reporting.numbers import show, show_time
@@ -73,16 +73,16 @@ def page(results: Results, verdict: Sequence[str] = ()) -> Document:
         *charts[:1],
     ]
     sections = [
-        Section("results", "Results", [table if table.rows else Paragraph("Nothing was measured.")], is_open=True),
-        *([Section("probe-list", "Probes by rate", searches)] if searches else []),
-        Section("findings", "Findings", [Findings([*failures, *remarks])]),
-        *map(Section.of_chart, charts[1:]),
-        Section("figures", "All headline figures", point_tables(contrasts)),
-        Section("settings", "Settings", setup.settings(results)),
-        Section("reproduce", "Hardware and command", [*setup.hardware(results), *setup.commands(results)]),
-        Section("launches", "Launches", [_launches(results)]),
-        Section("definitions", "Definitions", [Definitions(_metrics(overview))]),
-        Section("files", "Files", [Links(_files(results))]),
+        PageSection("results", "Results", [table if table.rows else Paragraph("Nothing was measured.")], is_open=True),
+        *([PageSection("probe-list", "Probes by rate", searches)] if searches else []),
+        PageSection("findings", "Findings", [Findings([*failures, *remarks])]),
+        *map(PageSection.of_chart, charts[1:]),
+        PageSection("figures", "All headline figures", point_tables(contrasts)),
+        PageSection("settings", "Settings", setup.settings(results)),
+        PageSection("reproduce", "Hardware and command", [*setup.hardware(results), *setup.commands(results)]),
+        PageSection("launches", "Launches", [_launches(results)]),
+        PageSection("definitions", "Definitions", [Definitions(_metrics(overview))]),
+        PageSection("files", "Files", [Links(_files(results))]),
     ]
     return Document(_name(results), blocks, sections)
 
@@ -168,7 +168,7 @@ def _probe_tables(overview: Overview) -> list[Table]:
 
 
 def _launches(results: Results) -> Table:
-    headings = [*map(Heading, ("launch", "case", "status", "started")), Heading("error", Role.NOTE)]
+    headings = [*map(Heading, ("launch", "case", "status", "started")), Heading("error", ColumnRole.NOTE)]
     rows = results.runs.reindex(columns=["run_id", "label", "status", "started", "error"]).astype(object)
     texts = rows.where(rows.notna(), "").to_numpy().tolist()
     return Table(

@@ -12,7 +12,7 @@ import msgspec
 from llm_bench.analysis.results.results import Results
 from llm_bench.config.options import flatten
 from llm_bench.config.overrides import spelled
-from llm_bench.reporting.document import Block, Code, Heading, Paragraph, Role, Table
+from llm_bench.reporting.document import Block, Code, ColumnRole, Heading, Paragraph, Table
 from llm_bench.reporting.numbers import show
 from llm_bench.store.run_record import RunRecord
 
@@ -49,10 +49,10 @@ def settings(results: Results) -> list[Block]:
         for label, case in by_case.items()
     ]
     own = Table(
-        [Heading("case"), Heading("settings", Role.NOTE)], rows[:_MOST_ROWS], "differing", "Settings that differ"
+        [Heading("case"), Heading("settings", ColumnRole.NOTE)], rows[:_MOST_ROWS], "differing", "Settings that differ"
     )
     common = Table(
-        [Heading("key"), Heading("value", Role.NOTE)],
+        [Heading("key"), Heading("value", ColumnRole.NOTE)],
         [[key, str(value)] for key, value in shared.items()],
         "shared",
         "Settings that all cases share" if differing else "",

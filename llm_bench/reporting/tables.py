@@ -10,10 +10,10 @@ import numpy as np
 from llm_bench.analysis.comparison.contrasts import Contrast, Contrasts
 from llm_bench.analysis.metrics import catalog
 from llm_bench.analysis.results.cell import Cell
-from llm_bench.analysis.results.overview import Column, Overview, Row, Series, label, main_column, telling_labels
+from llm_bench.analysis.results.overview import CaseSeries, Column, Overview, Row, label, main_column, telling_labels
 from llm_bench.records import Point
 from llm_bench.reporting.answers import capacity
-from llm_bench.reporting.document import Block, Entry, Heading, Paragraph, Role, Table
+from llm_bench.reporting.document import Block, ColumnRole, Entry, Heading, Paragraph, Table
 from llm_bench.reporting.figures import (
     marks,
     number,
@@ -41,7 +41,7 @@ def brief_table(contrasts: Contrasts, for_page: bool) -> Table:
     compared = " or ".join(dict.fromkeys(each.column.name for each in ratios.values() if each and ratio_text(each)))
     names_cases = for_page or len(overview.series) > 1
 
-    def of_row(row: Row) -> list[Entry | str]:
+    def row_cells(row: Row) -> list[Entry | str]:
         missed = capacity.what_stopped(overview, row) if row.cell(catalog.MAX_RATE) else ""
         return [
             row.series.name if names_cases else "",
@@ -52,18 +52,18 @@ def brief_table(contrasts: Contrasts, for_page: bool) -> Table:
             missed if for_page else textwrap.shorten(missed, _LONGEST_REMARK, placeholder="…"),
         ]
 
-    def of_empty(series: Series) -> list[Entry | str]:
+    def empty_cells(series: CaseSeries) -> list[Entry | str]:
         rest = [_why_empty(series), *[""] * (len(columns) + 1)]
         return [series.name, *[""] * (len(labels) + 1), *rest] if names_cases or columns else []
 
     headings = [
-        Heading("case", Role.NAME),
+        Heading("case", ColumnRole.NAME),
         *map(Heading, (*labels, "served")),
         *_headings(columns, overview.rows),
         Heading(f"ratio of {compared}" if compared else "ratio" if columns else "note"),
         Heading("why that missed"),
     ]
-    shown = [*map(of_row, rows), *filter(None, map(of_empty, empty))]
+    shown = [*map(row_cells, rows), *filter(None, map(empty_cells, empty))]
     shared = {name: value for point in points for name, value in point.items() if name not in labels}
     title = " ".join(f"{name}={label(value)}" for name, value in shared.items())
     notes = [_about_ratios(contrasts)] if compared else []
@@ -111,7 +111,7 @@ def point_tables(contrasts: Contrasts) -> list[Block]:
 
 def _headings(columns: Sequence[Column], rows: Sequence[Row]) -> list[Heading]:
     metrics = {column: cell.metric for row in rows for column, cell in row.cells.items()}
-    return [Heading(column.name, Role.FIGURE, metrics[column]) for column in columns]
+    return [Heading(column.name, ColumnRole.FIGURE, metrics[column]) for column in columns]
 
 
 def _figure(cell: Cell | None, with_spread: bool = True, below: Entry | None = None) -> Entry:
@@ -155,7 +155,7 @@ def _evenly_spaced(rows: Sequence[Row], most: int) -> list[Row]:
     return kept[:most]
 
 
-def _why_empty(series: Series) -> str:
+def _why_empty(series: CaseSeries) -> str:
     statuses = dict.fromkeys(record.status for case in series.cases for record in case.records.values())
     return f"no result: {', '.join(statuses)}" if set(statuses) != {"ok"} else "no result"
 

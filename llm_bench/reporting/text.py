@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from llm_bench.config.secrets import printable
 from llm_bench.reporting import document
-from llm_bench.reporting.document import Block, Document, Entry, Heading, Notice, Role, Table
+from llm_bench.reporting.document import Block, ColumnRole, Document, Entry, Heading, Notice, Table
 from llm_bench.reporting.phrases import listed
 
 _WIDTH = 120
@@ -76,13 +76,13 @@ def _table(table: Table) -> list[str]:
     for heading, entries in table.columns:
         texts = list(dict.fromkeys(entry.text for entry in entries if entry.text))
         short = {}
-        if heading.role == Role.NOTE:
+        if heading.role == ColumnRole.NOTE:
             short = {text: f"({number})" for number, text in enumerate(texts, 1)}
             legend += [f"{sign} {text}" for text, sign in short.items()]
-        elif heading.role == Role.NAME and max(map(len, texts)) > _LONGEST_NAME and _is_crowded(table):
+        elif heading.role == ColumnRole.NAME and max(map(len, texts)) > _LONGEST_NAME and _is_crowded(table):
             short = {text: f"{heading.text} {number}" for number, text in enumerate(texts, 1)}
             legend += [f"{name}: {text}" for text, name in short.items()]
-        if heading.role != Role.GROUP:
+        if heading.role != ColumnRole.GROUP:
             columns.append((heading, [Entry(short.get(each.text, "")) for each in entries] if short else entries))
     if not columns:
         return []
@@ -98,7 +98,7 @@ def _is_crowded(table: Table) -> bool:
 
 
 def _in_groups(table: Table, lines: list[str]) -> list[str]:
-    groups = [entries for heading, entries in table.columns if heading.role == Role.GROUP]
+    groups = [entries for heading, entries in table.columns if heading.role == ColumnRole.GROUP]
     if not groups:
         return lines
     by_title: dict[str, list[str]] = {}
@@ -113,7 +113,7 @@ def _fitted(columns: _Columns) -> tuple[list[str], dict[str, str], list[str]]:
     for narrow in (False, True):
         if _fits(lines := _laid_out(columns, narrow, signs={})):
             return lines, {}, []
-    figures = [heading for heading, _ in columns if heading.role == Role.FIGURE]
+    figures = [heading for heading, _ in columns if heading.role == ColumnRole.FIGURE]
     for count in range(len(figures), -1, -1):
         kept = [column for column in columns if column[0] not in figures[count:]]
         marks = dict.fromkeys(mark for _, entries in kept for entry in entries for mark in entry.marks)
@@ -127,7 +127,7 @@ def _fitted(columns: _Columns) -> tuple[list[str], dict[str, str], list[str]]:
 
 def _laid_out(columns: _Columns, narrow: bool, signs: Mapping[str, str]) -> list[str]:
     """If `narrow`, a heading may take several lines, and only the first figure has a spread."""
-    first_figure = next((heading for heading, _ in columns if heading.role == Role.FIGURE), None)
+    first_figure = next((heading for heading, _ in columns if heading.role == ColumnRole.FIGURE), None)
     texts = []
     for heading, entries in columns:
         cells = [_cell(entry, signs, with_spread=not narrow or heading == first_figure) for entry in entries]

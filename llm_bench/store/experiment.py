@@ -14,7 +14,7 @@ from llm_bench.store.run_record import Damaged, RunRecord, RunStatus, read_recor
 from llm_bench.store.stored import Run
 
 
-class Outcome(NamedTuple):
+class LaunchOutcome(NamedTuple):
     status: RunStatus
     error: str | None
 
@@ -31,19 +31,19 @@ class StoredExperiment:
         self.gate = manifest.gate if manifest else None
         self.run_ids = list(dict.fromkeys([*manifest.runs, *present])) if manifest else present
         self.records: dict[str, RunRecord] = {}
-        self.lost: dict[str, Outcome] = {}  # the launches with no record that can be read
+        self.lost: dict[str, LaunchOutcome] = {}  # the launches with no record that can be read
         for run_id in self.run_ids:
             self._read_record(run_id)
 
     def _read_record(self, run_id: str) -> None:
         folder = run_folder(self.folder, run_id)
         if not folder.is_dir():
-            self.lost[run_id] = Outcome(RunStatus.MISSING, "it was planned, but has not run")
+            self.lost[run_id] = LaunchOutcome(RunStatus.MISSING, "it was planned, but has not run")
             return
         try:
             record = self.records[run_id] = read_record(folder)
         except Damaged as damage:
-            self.lost[run_id] = Outcome(RunStatus.DAMAGED, str(damage))
+            self.lost[run_id] = LaunchOutcome(RunStatus.DAMAGED, str(damage))
             return
         if record.status == RunStatus.RUNNING:
             record.status = RunStatus.INTERRUPTED
@@ -60,6 +60,6 @@ class StoredExperiment:
             except Damaged as damage:
                 record.status, record.error = RunStatus.DAMAGED, str(damage)
 
-    def outcome(self, run_id: str) -> Outcome:
+    def outcome(self, run_id: str) -> LaunchOutcome:
         record = self.records.get(run_id)
-        return Outcome(record.status, record.error) if record else self.lost[run_id]
+        return LaunchOutcome(record.status, record.error) if record else self.lost[run_id]

@@ -64,3 +64,9 @@ def read_manifest(experiment: Path) -> Manifest | None:
         return msgspec.json.decode(data, type=Manifest)
     except (OSError, ValueError):
         return None
+
+
+def are_repeats(run_id: str, other: str) -> bool:
+    """Whether two launches are of one case. Of a launch that has no record, the manifest keeps only the id."""
+    stem = run_id.rpartition("-r")[0]
+    return bool(stem) and stem == other.rpartition("-r")[0]

@@ -19,7 +19,7 @@ from llm_bench.store import layout
 from llm_bench.store.layout import ADDED_COLUMNS, COLUMNS, TRIALS, UNFINISHED
 from llm_bench.store.run_record import Damaged
 from llm_bench.store.stored import Chunks, Requests
-from llm_bench.store.table import Array, Part, Table, packed
+from llm_bench.store.table import Array, Part, RawTable, packed
 
 _TEXT_COLUMNS = {
     "status",
@@ -78,14 +78,14 @@ def read_rows(path: Path) -> list[dict[str, str]]:
     return rows
 
 
-def read_table(path: Path, count: int | None = None, names: Sequence[str] = ()) -> Table:
+def read_table(path: Path, count: int | None = None, names: Sequence[str] = ()) -> RawTable:
     """The first `count` rows of a file that may be long, or all of them. By default it has every column."""
     names = names or COLUMNS[path.name]
     # pandas takes milliseconds for any file, and a sweep has thousands of small ones.
     if path.stat().st_size < _SMALL_BYTES or count == 0:
-        table = Table([_parse_small(_whole_lines(path, _SMALL_BYTES), names, count)])
+        table = RawTable([_parse_small(_whole_lines(path, _SMALL_BYTES), names, count)])
     else:
-        table = Table(list(_parse_large(path, names, count)))
+        table = RawTable(list(_parse_large(path, names, count)))
     if count is not None:
         require_rows(len(table), count)
     return table

@@ -1,6 +1,6 @@
 """Reads a launch's raw files as far as its trials count them, and checks that they agree with each other.
 
-All damage is found here and in chunk_file.py. The analysis trusts what it is given, so any exception of its own is a
+All damage is found here and in parsing.py. The analysis trusts what it is given, so any exception of its own is a
 bug, and is not caught.
 """
 

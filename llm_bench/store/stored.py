@@ -13,7 +13,7 @@ import numpy as np
 
 from llm_bench.records import Fact, Finding, Load, Point, Stall, TrialKind
 from llm_bench.store.run_record import RunRecord
-from llm_bench.store.table import Array, Table
+from llm_bench.store.table import Array, RawTable
 
 BLOCK_CHUNKS = 1_000_000
 _BLOCK_REQUESTS = 200_000
@@ -62,7 +62,7 @@ class Requests:
         self._count, self._column, self._keeps = count, column, keeps
 
     @classmethod
-    def of_table(cls, table: Table) -> Requests:
+    def of_table(cls, table: RawTable) -> Requests:
         def column(name: str, rows: slice) -> Array:
             values = table.column("probe" if name == "is_canary" else name, rows)
             if name in ("is_canary", "reasoned", "lead", "stalled"):

@@ -42,7 +42,7 @@ def _size(part: Part) -> int:
     return len(column.codes if isinstance(column, Coded) else column)
 
 
-class Table:
+class RawTable:
     def __init__(self, parts: Sequence[Part]) -> None:
         self._parts = parts
         self._sizes = [_size(part) for part in parts]

@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from llm_bench.errors import UsageError
 from llm_bench.weights.checksum import checksum, sample
-from llm_bench.weights.transfer import SENDER_RANK, Group, read_checkpoint
+from llm_bench.weights.transfer import SENDER_RANK, BroadcastGroup, read_checkpoint
 
 
 class Sender:
@@ -77,7 +77,7 @@ class Sender:
         return "gloo"
 
     def join(self, path: str, size: int, transport: str) -> None:
-        self._group = Group(path, rank=SENDER_RANK, size=size, transport=transport, device=self._device)
+        self._group = BroadcastGroup(path, rank=SENDER_RANK, size=size, transport=transport, device=self._device)
 
     def send(self) -> None:
         self._group.send(self._weights)

@@ -24,7 +24,7 @@ def read_checkpoint(folder: Path) -> Iterator[tuple[str, Any]]:
                 yield name, tensors.get_tensor(name)
 
 
-class Group:
+class BroadcastGroup:
     """The sender, rank 0, and the workers. It stands apart from the default group, which belongs to vLLM."""
 
     def __init__(self, path: str, rank: int, size: int, transport: str, device: Any) -> None:

@@ -7,7 +7,7 @@ import pytest
 
 import llm_bench
 from llm_bench.analysis.comparison.contrasts import Contrasts
-from llm_bench.analysis.comparison.verdict import Failures
+from llm_bench.analysis.comparison.verdict import FailedWork
 from llm_bench.analysis.results.overview import Column, Overview
 from llm_bench.analysis.results.work import Work
 from llm_bench.cli import execute
@@ -79,7 +79,7 @@ def test_two_sides_that_serve_nothing_do_not_pass(sides):
 )
 def test_a_few_failures_or_one_burst_are_no_regression(failed, verdict):
     """Of 100 requests in each launch. Seven failures all fall on one side once in 130 times."""
-    outcomes = Failures(Point(), [Work(100, 0)] * 3, [Work(100 - count, count) for count in failed])
+    outcomes = FailedWork(Point(), [Work(100, 0)] * 3, [Work(100 - count, count) for count in failed])
     assert outcomes.verdict(chance=0.005) == verdict
 
 

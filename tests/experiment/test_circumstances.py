@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import llm_bench
-from llm_bench.config.inputs import Inputs
+from llm_bench.config.inputs import LaunchInputs
 from llm_bench.host import machine
 from tests.helpers import QUIET, ROOT, edit_info, found, in_process, need_program, planted, printed, rows, spec_of
 
@@ -156,13 +156,13 @@ def test_a_rewritten_program_is_measured_again_in_the_same_folder(tmp_path):
 def test_a_local_models_tokenizer_and_env_set_are_inputs(model, tmp_path, file):
     folder = shutil.copytree(model, tmp_path / "model")
     before = spec_of(f"backend.model={folder}", "+hydra.job.env_set.A=1", "+hydra.job.env_set.MY_KEY=old")
-    then = Inputs(before.config).fingerprints()
+    then = LaunchInputs(before.config).fingerprints()
     if file:
         (folder / file).write_text("edited")
     after = spec_of(
         f"backend.model={folder}", f"+hydra.job.env_set.A={1 if file else 2}", "+hydra.job.env_set.MY_KEY=new"
     )
-    changed = [name for name, mark in Inputs(after.config).fingerprints().items() if then[name] != mark]
+    changed = [name for name, mark in LaunchInputs(after.config).fingerprints().items() if then[name] != mark]
     assert changed == ["input: backend.model" if file else "input: hydra.job.env_set"]
     assert before.run_id == after.run_id
 

@@ -11,7 +11,7 @@ import llm_bench
 from benchmarks.history import false_alarm_share, found_share
 from llm_bench.cli import execute
 from llm_bench.reporting.text import as_text
-from llm_bench.workflows.history.course import course_of
+from llm_bench.workflows.history.change_points import segment
 from llm_bench.workflows.history.report import summary
 from tests.helpers import edit_info, figure, planted
 from tests.nights import nights
@@ -19,8 +19,8 @@ from tests.nights import nights
 USUAL, SLOW = [1, 1.01, 0.99, 1], [1.2, 1.212, 1.188, 1.2]
 
 
-def steps_of(course):
-    return [shift for shift in course.shifts if shift.kind != "unconfirmed"]
+def steps_of(segmentation):
+    return [step for step in segmentation.steps if step.kind != "unconfirmed"]
 
 
 @pytest.mark.slow
@@ -35,21 +35,23 @@ def test_a_step_of_5_percent_is_found_and_an_unchanged_history_has_none():
 def test_a_bad_night_or_two_are_no_step(place, length, factor):
     values = np.random.default_rng(place).lognormal(0, 0.02, 60)
     values[place : place + length] *= factor
-    course = course_of(values, figures=1)
-    assert (steps_of(course), course.odd) == ([], list(range(place, place + length)))
-    assert [(shift.kind, shift.places) for shift in course.shifts] == [("unconfirmed", course.odd)] * (59 in course.odd)
+    segmentation = segment(values, figures=1)
+    assert (steps_of(segmentation), segmentation.odd) == ([], list(range(place, place + length)))
+    assert [(step.kind, step.places) for step in segmentation.steps] == [("unconfirmed", segmentation.odd)] * (
+        59 in segmentation.odd
+    )
 
 
 def test_a_step_and_its_revert_are_both_found_beside_a_bad_night():
     values = np.random.default_rng(0).lognormal(0, 0.02, 60) * np.repeat([1, 1.2, 1], [20, 25, 15])
     values[5] *= 3
-    up, down = steps_of(course_of(values, figures=6))
+    up, down = steps_of(segment(values, figures=6))
     assert (up.places[0], down.places[0]) == (20, 45) and up.low < 1.2 < up.high and down.low < 1 / 1.2 < down.high
 
 
 def test_values_with_no_noise_step_only_by_a_size_that_matters():
-    assert not steps_of(course_of([1.0] * 10 + [1.005] * 10, figures=1))
-    assert [step.places[0] for step in steps_of(course_of([1.0] * 10 + [1.02] * 3, figures=1))] == [10]
+    assert not steps_of(segment([1.0] * 10 + [1.005] * 10, figures=1))
+    assert [step.places[0] for step in steps_of(segment([1.0] * 10 + [1.02] * 3, figures=1))] == [10]
 
 
 def test_a_step_names_its_first_experiment_its_commit_its_size_and_what_changed(tmp_path, template, capsys):
@@ -165,7 +167,7 @@ def history_says(folder):
 def test_two_steps_two_nights_apart_name_no_innocent_night():
     for seed in range(20):
         values = np.random.default_rng(seed).lognormal(0, 0.005, 40) * np.repeat([1, 1.1, 1.2], [20, 2, 18])
-        assert {step.places[0] for step in steps_of(course_of(values, figures=1))} <= {20, 22}
+        assert {step.places[0] for step in steps_of(segment(values, figures=1))} <= {20, 22}
 
 
 def test_another_value_of_a_swept_key_is_another_case_and_no_step(tmp_path, template):
@@ -215,7 +217,7 @@ def test_a_baseline_survives_a_formatter_and_a_file_that_is_none_is_named(tmp_pa
 
 def kinds_of(values, seed, noise=0.005):
     noisy = values * np.random.default_rng(seed).lognormal(0, noise, len(values))
-    return course_of(noisy.tolist(), figures=3).shifts
+    return segment(noisy.tolist(), figures=3).steps
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -250,7 +252,7 @@ def test_a_drift_is_one_change_with_its_total(values, noise, seed):
     ],
 )
 def test_each_change_is_named_by_its_first_night(values, expected, seed):
-    assert [(shift.kind, shift.places[0]) for shift in kinds_of(np.array(values), seed)] == expected
+    assert [(step.kind, step.places[0]) for step in kinds_of(np.array(values), seed)] == expected
 
 
 def test_a_step_within_a_drift_is_still_a_step():
@@ -316,7 +318,7 @@ def test_a_figure_that_one_request_can_move_changes_only_when_its_odds_do():
         return np.quantile(rng.lognormal(0, 0.05, 100) + 3 * (rng.random(100) < slow_share), 0.99)
 
     def starts(values, *options):
-        return [(shift.kind, shift.places[0]) for shift in steps_of(course_of(values, 3, *options, jumps=True))]
+        return [(step.kind, step.places[0]) for step in steps_of(segment(values, 3, *options, jumps=True))]
 
     assert np.mean([bool(starts([p99(0.01) for _ in range(30)], 0.25)) for _ in range(100)]) < 0.1
     assert np.mean([bool(starts(rng.binomial(100, 0.998, 30) / 100, 0.01, True)) for _ in range(100)]) < 0.1

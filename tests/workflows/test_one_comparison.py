@@ -15,7 +15,7 @@ from llm_bench.cli import execute
 from llm_bench.records import Request, ResetCache, Selector
 from llm_bench.store.manifest import Manifest
 from llm_bench.workflows.gate.answer import gate_answer
-from llm_bench.workflows.tune.state import Attempt, Goal, Question, TuningRecord
+from llm_bench.workflows.tune.state import Goal, Question, SettingAttempt, TuningRecord
 from tests.helpers import cli, edit_info, file_of, in_process, planted, rows, said
 from tests.virtual import VirtualEngine
 
@@ -105,7 +105,7 @@ def as_search(results, folder, metric, maximize):
     TuningRecord(
         question=question,
         start_setting={},
-        attempts=[Attempt({KEY: "1"}, other)],
+        attempts=[SettingAttempt({KEY: "1"}, other)],
         is_searched=True,
         confirming=list(zip(fresh[::2], fresh[1::2], strict=True)),
         import_paths=[],

@@ -16,7 +16,7 @@ from benchmarks import tuning as benchmark
 from llm_bench import UsageError
 from llm_bench.analysis.metrics import catalog
 from llm_bench.cli import execute
-from llm_bench.config.space import Between, Listed
+from llm_bench.config.space import Between, OneOf
 from llm_bench.experiment import scheduler
 from llm_bench.experiment.sweep import compose
 from llm_bench.launch.parent import Launch
@@ -95,10 +95,10 @@ def plan_of(*overrides, name="default"):
         ("tag(log,int(interval(8,512)))", Between(8, 512, 1, True)),
         ("interval(0.5,0.9)", Between(0.5, 0.9, None, False)),
         ("tag(log,interval(1,100))", Between(1, 100, None, True)),
-        ("range(0.5,1,0.25)", Listed(("0.5", "0.75"), True)),
-        ("2048,512,8192", Listed(("512", "2048", "8192"), True)),
-        ("choice(auto,fp8)", Listed(("auto", "fp8"), False)),
-        ('null,{"a": 1}', Listed(("null", "{a:1}"), False)),
+        ("range(0.5,1,0.25)", OneOf(("0.5", "0.75"), True)),
+        ("2048,512,8192", OneOf(("512", "2048", "8192"), True)),
+        ("choice(auto,fp8)", OneOf(("auto", "fp8"), False)),
+        ('null,{"a": 1}', OneOf(("null", "{a:1}"), False)),
     ],
 )
 def test_the_space_is_in_hydras_grammar(values, dimension):
@@ -168,7 +168,7 @@ def test_a_key_that_does_nothing_is_not_said_to_matter():
 def test_late_in_a_search_the_steps_from_the_best_go_before_a_long_shot(tried, size, is_taken, monkeypatch):
     choice = {"size": size, "mode": "b"}
     monkeypatch.setattr(search, "_ask", lambda *_: choice)
-    space = {"size": Between(0, 100, step=1, is_log=False), "mode": Listed.of(["a", "b"])}
+    space = {"size": Between(0, 100, step=1, is_log=False), "mode": OneOf.of(["a", "b"])}
     history = [search.Tried({"size": str(each), "mode": "a"}, -abs(each - 50)) for each in (*range(tried - 1), 50)]
     steps = [{"size": "46", "mode": "a"}, {"size": "54", "mode": "a"}, {"size": "50", "mode": "b"}]
     assert search.next_setting(space, history, seed=0) in ([choice] if is_taken else steps)

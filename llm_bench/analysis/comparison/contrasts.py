@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from llm_bench.analysis.comparison.difference import ONE_LOOK, Difference, Level, Standing, compare
+from llm_bench.analysis.comparison.difference import ONE_LOOK, ConfidenceLevel, Difference, Standing, compare
 from llm_bench.analysis.comparison.ratio import Ratio
 from llm_bench.analysis.comparison.rules import Obstacle, Pair, Side
 from llm_bench.analysis.results.cell import Case
-from llm_bench.analysis.results.overview import Column, Overview, Row, Series, main_column
+from llm_bench.analysis.results.overview import CaseSeries, Column, Overview, Row, main_column
 
 _WANTED_PRECISION = 0.05
 
@@ -64,14 +64,14 @@ class Contrasts:
     def __init__(self, overview: Overview) -> None:
         self.overview = overview
         results = overview.results
-        self._tail = min(Level.after(part.gate).tail for part in (results, *results.parts.values()))
+        self._tail = min(ConfidenceLevel.after(part.gate).tail for part in (results, *results.parts.values()))
         self._across = results.across.union(results.gate.criteria.across if results.gate else ())
         self._pairs: dict[tuple[Case, Case], Pair] = {}
         self.bases = {series: base for series in overview.measured[1:] if (base := self._base_of(series))}
         # Among this many, some would seem to differ by chance.
         self.tests = max(1, sum(len(self._shared_rows(series, base)) for series, base in self.bases.items()))
 
-    def _base_of(self, series: Series) -> Series | None:
+    def _base_of(self, series: CaseSeries) -> CaseSeries | None:
         earlier = [each for each in self.overview.measured if each.place < series.place]
         counterpart = earlier[0].experiment + series.name.removeprefix(series.experiment)
         earlier.sort(key=lambda each: each.name != counterpart)
@@ -87,7 +87,7 @@ class Contrasts:
         return f"{first}the first case that has the same point"
 
     @staticmethod
-    def _shared_rows(series: Series, base: Series) -> list[Row]:
+    def _shared_rows(series: CaseSeries, base: CaseSeries) -> list[Row]:
         """Those of `series` at which both have the main figure."""
         column = main_column(base)
         both = (point for point in series.rows if point in base.rows and column in base.rows[point].cells)
@@ -100,13 +100,13 @@ class Contrasts:
             return None
         return self._between(row, base_row, column, self.tests)
 
-    def against(self, series: Series, base: Series, tests: int) -> list[Contrast]:
+    def against(self, series: CaseSeries, base: CaseSeries, tests: int) -> list[Contrast]:
         """In the main figure, at each point that both have."""
         rows = self._shared_rows(series, base)
         return [self._between(row, base.rows[row.point], main_column(base), tests) for row in rows]
 
     @cached_property
-    def doing_less(self) -> set[Series]:
+    def doing_less(self) -> set[CaseSeries]:
         """Those that did less of the work than another, and so may lead no ranking."""
         lesser = {
             series: {side for each in self.against(series, base, self.tests) for side in each.difference.did_less}

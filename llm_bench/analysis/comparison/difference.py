@@ -18,20 +18,20 @@ from llm_bench.store.manifest import GateRecord
 NEGLIGIBLE = 0.01  # a smaller difference is not called one
 
 
-class Level(NamedTuple):
+class ConfidenceLevel(NamedTuple):
     """How strict one look at the results is."""
 
     tail: float  # the chance that the true ratio lies beyond one given end of the interval
     false_alarms: float  # the chance of a regression in any figure when nothing changed
 
     @classmethod
-    def after(cls, gate: GateRecord | None) -> Level:
+    def after(cls, gate: GateRecord | None) -> ConfidenceLevel:
         """For the launches of this gate, or of an ordinary experiment."""
         return cls(gate.tail, gate.false_alarms) if gate else ONE_LOOK
 
 
 # Half of the 1% of false alarms that is promised, since real noise is not quite log-normal.
-ONE_LOOK = Level(tail=0.025, false_alarms=0.005)
+ONE_LOOK = ConfidenceLevel(tail=0.025, false_alarms=0.005)
 
 
 class Standing(StrEnum):

@@ -12,7 +12,7 @@ import functools
 
 import numpy as np
 
-from llm_bench.analysis.comparison.difference import ONE_LOOK, Level
+from llm_bench.analysis.comparison.difference import ONE_LOOK, ConfidenceLevel
 from llm_bench.store.stored import Array
 
 _GATES = 200_000
@@ -43,7 +43,7 @@ class Looks:
         self._misled_count = 0
         self._spent = 0.0
 
-    def next_level(self, launches: int, progress: float) -> Level:
+    def next_level(self, launches: int, progress: float) -> ConfidenceLevel:
         """The level of a look after so many launches per side. `progress` is 1 at the last look, and less before."""
         spent = 1.0 if progress >= 1 else _EARLY_SHARE * progress**2
         step, self._spent = spent - self._spent, spent
@@ -54,4 +54,6 @@ class Looks:
         self._misled_count += len(places)
         # Bonferroni's level is always safe. It serves where too few simulated gates are misled to tell a better one.
         simulated = places[-1] / _GATES if len(places) >= 100 else 0.0
-        return Level(tail=max(float(simulated), ONE_LOOK.tail * step), false_alarms=ONE_LOOK.false_alarms * step)
+        return ConfidenceLevel(
+            tail=max(float(simulated), ONE_LOOK.tail * step), false_alarms=ONE_LOOK.false_alarms * step
+        )

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
 
-from llm_bench.analysis.comparison.difference import ONE_LOOK, Difference, Level
+from llm_bench.analysis.comparison.difference import ONE_LOOK, ConfidenceLevel, Difference
 from llm_bench.analysis.comparison.ratio import MOST_LAUNCHES, Estimate, Ratio
 from llm_bench.analysis.comparison.rules import FAILURE_MARGIN, Kind, Obstacle, Pair, Side
 from llm_bench.analysis.results.cell import Case
@@ -46,7 +46,7 @@ class Rule:
     higher_is_better: bool
     tolerance: float
     tests: int
-    level: Level = ONE_LOOK
+    level: ConfidenceLevel = ONE_LOOK
 
     def loss(self, ratio: float) -> float:
         """The share by which the candidate is worse."""
@@ -95,7 +95,9 @@ class Judgement:
     is_open: bool = False  # more launches could change it
 
 
-def judge(difference: Difference, tolerance: float, tests: int, level: Level, is_tail: bool = False) -> Judgement:
+def judge(
+    difference: Difference, tolerance: float, tests: int, level: ConfidenceLevel, is_tail: bool = False
+) -> Judgement:
     """`tests` counts the figures that share the comparison's chance of a false alarm.
 
     A tail is noisy, so it passes unless it is shown to be beyond its tolerance. While it seems to be, it stays open.
@@ -125,7 +127,7 @@ def judge(difference: Difference, tolerance: float, tests: int, level: Level, is
     )
 
 
-class Failures(NamedTuple):
+class FailedWork(NamedTuple):
     """The work of each side's launches at a point where requests failed. Other figures describe only the rest."""
 
     point: Point
@@ -133,7 +135,7 @@ class Failures(NamedTuple):
     candidate: list[Work]
 
     @classmethod
-    def of(cls, pair: Pair) -> Iterator[Failures]:
+    def of(cls, pair: Pair) -> Iterator[FailedWork]:
         if pair.base and pair.candidate:
             for point, base in pair.base.work.items():
                 candidate = pair.candidate.work.get(point)

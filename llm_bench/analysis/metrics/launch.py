@@ -52,7 +52,7 @@ def figures_of(run: Run) -> LaunchFigures:
             streamed[trial.number] = Streamed(trial, [*moments(load), *over_time.edges(load)])
             if found := over_time.stretches(trial, streamed[trial.number], run.record):
                 stretches[trial.number] = found
-        if figures := _of_trial(run, trial, streamed):
+        if figures := _trial_figures(run, trial, streamed):
             by_trial.append((trial, figures))
     loops: dict[Point, list[tuple[Trial, list[Figure]]]] = defaultdict(list)
     for trial, figures in by_trial:
@@ -100,25 +100,25 @@ def _doubt_of_p99(trials: list[Trial], record: RunRecord) -> str:
     return why_no_p99(due[rows], ttft_s[rows], is_random) if len(rows) else ""
 
 
-def _of_trial(run: Run, trial: Trial, streamed: Mapping[int, Streamed]) -> list[Figure]:
+def _trial_figures(run: Run, trial: Trial, streamed: Mapping[int, Streamed]) -> list[Figure]:
     if trial.is_partial and trial.kind != TrialKind.MEASURE:
         return []
     match trial.kind:
         case TrialKind.MEASURE:
-            figures = _of_measured_trial(run, trial, streamed[trial.number])
+            figures = _measured_figures(run, trial, streamed[trial.number])
         case TrialKind.LOAD:
-            figures = _of_engine_start(run, trial)
+            figures = _engine_start_figures(run, trial)
         case TrialKind.COLD:
             figures = cold_batch_figures(trial, made_up=run.record.keys.workload.name == "file")
         case TrialKind.IDLE:
             figures = energy.energy_figures(run, trial.start, trial.end, "idle")
         case TrialKind.ENERGY_PREFILL | TrialKind.ENERGY_PASS if trial.ok.all() and _is_same_work(run, trial):
-            figures = _of_energy_rounds(run, trial)
+            figures = _energy_round_figures(run, trial)
         case TrialKind.RESULT:
             figures = iter(())
         case _:  # such as a warm-up, or an invalid trial
             return []
-    found = [*_of_facts(trial), *selection.that_apply(figures, run.record)]
+    found = [*_fact_figures(trial), *selection.that_apply(figures, run.record)]
     for figure in found:
         figure.is_partial = trial.is_partial
     if run.record.interleaving:
@@ -153,7 +153,7 @@ def _is_same_work(run: Run, rounds: Trial) -> bool:
     return abs(planned_hits([rounds]) - planned_hits(_measured_at(run, rounds.point))) < 0.01
 
 
-def _of_facts(trial: Trial) -> Iterator[Figure]:
+def _fact_figures(trial: Trial) -> Iterator[Figure]:
     for fact in trial.facts:
         metric = catalog.find(fact.metric)
         if metric is None or metric.unit != fact.unit or metric.pooling != Pooling.VALUE:
@@ -161,7 +161,7 @@ def _of_facts(trial: Trial) -> Iterator[Figure]:
         yield Figure(metric, fact.value, note=fact.note, part=Breakdown(phase=fact.phase))
 
 
-def _of_measured_trial(run: Run, trial: Trial, streamed: Streamed) -> Iterator[Figure]:
+def _measured_figures(run: Run, trial: Trial, streamed: Streamed) -> Iterator[Figure]:
     start, end, load = trial.start, trial.end, trial.measured
     has_requests = len(load.requests) > 0
     yield from command_figures(trial)
@@ -193,13 +193,13 @@ def _energy(run: Run, load: Trial, streamed: Streamed) -> Iterator[Figure]:
         yield figure
 
 
-def _of_engine_start(run: Run, trial: Trial) -> Iterator[Figure]:
+def _engine_start_figures(run: Run, trial: Trial) -> Iterator[Figure]:
     yield from memory_figures(run, trial.start, trial.end, "load")
     if not trial.point:  # the `startup` scenario labels its two starts, and gives their sizes as facts
         yield from engine_sizes(run.record)
 
 
-def _of_energy_rounds(run: Run, trial: Trial) -> Iterator[Figure]:
+def _energy_round_figures(run: Run, trial: Trial) -> Iterator[Figure]:
     passes = len(trial.requests) // (trial.slots or 1)
     if trial.kind == TrialKind.ENERGY_PREFILL:
         return energy.energy_figures(run, trial.start, trial.end, "prefill", passes=passes)

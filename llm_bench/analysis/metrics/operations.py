@@ -75,7 +75,7 @@ def job_figures(run: Run, work: Trial) -> Iterator[Figure]:
     if not load:
         yield Figure(catalog.JOB_TIME, note=_ALREADY_RUNNING, part=Breakdown(phase="load"))
     for phase, trials in {"": list(phases.values()), **{name: [trial] for name, trial in phases.items()}}.items():
-        for figure in _of_phase(run, trials, Breakdown(phase=phase)):
+        for figure in _phase_figures(run, trials, Breakdown(phase=phase)):
             if phase != "load":
                 figure.is_of_survivors = not work.ok.all()
                 if work.is_partial or work.paused_s is not None:
@@ -87,7 +87,7 @@ def job_figures(run: Run, work: Trial) -> Iterator[Figure]:
             yield figure
 
 
-def _of_phase(run: Run, trials: list[Trial], part: Breakdown) -> Iterator[Figure]:
+def _phase_figures(run: Run, trials: list[Trial], part: Breakdown) -> Iterator[Figure]:
     yield Figure(catalog.JOB_TIME, sum(trial.length_s for trial in trials), part=part)
     meters = run.record.keys.meters
     if not meters.energy:

@@ -85,7 +85,7 @@ def measures_in_rounds(record: RunRecord) -> bool:
 
 def headline(record: RunRecord) -> list[Selector]:
     """Those that the page shows. Each has its `stat` filled in."""
-    return _in_full(record, _own_headline(record) or _of_any_scenario())
+    return _in_full(record, _own_headline(record) or _usual_headline())
 
 
 def brief(record: RunRecord) -> list[Selector]:
@@ -108,7 +108,7 @@ def _own_headline(record: RunRecord) -> list[Selector]:
     return [Selector.parse(text) for text in _declared(record).headline or _packaged(record).headline_metrics]
 
 
-def _of_any_scenario() -> list[Selector]:
+def _usual_headline() -> list[Selector]:
     """For a user's scenario that names none: the main statistic of whatever a packaged scenario shows."""
     texts = [text for choice in SCENARIO.choices.values() for text in choice.options.headline_metrics]
     return [Selector(Selector.parse(text).metric) for text in texts]

@@ -33,7 +33,7 @@ from llm_bench.store.baseline import (
     packed_records,
     raw_digest,
 )
-from llm_bench.store.experiment import Outcome
+from llm_bench.store.experiment import LaunchOutcome
 from llm_bench.store.layout import run_folder
 from llm_bench.store.run_record import LOG_FOLLOWS, Damaged, RunRecord, read_record
 
@@ -66,7 +66,7 @@ def _rounded(value: float | None) -> float | None:
     return float(f"{value:.10g}") if value is not None and math.isfinite(value) else None
 
 
-def packed(name: str, raw: str, launches: Mapping[str, LaunchResult], lost: Mapping[str, Outcome]) -> Baseline:
+def packed(name: str, raw: str, launches: Mapping[str, LaunchResult], lost: Mapping[str, LaunchOutcome]) -> Baseline:
     """The probes of a capacity search are left out, since no other launch has the same ones."""
     figures: dict[tuple[object, ...], StoredFigure] = {}
     checks: dict[tuple[str, str, str], StoredCheck] = {}

@@ -11,6 +11,7 @@ from llm_bench.analysis.results.cell import Case, Cell
 from llm_bench.analysis.results.results import Results
 from llm_bench.analysis.results.work import Work
 from llm_bench.records import Metric, Point, Selector
+from llm_bench.store.manifest import are_repeats
 
 _COUNTS = (Selector(catalog.REQUESTS_OK.name, "value"), Selector(catalog.REQUESTS_FAILED.name, "value"))
 
@@ -26,7 +27,7 @@ class Column(NamedTuple):
 
 
 @dataclass(eq=False)
-class Series:
+class CaseSeries:
     """One case, or several that differ only in their points."""
 
     name: str
@@ -38,7 +39,7 @@ class Series:
 
 @dataclass(eq=False)
 class Row:
-    series: Series
+    series: CaseSeries
     case: Case
     point: Point
     cells: dict[Column, Cell] = field(default_factory=dict)
@@ -77,7 +78,7 @@ class Overview:
         return sorted(found, key=lambda column: (wanted.index(Selector(*column[:2])), bool(column.phase)))
 
 
-def main_column(series: Series) -> Column:
+def main_column(series: CaseSeries) -> Column:
     record = series.cases[0].record
     return Column(*selection.with_stats(record, [selection.main(record)])[0])
 
@@ -99,22 +100,21 @@ def telling_labels(points: Sequence[Point]) -> list[str]:
     return [name for name in names if len(values[name] - ({"None"} if name.endswith("_len") else set())) > 1]
 
 
-def _series_of(results: Results) -> list[Series]:
+def _series_of(results: Results) -> list[CaseSeries]:
     """In the planned order, which a launch whose record is damaged must not change."""
     places = {run_id: place for place, run_id in enumerate(results.run_ids)}
     lost = [run_id for run_id in places if run_id not in results.records]
 
     def first_place(case: Case) -> int:
         own = next(iter(case.records))
-        stem = own.rpartition("-r")[0]
-        return min(places[run_id] for run_id in (own, *(id for id in lost if stem and id.startswith(f"{stem}-r"))))
+        return min(places[run_id] for run_id in (own, *(other for other in lost if are_repeats(own, other))))
 
     experiments = {variant: name for name, part in results.parts.items() for variant in part.names}
-    by_name: dict[str, Series] = {}
+    by_name: dict[str, CaseSeries] = {}
     for case in sorted(results.cases, key=first_place):
         variant = case.record.variant_id
         name = results.names[variant].series
-        by_name.setdefault(name, Series(name, len(by_name), experiments.get(variant, ""))).cases.append(case)
+        by_name.setdefault(name, CaseSeries(name, len(by_name), experiments.get(variant, ""))).cases.append(case)
     return list(by_name.values())
 
 
@@ -124,7 +124,7 @@ def _wanted(case: Case) -> set[Selector]:
     return {*selection.headline(record), *selection.brief(record), *main, *_COUNTS}
 
 
-def _add_rows(series: Series, case: Case) -> None:
+def _add_rows(series: CaseSeries, case: Case) -> None:
     wanted = _wanted(case)
     for key in case.keys:
         point, metric, stat, part = key

@@ -15,7 +15,7 @@ from llm_bench.records import Point
 from llm_bench.store.stored import Array, Run, Trial
 
 
-class Probe(NamedTuple):
+class ProbeResult(NamedTuple):
     run_id: str
     search: Point  # the point under which the search's result is stored
     rate: float
@@ -24,7 +24,7 @@ class Probe(NamedTuple):
     tails_s: dict[str, float]  # for each metric with an SLO: what the required share of requests stayed within
 
 
-def probes_of(run: Run, figures: LaunchFigures) -> Iterator[Probe]:
+def probes_of(run: Run, figures: LaunchFigures) -> Iterator[ProbeResult]:
     limits = {name: limit for name, limit in run.record.slo_limits.items() if limit}
     share = run.record.config["scenario"].get("attainment")
     for trial in (trial.measured for trial in run.trials):
@@ -39,7 +39,7 @@ def probes_of(run: Run, figures: LaunchFigures) -> Iterator[Probe]:
         if share and not trial.stopped:  # a stopped probe lacks its slowest requests
             known = {name: latencies_s[name][~np.isnan(latencies_s[name])] for name in limits}
             tails_s = {name: _tail(values, share) for name, values in known.items() if len(values)}
-        yield Probe(run.id, trial.point.of_result, trial.point["rate"], bool(outcome.value), reason, tails_s)
+        yield ProbeResult(run.id, trial.point.of_result, trial.point["rate"], bool(outcome.value), reason, tails_s)
 
 
 def _tail(values: Array, share: float) -> float:

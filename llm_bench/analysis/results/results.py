@@ -21,7 +21,7 @@ from llm_bench.analysis.results import baseline, tables
 from llm_bench.analysis.results.cell import Case
 from llm_bench.analysis.results.launch import LaunchResult
 from llm_bench.analysis.results.outputs import Agreement, agreement_findings, agreements_with_first
-from llm_bench.analysis.results.probes import Probe, probes_of
+from llm_bench.analysis.results.probes import ProbeResult, probes_of
 from llm_bench.analysis.results.sketch import MOST_SKETCHES, Sketch, sketch
 from llm_bench.analysis.results.tables import request_table
 from llm_bench.config.secrets import printable
@@ -30,7 +30,7 @@ from llm_bench.records.findings import BUSY_HOST
 from llm_bench.store import layout
 from llm_bench.store.baseline import Baseline, raw_digest, read_baseline
 from llm_bench.store.csv_file import write_csv
-from llm_bench.store.experiment import Outcome, StoredExperiment
+from llm_bench.store.experiment import LaunchOutcome, StoredExperiment
 from llm_bench.store.manifest import GateRecord
 from llm_bench.store.reader import read_run
 from llm_bench.store.run_record import Damaged, RunRecord, read_record
@@ -46,14 +46,14 @@ class Results:
     output_dir: Path
     run_ids: list[str]  # as they were planned
     launches: dict[str, LaunchResult]
-    lost: dict[str, Outcome]  # the launches with no record that can be read
+    lost: dict[str, LaunchOutcome]  # the launches with no record that can be read
     check_rows: list[CheckRow]  # `checks`, with each finding's point
     raw: str = ""  # a digest of the raw files
     # The rest needs the raw files.
     gate: GateRecord | None = None  # if `gate` ran the experiment
     trials: tables.TrialTables | None = None
     sketches: list[Sketch] = field(default_factory=list)
-    probes: list[Probe] = field(default_factory=list)
+    probes: list[ProbeResult] = field(default_factory=list)
     agreements: list[Agreement] = field(default_factory=list)
     load_requests: Callable[[], pd.DataFrame] = pd.DataFrame
     parts: dict[str, Results] = field(default_factory=dict)  # by name, if it is several experiments
@@ -193,13 +193,13 @@ def _read_launches(
 
 
 def read_folder_or_baseline(path: Path) -> Results:
-    return _of_baseline(path, read_baseline(path)) if path.is_file() else read(path)
+    return _baseline_results(path, read_baseline(path)) if path.is_file() else read(path)
 
 
-def _of_baseline(path: Path, stored: Baseline) -> Results:
+def _baseline_results(path: Path, stored: Baseline) -> Results:
     """It has the overall figures of each launch, and none of its trials."""
     launches = baseline.unpacked(stored, path if path.is_dir() else None)
-    lost = {each.run_id: Outcome(each.status, each.error) for each in stored.lost}
+    lost = {each.run_id: LaunchOutcome(each.status, each.error) for each in stored.lost}
     checks = [row for launch in launches.values() for row in launch.checks]
     return Results(path, [*launches, *lost], launches, lost, checks, stored.raw)
 
@@ -211,7 +211,7 @@ def read_overall(path: Path) -> Results:
     with contextlib.suppress(UsageError):
         stored = read_baseline(path / layout.BASELINE)
         if not layout.stored_run_ids(path) or baseline.is_current(stored, path):
-            return _of_baseline(path, stored)
+            return _baseline_results(path, stored)
     experiment = StoredExperiment(path)
     _read_launches(experiment, results := _unread(experiment))
     return results

@@ -20,7 +20,7 @@ from llm_bench.errors import UsageError
 from llm_bench.host.machine import ENGINE_PACKAGES
 from llm_bench.records import TrialKind
 from llm_bench.store import layout
-from llm_bench.store.experiment import Outcome
+from llm_bench.store.experiment import LaunchOutcome
 from llm_bench.store.parsing import read_table, reading
 from llm_bench.store.reader import read_run
 from llm_bench.store.run_record import Damaged, RunRecord, RunStatus
@@ -214,7 +214,10 @@ def _row(run_id: str, record: RunRecord, swept: Sequence[str]) -> dict[str, Any]
 
 
 def runs_table(
-    run_ids: Sequence[str], records: Mapping[str, RunRecord], lost: Mapping[str, Outcome], names: Mapping[str, CaseName]
+    run_ids: Sequence[str],
+    records: Mapping[str, RunRecord],
+    lost: Mapping[str, LaunchOutcome],
+    names: Mapping[str, CaseName],
 ) -> pd.DataFrame:
     swept = swept_columns(records.values())
     rows = {run_id: _row(run_id, record, swept) for run_id, record in records.items()}

@@ -76,12 +76,12 @@ def work_of(run: Run) -> dict[Point, Work]:
     parts = defaultdict(list)
     for trial in run.trials:
         if trial.kind == TrialKind.MEASURE and not trial.stopped:
-            work = _of_trial(trial.measured)
+            work = _trial_work(trial.measured)
             parts[trial.point.of_result].append(work._replace(failed=0) if trial.point.is_probe else work)
     return {point: Work.total(own) for point, own in parts.items()}
 
 
-def _of_trial(trial: Trial) -> Work:
+def _trial_work(trial: Trial) -> Work:
     ok = trial.served.requests
     cached = float(unplanned_hits(ok, np.nan_to_num(ok.planned_cached_tokens)).sum())
     return Work(

@@ -9,8 +9,8 @@ from typing import NamedTuple
 from llm_bench.analysis.comparison.contrasts import Contrasts
 from llm_bench.analysis.metrics import catalog
 from llm_bench.analysis.results.launch import FigureKey
-from llm_bench.analysis.results.overview import Overview, Row, Series, point_names
-from llm_bench.analysis.results.probes import Probe
+from llm_bench.analysis.results.overview import CaseSeries, Overview, Row, point_names
+from llm_bench.analysis.results.probes import ProbeResult
 from llm_bench.records.findings import NO_MAX_RATE
 from llm_bench.reporting import phrases
 from llm_bench.reporting.figures import (
@@ -29,13 +29,13 @@ class RateTried(NamedTuple):
     reason: str  # the commonest
 
 
-def probes_of(overview: Overview, series: Series) -> list[Probe]:
+def probes_of(overview: Overview, series: CaseSeries) -> list[ProbeResult]:
     """By rate."""
     run_ids = {run_id for case in series.cases for run_id in case.records}
     return sorted((probe for probe in overview.results.probes if probe.run_id in run_ids), key=lambda probe: probe.rate)
 
 
-def rates_tried(probes: list[Probe]) -> list[RateTried]:
+def rates_tried(probes: list[ProbeResult]) -> list[RateTried]:
     by_rate = defaultdict(list)
     for probe in probes:
         by_rate[probe.rate].append(probe)
@@ -45,7 +45,7 @@ def rates_tried(probes: list[Probe]) -> list[RateTried]:
     ]
 
 
-def _commonest(probes: list[Probe]) -> str:
+def _commonest(probes: list[ProbeResult]) -> str:
     reasons = Counter(probe.reason for probe in probes if not probe.passed)
     return next((reason for reason, _ in reasons.most_common(1)), "")
 

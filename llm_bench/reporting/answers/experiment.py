@@ -7,7 +7,7 @@ from collections import defaultdict
 from llm_bench.analysis.comparison.contrasts import Contrasts
 from llm_bench.analysis.metrics import catalog
 from llm_bench.analysis.results.outputs import Agreement, Total, all_of
-from llm_bench.analysis.results.overview import Overview, Series, point_names
+from llm_bench.analysis.results.overview import CaseSeries, Overview, point_names
 from llm_bench.reporting import phrases
 from llm_bench.reporting.answers import capacity, loads
 from llm_bench.reporting.answers.loads import slo_reach, slo_reach_of_many
@@ -17,6 +17,7 @@ from llm_bench.reporting.figures import (
     in_full,
     marked,
 )
+from llm_bench.store.manifest import are_repeats
 
 _MOST_CASES = 3
 _MOST_NAMES = 3
@@ -30,7 +31,7 @@ def answer(contrasts: Contrasts) -> list[str]:
     elif winner:
         sentences = [*winner, *_beside_a_ranking(contrasts)]
     else:
-        sentences = _of_each_case(overview)
+        sentences = _about_each_case(overview)
     if not sentences:
         return ["There is no answer, since the figures that it needs were not measured."]
     sentences += _about_outputs(overview)
@@ -50,7 +51,7 @@ def _beside_a_ranking(contrasts: Contrasts) -> list[str]:
     return reaches or _named(overview, cases[0], operation_sentences(cases[0]))
 
 
-def _of_each_case(overview: Overview) -> list[str]:
+def _about_each_case(overview: Overview) -> list[str]:
     found = []
     for series in overview.measured[:_MOST_CASES]:
         found += _named(overview, series, operation_sentences(series) or loads.load_sentences(series))
@@ -59,7 +60,7 @@ def _of_each_case(overview: Overview) -> list[str]:
     return [*found, *phrases.others_in_the_table(len(overview.measured) - _MOST_CASES, "case")]
 
 
-def _named(overview: Overview, series: Series, sentences: list[str]) -> list[str]:
+def _named(overview: Overview, series: CaseSeries, sentences: list[str]) -> list[str]:
     if sentences and len(overview.series) > 1:
         return [f"For {series.name}: {sentences[0]}", *sentences[1:]]
     return sentences
@@ -70,8 +71,8 @@ def about_base(overview: Overview) -> list[str]:
     if len(overview.measured) < 2:
         return []
     base, first_run = overview.measured[0], overview.results.run_ids[0]
-    stems = {run_id.rpartition("-r")[0] for case in base.cases for run_id in case.records}
-    if first_run not in overview.results.records and first_run.rpartition("-r")[0] not in stems:
+    is_of_base = any(are_repeats(first_run, run_id) for case in base.cases for run_id in case.records)
+    if first_run not in overview.results.records and not is_of_base:
         return [f"The first launch, {first_run}, has no results, so {base.name} is the base."]
     if base is not overview.series[0]:
         return [f"The first case, {overview.series[0].name}, has no results, so {base.name} is the base."]

@@ -9,7 +9,7 @@ from pathlib import PurePath
 from typing import NamedTuple
 
 from llm_bench.analysis.metrics import catalog
-from llm_bench.analysis.results.overview import Row, Series, label, main_column, point_names
+from llm_bench.analysis.results.overview import CaseSeries, Row, label, main_column, point_names
 from llm_bench.records import Metric, Point
 from llm_bench.reporting import phrases
 from llm_bench.reporting.figures import (
@@ -30,7 +30,7 @@ _MOST_CURVES = 3
 _ATTAINMENT = 0.99  # `serve` has no key for it
 
 
-def load_sentences(series: Series) -> list[str]:
+def load_sentences(series: CaseSeries) -> list[str]:
     """For a scenario that has no operations."""
     column = main_column(series)
     loops = [row for row in series.rows.values() if row.cell(catalog.MEASURED_TIME)]
@@ -54,7 +54,7 @@ def load_sentences(series: Series) -> list[str]:
 
 def _one_loop(row: Row) -> str:
     launches = len(row.cells[next(key for key in row.cells if key.metric == catalog.MEASURED_TIME.name)].launches)
-    text = f"{row.work.served / launches:,.0f} requests{_of_file(row)} were served in "
+    text = f"{row.work.served / launches:,.0f} requests{_about_file(row)} were served in "
     text += show(value_of(row, catalog.MEASURED_TIME), "s")
     if offered := row.cell(catalog.OFFERED_RATE):
         text += f", offered at {number(offered)}"
@@ -69,7 +69,7 @@ def _one_loop(row: Row) -> str:
     return f"{text}. {phrases.listed(figures)}."
 
 
-def _of_file(row: Row) -> str:
+def _about_file(row: Row) -> str:
     workload = row.case.record.config["workload"]
     if not workload.get("path"):
         return ""
@@ -116,7 +116,7 @@ class _Curve(NamedTuple):
         return f"{_ATTAINMENT:.0%} of requests met the SLO ({phrases.slo(self.rows[0].case.record.slo_limits)})"
 
 
-def _curves(series: Series) -> list[_Curve]:
+def _curves(series: CaseSeries) -> list[_Curve]:
     rows = [row for row in series.rows.values() if row.cell(catalog.SLO_ATTAINMENT)]
     for key in ("rate", "concurrency"):
         by_rest = defaultdict(list)
@@ -127,7 +127,7 @@ def _curves(series: Series) -> list[_Curve]:
     return []
 
 
-def slo_reach(series: Series) -> list[str]:
+def slo_reach(series: CaseSeries) -> list[str]:
     """Nothing unless it has an SLO and several loads."""
     curves = _curves(series)
     names = point_names([curve.rest for curve in curves])
@@ -154,7 +154,7 @@ def _told(curve: _Curve) -> str:
     return f"at least {curve.goal} up to {key}={curve.reach:g}; {text}."
 
 
-def slo_reach_of_many(every_series: Sequence[Series]) -> list[str]:
+def slo_reach_of_many(every_series: Sequence[CaseSeries]) -> list[str]:
     """The highest reach and the lowest, among the curves that are like the first."""
     curves = [curve for series in every_series for curve in _curves(series)]
     if not curves:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from llm_bench.analysis.metrics import catalog
-from llm_bench.analysis.results.overview import Column, Row, Series
+from llm_bench.analysis.results.overview import CaseSeries, Column, Row
 from llm_bench.records import Metric
 from llm_bench.records.findings import ROWS_SKIPPED
 from llm_bench.reporting.figures import (
@@ -18,7 +18,7 @@ from llm_bench.reporting.numbers import show
 _MOST_POINTS = 2
 
 
-def operation_sentences(series: Series) -> list[str]:
+def operation_sentences(series: CaseSeries) -> list[str]:
     rows = list(series.rows.values())
     return [*_swaps(rows), *_syncs(rows), *_sleeps(rows), *_starts(rows), *_jobs(rows)]
 

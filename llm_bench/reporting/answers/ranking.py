@@ -10,7 +10,7 @@ from llm_bench.analysis.comparison.contrasts import Contrast, Contrasts, launche
 from llm_bench.analysis.comparison.difference import Standing
 from llm_bench.analysis.comparison.rules import Side
 from llm_bench.analysis.metrics import selection
-from llm_bench.analysis.results.overview import Overview, Series, main_column, point_names
+from llm_bench.analysis.results.overview import CaseSeries, Overview, main_column, point_names
 from llm_bench.records import Point
 from llm_bench.reporting import phrases
 
@@ -66,7 +66,7 @@ def ranking(contrasts: Contrasts) -> list[str]:
     return [*lead, *sentences, *_alone(contrasts)]
 
 
-def _winner(contrasts: Contrasts, gains: dict[Series, float]) -> _Winner | None:
+def _winner(contrasts: Contrasts, gains: dict[CaseSeries, float]) -> _Winner | None:
     """None unless the case with the highest gain shares a point with each of the others."""
     winner, *others = sorted(gains, key=lambda series: -gains[series])
     tests = math.ceil(contrasts.tests * len(gains) / 2)  # it is chosen after the fact, so every pair counts as a test
@@ -118,7 +118,7 @@ def _interleaving_hint(overview: Overview) -> str:
     return ", and interleave=true would need fewer" if could_interleave else ""
 
 
-def _clause(contrasts: Sequence[Contrast], base: Series, tests: int) -> _Clause:
+def _clause(contrasts: Sequence[Contrast], base: CaseSeries, tests: int) -> _Clause:
     """One case against another, at each point where they can be compared."""
     clean = [each for each in contrasts if not each.why_not]
     left_out = [each for each in contrasts if each.why_not]
@@ -140,11 +140,11 @@ def _is_flattered(clean: Sequence[Contrast], left_out: Sequence[Contrast]) -> bo
     return any(standings != losing[side] for each in left_out for side in each.difference.did_less)
 
 
-def _question(series: Series, base: Series) -> str:
+def _question(series: CaseSeries, base: CaseSeries) -> str:
     return f"whether {series.name} is faster or slower than {base.name} is not known"
 
 
-def _judged(contrasts: Sequence[Contrast], base: Series, tests: int, names: Mapping[Point, str]) -> _Clause:
+def _judged(contrasts: Sequence[Contrast], base: CaseSeries, tests: int, names: Mapping[Point, str]) -> _Clause:
     candidate, metric = contrasts[0].row.series.name, contrasts[0].column.name
     question = _question(contrasts[0].row.series, base)
     if not all(each.standing for each in contrasts):
@@ -160,7 +160,7 @@ def _judged(contrasts: Sequence[Contrast], base: Series, tests: int, names: Mapp
     return _Clause(f"{question} yet, as its {metric} may differ by up to {phrases.bound(reach)}", gain, more)
 
 
-def _differences(different: Sequence[Contrast], points: int, base: Series, names: Mapping[Point, str]) -> str:
+def _differences(different: Sequence[Contrast], points: int, base: CaseSeries, names: Mapping[Point, str]) -> str:
     """The largest difference in each direction, and at how many of the points the case differs in that direction."""
     parts = []
     for standing in dict.fromkeys(each.standing for each in different):

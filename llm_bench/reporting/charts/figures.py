@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from llm_bench.analysis.comparison.contrasts import Contrasts
 from llm_bench.analysis.metrics import catalog, selection
-from llm_bench.analysis.results.overview import Column, Overview, Row, Series, main_column, point_names
+from llm_bench.analysis.results.overview import CaseSeries, Column, Overview, Row, main_column, point_names
 from llm_bench.records import Better, Metric, Point
 from llm_bench.reporting.answers import capacity
 from llm_bench.reporting.charts import parts
@@ -36,7 +36,7 @@ _OF_A_BATCH = tuple(
 _OF_RESOURCES = (catalog.ENERGY_PER_TOKEN, catalog.GPU_MEMORY, catalog.HOST_MEMORY)
 
 
-def look_of(series: Series) -> Look:
+def look_of(series: CaseSeries) -> Look:
     return Look(series.place, series.name)
 
 
@@ -156,7 +156,7 @@ def phases(overview: Overview) -> Chart | None:
 def over_load(overview: Overview) -> Chart | None:
     """Only points that differ in nothing but the load lie on one curve."""
     for key, title in _LOADS.items():
-        curves: dict[tuple[Series, Point], list[Row]] = defaultdict(list)
+        curves: dict[tuple[CaseSeries, Point], list[Row]] = defaultdict(list)
         for row in overview.rows:
             if isinstance(row.point.get(key), int | float):
                 curves[row.series, Point({name: row.point[name] for name in row.point if name != key})].append(row)
@@ -183,7 +183,7 @@ def over_load(overview: Overview) -> Chart | None:
 
 
 def _curves(
-    curves: dict[tuple[Series, str], list[Row]], key: str, x_title: str, metric: Metric, stat: str
+    curves: dict[tuple[CaseSeries, str], list[Row]], key: str, x_title: str, metric: Metric, stat: str
 ) -> Panel | None:
     column = Column(metric.name, stat)
     known = [cell.value or 0 for rows in curves.values() for row in rows if (cell := row.cell(metric, stat))]

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from llm_bench.analysis.metrics import catalog
-from llm_bench.analysis.results.overview import Overview, Series, point_names
-from llm_bench.analysis.results.probes import Probe
+from llm_bench.analysis.results.overview import CaseSeries, Overview, point_names
+from llm_bench.analysis.results.probes import ProbeResult
 from llm_bench.analysis.results.sketch import MOST_REQUESTS, SHARES, PointSketch, Timeline
 from llm_bench.records import Point
 from llm_bench.reporting.answers import capacity
@@ -225,11 +225,11 @@ def probes(overview: Overview) -> Chart | None:
     )
 
 
-def _limits(series: Series) -> dict[str, float | None]:
+def _limits(series: CaseSeries) -> dict[str, float | None]:
     return series.cases[0].record.slo_limits
 
 
-def _panel(by_series: dict[Series, list[Probe]], metric: str, at: str) -> Panel:
+def _panel(by_series: dict[CaseSeries, list[ProbeResult]], metric: str, at: str) -> Panel:
     data = []
     for series, own in by_series.items():
         look = look_of(series)
@@ -257,7 +257,7 @@ def _panel(by_series: dict[Series, list[Probe]], metric: str, at: str) -> Panel:
     return Panel(f"{metric} {at}".strip(), data, layout, height=340)
 
 
-def _trace(look: Look, own: Sequence[Probe], metric: str, mode: str) -> Json:
+def _trace(look: Look, own: Sequence[ProbeResult], metric: str, mode: str) -> Json:
     texts = [
         parts.hover(
             look.name,

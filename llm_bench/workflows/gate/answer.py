@@ -12,32 +12,34 @@ from llm_bench.analysis.results.outputs import all_of, with_batching
 from llm_bench.analysis.results.overview import point_names
 from llm_bench.reporting import phrases
 from llm_bench.reporting.numbers import percent, show
-from llm_bench.workflows.gate.comparison import Comparison, Line, Topic
+from llm_bench.workflows.gate.comparison import Comparison, Line, LineTopic
 
 
 def gate_answer(comparison: Comparison) -> list[str]:
     """A sentence for each topic, with the worst first."""
-    topics = {topic: lines for topic in Topic if (lines := [line for line in comparison.lines if line.topic == topic])}
+    topics = {
+        topic: lines for topic in LineTopic if (lines := [line for line in comparison.lines if line.topic == topic])
+    }
     verdicts = {topic: Verdict.worst([line.verdict for line in lines]) for topic, lines in topics.items()}
     sentences: list[str] = []
     told: list[Obstacle] = []
-    is_slower = Verdict.REGRESSION in (verdicts.get(Topic.SPEED), verdicts.get(Topic.TAILS))
+    is_slower = Verdict.REGRESSION in (verdicts.get(LineTopic.SPEED), verdicts.get(LineTopic.TAILS))
     for topic in sorted(topics, key=lambda topic: list(Verdict).index(verdicts[topic])):
         deciding = [line for line in topics[topic] if line.verdict == verdicts[topic]]
-        if is_slower and topic in (Topic.SPEED, Topic.TAILS) and verdicts[topic] == Verdict.INCONCLUSIVE:
+        if is_slower and topic in (LineTopic.SPEED, LineTopic.TAILS) and verdicts[topic] == Verdict.INCONCLUSIVE:
             continue  # its sentence would ask what the other one has answered
         if blocked := next((line for line in deciding if line.judgement.obstacles), None):
             obstacle = blocked.judgement.obstacles[0]
             if obstacle in told or (
-                obstacle.kind == Kind.FAILURES and verdicts.get(Topic.FAILURES) == Verdict.REGRESSION
+                obstacle.kind == Kind.FAILURES and verdicts.get(LineTopic.FAILURES) == Verdict.REGRESSION
             ):
                 continue
             told.append(obstacle)
-        elif topic == Topic.TAILS and verdicts[topic] == Verdict.PASS != comparison.verdict:
+        elif topic == LineTopic.TAILS and verdicts[topic] == Verdict.PASS != comparison.verdict:
             continue
         text = _not_known(blocked) if blocked else _SENTENCES[topic](deciding, comparison)
         sentences.append(phrases.sentence(text, [name for line in deciding for name in line.names or ()]))
-    if topics.keys() - {Topic.OUTPUTS} and any(results.host_was_busy for results in comparison.experiments):
+    if topics.keys() - {LineTopic.OUTPUTS} and any(results.host_was_busy for results in comparison.experiments):
         sentences.append(phrases.BUSY_HOST)
     return sentences
 
@@ -51,9 +53,9 @@ def _names(*lines: Line) -> tuple[str, str]:
 def _not_known(line: Line) -> str:
     (base, candidate), obstacle = _names(line), line.judgement.obstacles[0]
     why = obstacle.told(base, candidate).rstrip(".")
-    if line.topic == Topic.OUTPUTS:
+    if line.topic == LineTopic.OUTPUTS:
         return f"whether {candidate} gives the same outputs as {base} is not known ({why})"
-    is_general = line.pair.obstacles or (obstacle.kind.is_less_work and line.topic != Topic.TAILS)
+    is_general = line.pair.obstacles or (obstacle.kind.is_less_work and line.topic != LineTopic.TAILS)
     about = f"{line.figure}: " if line.key and not is_general else ""
     return f"whether {candidate} is slower than {base} is not known ({about}{why})"
 
@@ -76,7 +78,7 @@ def _difference(line: Line, comparison: Comparison) -> str:
     return f"{candidate} is {word} than {base}, with {line.figure} {change}"
 
 
-def _of_slo(lines: Sequence[Line], comparison: Comparison) -> str:
+def _about_slo(lines: Sequence[Line], comparison: Comparison) -> str:
     line = max(lines, key=lambda line: ((line.values[0] or 0) - (line.values[1] or 0), bool(line.values[0])))
     (base, candidate), (before, after) = _names(line), (show(value, "share") for value in line.values)
     slo, point = phrases.slo(line.pair.cases[1].record.slo_limits), _point(line, comparison)
@@ -88,7 +90,7 @@ def _of_slo(lines: Sequence[Line], comparison: Comparison) -> str:
     return f"{text}, which is beyond {_tolerance(line)}" if line.verdict == Verdict.REGRESSION else text
 
 
-def _of_failures(lines: Sequence[Line], comparison: Comparison) -> str:
+def _about_failures(lines: Sequence[Line], comparison: Comparison) -> str:
     line = max(lines, key=lambda line: (line.values[1] or 0) - (line.values[0] or 0))
     (base, candidate), (before, after) = _names(line), (percent(value or 0) for value in line.values)
     shares = f"{after} against {before}" + (f" at {line.key.point.name}" if line.key and line.key.point else "")
@@ -99,16 +101,16 @@ def _of_failures(lines: Sequence[Line], comparison: Comparison) -> str:
     return f"whether {candidate} fails more requests than {base} is not known yet: {shares}"
 
 
-def _of_speed(lines: Sequence[Line], comparison: Comparison) -> str:
+def _about_speed(lines: Sequence[Line], comparison: Comparison) -> str:
     if lines[0].verdict == Verdict.REGRESSION:
         worst = max(lines, key=lambda line: abs(line.judgement.ratio.log if line.judgement.ratio else 0))
         return f"{_difference(worst, comparison)}, which is beyond {_tolerance(worst)}"
     return _pass(lines, comparison) if lines[0].verdict == Verdict.PASS else _unsettled(lines, comparison)
 
 
-def _of_tails(lines: Sequence[Line], comparison: Comparison) -> str:
+def _about_tails(lines: Sequence[Line], comparison: Comparison) -> str:
     if lines[0].verdict != Verdict.PASS:
-        return _of_speed(lines, comparison)
+        return _about_speed(lines, comparison)
     worst, largest = _surest_loss(lines), max(line.judgement.losses[1] for line in lines)
     tail = "p99" if all(line.key and line.key.stat == "p99" for line in lines) else "tail"
     ruled_out = f"no {tail} is worse" + (f" by over {phrases.bound(largest)}" if largest > 0 else "")
@@ -175,7 +177,7 @@ def _remedy(lines: Sequence[Line], comparison: Comparison) -> str:
     return f"a gate of about {done + more} launches a side (--budget-s {budget_s}) would settle it"
 
 
-def _of_outputs(lines: Sequence[Line], comparison: Comparison) -> str:
+def _about_outputs(lines: Sequence[Line], comparison: Comparison) -> str:
     totals = [(line.agreement, line) for line in lines if line.agreement]
     total, worst = min(totals, key=lambda item: item[0].share)
     if total.first is None:
@@ -188,9 +190,9 @@ def _of_outputs(lines: Sequence[Line], comparison: Comparison) -> str:
 
 
 _SENTENCES = {
-    Topic.SLO: _of_slo,
-    Topic.FAILURES: _of_failures,
-    Topic.SPEED: _of_speed,
-    Topic.TAILS: _of_tails,
-    Topic.OUTPUTS: _of_outputs,
+    LineTopic.SLO: _about_slo,
+    LineTopic.FAILURES: _about_failures,
+    LineTopic.SPEED: _about_speed,
+    LineTopic.TAILS: _about_tails,
+    LineTopic.OUTPUTS: _about_outputs,
 }

@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from llm_bench.analysis.comparison import difference
-from llm_bench.analysis.comparison.difference import ONE_LOOK, Level
+from llm_bench.analysis.comparison.difference import ONE_LOOK, ConfidenceLevel
 from llm_bench.analysis.comparison.pairs import checked_across, pairs_across, pairs_within
 from llm_bench.analysis.comparison.rules import FAILURE_MARGIN, Kind, Obstacle, Pair
-from llm_bench.analysis.comparison.verdict import TAIL_TOLERANCE, Failures, Judgement, Verdict, judge, judge_agreement
+from llm_bench.analysis.comparison.verdict import TAIL_TOLERANCE, FailedWork, Judgement, Verdict, judge, judge_agreement
 from llm_bench.analysis.metrics import catalog, selection
 from llm_bench.analysis.results.cell import Case, Cell
 from llm_bench.analysis.results.launch import FigureKey
@@ -38,7 +38,7 @@ _AGREEMENT = catalog.OUTPUT_AGREEMENT  # it is about both sides at once, so it i
 _FAILED_SHARE = dataclasses.replace(catalog.REQUESTS_FAILED, unit="share")
 
 
-class Topic(Enum):
+class LineTopic(Enum):
     """The answer has a sentence for each. Of those with the same verdict, they come in this order."""
 
     SLO = auto()
@@ -50,7 +50,7 @@ class Topic(Enum):
 
 @dataclass
 class Line:
-    topic: Topic
+    topic: LineTopic
     pair: Pair
     judgement: Judgement
     tolerance: float
@@ -116,11 +116,11 @@ class Line:
             return (
                 f"{total.compared - total.agreed:,} of {total.compared:,} outputs differ, first that of {total.first}"
             )
-        if self.topic == Topic.SLO and self.values == (0, 0):
+        if self.topic == LineTopic.SLO and self.values == (0, 0):
             return "no request met the SLO on either side, so only the other points test it"
         if self.verdict == Verdict.PASS:
             return ""
-        if self.topic == Topic.FAILURES:
+        if self.topic == LineTopic.FAILURES:
             return f"{self.values[1]:.1%} of the candidate's requests failed, and {self.values[0]:.1%} of the base's"
         return "" if self.verdict == Verdict.REGRESSION else self._why_open()
 
@@ -208,7 +208,7 @@ def compare(
     if by and Path(base).is_file():
         raise UsageError("--by needs the experiment's folder, since a baseline lacks its rounds and its gate's level")
     if by:
-        return compare_within(sides[0], by, criteria, Level.after(sides[0].gate), baseline)
+        return compare_within(sides[0], by, criteria, ConfidenceLevel.after(sides[0].gate), baseline)
     meant = checked_across(across, [record for side in sides for record in side.records.values()])
     pairs = list(pairs_across(sides[0], sides[1], meant))
     is_copy = [any(obstacle.kind == Kind.COPY for obstacle in pair.obstacles) for pair in pairs]
@@ -221,20 +221,22 @@ def compare(
 
 
 def compare_within(
-    results: Results, key: str, criteria: Criteria, level: Level, baseline: str | None = None
+    results: Results, key: str, criteria: Criteria, level: ConfidenceLevel, baseline: str | None = None
 ) -> Comparison:
     across = checked_across(criteria.across, results.records.values())
     return _comparison([results], pairs_within(results, key, baseline, across), criteria, level)
 
 
 class _Gated(NamedTuple):
-    topic: Topic
+    topic: LineTopic
     key: FigureKey
     base: Cell | None
     candidate: Cell | None
 
 
-def _comparison(sides: Sequence[Results], pairs: Iterable[Pair], criteria: Criteria, level: Level) -> Comparison:
+def _comparison(
+    sides: Sequence[Results], pairs: Iterable[Pair], criteria: Criteria, level: ConfidenceLevel
+) -> Comparison:
     asked = [Selector.parse(text) for text in criteria.metrics]
     ratios = [selector for selector in asked if selector.metric != _AGREEMENT.name]
     has_ratios = bool(ratios or not asked)
@@ -242,47 +244,48 @@ def _comparison(sides: Sequence[Results], pairs: Iterable[Pair], criteria: Crite
     every = [figure for figures in gated.values() for figure in figures]
     if any(launch.figures for side in sides for launch in side.launches.values()):
         _refuse_unknown_names([figure.key for figure in every], criteria)
-    lost = [line for side in sides for line in _of_lost_launches(side, criteria.tolerance)]
-    failed = [(pair, each) for pair in gated for each in Failures.of(pair)]
+    lost = [line for side in sides for line in _lost_launch_lines(side, criteria.tolerance)]
+    failed = [(pair, each) for pair in gated for each in FailedWork.of(pair)]
     # The tails share a chance of a false alarm of their own, so that they do not delay the other figures' verdicts.
-    tails = sum(figure.topic == Topic.TAILS for figure in every)
+    tails = sum(figure.topic == LineTopic.TAILS for figure in every)
     tests = len(lost) + len(failed) + sum(len(figures) or 1 for figures in gated.values()) - tails
-    lines = [_of_failures(pair, each, level.false_alarms / tests) for pair, each in failed]
+    lines = [_failures_line(pair, each, level.false_alarms / tests) for pair, each in failed]
     for pair, figures in gated.items():
         if len(ratios) < len(asked):
-            lines += _of_outputs(pair, criteria.tolerance_of(_AGREEMENT.name, "value"))
+            lines += _output_lines(pair, criteria.tolerance_of(_AGREEMENT.name, "value"))
         if has_ratios and not figures:
             obstacles = pair.obstacles or [Obstacle(Kind.UNKNOWN, "it has none of the gated figures")]
-            lines.append(Line(Topic.SPEED, pair, Judgement(Verdict.INCONCLUSIVE, obstacles), criteria.tolerance))
+            lines.append(Line(LineTopic.SPEED, pair, Judgement(Verdict.INCONCLUSIVE, obstacles), criteria.tolerance))
         own = [
-            _of_figure(pair, each, criteria, tails if each.topic == Topic.TAILS else tests, level) for each in figures
+            _figure_line(pair, each, criteria, tails if each.topic == LineTopic.TAILS else tests, level)
+            for each in figures
         ]
         if not asked:
             _excuse_overload(own)
-        lines += [line for line in own if line.topic != Topic.TAILS or _adds_to(line, own)]
+        lines += [line for line in own if line.topic != LineTopic.TAILS or _adds_to(line, own)]
     return Comparison([*lines, *lost], sides)
 
 
 def _gated(pair: Pair, asked: Sequence[Selector]) -> Iterator[_Gated]:
     """The figures that the user asked for, or else the SLO, those that the scenario gates, and their tails."""
     cases = [case for case in (pair.base, pair.candidate) if case]
-    topics: dict[FigureKey, Topic] = {}
+    topics: dict[FigureKey, LineTopic] = {}
     for case in cases:
         main, tails = (asked, []) if asked else (selection.judged(case.record), selection.tails(case.record))
-        for topic, selectors in ((Topic.SPEED, main), (Topic.TAILS, tails)):
+        for topic, selectors in ((LineTopic.SPEED, main), (LineTopic.TAILS, tails)):
             topics |= {key: topic for selector in selectors for key in case.keys_of(selector)}
     for key, topic in topics.items():
-        if topic == Topic.TAILS and any(case.lacks_p99(key) for case in cases):
+        if topic == LineTopic.TAILS and any(case.lacks_p99(key) for case in cases):
             key = key._replace(stat="max")
         base, candidate = (case.cell(key) if case else None for case in (pair.base, pair.candidate))
         if asked or not (base and candidate) or base.known or candidate.known:  # decode, say, needs a second token
-            yield _Gated(Topic.SLO if key.metric == catalog.SLO_ATTAINMENT.name else topic, key, base, candidate)
+            yield _Gated(LineTopic.SLO if key.metric == catalog.SLO_ATTAINMENT.name else topic, key, base, candidate)
 
 
-def _of_figure(pair: Pair, gated: _Gated, criteria: Criteria, tests: int, level: Level) -> Line:
+def _figure_line(pair: Pair, gated: _Gated, criteria: Criteria, tests: int, level: ConfidenceLevel) -> Line:
     topic, key, base, candidate = gated
     tolerance = criteria.tolerance_of(key.metric, key.stat)
-    if topic == Topic.TAILS:
+    if topic == LineTopic.TAILS:
         tolerance = criteria.tolerances.get(f"{key.metric}:p99", max(tolerance, TAIL_TOLERANCE))
     if not (base and candidate):
         judgement = Judgement(
@@ -290,7 +293,7 @@ def _of_figure(pair: Pair, gated: _Gated, criteria: Criteria, tests: int, level:
         )
         cell = base or candidate
         return Line(topic, pair, judgement, tolerance, key, cell.metric if cell else None)
-    judgement = judge(difference.compare(base, candidate, pair), tolerance, tests, level, topic == Topic.TAILS)
+    judgement = judge(difference.compare(base, candidate, pair), tolerance, tests, level, topic == LineTopic.TAILS)
     values, runs = (base.value, candidate.value), (len(base.values), len(candidate.values))
     return Line(topic, pair, judgement, tolerance, key, base.metric, values, runs, candidate.method)
 
@@ -299,40 +302,40 @@ def _adds_to(tail: Line, lines: Sequence[Line]) -> bool:
     """Not if it is unknown, or if what keeps it from a verdict does the same to another figure."""
     if tail.judgement.ratio:
         return tail.judgement.ratio.launches > 1
-    told = [each for line in lines if line.topic != Topic.TAILS for each in line.judgement.obstacles]
+    told = [each for line in lines if line.topic != LineTopic.TAILS for each in line.judgement.obstacles]
     return any(each not in told and each.kind not in (Kind.UNKNOWN, Kind.MISSING) for each in tail.judgement.obstacles)
 
 
 def _excuse_overload(lines: Sequence[Line]) -> None:
     """Among several loads, one that neither side can serve within the SLO does not stand in the way of a pass."""
-    of_slo = [line for line in lines if line.topic == Topic.SLO]
+    of_slo = [line for line in lines if line.topic == LineTopic.SLO]
     if any(line.values[0] for line in of_slo):
         for line in of_slo:
             if line.values == (0, 0) and all(each.kind == Kind.UNKNOWN for each in line.judgement.obstacles):
                 line.judgement = Judgement(Verdict.PASS)
 
 
-def _of_failures(pair: Pair, failures: Failures, chance: float) -> Line:
+def _failures_line(pair: Pair, failures: FailedWork, chance: float) -> Line:
     verdict = Verdict.INCONCLUSIVE if pair.obstacles else failures.verdict(chance)
     judgement = Judgement(verdict, pair.obstacles, is_open=verdict == Verdict.INCONCLUSIVE and not pair.obstacles)
     key, runs = FigureKey(failures.point, _FAILED_SHARE.name, "share"), (len(failures.base), len(failures.candidate))
-    return Line(Topic.FAILURES, pair, judgement, FAILURE_MARGIN, key, _FAILED_SHARE, failures.shares, runs)
+    return Line(LineTopic.FAILURES, pair, judgement, FAILURE_MARGIN, key, _FAILED_SHARE, failures.shares, runs)
 
 
-def _of_outputs(pair: Pair, tolerance: float) -> Iterator[Line]:
+def _output_lines(pair: Pair, tolerance: float) -> Iterator[Line]:
     for point, total, launches, judgement in judge_agreement(pair, tolerance):
         key = FigureKey(point, _AGREEMENT.name, _AGREEMENT.main_stat)
-        line = Line(Topic.OUTPUTS, pair, judgement, tolerance, key, _AGREEMENT, agreement=total)
+        line = Line(LineTopic.OUTPUTS, pair, judgement, tolerance, key, _AGREEMENT, agreement=total)
         if not total.why_unknown:
             line.values, line.runs = (1.0, None if total.why_too_few else total.share), (launches, launches)
         yield line
 
 
-def _of_lost_launches(results: Results, tolerance: float) -> Iterator[Line]:
+def _lost_launch_lines(results: Results, tolerance: float) -> Iterator[Line]:
     """A launch with no record belongs to no known case, so it gets a line of its own."""
     for run_id, (status, error) in results.lost.items():
         judgement = Judgement(Verdict.INCONCLUSIVE, [Obstacle(Kind.INVALID, f"the run is {status}: {error}")])
-        yield Line(Topic.SPEED, Pair(None, None, swept=False), judgement, tolerance, run_id=run_id)
+        yield Line(LineTopic.SPEED, Pair(None, None, swept=False), judgement, tolerance, run_id=run_id)
 
 
 def _refuse_unknown_names(keys: Sequence[FigureKey], criteria: Criteria) -> None:

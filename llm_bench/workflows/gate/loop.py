@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from llm_bench.analysis.comparison.difference import ONE_LOOK, Level
+from llm_bench.analysis.comparison.difference import ONE_LOOK, ConfidenceLevel
 from llm_bench.analysis.comparison.ratio import Estimate
 from llm_bench.analysis.comparison.sequential import Looks
 from llm_bench.analysis.comparison.verdict import Judgement, Verdict
@@ -22,7 +22,7 @@ from llm_bench.records import Point
 
 _FIRST_LOOK = 3  # launches. Two give an interval so wide that looking would only waste a share of the errors.
 _FINISHING_SHARE = 0.02  # of the budget, which is kept for stopping the engines and writing the report
-NO_LOOK = Level(tail=0.0, false_alarms=0.0)  # nothing is significant at this level
+NO_LOOK = ConfidenceLevel(tail=0.0, false_alarms=0.0)  # nothing is significant at this level
 # A few launches say little of how much starts differ, so what they say is blended with this guess.
 _GUESSED_LAUNCH_SPREAD = 0.01
 _WEIGHT_OF_GUESS = 4  # in launches
@@ -35,7 +35,7 @@ class Subject(Protocol):
     def launch(self, allowance: Allowance) -> RoundTimer | None:
         """Launch every case once more. Returns how long the rounds took, if the cases took turns."""
 
-    def judge(self, level: Level) -> Sequence[Judgement]:
+    def judge(self, level: ConfidenceLevel) -> Sequence[Judgement]:
         """The verdicts on all the launches so far."""
 
     def estimates(self) -> Sequence[tuple[Point, Estimate]]:
@@ -48,7 +48,7 @@ class Budget:
     launches: int | None = None  # per side
 
 
-def settle(subject: Subject, budget: Budget, now: Callable[[], float], began: float) -> Level:
+def settle(subject: Subject, budget: Budget, now: Callable[[], float], began: float) -> ConfidenceLevel:
     """Launch until the verdict is settled or the budget is spent. Returns the level of the last look."""
     deadline = began + budget.seconds * (1 - _FINISHING_SHARE)
     allowance = Allowance(seconds=None, deadline=deadline)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 from xml.etree import ElementTree
 
-from llm_bench.analysis.comparison.difference import Level
+from llm_bench.analysis.comparison.difference import ConfidenceLevel
 from llm_bench.analysis.comparison.verdict import Verdict
 from llm_bench.analysis.results.results import Results
 from llm_bench.errors import UsageError
@@ -15,12 +15,12 @@ from llm_bench.records.findings import IDLE_NEIGHBOURS, RUN_FAILED
 from llm_bench.reporting import experiment
 from llm_bench.reporting.document import (
     Answer,
+    ColumnRole,
     Document,
     Entry,
     Footer,
     Heading,
     Remarks,
-    Role,
     Table,
 )
 from llm_bench.reporting.figures import MARKED_METHODS
@@ -35,10 +35,10 @@ from llm_bench.workflows.gate.comparison import Comparison, Line, compare_within
 
 _HEADINGS = (
     Heading("Verdict"),
-    Heading("Case", Role.GROUP),
-    Heading("Point", Role.GROUP),
+    Heading("Case", ColumnRole.GROUP),
+    Heading("Point", ColumnRole.GROUP),
     *map(Heading, ("Figure", "Base", "Candidate", "Ratio [95%]", "Tolerance")),
-    Heading("Note", Role.NOTE),
+    Heading("Note", ColumnRole.NOTE),
 )
 _MOST_WARNINGS = 8
 _NOT_IN_XML = re.compile(r"[\x00-\x1f\ud800-\udfff\ufffe\uffff]")
@@ -59,7 +59,9 @@ class _Texts(NamedTuple):
 def verdict_of(results: Results) -> list[str]:
     """The answer of the gate that ran this experiment."""
     assert results.gate
-    return gate_answer(compare_within(results, results.gate.key, results.gate.criteria, Level.after(results.gate)))
+    return gate_answer(
+        compare_within(results, results.gate.key, results.gate.criteria, ConfidenceLevel.after(results.gate))
+    )
 
 
 def write_gates_page(results: Results) -> None:

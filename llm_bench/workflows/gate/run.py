@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from llm_bench.analysis.comparison.difference import Level
+from llm_bench.analysis.comparison.difference import ConfidenceLevel
 from llm_bench.analysis.comparison.ratio import Estimate
 from llm_bench.analysis.comparison.verdict import Judgement
 from llm_bench.analysis.metrics import catalog
@@ -29,7 +29,7 @@ from llm_bench.records import Point, Selector, now
 from llm_bench.reporting.files import rebuild
 from llm_bench.scenarios.loops import TIME_LIMIT_S
 from llm_bench.store.manifest import Criteria, GateRecord
-from llm_bench.workflows.gate.comparison import Comparison, Line, Topic, compare_within
+from llm_bench.workflows.gate.comparison import Comparison, Line, LineTopic, compare_within
 from llm_bench.workflows.gate.loop import Budget, settle
 from llm_bench.workflows.gate.report import write_comparison, write_gates_page
 
@@ -154,15 +154,15 @@ class _Measured:
         raise_if_all_refused(self._results, specs)
         return timer
 
-    def judge(self, level: Level) -> Sequence[Judgement]:
+    def judge(self, level: ConfidenceLevel) -> Sequence[Judgement]:
         self._lines = compare_within(self._results, self._key, self._criteria, level).lines
         return [line.judgement for line in self._lines]
 
     def estimates(self) -> Sequence[tuple[Point, Estimate]]:
-        lines = (line for line in self._lines if line.topic == Topic.SPEED)
+        lines = (line for line in self._lines if line.topic == LineTopic.SPEED)
         return [(line.key.point, line.judgement.estimate) for line in lines if line.key and line.judgement.estimate]
 
-    def record(self, level: Level) -> None:
+    def record(self, level: ConfidenceLevel) -> None:
         folders.plan_only(self._folder, self._launched, GateRecord(self._key, self._criteria, *level))
 
 

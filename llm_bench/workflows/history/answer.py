@@ -10,14 +10,14 @@ from collections.abc import Sequence
 from llm_bench.analysis.results.overview import point_names
 from llm_bench.reporting import phrases
 from llm_bench.reporting.numbers import percent
-from llm_bench.workflows.history.course import LASTING, Kind
+from llm_bench.workflows.history.change_points import LASTING, ChangeKind
 from llm_bench.workflows.history.experiments import CaseHistory, Observation
 from llm_bench.workflows.history.series import Change, FigureHistory, Trends
 
 _MOST_TOLD = 3
 _NEEDED = 2 * LASTING  # experiments, to show a step
 _LONGEST_COMMIT = 12
-_OF_SETUPS = (Kind.HARDWARE, Kind.WORKLOAD, Kind.WORK, Kind.METHOD)
+_OF_SETUPS = (ChangeKind.HARDWARE, ChangeKind.WORKLOAD, ChangeKind.WORK, ChangeKind.METHOD)
 
 
 def with_commit(observation: Observation) -> str:
@@ -52,7 +52,7 @@ def failures(trends: Trends) -> list[str]:
     """Of each case's latest experiment, since a figure that is missing there would otherwise read as unchanged."""
     names, latest = figure_names(trends), trends.experiments[-1]
     found = [f"In the latest experiment, {latest.name}, {phrases.in_short(latest.lost)}."] if latest.lost else []
-    spells = {change.observations[-1]: change for change in trends.changes if change.kind == Kind.FAILURES}
+    spells = {change.observations[-1]: change for change in trends.changes if change.kind == ChangeKind.FAILURES}
     for case in _current(trends):
         last, figures = case.observations[-1], [figure for figure in trends.figures if figure.case is case]
         samples = [figure.samples[-1] for figure in figures if figure.samples[-1].observation is last]
@@ -94,57 +94,59 @@ def _has_vanished(figure: FigureHistory, last: Observation) -> bool:
 def answer(trends: Trends) -> list[str]:
     """The latest first. What only the last experiment shows comes last."""
     names = figure_names(trends)
-    together: dict[tuple[Kind, int], list[Change]] = defaultdict(list)
+    together: dict[tuple[ChangeKind, int], list[Change]] = defaultdict(list)
     for change in trends.changes:
-        if change.shift:  # where a drift began is too vague to tell two apart by
-            together[change.kind, 0 if change.kind == Kind.DRIFT else change.first.experiment.place].append(change)
+        if change.step:  # where a drift began is too vague to tell two apart by
+            together[change.kind, 0 if change.kind == ChangeKind.DRIFT else change.first.experiment.place].append(
+                change
+            )
     groups = sorted(together.values(), key=lambda changes: -changes[0].observations[-1].experiment.place)
-    single = [changes for changes in groups if changes[0].kind == Kind.UNCONFIRMED and not changes[0].observations[1:]]
+    single = [
+        changes for changes in groups if changes[0].kind == ChangeKind.UNCONFIRMED and not changes[0].observations[1:]
+    ]
     lasting = [changes for changes in groups if changes not in single]
-    sentences = [_shift(changes, trends, names) for changes in lasting[:_MOST_TOLD]]
+    sentences = [_about_step(changes, trends, names) for changes in lasting[:_MOST_TOLD]]
     if lasting[_MOST_TOLD:]:
         sentences.append(f"changes.csv has {len(lasting) - _MOST_TOLD} earlier change(s).")
     setups, others = _setups(trends), [*_past_failures(trends), *_too_young(trends), *_ended(trends)]
-    newest = [_shift(changes, trends, names) for changes in single[:1]]
-    if not sentences and any(change.kind == Kind.WORK for change in trends.changes):
+    newest = [_about_step(changes, trends, names) for changes in single[:1]]
+    if not sentences and any(change.kind == ChangeKind.WORK for change in trends.changes):
         return [*setups, _no_step(trends), *others, *newest]
     return [*(sentences or [_no_step(trends)]), *setups, *others, *newest]
 
 
 def _size(change: Change) -> float:
     """Rounded, so that of a latency and the throughput that mirrors it, the same one is always named."""
-    assert change.shift
-    return round(abs(math.log(change.shift.ratio)), 4) if change.shift.ratio else math.inf
+    assert change.step
+    return round(abs(math.log(change.step.ratio)), 4) if change.step.ratio else math.inf
 
 
-def _shift(changes: Sequence[Change], trends: Trends, names: dict[FigureHistory, str]) -> str:
+def _about_step(changes: Sequence[Change], trends: Trends, names: dict[FigureHistory, str]) -> str:
     largest = max(changes, key=lambda change: (change.is_worse, _size(change)))
-    figure, shift, count = largest.figure, largest.shift, len(largest.observations)
-    assert figure and shift
+    figure, step, count = largest.figure, largest.step, len(largest.observations)
+    assert figure and step
     word, first = phrases.word_for(figure.metric.unit, largest.is_worse), with_commit(largest.first)
     others = len({change.figure for change in changes}) - 1
     with_it = (
-        f", and {others} more figure(s) {'drifted' if largest.kind == Kind.DRIFT else 'stepped'} with it"
+        f", and {others} more figure(s) {'drifted' if largest.kind == ChangeKind.DRIFT else 'stepped'} with it"
         if others
         else ""
     )
-    if largest.kind in (Kind.STEP, Kind.DRIFT):
-        size = f"{names[figure]} is {phrases.change(shift.ratio, shift.low, shift.high)}"
-    elif math.isinf(shift.ratio):
+    if largest.kind in (ChangeKind.STEP, ChangeKind.DRIFT):
+        size = f"{names[figure]} is {phrases.change(step.ratio, step.low, step.high)}"
+    elif math.isinf(step.ratio):
         size = f"{names[figure]} is above its usual 0"
     else:
-        size = (
-            f"{names[figure]} is {percent(abs(shift.ratio - 1))} {'higher' if shift.ratio > 1 else 'lower'} than usual"
-        )
-    if largest.kind == Kind.DRIFT:
+        size = f"{names[figure]} is {percent(abs(step.ratio - 1))} {'higher' if step.ratio > 1 else 'lower'} than usual"
+    if largest.kind == ChangeKind.DRIFT:
         span = f"from {largest.first.experiment.name} to {largest.observations[-1].experiment.name}"
         return f"It drifted {span}, and became {word}: in all, {size}{with_it}. No single experiment stands out."
-    if largest.kind == Kind.STEP:
+    if largest.kind == ChangeKind.STEP:
         later = trends.changes[trends.changes.index(largest) + 1 :]
-        nexts = (each for each in later if each.figure is figure and each.kind in (Kind.STEP, Kind.DRIFT))
+        nexts = (each for each in later if each.figure is figure and each.kind in (ChangeKind.STEP, ChangeKind.DRIFT))
         span = next((f"until its next {each.kind}, in {each.first.experiment.name}" for each in nexts), "from then on")
         text = f"It became {word} in {first}: {size} {span}{with_it}."
-    elif largest.kind == Kind.INTERMITTENT:
+    elif largest.kind == ChangeKind.INTERMITTENT:
         text = f"Since {first} it has been {word} on and off, in {count} experiments up to "
         text += (
             f"{largest.observations[-1].experiment.name}: in those, {size}{with_it}. That is not confirmed as a step."
@@ -196,7 +198,7 @@ def _too_young(trends: Trends) -> list[str]:
 
 
 def _past_failures(trends: Trends) -> list[str]:
-    spells = [each for each in trends.changes if each.kind == Kind.FAILURES]
+    spells = [each for each in trends.changes if each.kind == ChangeKind.FAILURES]
     return [
         f"{spell.case.label} failed in {_how_often(spell).removeprefix('all ')}, from {with_commit(spell.first)} to "
         f"{spell.observations[-1].experiment.name}: {phrases.in_short(spell.detail)}."
@@ -217,7 +219,7 @@ def _ended(trends: Trends) -> list[str]:
 def _setups(trends: Trends) -> list[str]:
     """The latest first. Those back and forth between the same two set-ups are told once."""
     found = {(each.first.experiment, each.kind): each for each in trends.changes if each.kind in _OF_SETUPS}
-    alike: dict[tuple[Kind, frozenset[int | None]], list[Change]] = defaultdict(list)
+    alike: dict[tuple[ChangeKind, frozenset[int | None]], list[Change]] = defaultdict(list)
     for change in reversed(found.values()):
         alike[change.kind, change.setups].append(change)
     sentences = []

@@ -8,8 +8,8 @@ from llm_bench.reporting.charts import parts
 from llm_bench.reporting.charts.parts import Chart, Json, Look, Panel
 from llm_bench.reporting.numbers import show_time
 from llm_bench.workflows.history.answer import figure_names, with_commit
-from llm_bench.workflows.history.course import Kind
-from llm_bench.workflows.history.series import FigureHistory, Sample, Trends
+from llm_bench.workflows.history.change_points import ChangeKind
+from llm_bench.workflows.history.series import FigureHistory, FigureSample, Trends
 
 _MOST_VALUES = 30_000  # on the page
 _MOST_PANELS = 120
@@ -42,7 +42,7 @@ def _panel(trends: Trends, figure: FigureHistory, name: str) -> Panel:
     factor, unit = parts.scale_of(figure.metric.unit, max(sample.cell.value or 0 for sample in known))
     look = Look(0, name)
 
-    def dots(samples: Sequence[Sample], symbol: str, colour: str, remark: str = "") -> Json:
+    def dots(samples: Sequence[FigureSample], symbol: str, colour: str, remark: str = "") -> Json:
         values = [(sample.cell.value or 0) * factor for sample in samples]
         texts = [
             parts.hover(
@@ -64,11 +64,9 @@ def _panel(trends: Trends, figure: FigureHistory, name: str) -> Panel:
     marks = []
     for change in trends.changes:
         place = change.first.experiment.place + 1
-        if change.figure is figure and change.shift and change.kind == Kind.STEP:
+        if change.figure is figure and change.step and change.kind == ChangeKind.STEP:
             marks.append(
-                _upright(
-                    place, f"{change.shift.ratio - 1:+.1%}", "dash", parts.MISSED if change.is_worse else "#1fa187"
-                )
+                _upright(place, f"{change.step.ratio - 1:+.1%}", "dash", parts.MISSED if change.is_worse else "#1fa187")
             )
     others = [change for change in trends.changes if change.case is figure.case and not change.figure][-_MOST_MARKS:]
     marks += [_upright(each.first.experiment.place + 1, each.kind.value, "dot", parts.GREY) for each in others]
@@ -76,7 +74,7 @@ def _panel(trends: Trends, figure: FigureHistory, name: str) -> Panel:
     return Panel(name, data, {"xaxis": x_axis, "yaxis": parts.axis(unit), "shapes": marks})
 
 
-def _levels(look: Look, samples: Sequence[Sample], factor: float) -> Json:
+def _levels(look: Look, samples: Sequence[FigureSample], factor: float) -> Json:
     xs: list[float | None] = []
     ys: list[float | None] = []
     for before, sample in zip([None, *samples], samples, strict=False):

@@ -16,6 +16,7 @@ from llm_bench.reporting import setup
 from llm_bench.reporting.document import (
     Answer,
     Block,
+    ColumnRole,
     Definitions,
     Document,
     Entry,
@@ -23,10 +24,9 @@ from llm_bench.reporting.document import (
     Footer,
     Heading,
     Links,
+    PageSection,
     Paragraph,
     Remarks,
-    Role,
-    Section,
     Table,
 )
 from llm_bench.reporting.files import write_page
@@ -34,10 +34,10 @@ from llm_bench.reporting.numbers import show, show_ratio, show_time
 from llm_bench.store.csv_file import write_csv
 from llm_bench.store.layout import is_experiment
 from llm_bench.workflows.history.answer import answer, failures, figure_names, with_commit
+from llm_bench.workflows.history.change_points import ChangeKind
 from llm_bench.workflows.history.charts import charts
-from llm_bench.workflows.history.course import Kind
 from llm_bench.workflows.history.experiments import CaseHistory, Observation
-from llm_bench.workflows.history.series import Change, FigureHistory, Sample, Trends, follow
+from llm_bench.workflows.history.series import Change, FigureHistory, FigureSample, Trends, follow
 
 _CONSOLE_ROWS = 20
 _CONSOLE_NOTES = 5
@@ -58,7 +58,7 @@ class History:
     trends: Trends = field(repr=False)
 
 
-class _Texts(NamedTuple):
+class _Words(NamedTuple):
     since: str
     what: str
     before: str = ""
@@ -90,22 +90,22 @@ def history(*paths: str | Path, output: str | Path | None = None, metrics: Seque
     return found
 
 
-def _in_words(found: Trends) -> list[_Texts]:
+def _in_words(found: Trends) -> list[_Words]:
     """The latest first."""
     names, texts = figure_names(found), []
     for change in reversed(found.changes):
         since, last = with_commit(change.first), change.observations[-1].experiment.name
-        if change.kind == Kind.DRIFT:
+        if change.kind == ChangeKind.DRIFT:
             since = f"{change.first.experiment.name} to {last}, as a drift"
-        elif change.kind in (Kind.UNCONFIRMED, Kind.INTERMITTENT):
+        elif change.kind in (ChangeKind.UNCONFIRMED, ChangeKind.INTERMITTENT):
             since += f", {change.kind}"
-        if change.figure and (shift := change.shift):
-            before, after = (show(value, change.figure.metric.unit) for value in (shift.before, shift.after))
-            ratio = f"{shift.ratio:.2f}" if math.isnan(shift.low) else show_ratio(shift.ratio, shift.low, shift.high)
+        if change.figure and (step := change.step):
+            before, after = (show(value, change.figure.metric.unit) for value in (step.before, step.after))
+            ratio = f"{step.ratio:.2f}" if math.isnan(step.low) else show_ratio(step.ratio, step.low, step.high)
             direction = "worse" if change.is_worse else "better"
-            texts.append(_Texts(since, names[change.figure], before, after, f"x{ratio}", direction, change.detail))
+            texts.append(_Words(since, names[change.figure], before, after, f"x{ratio}", direction, change.detail))
         else:
-            texts.append(_Texts(since, f"the {change.kind} of {change.case.label}", detail=change.detail))
+            texts.append(_Words(since, f"the {change.kind} of {change.case.label}", detail=change.detail))
     return texts
 
 
@@ -114,7 +114,7 @@ def summary(history: History) -> Document:
     notes = found.notes[:_CONSOLE_NOTES]
     if len(found.notes) > len(notes):
         notes.append(f"{len(found.notes) - len(notes)} more are left out.")
-    headings = [Heading("since", Role.GROUP), *map(Heading, ("figure", "before", "after", "ratio"))]
+    headings = [Heading("since", ColumnRole.GROUP), *map(Heading, ("figure", "before", "after", "ratio"))]
     rows = [
         [f"from {step.since}", *step[1:4], f"{step.ratio} {step.direction}"] for step in _in_words(found) if step.ratio
     ]
@@ -139,11 +139,11 @@ def _page(found: Trends) -> Document:
     ]
     metrics = list({each.metric.name: each.metric for each in found.figures}.values())
     sections = [
-        Section("changes", "Changes", [_table_of_changes(found)], is_open=True),
-        *map(Section.of_chart, drawn[1:]),
-        Section("experiments", "Experiments", [Remarks(found.notes), _table_of_experiments(found)]),
-        Section("definitions", "Definitions", [Definitions(metrics)]),
-        Section("files", "Files", [Links({name: name for name in ("history.csv", "changes.csv")})]),
+        PageSection("changes", "Changes", [_table_of_changes(found)], is_open=True),
+        *map(PageSection.of_chart, drawn[1:]),
+        PageSection("experiments", "Experiments", [Remarks(found.notes), _table_of_experiments(found)]),
+        PageSection("definitions", "Definitions", [Definitions(metrics)]),
+        PageSection("files", "Files", [Links({name: name for name in ("history.csv", "changes.csv")})]),
     ]
     return Document("history", blocks, sections)
 
@@ -160,7 +160,7 @@ def _table_of_changes(found: Trends) -> Block:
         "Brackets hold 95% intervals.",
         "A step that is small beside the noise may have begun an experiment or two earlier or later.",
     ]
-    headings = [*map(Heading, names), Heading("detail", Role.NOTE)]
+    headings = [*map(Heading, names), Heading("detail", ColumnRole.NOTE)]
     return Table(headings, rows[:_PAGE_ROWS], notes=notes, rows_left_out=len(rows[_PAGE_ROWS:]), rest_in="changes.csv")
 
 
@@ -174,16 +174,18 @@ def _table_of_experiments(found: Trends) -> Table:
         ]
         for place, each in enumerate(found.experiments, 1)
     ][::-1]
-    headings = [Heading("experiment"), Heading("started"), Heading("tags", Role.NOTE), Heading("hardware")]
+    headings = [Heading("experiment"), Heading("started"), Heading("tags", ColumnRole.NOTE), Heading("hardware")]
     return Table(headings, rows[:_PAGE_ROWS], rows_left_out=len(rows[_PAGE_ROWS:]), rest_in="history.csv")
 
 
 def values_table(trends: Trends) -> pd.DataFrame:
-    rows = [(sample.observation, _of_sample(figure, sample)) for figure in trends.figures for sample in figure.samples]
+    rows = [
+        (sample.observation, _value_cells(figure, sample)) for figure in trends.figures for sample in figure.samples
+    ]
     having = {observation for observation, _ in rows}
     for case in trends.cases:
         for each in (each for each in case.observations if each not in having):
-            rows.append((each, _of_case(case, each) | {"note": each.fault or "it has none of the figures"}))
+            rows.append((each, _case_cells(case, each) | {"note": each.fault or "it has none of the figures"}))
     rows.sort(key=lambda row: row[0].experiment.place)
     columns = [*_which(trends), *_FIGURE_COLUMNS, *_VALUE_COLUMNS]
     return pd.DataFrame([row for _, row in rows], columns=columns).astype({"runs": "Int64", "setup": "Int64"})
@@ -191,7 +193,7 @@ def values_table(trends: Trends) -> pd.DataFrame:
 
 def changes_table(trends: Trends) -> pd.DataFrame:
     columns = ["kind", *_which(trends), "previous_experiment", "previous_commit", *_FIGURE_COLUMNS, *_CHANGE_COLUMNS]
-    return pd.DataFrame(map(_of_change, trends.changes), columns=columns)
+    return pd.DataFrame(map(_change_cells, trends.changes), columns=columns)
 
 
 def _which(trends: Trends) -> list[str]:
@@ -199,7 +201,7 @@ def _which(trends: Trends) -> list[str]:
     return ["experiment", "started", "commit", *tags]
 
 
-def _of_case(case: CaseHistory, observation: Observation, with_commit: bool = True) -> dict[str, Any]:
+def _case_cells(case: CaseHistory, observation: Observation, with_commit: bool = True) -> dict[str, Any]:
     experiment, record = observation.experiment, observation.case.record
     started = datetime.fromtimestamp(experiment.started_at, UTC).isoformat(timespec="seconds")
     cells = {"experiment": experiment.name, "started": started, "label": case.label, "case_id": record.case_id}
@@ -207,16 +209,16 @@ def _of_case(case: CaseHistory, observation: Observation, with_commit: bool = Tr
     return cells | {"commit": observation.commit, **tags} if with_commit else cells
 
 
-def _of_figure(figure: FigureHistory) -> dict[str, Any]:
+def _figure_cells(figure: FigureHistory) -> dict[str, Any]:
     key = figure.key
     return {"point": key.point.name, "metric": key.metric, "stat": key.stat, "unit": figure.metric.unit}
 
 
-def _of_sample(figure: FigureHistory, sample: Sample) -> dict[str, Any]:
+def _value_cells(figure: FigureHistory, sample: FigureSample) -> dict[str, Any]:
     cell = sample.cell
     return {
-        **_of_case(figure.case, sample.observation),
-        **_of_figure(figure),
+        **_case_cells(figure.case, sample.observation),
+        **_figure_cells(figure),
         "value": cell.value,
         **dict(zip(("ci_low", "ci_high"), cell.interval or (), strict=False)),
         "runs": len(cell.values),
@@ -227,14 +229,14 @@ def _of_sample(figure: FigureHistory, sample: Sample) -> dict[str, Any]:
     }
 
 
-def _of_change(change: Change) -> dict[str, Any]:
-    row = _of_case(change.case, change.first, with_commit=change.kind != Kind.DRIFT)
+def _change_cells(change: Change) -> dict[str, Any]:
+    row = _case_cells(change.case, change.first, with_commit=change.kind != ChangeKind.DRIFT)
     row |= {"kind": change.kind.value, "detail": change.detail or None}
     if change.before:
         row |= {"previous_experiment": change.before.experiment.name, "previous_commit": change.before.commit}
     if change.observations[1:]:
         row["last_experiment"] = change.observations[-1].experiment.name
-    if change.figure and (shift := change.shift):
-        row |= _of_figure(change.figure) | {"before": shift.before, "after": shift.after, "ratio": shift.ratio}
-        row |= {"ci_low": shift.low, "ci_high": shift.high, "direction": "worse" if change.is_worse else "better"}
+    if change.figure and (step := change.step):
+        row |= _figure_cells(change.figure) | {"before": step.before, "after": step.after, "ratio": step.ratio}
+        row |= {"ci_low": step.low, "ci_high": step.high, "direction": "worse" if change.is_worse else "better"}
     return row

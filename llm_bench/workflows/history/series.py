@@ -20,7 +20,7 @@ from llm_bench.analysis.results.work import Work
 from llm_bench.analysis.setup import SetupChange, shown
 from llm_bench.errors import UsageError
 from llm_bench.records import Better, Metric, Selector
-from llm_bench.workflows.history.course import LASTING, SMALLEST_STEP, Kind, Shift, course_of, runs_of
+from llm_bench.workflows.history.change_points import LASTING, SMALLEST_STEP, ChangeKind, Step, runs_of, segment
 from llm_bench.workflows.history.experiments import (
     CaseHistory,
     Experiment,
@@ -33,16 +33,16 @@ _POOLED = 10  # experiments on each side of a change
 _SETUPS_TRIED = 20  # the latest, for a value that may belong to an earlier one
 # The obstacles that part a figure's values into set-ups, which are each followed by themselves.
 _PARTING = {
-    rules.Kind.HARDWARE: Kind.HARDWARE,
-    rules.Kind.SUBJECT: Kind.WORKLOAD,
-    rules.Kind.METHOD: Kind.METHOD,
-    **dict.fromkeys((rules.Kind.SKIPPED, rules.Kind.PROMPTS, rules.Kind.REPLIES, rules.Kind.CACHE), Kind.WORK),
+    rules.Kind.HARDWARE: ChangeKind.HARDWARE,
+    rules.Kind.SUBJECT: ChangeKind.WORKLOAD,
+    rules.Kind.METHOD: ChangeKind.METHOD,
+    **dict.fromkeys((rules.Kind.SKIPPED, rules.Kind.PROMPTS, rules.Kind.REPLIES, rules.Kind.CACHE), ChangeKind.WORK),
 }
 _Pairs = Callable[[Observation, Observation], Pair]
 
 
 @dataclass(eq=False)
-class Sample:
+class FigureSample:
     observation: Observation
     cell: Cell
     doubt: str = ""  # why it does not count, or nothing
@@ -58,14 +58,14 @@ class FigureHistory:
     case: CaseHistory
     key: FigureKey
     is_tail: bool
-    samples: list[Sample] = field(default_factory=list)
+    samples: list[FigureSample] = field(default_factory=list)
 
     @property
     def metric(self) -> Metric:
         return self.samples[-1].cell.metric
 
     @property
-    def setups(self) -> list[list[Sample]]:
+    def setups(self) -> list[list[FigureSample]]:
         groups = defaultdict(list)
         for sample in self.samples:
             if sample.setup is not None:
@@ -75,15 +75,15 @@ class FigureHistory:
 
 @dataclass(eq=False)
 class Change:
-    """`observations` show it, and a step has only its first. A change in the values has a `figure` and a `shift`."""
+    """`observations` show it, and a sudden one has only its first. One in the values has a `figure` and a `step`."""
 
-    kind: Kind
+    kind: ChangeKind
     case: CaseHistory
     before: Observation | None
     observations: Sequence[Observation]
     detail: str = ""
     figure: FigureHistory | None = None
-    shift: Shift | None = None
+    step: Step | None = None
     setups: frozenset[int | None] = frozenset()  # the two that a change of set-up lies between
 
     @property
@@ -92,8 +92,8 @@ class Change:
 
     @property
     def is_worse(self) -> bool:
-        assert self.figure and self.shift
-        return (self.shift.ratio < 1) == (self.figure.metric.better == Better.HIGHER)
+        assert self.figure and self.step
+        return (self.step.ratio < 1) == (self.figure.metric.better == Better.HIGHER)
 
 
 @dataclass
@@ -120,7 +120,7 @@ def follow(paths: Sequence[Path], metrics: Sequence[str]) -> Trends:
     changes = [*of_setups, *(change for case in cases for change in _failing_spells(case, figures, pairs))]
     for are_tails in (False, True):  # the tails have a chance of a false alarm of their own
         searches = [(each, samples) for each in figures if each.is_tail == are_tails for samples in each.setups]
-        changes += [change for search in searches for change in _shifts(*search, len(searches), pairs)]
+        changes += [change for search in searches for change in _value_changes(*search, len(searches), pairs)]
     once = {(change.kind, change.first, change.figure): change for change in changes}
     changes = sorted(once.values(), key=lambda change: change.first.experiment.place)
     return Trends(experiments, cases, figures, changes, notes)
@@ -141,11 +141,11 @@ def _figures_of(case: CaseHistory, asked: Sequence[Selector]) -> list[FigureHist
             for cell in filter(None, map(observation.case.cell, keys)):
                 figure = figures.setdefault(cell.key, FigureHistory(case, cell.key, selector in tails))
                 doubt = observation.fault or ((cell.note or "it is unknown") if cell.value is None else "")
-                figure.samples.append(Sample(observation, cell, doubt))
+                figure.samples.append(FigureSample(observation, cell, doubt))
     return [figure for figure in figures.values() if any(sample.cell.value is not None for sample in figure.samples)]
 
 
-def _obstacles(old: Sample, new: Sample, pairs: _Pairs) -> list[Obstacle]:
+def _obstacles(old: FigureSample, new: FigureSample, pairs: _Pairs) -> list[Obstacle]:
     """Among so many experiments, some would be parted by chance, and so only the certain ones count."""
     difference = compare(old.cell, new.cell, pairs(old.observation, new.observation))
     return [*(each for each in difference.obstacles if not each.kind.is_less_work), *difference.did_less.values()]
@@ -155,7 +155,7 @@ def _part_into_setups(figure: FigureHistory, pairs: _Pairs) -> Iterator[Change]:
     """A value joins the set-up whose first value it can be compared with, even if others came between them."""
     valid = [sample for sample in figure.samples if not sample.doubt]
     cleanest = min(valid, key=lambda sample: sample.cell.work.failed_share, default=None)
-    firsts: list[Sample] = []  # of each set-up, with the latest in use last
+    firsts: list[FigureSample] = []  # of each set-up, with the latest in use last
     before = None
     for sample in valid:
         work = sample.cell.work
@@ -184,7 +184,9 @@ def _setup_changes(
 ) -> Iterator[Change]:
     """Another workload brings other work and other methods with it, which then need no mention."""
     kinds = dict.fromkeys(_PARTING[each.kind] for each in why)
-    for kind in [kind for kind in kinds if kind in (Kind.HARDWARE, Kind.WORKLOAD) or Kind.WORKLOAD not in kinds]:
+    for kind in [
+        kind for kind in kinds if kind in (ChangeKind.HARDWARE, ChangeKind.WORKLOAD) or ChangeKind.WORKLOAD not in kinds
+    ]:
         own = (each for each in why if _PARTING[each.kind] == kind)
         texts = (_in_words([o.change]) if o.change else o.told("the one before", "this experiment") for o in own)
         yield Change(kind, case, before, [after], "; ".join(texts))
@@ -212,7 +214,7 @@ def _failing_spells(case: CaseHistory, figures: Sequence[FigureHistory], pairs: 
         places = list(itertools.chain(*run))
         spell, before = [observations[place] for place in places], observations[places[0] - 1] if places[0] else None
         if len(spell) >= LASTING or spell[-1] is observations[-1]:
-            yield Change(Kind.FAILURES, case, before, spell, why_failing(spell[-1]))
+            yield Change(ChangeKind.FAILURES, case, before, spell, why_failing(spell[-1]))
             if before and spell[0].fault:
                 yield from _setup_changes(case, before, spell[0], _less_work(before, spell[0], figures, pairs)[:1])
 
@@ -223,27 +225,29 @@ def _less_work(old: Observation, new: Observation, figures: Sequence[FigureHisto
         return []
     cells = ((old.case.cell(figure.key), new.case.cell(figure.key)) for figure in figures)
     found = [compare(one, other, pairs(old, new)) for one, other in cells if one and other]
-    return [each for difference in found for each in difference.obstacles if _PARTING.get(each.kind) == Kind.WORK]
+    return [each for difference in found for each in difference.obstacles if _PARTING.get(each.kind) == ChangeKind.WORK]
 
 
-def _shifts(figure: FigureHistory, samples: Sequence[Sample], searches: int, pairs: _Pairs) -> Iterator[Change]:
+def _value_changes(
+    figure: FigureHistory, samples: Sequence[FigureSample], searches: int, pairs: _Pairs
+) -> Iterator[Change]:
     bracket = max(sample.cell.bracket for sample in samples)
     smallest = max(TAIL_TOLERANCE if figure.is_tail else SMALLEST_STEP, bracket**2 - 1)
     values = [sample.cell.value or 0.0 for sample in samples]
-    course = course_of(values, searches, smallest, figure.metric.better == Better.HIGHER, _rests_on_few(figure))
-    for sample, level in zip(samples, course.levels, strict=True):
+    segmentation = segment(values, searches, smallest, figure.metric.better == Better.HIGHER, _rests_on_few(figure))
+    for sample, level in zip(samples, segmentation.levels, strict=True):
         sample.level = level
-    for place in course.odd:
+    for place in segmentation.odd:
         samples[place].is_odd = True
-    for shift in course.shifts:
-        observations = [samples[place].observation for place in shift.places]
-        before = samples[shift.places[0] - 1].observation if shift.places[0] and shift.kind != Kind.DRIFT else None
-        if less := _less_work_across(shift, samples, pairs):
+    for step in segmentation.steps:
+        observations = [samples[place].observation for place in step.places]
+        before = samples[step.places[0] - 1].observation if step.places[0] and step.kind != ChangeKind.DRIFT else None
+        if less := _less_work_across(step, samples, pairs):
             yield from _setup_changes(figure.case, before, observations[0], less)
             continue
         detail = _in_words(pairs(before, observations[0]).changes) if before else ""
-        shift = shift._replace(low=shift.low / bracket, high=shift.high * bracket)
-        yield Change(shift.kind, figure.case, before, observations, detail, figure, shift)
+        step = step._replace(low=step.low / bracket, high=step.high * bracket)
+        yield Change(step.kind, figure.case, before, observations, detail, figure, step)
 
 
 def _rests_on_few(figure: FigureHistory) -> bool:
@@ -251,14 +255,14 @@ def _rests_on_few(figure: FigureHistory) -> bool:
     return figure.is_tail or figure.metric.unit == "share"
 
 
-def _less_work_across(shift: Shift, samples: Sequence[Sample], pairs: _Pairs) -> list[Obstacle]:
+def _less_work_across(step: Step, samples: Sequence[FigureSample], pairs: _Pairs) -> list[Obstacle]:
     """Several experiments together can show shorter replies that in each of them might be luck."""
-    start = shift.places[len(shift.places) // 2 if shift.kind == Kind.DRIFT else 0]
+    start = step.places[len(step.places) // 2 if step.kind == ChangeKind.DRIFT else 0]
     before = samples[max(0, start - _POOLED) : start]
     after = (
         samples[start : start + _POOLED]
-        if shift.kind in (Kind.STEP, Kind.DRIFT)
-        else [samples[each] for each in shift.places]
+        if step.kind in (ChangeKind.STEP, ChangeKind.DRIFT)
+        else [samples[each] for each in step.places]
     )
     if not before:
         return []
@@ -266,4 +270,4 @@ def _less_work_across(shift: Shift, samples: Sequence[Sample], pairs: _Pairs) ->
         Cell(own[0].cell.key, [launch for each in own for launch in each.cell.launches]) for own in (before, after)
     )
     found = compare(old, new, pairs(before[-1].observation, after[0].observation)).obstacles
-    return [each for each in found if _PARTING.get(each.kind) == Kind.WORK]
+    return [each for each in found if _PARTING.get(each.kind) == ChangeKind.WORK]

@@ -11,7 +11,7 @@ from llm_bench.records.findings import ROWS_SKIPPED, SHARED_DEVICE
 from llm_bench.reporting import phrases
 from llm_bench.reporting.figures import in_brackets, method_marks
 from llm_bench.reporting.numbers import percent, show, show_ratio
-from llm_bench.workflows.tune.result import Confirmation, Effect, Entry, Outcome, Tuning
+from llm_bench.workflows.tune.result import Conclusion, Confirmation, Effect, SettingResult, Tuning
 from llm_bench.workflows.tune.scores import Score, Status, pooled_as
 
 _STATUS_WORDS = {
@@ -24,7 +24,7 @@ _STATUS_WORDS = {
 }
 
 
-def value_text(entry: Entry, key: str) -> str:
+def value_text(entry: SettingResult, key: str) -> str:
     """Nothing if its case does not have the key."""
     value, record = entry.value_of(key), entry.score.record
     if value is None:
@@ -32,7 +32,7 @@ def value_text(entry: Entry, key: str) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
-def setting_text(tuning: Tuning, entry: Entry) -> str:
+def setting_text(tuning: Tuning, entry: SettingResult) -> str:
     return " ".join(
         f"{name}={text}" for key, name in short_keys(tuning.keys).items() if (text := value_text(entry, key))
     )
@@ -51,16 +51,16 @@ def _marks(score: Score) -> str:
 
 def answer(tuning: Tuning) -> list[str]:
     fresh = tuning.confirmation
-    if tuning.verdict == Outcome.UNFINISHED:
+    if tuning.verdict == Conclusion.UNFINISHED:
         sentences = ["The search has not finished, so there is no answer yet. The same command resumes it."]
     elif fresh is None:
         sentences = [_why_no_winner(tuning)]
     else:
-        sentences = [*_of_winner(tuning, fresh), *_of_limits(tuning, fresh), *_of_other_work(tuning)]
-    sentences += _of_unsettled(tuning)
+        sentences = [*_about_winner(tuning, fresh), *_about_limits(tuning, fresh), *_about_other_work(tuning)]
+    sentences += _about_unsettled(tuning)
     if tuning.chosen is tuning.start:
         sentences.append("best.yaml keeps the starting settings.")
-    elif tuning.chosen and tuning.verdict == Outcome.NO_BETTER:
+    elif tuning.chosen and tuning.verdict == Conclusion.NO_BETTER:
         sentences.append("best.yaml holds the winner, whose mean was the better.")
     if fresh and fresh.results.host_was_busy:
         sentences.append(phrases.BUSY_HOST)
@@ -76,7 +76,7 @@ def _why_no_winner(tuning: Tuning) -> str:
     return f"No setting of the search gave a result. Most often, {reasons.most_common(1)[0][0]}."
 
 
-def _of_other_work(tuning: Tuning) -> Iterator[str]:
+def _about_other_work(tuning: Tuning) -> Iterator[str]:
     assert tuning.winner
     of_work = [key for key in tuning.keys if key.startswith("workload") or key == "scenario"]
     if keys := [key for key in of_work if tuning.winner.value_of(key) != tuning.start.value_of(key)]:
@@ -85,7 +85,7 @@ def _of_other_work(tuning: Tuning) -> Iterator[str]:
         yield f"No setting did more of the work than the winner, which {skipped.detail}."
 
 
-def _of_unsettled(tuning: Tuning) -> Iterator[str]:
+def _about_unsettled(tuning: Tuning) -> Iterator[str]:
     """A capacity search that ran out of probes has no max_rate, however high the rates that it passed."""
     reached = tuning.winner.score.passed_rate if tuning.winner else 0.0
     if higher := [each for each in tuning.entries if not each.score.is_measured and each.score.passed_rate > reached]:
@@ -94,7 +94,7 @@ def _of_unsettled(tuning: Tuning) -> Iterator[str]:
         yield f"{setting_text(tuning, top)} passed {rate}, and may be the best, but has no result: {why}."
 
 
-def _of_winner(tuning: Tuning, fresh: Confirmation) -> Iterator[str]:
+def _about_winner(tuning: Tuning, fresh: Confirmation) -> Iterator[str]:
     assert tuning.winner
     winner = setting_text(tuning, tuning.winner)
     start = f"the starting settings ({setting_text(tuning, tuning.start)})".removesuffix(" ()")
@@ -111,11 +111,11 @@ def _of_winner(tuning: Tuning, fresh: Confirmation) -> Iterator[str]:
         return
     sought, differs = fresh.winner.known(tuning.goal.selector), fresh.standing in (Standing.BETTER, Standing.WORSE)
     standing = f"{fresh.standing} than" if differs else "no better than"
-    if tuning.verdict == Outcome.NO_WINNER:
+    if tuning.verdict == Conclusion.NO_WINNER:
         yield f"The search's winner, {winner}, breaks a limit when it is measured again."
-    elif tuning.verdict == Outcome.NEEDED:
+    elif tuning.verdict == Conclusion.NEEDED:
         yield f"{winner} is the best setting found within the limits."
-    subjects = {Outcome.BETTER: winner, Outcome.NO_BETTER: f"The search's winner, {winner},"}
+    subjects = {Conclusion.BETTER: winner, Conclusion.NO_BETTER: f"The search's winner, {winner},"}
     claim = f"{subjects.get(tuning.verdict, 'Limits aside, it')} is {standing} {start}"
     if differs:
         yield f"{claim}, with {sought.key.name} {phrases.change(tuning.ratio, tuning.ci_low, tuning.ci_high)}."
@@ -126,7 +126,7 @@ def _of_winner(tuning: Tuning, fresh: Confirmation) -> Iterator[str]:
     yield f"That is {new} against {old}{_marks(fresh.winner)}, on {launches} fresh launches of each."
 
 
-def _of_limits(tuning: Tuning, fresh: Confirmation) -> Iterator[str]:
+def _about_limits(tuning: Tuning, fresh: Confirmation) -> Iterator[str]:
     """Both sides are held to a limit by their means."""
     for limit in tuning.goal.limits:
         for side in (fresh.winner, fresh.start):
@@ -157,14 +157,14 @@ def about_the_search(tuning: Tuning) -> list[str]:
         sentences.append("The config cannot run without the searched keys, so it starts from the first value of each.")
     if any(row.check == SHARED_DEVICE.name for row in tuning.search.check_rows):
         sentences.append("Some of its launches shared a device, which may have misled it. Give each job its own.")
-    return [*sentences, _of_keys(tuning)]
+    return [*sentences, _about_keys(tuning)]
 
 
 def effect_text(effect: Effect) -> str:
     return f"x{effect.factor:.2g}" if 2 <= effect.factor < 100 else percent(effect.factor - 1)
 
 
-def _of_keys(tuning: Tuning) -> str:
+def _about_keys(tuning: Tuning) -> str:
     if not tuning.effects:
         return "Too few settings were measured to say which keys mattered."
     names = short_keys(tuning.keys)

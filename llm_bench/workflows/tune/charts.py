@@ -19,7 +19,7 @@ from llm_bench.workflows.tune.answer import (
     setting_text,
     value_text,
 )
-from llm_bench.workflows.tune.result import Entry, Tuning
+from llm_bench.workflows.tune.result import SettingResult, Tuning
 from llm_bench.workflows.tune.scores import Score, Status
 
 _TRIED, _START, _WINNER = Look(0, "tried"), Look(9, "starting settings"), Look(18, "winner")
@@ -50,7 +50,7 @@ def _sought(tuning: Tuning, scores: Sequence[Score]) -> tuple[float, str]:
     return _scale([score.known(tuning.goal.selector) for score in scores])
 
 
-def _look(tuning: Tuning, entry: Entry) -> Look:
+def _look(tuning: Tuning, entry: SettingResult) -> Look:
     if not entry.score.is_measured:
         return _FAILED
     if entry is tuning.start or entry is tuning.winner:
@@ -58,14 +58,17 @@ def _look(tuning: Tuning, entry: Entry) -> Look:
     return _OVER if entry.score.status == Status.OVER_LIMIT else _TRIED
 
 
-def _looks(tuning: Tuning, entries: Sequence[Entry]) -> list[Look]:
+def _looks(tuning: Tuning, entries: Sequence[SettingResult]) -> list[Look]:
     """The starting settings and the winner come last, and so lie on top."""
     present = {_look(tuning, entry) for entry in entries}
     return [look for look in (_TRIED, _OVER, _FAILED, _START, _WINNER) if look in present]
 
 
 def _marks(
-    tuning: Tuning, entries: Sequence[Entry], x: Callable[[Entry], Any], y: Callable[[Entry], float]
+    tuning: Tuning,
+    entries: Sequence[SettingResult],
+    x: Callable[[SettingResult], Any],
+    y: Callable[[SettingResult], float],
 ) -> list[Json]:
     traces = []
     for look in _looks(tuning, entries):
@@ -117,20 +120,20 @@ def _effects(tuning: Tuning) -> Chart | None:
     return Chart("effects", "Which keys mattered", caption, [panel])
 
 
-def _trade_off(tuning: Tuning, measured: Sequence[Entry]) -> Chart | None:
+def _trade_off(tuning: Tuning, measured: Sequence[SettingResult]) -> Chart | None:
     throughput, latency = tuning.trade_off
     entries = [entry for entry in measured if entry.score.figure(throughput) and entry.score.figure(latency)]
     if not entries:
         return None
 
-    def along(selector: Selector) -> tuple[Callable[[Entry], float], float, str]:
+    def along(selector: Selector) -> tuple[Callable[[SettingResult], float], float, str]:
         factor, title = _scale([entry.score.known(selector) for entry in entries])
         limit = next((limit for limit in tuning.goal.limits if limit.selector == selector), None)
 
         return lambda entry: factor * entry.score.value_of(selector, limit), factor, title
 
     (x, _, x_title), (y, y_factor, y_title) = along(throughput), along(latency)
-    front: list[Entry] = []
+    front: list[SettingResult] = []
     for entry in sorted(entries, key=lambda entry: (-x(entry), y(entry))):
         if not front or y(entry) < y(front[-1]):
             front.append(entry)
@@ -144,7 +147,7 @@ def _trade_off(tuning: Tuning, measured: Sequence[Entry]) -> Chart | None:
     return Chart("trade-off", "Throughput against latency", caption, [panel], _looks(tuning, entries))
 
 
-def _by_key(tuning: Tuning, measured: Sequence[Entry]) -> Chart:
+def _by_key(tuning: Tuning, measured: Sequence[SettingResult]) -> Chart:
     factor, title = _sought(tuning, [entry.score for entry in measured])
     panels = []
     for key, name in short_keys(tuning.keys).items():
@@ -153,7 +156,7 @@ def _by_key(tuning: Tuning, measured: Sequence[Entry]) -> Chart:
         is_numeric = bool(numbers) and len(numbers) == len(entries)
         kind = "category" if not is_numeric else "log" if 0 < 16 * min(numbers) < max(numbers) else "linear"
 
-        def x(entry: Entry, key: str = key, is_numeric: bool = is_numeric) -> Any:
+        def x(entry: SettingResult, key: str = key, is_numeric: bool = is_numeric) -> Any:
             return entry.value_of(key) if is_numeric else parts.plain(parts.shortened(value_text(entry, key)))
 
         data = _marks(tuning, entries, x, lambda entry: entry.score.value * factor if entry.score.is_measured else 0)
@@ -162,7 +165,7 @@ def _by_key(tuning: Tuning, measured: Sequence[Entry]) -> Chart:
     return Chart("by-key", "Each key", caption, panels, _looks(tuning, tuning.entries))
 
 
-def _course(tuning: Tuning, measured: Sequence[Entry]) -> Chart:
+def _course(tuning: Tuning, measured: Sequence[SettingResult]) -> Chart:
     factor, title = _sought(tuning, [entry.score for entry in measured])
     places = {id(entry): place for place, entry in enumerate(tuning.entries)}
     kept = [entry for entry in measured if entry.score.status == Status.OK]

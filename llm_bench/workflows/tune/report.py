@@ -31,8 +31,8 @@ from llm_bench.reporting.document import (
     Heading,
     Links,
     Notice,
+    PageSection,
     Paragraph,
-    Section,
     Table,
 )
 from llm_bench.reporting.figures import in_brackets, method_marks
@@ -45,7 +45,7 @@ from llm_bench.store.run_record import RunRecord
 from llm_bench.store.text_files import write_atomically
 from llm_bench.workflows.tune.answer import about_the_search, answer, value_text
 from llm_bench.workflows.tune.charts import charts
-from llm_bench.workflows.tune.result import Entry, Tuning, read_tuning
+from llm_bench.workflows.tune.result import SettingResult, Tuning, read_tuning
 from llm_bench.workflows.tune.state import TuningRecord
 
 _CONSOLE_ROWS = 5
@@ -84,14 +84,14 @@ def _about_serving(tuning: Tuning) -> str:
     return f"To serve it, run {backend['replicas']} of:" if backend.get("replicas", 1) > 1 else "To serve it:"
 
 
-def _ranked(tuning: Tuning) -> list[Entry]:
+def _ranked(tuning: Tuning) -> list[SettingResult]:
     """From the best to the worst, and then those with no result."""
     measured = [entry for entry in tuning.entries if entry.score.is_measured]
     measured.sort(key=lambda entry: (bool(entry.score.why), -entry.score.merit))
     return [*measured, *(entry for entry in tuning.entries if not entry.score.is_measured)]
 
 
-def _table(tuning: Tuning, entries: list[Entry], with_reasons: bool) -> Table:
+def _table(tuning: Tuning, entries: list[SettingResult], with_reasons: bool) -> Table:
     limits = {limit.selector: limit for limit in tuning.goal.limits}
     headings: dict[Selector, str] = {}
     mixed: set[Selector] = set()  # their settings differ in the method, so each cell says its own
@@ -103,7 +103,7 @@ def _table(tuning: Tuning, entries: list[Entry], with_reasons: bool) -> Table:
             if len({cell.method for cell in known}) > 1:
                 mixed.add(selector)
 
-    def text(entry: Entry, selector: Selector) -> str:
+    def text(entry: SettingResult, selector: Selector) -> str:
         own = entry.score.figure(selector, None if selector == tuning.goal.selector else limits.get(selector))
         if own is None or not entry.score.has_figures:
             return ""
@@ -162,11 +162,11 @@ def _page(tuning: Tuning) -> Document:
     files = Links({name: name for name in names if (tuning.output_dir / name).exists()})
     every_finding = Paragraph("checks.csv has those of every launch of the search.", "quiet")
     sections = [
-        *(Section.of_chart(chart, chart.id in ("effects", "trade-off")) for chart in drawn if chart.id != "fresh"),
-        Section("settings", "Settings tried", [_table(tuning, _ranked(tuning)[:_PAGE_ROWS], with_reasons=True)]),
-        Section("findings", "Findings", [Findings(remarks), every_finding]),
-        Section("definitions", "Definitions", [Definitions(list(dict.fromkeys(shown)))]),
-        Section("files", "Files and command", [files, *setup.commands(tuning.search)]),
+        *(PageSection.of_chart(chart, chart.id in ("effects", "trade-off")) for chart in drawn if chart.id != "fresh"),
+        PageSection("settings", "Settings tried", [_table(tuning, _ranked(tuning)[:_PAGE_ROWS], with_reasons=True)]),
+        PageSection("findings", "Findings", [Findings(remarks), every_finding]),
+        PageSection("definitions", "Definitions", [Definitions(list(dict.fromkeys(shown)))]),
+        PageSection("files", "Files and command", [files, *setup.commands(tuning.search)]),
     ]
     return Document(tuning.output_dir.resolve().name, blocks, sections)
 

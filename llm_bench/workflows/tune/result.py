@@ -30,7 +30,7 @@ _CHANCE = 0.05  # that any key which does nothing is said to matter
 _FEWEST_SPARE = 4  # launches beyond the fit's terms
 
 
-class Outcome(StrEnum):
+class Conclusion(StrEnum):
     BETTER = "better"
     NO_BETTER = "no better"
     NEEDED = "needed"  # it shows no gain, but the starting settings fail or break a limit
@@ -39,7 +39,7 @@ class Outcome(StrEnum):
     UNFINISHED = "unfinished"
 
 
-class Entry(NamedTuple):
+class SettingResult(NamedTuple):
     """One setting that was tried."""
 
     setting: dict[str, str]  # as the search wrote it; empty for the starting settings
@@ -111,8 +111,8 @@ class Tuning:
     output_dir: Path
     record: TuningRecord = field(repr=False)
     search: Results = field(repr=False)
-    start: Entry = field(repr=False)
-    others: list[Entry] = field(repr=False)
+    start: SettingResult = field(repr=False)
+    others: list[SettingResult] = field(repr=False)
     confirmation: Confirmation | None = field(default=None, repr=False)
 
     @property
@@ -124,44 +124,46 @@ class Tuning:
         return list(self.record.question.space)
 
     @property
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[SettingResult]:
         return [self.start, *self.others]
 
     @cached_property
-    def winner(self) -> Entry | None:
+    def winner(self) -> SettingResult | None:
         """The best of the search, whether or not the starting settings measured better."""
         best = best_of([entry.score for entry in self.others])
         return next((entry for entry in self.others if entry.score is best), None)
 
-    def role_of(self, entry: Entry) -> str:
+    def role_of(self, entry: SettingResult) -> str:
         if entry is self.start:
             return "start"
         return "winner" if entry is self.winner else ""
 
     @cached_property
-    def verdict(self) -> Outcome:
+    def verdict(self) -> Conclusion:
         fresh = self.confirmation
         if not self.record.is_searched or (self.winner and not fresh):
-            return Outcome.UNFINISHED
+            return Conclusion.UNFINISHED
         # Both sides are held to the limits by their means.
         if not (fresh and fresh.winner.status in (Status.OK, Status.NOT_COMPARABLE)):
-            return Outcome.NO_WINNER
+            return Conclusion.NO_WINNER
         if not fresh.start.has_figures:
-            return Outcome.NEEDED
+            return Conclusion.NEEDED
         if fresh.obstacle:
-            return Outcome.UNKNOWN
+            return Conclusion.UNKNOWN
         if fresh.standing == Standing.BETTER:
-            return Outcome.BETTER
-        return Outcome.NO_BETTER if fresh.start.status == Status.OK else Outcome.NEEDED
+            return Conclusion.BETTER
+        return Conclusion.NO_BETTER if fresh.start.status == Status.OK else Conclusion.NEEDED
 
     @cached_property
-    def chosen(self) -> Entry | None:
+    def chosen(self) -> SettingResult | None:
         """What best.yaml holds: the winner, unless its fresh launches speak for the starting settings."""
         fresh = self.confirmation
-        if self.verdict == Outcome.UNFINISHED:
+        if self.verdict == Conclusion.UNFINISHED:
             return None
-        has_better_mean = self.verdict == Outcome.NO_BETTER and fresh and fresh.difference and fresh.difference.gain > 0
-        if has_better_mean or self.verdict in (Outcome.BETTER, Outcome.NEEDED):
+        has_better_mean = (
+            self.verdict == Conclusion.NO_BETTER and fresh and fresh.difference and fresh.difference.gain > 0
+        )
+        if has_better_mean or self.verdict in (Conclusion.BETTER, Conclusion.NEEDED):
             return self.winner
         return self.start if (fresh.start if fresh else self.start.score).status == Status.OK else None
 
@@ -207,7 +209,7 @@ class Tuning:
         numbers = ["value", *(name for name in figures if not name.endswith("_method"))]
         return table.astype({"setting": int} | dict.fromkeys(numbers, float))
 
-    def _row(self, number: int, entry: Entry) -> dict[str, Any]:
+    def _row(self, number: int, entry: SettingResult) -> dict[str, Any]:
         score = entry.score
         row: dict[str, Any] = {
             "setting": number,
@@ -242,7 +244,7 @@ def read_tuning(search: Results) -> Tuning:
         else:
             continue
         settings.append(attempt.setting)
-    start, *others = map(Entry, settings, held_to_one_work(scores))
+    start, *others = map(SettingResult, settings, held_to_one_work(scores))
     tuning = Tuning(search.output_dir, record, search, start, others)
     fresh, winner = _confirmation(search.output_dir, record), tuning.winner
     # A corrected analysis may choose another winner than the one that was measured again.

@@ -30,7 +30,7 @@ from llm_bench.workflows.tune.answer import figure_text
 from llm_bench.workflows.tune.plan import TunePlan
 from llm_bench.workflows.tune.result import Tuning, read_tuning
 from llm_bench.workflows.tune.scores import Score, Status, best_of, held_to_one_work, score_of
-from llm_bench.workflows.tune.state import Attempt, TuningRecord
+from llm_bench.workflows.tune.state import SettingAttempt, TuningRecord
 
 _MOST_WITHOUT_A_LAUNCH = 100  # settings in a row that are invalid, or the same case as an earlier one
 # So many launches that all lack a figure for one reason show a fault of the config, and not of their settings.
@@ -120,7 +120,7 @@ class _Searcher:
         self._own_scores: dict[str, Score] = {}  # of the launches that have ended
         self._scores: dict[str, Score] = {}  # the same, held to one work
 
-    def _as_before(self, attempt: Attempt) -> Planned:
+    def _as_before(self, attempt: SettingAttempt) -> Planned:
         planned = self._plan.plan(attempt.setting)
         if planned.launch.run_id != attempt.run_id:
             raise UsageError(
@@ -133,7 +133,7 @@ class _Searcher:
         return max(self._plan.options.launches, len(self.planned)) - len(self._scores)
 
     @property
-    def winner(self) -> Attempt | None:
+    def winner(self) -> SettingAttempt | None:
         best = best_of([score for run_id, score in self._scores.items() if run_id != self.record.question.start])
         return next((attempt for attempt in self.record.attempts if best and attempt.run_id == best.run_id), None)
 
@@ -183,9 +183,9 @@ class _Searcher:
             try:
                 planned = self._plan.plan(setting)
             except UsageError as error:
-                self.record.attempts.append(Attempt(dict(setting), refusal=str(error)))
+                self.record.attempts.append(SettingAttempt(dict(setting), refusal=str(error)))
                 continue
-            self.record.attempts.append(Attempt(dict(setting), planned.launch.run_id))
+            self.record.attempts.append(SettingAttempt(dict(setting), planned.launch.run_id))
             if self.planned.setdefault(planned.launch.run_id, planned) is planned:
                 return planned
         return None

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from llm_bench.config.space import Between, Dimension, Listed, Setting, Space
+from llm_bench.config.space import Between, Dimension, OneOf, Setting, Space
 from llm_bench.errors import UsageError
 from llm_bench.host import machine
 
@@ -85,7 +85,7 @@ def _steps_from_the_best(space: Space, history: Sequence[Tried]) -> list[Setting
 
     def unexplored(key: str, value: str) -> float:
         """How far the step is from the nearest setting that changed this key in the same way."""
-        if isinstance(space[key], Listed):
+        if isinstance(space[key], OneOf):
             alike, weight = [each.setting for each in history if each.setting[key] == value], 1
         else:
             change = float(value) - float(best[key])
@@ -122,7 +122,7 @@ def _setting_at(space: Space, shares: Sequence[float]) -> dict[str, str]:
 def _value_at(dimension: Dimension, share: float) -> str:
     """`share` is of the way from its first value to its last."""
     share = min(max(share, 0), 1 - 1e-9)
-    if isinstance(dimension, Listed):
+    if isinstance(dimension, OneOf):
         return dimension.values[int(share * dimension.size)]
     low, end = dimension.low, dimension.high + (dimension.step or 0)
     number = low * (end / low) ** share if dimension.is_log else low + (end - low) * share
@@ -138,7 +138,7 @@ def _any_settings(space: Space, chance: random.Random) -> Iterator[Setting]:
 
 
 def all_values(dimension: Dimension) -> Sequence[str]:
-    if isinstance(dimension, Listed):
+    if isinstance(dimension, OneOf):
         return dimension.values
     return [str(number) for number in range(int(dimension.low), int(dimension.high) + 1, dimension.step or 1)]
 
@@ -171,11 +171,11 @@ def _near(dimension: Dimension, value: str, chance: random.Random) -> str:
 
 
 def _is_unordered(dimension: Dimension) -> bool:
-    return isinstance(dimension, Listed) and not dimension.is_ordered
+    return isinstance(dimension, OneOf) and not dimension.is_ordered
 
 
 def _share_of(dimension: Dimension, value: str) -> float:
-    if isinstance(dimension, Listed):
+    if isinstance(dimension, OneOf):
         return (dimension.values.index(value) + 0.5) / dimension.size
     if dimension.is_log:
         return math.log(float(value) / dimension.low) / math.log(dimension.high / dimension.low)
@@ -238,7 +238,7 @@ def _as_told(space: Space, history: Sequence[Tried]) -> Iterator[tuple[float, tu
 
 def _distribution(kinds: Any, dimension: Dimension) -> Any:
     """A listed value stands as its place in the list."""
-    if isinstance(dimension, Listed):
+    if isinstance(dimension, OneOf):
         last = len(dimension.values) - 1
         return (
             kinds.IntDistribution(0, last) if dimension.is_ordered else kinds.CategoricalDistribution(range(last + 1))

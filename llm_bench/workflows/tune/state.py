@@ -71,12 +71,12 @@ class Question(msgspec.Struct, frozen=True):
     """A search resumes only if this is the same."""
 
     goal: Goal
-    space: dict[str, dict[str, Any]]  # for each key, the fields of its `Listed` or `Between`
+    space: dict[str, dict[str, Any]]  # for each key, the fields of its `OneOf` or `Between`
     start: str  # the run id of the starting settings
     seed: int
 
 
-class Attempt(msgspec.Struct, frozen=True, omit_defaults=True):
+class SettingAttempt(msgspec.Struct, frozen=True, omit_defaults=True):
     """It has a launch or a refusal. Settings that give the same case share one launch."""
 
     setting: dict[str, str]
@@ -88,7 +88,7 @@ class TuningRecord(msgspec.Struct, kw_only=True):
     format: int = msgspec.field(default=FORMAT, name="llm_bench_tuning")
     question: Question
     start_setting: dict[str, str]  # empty unless the config could not run without values from the space
-    attempts: list[Attempt] = []
+    attempts: list[SettingAttempt] = []
     is_searched: bool = False  # the launches were used up, or the space was
     is_exhausted: bool = False
     confirming: list[tuple[str, str]] = []  # for each repeat, the run ids of the starting settings and of the winner

@@ -19,7 +19,7 @@ from llm_bench.backends.vllm.worker.start import StartClock, cache_size, setting
 from llm_bench.backends.vllm.workers import Worker
 from llm_bench.host import process
 from llm_bench.weights.checksum import checksum, sample
-from llm_bench.weights.transfer import Group, read_checkpoint
+from llm_bench.weights.transfer import BroadcastGroup, read_checkpoint
 
 # vLLM takes one extension, so ours includes the user's.
 _user_extension = os.environ.get(USER_EXTENSION_ENV)
@@ -77,7 +77,7 @@ class Extension(_Base):
         replica = int(os.environ.get(REPLICA_ENV, 0))
         # The sender has rank 0, and the workers follow it replica by replica.
         rank = 1 + replica * self.parallel_config.world_size + self.rank
-        self.llm_bench_state.group = Group(
+        self.llm_bench_state.group = BroadcastGroup(
             group["path"], rank=rank, size=group["size"], transport=group["transport"], device=self.device
         )
 

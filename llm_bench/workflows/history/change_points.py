@@ -29,7 +29,7 @@ _SMALLEST_SPELL, _LONGEST_LULL = 0.05, 4
 _GAPS = {0.8: 1.2816 * math.sqrt(2), 0.6: 0.8416 * math.sqrt(2)}
 
 
-class Kind(StrEnum):
+class ChangeKind(StrEnum):
     """Of a row in changes.csv."""
 
     STEP = "step"
@@ -44,9 +44,11 @@ class Kind(StrEnum):
     FAILURES = "failures"
 
 
-class Shift(NamedTuple):
-    kind: Kind
-    places: Sequence[int]  # of the values that show it. A step has only its first.
+class Step(NamedTuple):
+    """From one level to another: at once, gradually or for a spell, as its `kind` says."""
+
+    kind: ChangeKind
+    places: Sequence[int]  # of the values that show it. One of the kind STEP has only its first.
     before: float
     after: float
     low: float = math.nan  # the 95% interval of after over before
@@ -57,8 +59,8 @@ class Shift(NamedTuple):
         return self.after / self.before if self.before else math.inf
 
 
-class Course(NamedTuple):
-    shifts: list[Shift]
+class Segmentation(NamedTuple):
+    steps: list[Step]
     odd: list[int]  # the places of values that stand out, but did not last
     levels: list[float]  # the usual value at each place
 
@@ -112,35 +114,37 @@ class _Model:
         return (number for number, (one, other) in pairs if not (one.is_sloped or other.is_sloped))
 
 
-def course_of(
+def segment(
     values: Sequence[float],
     figures: int,
     smallest: float = SMALLEST_STEP,
     higher_is_better: bool = False,
     jumps: bool = False,
-) -> Course:
+) -> Segmentation:
     """`figures` counts those that share the history's chance of a false alarm. A change under `smallest` is none.
 
     A figure that `jumps` has two or three usual values, and only a lasting move among them is a change.
     """
-    course = _course_of(values, figures, smallest, higher_is_better, jumps)
+    segmentation = _segment(values, figures, smallest, higher_is_better, jumps)
     # Where the latest values are far out, they hide that the ones before them had already moved.
-    for latest in (each for each in course.shifts if each.kind == Kind.UNCONFIRMED):
-        earlier = course_of(values[: latest.places[0]], figures, smallest, higher_is_better, jumps)
-        for first in earlier.shifts[-1:]:
-            if first.kind == Kind.UNCONFIRMED and (first.ratio > 1) == (latest.ratio > 1):
+    for latest in (each for each in segmentation.steps if each.kind == ChangeKind.UNCONFIRMED):
+        earlier = segment(values[: latest.places[0]], figures, smallest, higher_is_better, jumps)
+        for first in earlier.steps[-1:]:
+            if first.kind == ChangeKind.UNCONFIRMED and (first.ratio > 1) == (latest.ratio > 1):
                 whole = first._replace(
                     places=[*first.places, *latest.places], after=float(np.mean(values[first.places[0] :]))
                 )
                 levels = earlier.levels + earlier.levels[-1:] * len(latest.places)
-                return Course([*earlier.shifts[:-1], whole], [*earlier.odd, *latest.places], levels)
-    return course
+                return Segmentation([*earlier.steps[:-1], whole], [*earlier.odd, *latest.places], levels)
+    return segmentation
 
 
-def _course_of(values: Sequence[float], figures: int, smallest: float, higher_is_better: bool, jumps: bool) -> Course:
+def _segment(
+    values: Sequence[float], figures: int, smallest: float, higher_is_better: bool, jumps: bool
+) -> Segmentation:
     least = _LEAST_VALUE * max(values) if min(values) <= 0 else 0.0
     if len(values) < 2 * LASTING or max(values) <= 0:
-        return Course([], [], [float(np.median(values))] * len(values))
+        return Segmentation([], [], [float(np.median(values))] * len(values))
     logs, smallest = np.log(np.maximum(values, least)), math.log1p(smallest)
     badness = -logs if higher_is_better else logs
     spells = _spells(badness, max(smallest, _SMALLEST_SPELL))
@@ -159,17 +163,17 @@ def _course_of(values: Sequence[float], figures: int, smallest: float, higher_is
     limits[1 - LASTING :] = model.reach(1, _FALSE_ALARMS / 2 / figures)
     is_odd = np.abs(logs - levels) > np.maximum(limits, smallest)
     is_odd[model.places], is_odd[spells] = False, True
-    shifts = list(_lasting(model, [span.start for span in starts], tail, smallest))
+    steps = list(_lasting(model, [span.start for span in starts], tail, smallest))
     latest = [] if len(logs) - 1 in spells else _latest_odd(np.sign(logs - levels) * is_odd)
-    for kind, own in ((Kind.INTERMITTENT, spells), (Kind.UNCONFIRMED, latest)):
+    for kind, own in ((ChangeKind.INTERMITTENT, spells), (ChangeKind.UNCONFIRMED, latest)):
         if own:
-            shifts.append(Shift(kind, own, float(levels[own].mean()), float(logs[own].mean())))
+            steps.append(Step(kind, own, float(levels[own].mean()), float(logs[own].mean())))
 
     def value(log: float) -> float:
         return math.exp(log) if math.exp(log) > 1.001 * least else 0.0
 
-    shifts = [each._replace(before=value(each.before), after=value(each.after)) for each in shifts]
-    return Course(shifts, np.flatnonzero(is_odd).tolist(), list(map(value, levels)))
+    steps = [each._replace(before=value(each.before), after=value(each.after)) for each in steps]
+    return Segmentation(steps, np.flatnonzero(is_odd).tolist(), list(map(value, levels)))
 
 
 def _noise(logs: Array) -> float:
@@ -333,12 +337,12 @@ def _first_places(model: _Model, logs: Array, noise: float) -> list[range]:
     return list(itertools.starmap(range, itertools.pairwise([*starts, len(logs)])))
 
 
-def _lasting(model: _Model, starts: Sequence[int], tail: float, smallest: float) -> Iterator[Shift]:
+def _lasting(model: _Model, starts: Sequence[int], tail: float, smallest: float) -> Iterator[Step]:
     """Their levels are still logarithms."""
 
-    def shift(kind: Kind, places: Sequence[int], before: float, after: float, weight: float) -> Shift:
+    def step(kind: ChangeKind, places: Sequence[int], before: float, after: float, weight: float) -> Step:
         low, high = (math.exp(min(after - before + sign * model.reach(weight), 700)) for sign in (-1, 1))
-        return Shift(kind, places, before, after, low, high)
+        return Step(kind, places, before, after, low, high)
 
     fits, level_edges = model.fits, set(model.level_edges())
     has_step = [
@@ -348,8 +352,8 @@ def _lasting(model: _Model, starts: Sequence[int], tail: float, smallest: float)
     for number, fit in enumerate(fits):
         if has_step[number]:
             before = fits[number - 1]
-            yield shift(
-                Kind.STEP, [starts[number]], before.at(before.last), fit.at(fit.first), _edge_weight(before, fit)
+            yield step(
+                ChangeKind.STEP, [starts[number]], before.at(before.last), fit.at(fit.first), _edge_weight(before, fit)
             )
 
     def is_joined(number: int) -> bool:
@@ -365,7 +369,7 @@ def _lasting(model: _Model, starts: Sequence[int], tail: float, smallest: float)
         old, first = (fits[start - 1], fits[start - 1].last) if is_joined(start) else (fit, fit.first)
         new, last = (fits[end], fits[end].first) if is_joined(end) else (fits[end - 1], fits[end - 1].last)
         weight = fit.rise_weight if old is new else math.sqrt(old.variance_at(first) + new.variance_at(last))
-        yield shift(Kind.DRIFT, range(first, last + 1), old.at(first), new.at(last), weight)
+        yield step(ChangeKind.DRIFT, range(first, last + 1), old.at(first), new.at(last), weight)
 
 
 def _latest_odd(signs: Array) -> list[int]:

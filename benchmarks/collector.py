@@ -13,6 +13,7 @@ from benchmarks.common import scratch
 from llm_bench.backends.vllm import Vllm
 from llm_bench.bench import Bench, Context
 from llm_bench.launch.link import Link
+from llm_bench.launch.session import Session
 from llm_bench.records import now
 from llm_bench.scenarios.base import batch_of
 from llm_bench.store.writer import RunFiles
@@ -48,8 +49,9 @@ def main() -> None:
     with scratch() as folder:
         bench = Bench(backend, Synthetic(), RunFiles(folder, now()), Link(), Context())
         try:
-            bench.open()
-            bench.start()
+            session = Session(bench)
+            session.open()
+            session.start()
             print(f"as treated: {collector_share(bench, args.sequences, args.seconds):.1%}")
             backend.client_apart = True
             print(f"if spared: {collector_share(bench, args.sequences, args.seconds):.1%}")

@@ -14,6 +14,7 @@ from llm_bench.backends.base import Needs
 from llm_bench.backends.vllm import Vllm
 from llm_bench.bench import Bench, Context
 from llm_bench.launch.link import Link
+from llm_bench.launch.session import Session
 from llm_bench.load.arrivals import arrivals
 from llm_bench.load.driver import Plan
 from llm_bench.records import LoadAdapter, UnloadAdapter, now
@@ -67,8 +68,9 @@ def main() -> None:
         bench = Bench(backend, Synthetic(), RunFiles(folder, now()), Link(), Context())
         adapter = adapters.generate(tiny_model.CONFIG, folder / "adapter", 8, 0).path
         try:
-            bench.open()
-            bench.start()
+            session = Session(bench)
+            session.open()
+            session.start()
             swaps(bench, adapter)
             arrivals_beside_commands(bench, adapter)
         finally:

@@ -20,6 +20,7 @@ from llm_bench.backends.vllm import Vllm
 from llm_bench.bench import Bench, Context
 from llm_bench.experiment.interleaving import turn_orders
 from llm_bench.launch.link import Link
+from llm_bench.launch.session import Session
 from llm_bench.load.driver import Plan
 from llm_bench.records import now
 from llm_bench.scenarios.base import batch_of
@@ -77,8 +78,9 @@ def launch(args: argparse.Namespace, number: int) -> float:
             return bare(backend, [task.job.prompt for task in plan.tasks], args.output_len)
 
         try:
-            bench.open()
-            bench.start()
+            session = Session(bench)
+            session.open()
+            session.start()
             sides, orders, until = (through_harness, through_bare_loop), turn_orders(2, number), now() + args.seconds
             while now() < until:
                 plan = batch_of(bench, shape, args.sequences, len(logs))

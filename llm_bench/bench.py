@@ -5,37 +5,32 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-from llm_bench.analysis.metrics import catalog
-from llm_bench.backends.base import Backend, EngineError, JobError, Traffic
+from llm_bench.backends.base import Backend, JobError
 from llm_bench.backends.client_hooks import ClientHooks, StartOver, hooks_of
-from llm_bench.errors import BenchError, RunError, describe
-from llm_bench.host import machine, process
+from llm_bench.errors import BenchError, RunError
+from llm_bench.host import machine
+from llm_bench.host.model import Model
 from llm_bench.launch.link import Link
-from llm_bench.launch.messages import Described, Measured, Progress, Stage, Started, Warn
+from llm_bench.launch.messages import Described, Measured, Progress, Stage, StatsUpdate, Warn
 from llm_bench.launch.supply import Supply
-from llm_bench.launch.trial_observer import TrialObserver
 from llm_bench.launch.turns import Turns
 from llm_bench.load.arrivals import arrival_seed
-from llm_bench.load.attempts import Attempt
 from llm_bench.load.backlog import Task
-from llm_bench.load.collector import Collector
 from llm_bench.load.driver import Observer, drive
-from llm_bench.load.plan import Plan
-from llm_bench.load.scribe import Scribe
-from llm_bench.load.tally import Counts, Standing, Tally
+from llm_bench.load.plan import Attempt, Plan
+from llm_bench.load.tally import Counts, LiveStats, Tally
+from llm_bench.load.trial_writer import TrialWriter
 from llm_bench.records import (
     SYSTEM_CLOCK,
     Cause,
     Clock,
     Command,
     Fact,
-    Finding,
     Point,
     ResetCache,
     Severity,
@@ -44,15 +39,13 @@ from llm_bench.records import (
 )
 from llm_bench.records.findings import CLIENT_LIMITED
 from llm_bench.store.writer import RunFiles
-from llm_bench.workloads import fit
 from llm_bench.workloads.base import Shape, Workload
 from llm_bench.workloads.prompts import Prompter
-
-T = TypeVar("T")
 
 _PAUSED_CHECK_S = 0.1
 _RESET_PATIENCE_S = 30.0
 _SENSOR_LAG_S = 0.2
+_TICKS_BETWEEN_UPDATES = 4
 _FULL_CORE = 0.9
 _MOST_CLIENTS = 8
 
@@ -78,7 +71,11 @@ class Outcome:
 
 
 class Bench:
-    """It holds all that changes during a launch, so that a scenario's options need not."""
+    """All that a scenario sees of its launch. launch/session.py sets it up."""
+
+    model: Model
+    supply: Supply
+    scratch: Path  # a temporary folder
 
     def __init__(
         self,
@@ -93,6 +90,7 @@ class Bench:
         self.context, self.clock = context, clock
         self.link = link
         self.turns = Turns(self.link)
+        self.cleanup = contextlib.ExitStack()  # it closes when the launch ends
         self.timeout_s = 300.0
         self.settings: dict[str, Any] = {}
         self.measured = 0  # requests in the measured trials
@@ -101,92 +99,11 @@ class Bench:
         self._ids = itertools.count()
         self._round: int | None = None
         self._findings: set[tuple[str, str]] = set()
-        self._traffic = Traffic()
-        self._kept: dict[type, Any] = {}
         self._tally, self._tallied = Tally(), ("", Point())  # the kind and the point that it is of
-
-    # Setting up
-
-    def open(self) -> None:
-        """Check everything that can be checked before the engine loads."""
-        backend, workload = self.backend, self.workload
-        workload.read()
-        self.files.saves_outputs = workload.extras.save_outputs
-        self.model = backend.open_model()
-        self._traffic = fit.traffic_of(workload, backend, self.model)
-        backend.plan_for(self._traffic)
-        self._check_fit()
-        self.supply = Supply(backend, workload, self.model, self.link, self.context.repeat, self.finding)
-        if self.model.max_len:
-            workload.check(self.model.max_len)
-        else:
-            workload.check_without_limit()
-        self.turns.wait_to_load(backend)
-        self.supply.follow_backend()
-
-    def _check_fit(self) -> None:
-        """Also once the engine has started, since only then may a server have said what it is."""
-        for finding in fit.findings(self.workload, self.backend, self._traffic):
-            self.report(finding)
 
     @property
     def prompter(self) -> Prompter:
         return self.supply.prompter
-
-    @contextlib.contextmanager
-    def workspace(self) -> Iterator[None]:
-        """Inside this, `scratch` is a temporary folder, and `cleanup` takes what must be closed at the end."""
-        with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as self.cleanup:
-            self.scratch = Path(folder)
-            yield
-
-    def keep(self, thing: object) -> None:
-        """Hold what a scenario's `prepare` has made, for `measure` to ask for by its type."""
-        self._kept[type(thing)] = thing
-
-    def kept(self, kind: type[T]) -> T:
-        return self._kept[kind]
-
-    def start(self, store: bool = True) -> Window:
-        """Load the engine, and store the time that it took unless the caller does so itself."""
-        self.loading()
-        read_before = process.bytes_read_from_disk() if self.backend.local else None
-        window = Window(self.clock.now())
-        try:
-            self.settings = dict(self.backend.start())
-        except BenchError:
-            raise
-        except Exception as error:
-            raise EngineError(f"the engine failed to start: {describe(error)}") from error
-        window.end = self.clock.now()
-        Collector(self.backend).after_start()
-        read_bytes = None if read_before is None else (process.bytes_read_from_disk() or 0) - read_before
-        gpus = [str(uuid) for uuid in self.backend.gpus()]
-        self.link.send(Started(self.settings, gpus, read_bytes, tuple(self.backend.worker_pids())))
-        if store and self.backend.local:
-            self.files.add_trial(TrialKind.LOAD, Point(), window, [catalog.LOAD_TIME.fact(window.length_s)])
-        if limit := self.settings.get("max_model_len"):
-            self.model.max_len = limit
-            self.workload.check(limit)
-        self._check_fit()
-        self.supply.follow_backend()
-        return window
-
-    def start_over(self) -> None:
-        """After StartOver, which comes before any trial with requests is stored."""
-        if hooks_of(self.backend).start_over():
-            self.supply.start_over()
-        self._tally = Tally()
-        self.supply.follow_backend()
-
-    def record_workload(self) -> None:
-        self.link.send(Described(skipped=self.workload.skipped()))
-        for note in self.workload.notes():
-            self.finding(*note)
-
-    def record_what_was_learned(self) -> None:
-        if settings := hooks_of(self.backend).conclude():
-            self.link.send(Described(settings=dict(settings)))
 
     # Work that is not stored
 
@@ -263,19 +180,19 @@ class Bench:
                 self.reset_cache()
         before = tally.copy()
         # A trial with commands proves nothing until it has ended.
-        scribe = Scribe(self.files, TrialKind.INVALID if plan.side else kind, Point(point), tally, round)
-        outcome = Outcome(self._run_stored(plan, scribe))
+        writer = _Writer(self, TrialKind.INVALID if plan.side else kind, Point(point), tally, round)
+        outcome = Outcome(self._run_stored(plan, writer))
         try:
             _require_commands(outcome.window)
             yield outcome
         except BenchError:
-            scribe.close(TrialKind.INVALID)
+            writer.close(TrialKind.INVALID)
             raise
         if outcome.is_void:
-            scribe.close(TrialKind.INVALID)
+            writer.close(TrialKind.INVALID)
             self._tally = before
             return
-        scribe.close(kind, outcome.facts)
+        writer.close(kind, outcome.facts)
         self._count(kind, tally, before.counts, outcome)
 
     def _begin_stage(self, plan: Plan, point: Point, kind: TrialKind | str, total: int | None) -> Tally:
@@ -287,17 +204,17 @@ class Bench:
         self.link.send(Stage(kind, point.name, total, done, duration_s, is_timed=plan.expected_s is not None))
         return self._tally
 
-    def _run_stored(self, plan: Plan, scribe: Scribe) -> Window:
+    def _run_stored(self, plan: Plan, writer: TrialWriter) -> Window:
         try:
-            window = self.run(plan, self._store_gauges, TrialObserver(scribe, self.backend, self.link))
-            scribe.finish()
+            window = self.run(plan, self._store_gauges, writer)
+            writer.finish()
             self._store_gauges()
         except StartOver:
-            scribe.drop()
+            writer.drop()
             raise
         except Exception:
             with contextlib.suppress(OSError):  # a full disk must not hide the first cause
-                scribe.salvage()
+                writer.salvage()
             raise
         return window
 
@@ -376,26 +293,25 @@ class Bench:
             self.measured += requests
             self.failed += failed
             self.first_error = self.first_error or tally.first_error
-            standing = tally.overall()
+            stats = tally.overall()
             if outcome.window.stopped:  # its slowest requests are absent
-                standing = Standing(standing.requests, standing.failed)
-            self.link.send(Measured(standing, outcome.remark))
+                stats = LiveStats(stats.requests, stats.failed)
+            self.link.send(Measured(stats, outcome.remark))
         elif requests and hopeless == requests:
             raise RunError(f"every warm-up request failed: {tally.first_error}")
 
     # Telling the user and the parent
 
-    def finding(self, check: str, severity: Severity, detail: str) -> None:
-        """Add a row to checks.csv, once however often it is found."""
+    def finding(self, check: str, severity: Severity, detail: str, was_shown: bool = False) -> None:
+        """Add a row to checks.csv, once however often it is found. A warning before any measurement is also shown."""
         if (check, detail) not in self._findings:
             self._findings.add((check, detail))
             self.files.add_finding(None, check, severity, detail)
+            if severity == "warning" and not (self.measured or was_shown):
+                self.warn(detail)
 
-    def report(self, finding: Finding) -> None:
-        """Store a finding, and show it at once if it is a new warning."""
-        if finding.severity == "warning" and (finding.check, finding.detail) not in self._findings:
-            self.warn(finding.detail)
-        self.finding(*finding)
+    def forget_progress(self) -> None:
+        self._tally = Tally()
 
     def say(self, text: str) -> None:
         self.link.send(Warn(text, is_warning=False))
@@ -411,6 +327,24 @@ class Bench:
     def note_adapters(self, ranks: Mapping[str, int]) -> None:
         """Record each adapter's rank, which labels its rows in the tables."""
         self.link.send(Described(adapters=dict(ranks)))
+
+
+class _Writer(TrialWriter):
+    """It also tells the parent how the point stands."""
+
+    def __init__(self, bench: Bench, kind: TrialKind | str, point: Point, tally: Tally, round: int | None) -> None:
+        super().__init__(bench.files, kind, point, tally, round)
+        self._bench, self._ticks = bench, itertools.count(1)
+
+    def tick(self) -> None:
+        self.raise_if_failed()
+        if next(self._ticks) % _TICKS_BETWEEN_UPDATES == 0:
+            self.readings.extend(self._bench.backend.gathered_readings())
+            if self.stats:
+                self._bench.link.send(StatsUpdate(self.stats))
+
+    def wants_pause(self) -> bool:
+        return self._bench.link.parent_is_suspended()
 
 
 def _require_commands(window: Window) -> None:

@@ -153,7 +153,11 @@ def _workload(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
     parser.usage = "%(prog)s [FILE] [KEY=VALUE ...] [options]"
     add_run_arguments(parser)
     parser.add_argument("--model", help="a hub id or folder, whose tokenizer counts the texts (default: backend.model)")
-    parser.add_argument("--time-unit", choices=["s", "ms"], help="of a time column whose name does not say")
+    parser.add_argument(
+        "--time-unit",
+        choices=["s", "ms", "us", "ns"],
+        help="of a time column whose name does not say",
+    )
     words = parser.parse_known_intermixed_args(argv)[0].overrides
     path = next((word for word in words if os.path.exists(word) or not re.match(r"~[\w.]+$|[+~\w./@-]+=", word)), None)
     others = list(argv)
@@ -161,20 +165,22 @@ def _workload(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
         others.remove(path)
     args = parse_run_arguments(parser, others)
     from llm_bench.workloads.file import File
-    from llm_bench.workloads.listing import Target, print_workload
+    from llm_bench.workloads.listing import Tokenizing, print_workload
 
     if args.overrides or args.config_dir or args.config_name != "default":
         from llm_bench.experiment.preview import configured_workload
 
-        workload, target = configured_workload(path, args.config_name, args.config_dir, args.overrides, args.multirun)
+        workload, tokenizing = configured_workload(
+            path, args.config_name, args.config_dir, args.overrides, args.multirun
+        )
     elif path:
-        workload, target = File(path=path), None
+        workload, tokenizing = File(path=path), Tokenizing(None)
     else:
         parser.error("give a FILE, or a config or overrides that name one")
     workload.time_unit = args.time_unit or workload.time_unit
     if args.model:
-        target = dataclasses.replace(target, name=args.model, may_be_missing=False) if target else Target(args.model)
-    print_workload(workload, target)
+        tokenizing = dataclasses.replace(tokenizing, name=args.model, may_be_missing=False)
+    print_workload(workload, tokenizing)
     return 0
 
 

@@ -11,12 +11,12 @@ from llm_bench.config.overrides import key_of, spelled
 from llm_bench.errors import UsageError
 from llm_bench.experiment.sweep import compose
 from llm_bench.workloads.file import File
-from llm_bench.workloads.listing import Target
+from llm_bench.workloads.listing import Tokenizing
 
 
 def configured_workload(
     path: str | None, config_name: str, config_dir: str | None, overrides: Sequence[str], multirun: bool
-) -> tuple[File, Target]:
+) -> tuple[File, Tokenizing]:
     keys = {key_of(override) for override in overrides}
     if path and "workload.path" in keys:
         raise UsageError(f"both {path} and workload.path name the file. Keep one.")
@@ -31,10 +31,10 @@ def configured_workload(
     workload = instantiate(first["workload"], "workload")
     if not isinstance(workload, File):
         raise UsageError("only a file's requests can be printed. Give a FILE, or set workload=file and workload.path.")
-    return workload, _target(first["backend"], names_model="backend.model" in keys)
+    return workload, _tokenizing(first["backend"], names_model="backend.model" in keys)
 
 
-def _target(backend: Mapping[str, Any], *, names_model: bool) -> Target:
+def _tokenizing(backend: Mapping[str, Any], *, names_model: bool) -> Tokenizing:
     """The default model is left alone, since printing a file should start no download."""
     engine_args = backend.get("engine_args") or {}
     tokenizer = backend.get("tokenizer") or engine_args.get("tokenizer")
@@ -43,9 +43,10 @@ def _target(backend: Mapping[str, Any], *, names_model: bool) -> Target:
     if backend.get("endpoint") == "chat":
         form = "messages"
     max_len = engine_args.get("max_model_len")
-    return Target(
+    return Tokenizing(
         name=tokenizer or model,
         form=form,
         max_len=max_len if isinstance(max_len, int) and max_len > 0 else None,
+        has_random_weights=bool(backend.get("no_weights")) or backend.get("device") == "simulated",
         may_be_missing=not tokenizer and "endpoint" in backend and "serving_mode" not in backend,
     )

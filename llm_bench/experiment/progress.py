@@ -8,7 +8,7 @@ from llm_bench.experiment.screen import Screen
 from llm_bench.launch import messages
 from llm_bench.launch.parent import Listener
 from llm_bench.launch.spec import LaunchSpec
-from llm_bench.load.tally import Standing
+from llm_bench.load.tally import LiveStats
 from llm_bench.records import TrialKind, now
 from llm_bench.records.clock import show_duration
 from llm_bench.reporting.numbers import show
@@ -20,11 +20,11 @@ _LOG_S = 30.0
 _LARGE_SWEEP = 10  # launches
 
 
-def _figures(standing: Standing) -> list[str]:
-    words = [f"{standing.failed:,} failed"]
-    if standing.tokens_per_s is not None:
-        words.append(show(standing.tokens_per_s, "tokens/s"))
-    for name, seconds in (("TTFT", standing.ttft_s), ("TPOT", standing.tpot_s)):
+def _figures(stats: LiveStats) -> list[str]:
+    words = [f"{stats.failed:,} failed"]
+    if stats.tokens_per_s is not None:
+        words.append(show(stats.tokens_per_s, "tokens/s"))
+    for name, seconds in (("TTFT", stats.ttft_s), ("TPOT", stats.tpot_s)):
         if seconds is not None:
             words.append(f"{name} {show(seconds, 's')}")
     return words
@@ -38,7 +38,7 @@ class LaunchStatus:
         self._stage = messages.Stage(TrialKind.LOAD)
         self._began = self._trial_began = now()  # of the stage, and of its latest trial
         self._done = 0
-        self._standing: Standing | None = None
+        self._stats: LiveStats | None = None
         self._result: messages.Measured | None = None  # of a point that may get more trials
 
     def follow(self, message: messages.FromChild) -> str | None:
@@ -48,25 +48,25 @@ class LaunchStatus:
             case messages.Stage():
                 if (message.stage, message.label) != (self._stage.stage, self._stage.label):
                     finished = self.finished_point()
-                    self._began, self._standing = now(), None
+                    self._began, self._stats = now(), None
                 self._stage, self._done, self._trial_began = message, message.done, now()
             case messages.Progress(done) if done is not None:
                 self._done = self._stage.done + done
-            case messages.Lately(standing):
-                self._standing = standing
+            case messages.StatsUpdate(stats):
+                self._stats = stats
             case messages.Measured():
-                self._result, self._standing, self._done = message, message.standing, message.standing.requests
+                self._result, self._stats, self._done = message, message.stats, message.stats.requests
             case messages.Ended():
                 finished = self.finished_point()
         return finished
 
     def finished_point(self) -> str | None:
         result, self._result = self._result, None
-        if result is None or not result.standing.requests:
+        if result is None or not result.stats.requests:
             return None
-        standing = result.standing
-        words = [f"{standing.requests:,} request(s)", *_figures(standing)]
-        if not standing.is_exact:
+        stats = result.stats
+        words = [f"{stats.requests:,} request(s)", *_figures(stats)]
+        if not stats.is_exact:
             words[-1] += " (medians of a sample)"
         remark = f"{result.remark}; " if result.remark else ""
         return f"  {self._subject('') or 'measured'}: {remark}{', '.join(words)}"
@@ -98,7 +98,7 @@ class LaunchStatus:
         count = f"{self._done:,} of {stage.total:,} done" if stage.total else f"{self._done:,} done"
         left_s = self._seconds_left()
         progress = f"{count}, {so_far if left_s is None else f'{show_duration(left_s)} left'}"
-        return [doing, progress, ", ".join(_figures(self._standing))] if self._standing else [doing, progress]
+        return [doing, progress, ", ".join(_figures(self._stats))] if self._stats else [doing, progress]
 
 
 def announce_size(launches: int, cases: int) -> None:

@@ -1,10 +1,11 @@
-"""Notices that a thread which sends load has stood still, as when its process is stopped or gets no core."""
+"""When a sender of load stands still: in a stall, as when it gets no core, or in a pause, as by Ctrl-Z."""
 
 from __future__ import annotations
 
+import math
 import time
 
-from llm_bench.records import Reply, Stall
+from llm_bench.records import Pause, Reply, Stall, Window
 
 LOOK_S = 0.02  # how often a thread that is running must look
 _STALL_S = 0.1
@@ -36,3 +37,25 @@ class Stalls:
             if any(stall.began <= each <= stall.settled for each in times):
                 return stall
         return None
+
+
+class Pauses:
+    def __init__(self, window: Window) -> None:
+        self._window = window
+        self._began: float | None = None
+        self.resumed_at = -math.inf
+
+    @property
+    def is_on(self) -> bool:
+        return self._began is not None
+
+    def begin(self, time: float) -> None:
+        self._began = time
+
+    def end(self, time: float, has_requests_in_flight: bool) -> float:
+        """Returns how long it lasted."""
+        assert self._began is not None
+        began, self._began, self.resumed_at = self._began, None, time
+        idle_s = 0.0 if has_requests_in_flight else time - max(began, self._window.end)
+        self._window.pauses.append(Pause(began, time, idle_s))
+        return time - began

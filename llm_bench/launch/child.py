@@ -14,24 +14,53 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
+from llm_bench.analysis.metrics import catalog
 from llm_bench.backends.base import Backend, EngineError
 from llm_bench.bench import Bench, Context
-from llm_bench.config.choices import SCENARIO
 from llm_bench.config.options import instantiate
 from llm_bench.config.secrets import Redactor
 from llm_bench.errors import Unsupported, UsageError, describe
 from llm_bench.host import machine
-from llm_bench.launch.declarations import declared_metrics
-from llm_bench.launch.full_disk import DISK_FULL
+from llm_bench.launch.diagnosis import DISK_FULL
 from llm_bench.launch.link import PipeLink
 from llm_bench.launch.messages import BackendMade, Ended, MayLoad, MetersOpen, ReadyToLoad
-from llm_bench.records import SYSTEM_CLOCK, Clock, Footprint, ResetCache
-from llm_bench.records.findings import NO_WEIGHTS, SIMULATED
-from llm_bench.store.run_record import RunStatus
+from llm_bench.launch.session import Session
+from llm_bench.records import SYSTEM_CLOCK, Clock, Footprint, ResetCache, Selector
+from llm_bench.store.run_record import RunStatus, ScenarioMetrics
 from llm_bench.store.writer import RunFiles
 
 BackendMaker = Callable[[dict[str, Any]], Backend]
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def declared_metrics(scenario: type) -> ScenarioMetrics:
+    """What a user's own scenario says of its metrics, for run.json. The analysis never imports a user's code.
+
+    What it inherits from a packaged class is left out, so that a later release's choice applies to old results.
+    """
+    own_classes = [kind for kind in scenario.__mro__ if not kind.__module__.startswith("llm_bench.")]
+
+    def declared(attribute: str) -> Any:
+        return next((vars(kind)[attribute] for kind in own_classes if attribute in vars(kind)), ())
+
+    found = {name: declared(f"{name}_metrics") for name in ("headline", "gated", "own")}
+    try:
+        metrics = msgspec.convert(msgspec.to_builtins(found, enc_hook=str), ScenarioMetrics)
+    except msgspec.ValidationError as error:
+        raise UsageError(
+            f"{scenario.__name__} needs tuples of names in headline_metrics and gated_metrics, "
+            f"and a tuple of Metric in own_metrics: {error}"
+        ) from None
+    for text in (*metrics.headline, *metrics.gated):
+        name, stat = Selector.parse(text)
+        metric = catalog.find(name, metrics.own)
+        if metric is None:
+            raise UsageError(f"{scenario.__name__} names the unknown metric {name}. Declare it in own_metrics.")
+        if stat and stat not in metric.stats:
+            raise UsageError(f"{scenario.__name__} names {text}, but {name} has only {', '.join(metric.stats)}")
+    return metrics
 
 
 def make_backend(node: dict[str, Any]) -> Backend:
@@ -43,27 +72,13 @@ def make_backend(node: dict[str, Any]) -> Backend:
     return backend
 
 
-def _report_caveats(bench: Bench) -> None:
-    backend = bench.backend
-    if backend.simulated:
-        detail = "the device is simulated: the figures show the engine's own cost, and no model's"
-        bench.finding(*SIMULATED(detail))
-    elif bench.context.no_weights:
-        detail = "the weights are random: load time, expert routing and speculative acceptance are not a real model's"
-        bench.finding(*NO_WEIGHTS(detail, "warning" if backend.speculative else None))
-
-
 def _measure(link: PipeLink, backend: Backend, clock: Clock) -> int:
     """Run the scenario, and return how many trials it stored."""
     order, config = link.order, link.order.config
     scenario = instantiate(config["scenario"], "scenario")
-    if SCENARIO.with_target(config["scenario"]["_target_"]):
-        scenario.freeze()
     workload = instantiate(config["workload"], "workload")
-    workload.read()
+    workload.outline  # noqa: B018 - a bad file is refused before the meters open
     no_weights = bool(config["backend"].get("no_weights"))
-    if no_weights or backend.simulated:
-        workload.fit_random_weights()
     link.send(
         BackendMade(
             local=bool(backend.local),
@@ -82,10 +97,7 @@ def _measure(link: PipeLink, backend: Backend, clock: Clock) -> int:
         link.ask(ReadyToLoad(Footprint(obstacle=obstacle)), MayLoad)  # the parent ends the launch instead of answering
     context = Context(config["repeat"], no_weights, meters.energy_window_s, meters.idle_s)
     files = RunFiles(Path(order.folder), order.origin, scrub=Redactor(config).text)
-    bench = Bench(backend, workload, files, link, context, clock)
-    backend.report = bench.report
-    _report_caveats(bench)
-    scenario.run(bench)
+    Session(Bench(backend, workload, files, link, context, clock)).run(scenario)
     return files.trials
 
 

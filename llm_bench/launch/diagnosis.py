@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 import re
+import shutil
 import signal
+import tempfile
 from pathlib import Path
 
 from llm_bench.store.run_record import LOG_FOLLOWS
@@ -16,6 +20,8 @@ _NO_CAUSE = re.compile(
     r"EngineError|EngineDead|root cause|initialization failed|Cancelled|ConnectionError|BrokenPipe|WARNING"
 )
 _OUT_OF_MEMORY = re.compile(r"out of memory|OutOfMemory|MemoryError|allocate memory")
+DISK_FULL = "the disk is full"
+_NEARLY_FULL_BYTES = 4 << 20
 
 
 def cause_in_log(log: Path, since_byte: int = 0) -> str:
@@ -50,3 +56,20 @@ def sudden_exit(status: int) -> str:
     if status < 0:
         return f"the run's process was killed by signal {-status}"
     return f"the run's process exited with status {status}"
+
+
+def _is_full(folder: str | Path) -> bool:
+    with contextlib.suppress(OSError):
+        return shutil.disk_usage(folder).free < _NEARLY_FULL_BYTES
+    return False
+
+
+def temporary_folder_advice(error: str, results: Path) -> str:
+    """For a launch that has failed with `error`. It must be asked before the launch's temporary files are removed."""
+    # Python passes over a TMPDIR that it cannot write to.
+    named = [folder for folder in (os.environ.get("TMPDIR"), tempfile.gettempdir()) if folder]
+    if full := next(filter(_is_full, named), None):
+        return f"The temporary folder {full} is full: make room there, or set TMPDIR"
+    if (DISK_FULL in error or "No space left" in error) and not _is_full(results):
+        return f"The results' disk has room, so the temporary folder {named[-1]} or /dev/shm may be full: set TMPDIR"
+    return ""

@@ -6,7 +6,7 @@ Every launch goes like this:
     Order        ->
                  <-         BackendMade
     MetersOpen   ->
-                 <-         Described, Stage, Started, Progress, Lately, Measured, Warn      at any time
+                 <-         Described, Stage, Started, Progress, StatsUpdate, Measured, Warn      at any time
                  <-         Ended
 
 A child that takes turns with others also asks questions, and leaves its engine idle until it has the answer:
@@ -24,7 +24,7 @@ from typing import Any
 
 import msgspec
 
-from llm_bench.load.tally import Standing
+from llm_bench.load.tally import LiveStats
 from llm_bench.records import Footprint
 from llm_bench.store.run_record import RunStatus, ScenarioMetrics
 
@@ -106,16 +106,16 @@ class Progress(_Message):
     done: int | None = None
 
 
-class Lately(_Message):
+class StatsUpdate(_Message):
     """The figures of the last seconds. They are no sign of life."""
 
-    standing: Standing
+    stats: LiveStats
 
 
 class Measured(_Message):
     """A measured trial has ended. These are the figures of its point so far."""
 
-    standing: Standing
+    stats: LiveStats
     remark: str = ""
 
 
@@ -169,7 +169,7 @@ class Ended(_Message):
 Question = ReadyToLoad | ReadyForTrial | RoundOffer | Proposal
 Answer = MayLoad | MayRun | RoundDecision | Agreed
 FromParent = Order | MetersOpen | Answer
-FromChild = BackendMade | Described | Stage | Started | Progress | Lately | Measured | Warn | Question | Ended
+FromChild = BackendMade | Described | Stage | Started | Progress | StatsUpdate | Measured | Warn | Question | Ended
 
 
 def _plain(value: Any) -> Any:

@@ -18,12 +18,12 @@ import msgspec
 
 from llm_bench.errors import RunError, UsageError
 from llm_bench.launch import diagnosis, messages
-from llm_bench.launch.full_disk import temporary_folder_advice
+from llm_bench.launch.diagnosis import temporary_folder_advice
 from llm_bench.launch.messages import Answer, Ended, Freshness, FromChild, FromParent, Question
 from llm_bench.launch.recorder import Recorder
 from llm_bench.launch.spawn import Child, Spawner, spawn_child
 from llm_bench.launch.spec import LaunchSpec
-from llm_bench.launch.waiting import Waiting
+from llm_bench.launch.turns import Waiting
 from llm_bench.meters.sampler import Sampler
 from llm_bench.records import Finding, TrialKind, now
 from llm_bench.store.layout import LOG

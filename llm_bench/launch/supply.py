@@ -16,10 +16,11 @@ from llm_bench.host.model import Model
 from llm_bench.launch.link import Link, PipeLink
 from llm_bench.launch.messages import Described, Freshness
 from llm_bench.load.backlog import Task
-from llm_bench.records import Request, ResetCache, Severity
+from llm_bench.records import Finding, Request, ResetCache
 from llm_bench.records.findings import APPROXIMATE_PROMPTS
 from llm_bench.workloads.base import Shape, Workload
 from llm_bench.workloads.extras import with_each_request
+from llm_bench.workloads.file import File
 from llm_bench.workloads.prompts import Prompter, salt
 
 _DRAWS_PER_REPEAT = 1 << 20
@@ -46,10 +47,10 @@ class Supply:
         model: Model,
         link: Link,
         repeat: int,
-        finding: Callable[[str, Severity, str], None],
+        report: Callable[[Finding], None],
     ) -> None:
-        self._backend, self._workload, self._model = backend, workload, model
-        self._link, self._repeat, self._finding = link, repeat, finding
+        self._backend, self.workload, self._model = backend, workload, model
+        self._link, self._repeat, self._report = link, repeat, report
         self._fresh = link.order.freshness if isinstance(link, PipeLink) else Freshness(secrets.randbits(32))
         self._has_text = bool(workload.has_text)
         self._has_started_over = False
@@ -63,7 +64,7 @@ class Supply:
             self.prompter = Prompter(self._model, self._backend.prompt_form)
         if not self.prompter.exact:
             detail = "no usable tokenizer was found, so made-up prompts count words, not tokens. Set backend.tokenizer."
-            self._finding(*APPROXIMATE_PROMPTS(detail))
+            self._report(APPROXIMATE_PROMPTS(detail))
         self._seed = self._seed_of_tokens()
         self._link.send(Described(seed=self._seed))
 
@@ -78,7 +79,7 @@ class Supply:
         backend = self._backend
         is_out_of_reach = backend.client_apart or not backend.local
         may_remember = backend.has_prefix_cache and ResetCache not in backend.commands and is_out_of_reach
-        return self._fresh.has_twin and may_remember and not self._workload.reuse_prompts
+        return self._fresh.has_twin and may_remember and not self.workload.reuse_prompts
 
     def note_cache(self, is_shared: bool) -> None:
         self._fresh = Freshness(secrets.randbits(32) if is_shared else self._fresh.seed, self._fresh.by_prompts)
@@ -86,7 +87,7 @@ class Supply:
 
     def _seed_of_tokens(self) -> int:
         """The same in every launch where that is safe, so that the outputs of two experiments can be compared."""
-        chosen, way = self._workload.seed, self._way(is_first=True)
+        chosen, way = self.workload.seed, self._way(is_first=True)
         is_salted = way == Way.CACHE_SALT and chosen is not None
         if is_salted or way in (Way.RESET, Way.NO_CACHE, Way.NEW_ENGINE, Way.REUSED):
             return chosen or 0
@@ -94,7 +95,7 @@ class Supply:
 
     def _way(self, is_first: bool, follows_reset: bool = True) -> Way:
         backend = self._backend
-        if self._workload.reuse_prompts:
+        if self.workload.reuse_prompts:
             return Way.REUSED
         if not self._fresh.by_prompts:
             if not backend.has_prefix_cache:
@@ -135,7 +136,7 @@ class Supply:
         lap: int = 0,
     ) -> Iterator[Task]:
         """Once through the workload. One that is sent `again` shares a trial with another, so no reset can help."""
-        workload = self._workload
+        workload = self.workload
         seed = salt(self._seed, self._repeat, shape, warm, key)
         if self._first_pass is None and not (warm or again):
             self._first_pass = seed
@@ -145,10 +146,10 @@ class Supply:
             self._link.send(Described(fresh_by=list(self._ways)))
         prompter = self.prompter.with_start(f"{seed % 10**8:08}\n") if way == Way.UNIQUE_START else self.prompter
         draw = draw % _DRAWS_PER_REPEAT + self._repeat * _DRAWS_PER_REPEAT
-        if warm:
-            tasks = workload.warm_tasks(prompter, shape, seed)
-        elif count:
-            tasks = workload.sample(prompter, shape, seed, draw, count)
+        if warm and isinstance(workload, File):
+            tasks = workload.warm_tasks(prompter, seed)
+        elif count and isinstance(workload, File):
+            tasks = workload.sample(prompter, seed, draw, count)
         else:
             tasks = workload.tasks(prompter, shape, seed, draw)
         mark = f"{salt(self._fresh.seed, seed):014x}" if way in (Way.CACHE_SALT, Way.UNIQUE_START) else ""

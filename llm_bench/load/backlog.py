@@ -1,4 +1,4 @@
-"""Keeps a plan's next requests prepared, so that a run of any length starts at once and takes the same memory."""
+"""Builds requests beside the driver: a plan's next ones, in fixed memory, and a conversation's next turn."""
 
 from __future__ import annotations
 
@@ -6,12 +6,13 @@ import dataclasses
 import math
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from llm_bench.load import chores
-from llm_bench.records import Reply, Request, now
+from llm_bench.load import background
+from llm_bench.records import SYSTEM_CLOCK, Clock, Reply, Request, now
 
 # The backlog is full when it holds this many prompt tokens, or this many tasks.
 MEMORY_TOKENS = 250_000
@@ -24,6 +25,9 @@ _HEAD_START_S = 0.3
 _IMAGE_REQUESTS_AHEAD = 2000
 _IMAGE_BYTES_AHEAD = 512 << 20
 _CHARACTERS_PER_TOKEN = 4  # roughly, for a prompt that no tokenizer has counted
+
+CHECK_S = 0.001  # how often the driver looks for a turn that is being built
+_PATIENCE_S = 0.0005  # most turns are built sooner, and then need not wait for the driver's next look
 
 
 @dataclass(slots=True)
@@ -38,6 +42,7 @@ class Task:
     due_s: float | None = None
     then: Callable[[Reply], Task | None] | None = None
     is_canary: bool = False  # it checks an operation, and stays out of the latencies
+    beside: Sequence[Task] = ()  # they share its slot, and each falls due its `due_s` after this one
 
 
 class Pace(NamedTuple):
@@ -127,7 +132,7 @@ class Backlog:
             while not (self.has_all or self._is_closed):
                 self._wanted.wait()
                 self._wanted.clear()
-                with chores.interruptible():
+                with background.interruptible():
                     self._fill()
         except Exception as error:
             self._error, self.has_all = error, True
@@ -135,7 +140,7 @@ class Backlog:
             self._added.set()
 
     def _fill(self) -> None:
-        slices = chores.Slices()
+        slices = background.Slices()
         while not (self.has_all or self._is_closed) and len(self) < self._size():
             self._add()
             self._added.set()
@@ -169,3 +174,41 @@ class Backlog:
         self._wanted.set()
         if self._thread:
             self._thread.join()
+
+
+class Built(NamedTuple):
+    reply: Reply
+    task: Task | None
+    ready: float  # a turn is not due before it exists, so the time to build it is not the engine's latency
+
+
+class FollowUps:
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self._thread = ThreadPoolExecutor(1)
+        self._pending: deque[Future[Built]] = deque()
+
+    def __bool__(self) -> bool:
+        return bool(self._pending)
+
+    def add(self, then: Callable[[Reply], Task | None], reply: Reply) -> None:
+        is_next = not self._pending
+        self._pending.append(self._thread.submit(self._build, then, reply))
+        if self._clock is not SYSTEM_CLOCK:  # no time passes on another clock while the driver waits
+            wait(self._pending)
+        elif is_next:
+            wait(self._pending, _PATIENCE_S)
+
+    def _build(self, then: Callable[[Reply], Task | None], reply: Reply) -> Built:
+        with background.interruptible():
+            task = then(reply)
+        reply.text = reply.token_ids = None  # the next turn has taken what it needs
+        return Built(reply, task, self._clock.now())
+
+    def take(self) -> Iterator[Built]:
+        while self._pending and self._pending[0].done():
+            yield self._pending.popleft().result()
+
+    def close(self) -> None:
+        self._pending.clear()
+        self._thread.shutdown(wait=False, cancel_futures=True)

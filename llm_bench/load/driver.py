@@ -9,17 +9,16 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from llm_bench.backends.base import Backend
 from llm_bench.backends.client_hooks import hooks_of
 from llm_bench.host.process import waited_for_core_s
-from llm_bench.host.stalls import LOOK_S, Stalls
-from llm_bench.load.backlog import Backlog, Task
-from llm_bench.load.collector import Collector
-from llm_bench.load.follow_ups import CHECK_S, FollowUps
-from llm_bench.load.lead import Led, Role
-from llm_bench.load.pauses import Pauses
+from llm_bench.host.stalls import LOOK_S, Pauses, Stalls
+from llm_bench.load.background import Collector
+from llm_bench.load.backlog import CHECK_S, Backlog, FollowUps, Task
+from llm_bench.load.lead import Led, Part
 from llm_bench.load.plan import Plan
 from llm_bench.load.slots import Outage, Slots
 from llm_bench.records import SYSTEM_CLOCK, Clock, Command, Done, Load, Reply, Unfinished, Window
@@ -93,12 +92,20 @@ def _streams(plan: Plan, backlog: Backlog) -> int:
     return min(most, plan.slots or most, len(backlog))
 
 
+@dataclass(slots=True)
+class _Chain:
+    """A task with all that follows it or runs beside it. They hold one slot until the last has ended."""
+
+    part: Part = Part.MEASURED
+    branches: int = 1
+
+
 class _InFlight(NamedTuple):
     task: Task
     on_side: bool
     due: float
     held_s: float
-    role: Role
+    chain: _Chain
 
 
 class _Deferred(NamedTuple):
@@ -108,7 +115,7 @@ class _Deferred(NamedTuple):
     order: int
     task: Task
     on_side: bool
-    role: Role
+    chain: _Chain
 
 
 class _Deadline(NamedTuple):
@@ -155,11 +162,11 @@ class _Driver:
         self.stalls = Stalls(self.origin) if backend.client_apart and self.has_real_time else None
         self.led = Led(plan.lead, others, backlog, self.window) if plan.lead and others is not None else None
         self.backlog = self.led or backlog
-        self.roles: dict[int, Role] = {}  # of the replies whose next turn is being built
+        self.chains: dict[int, _Chain] = {}  # of the replies whose next turn is being built
         self.slots = Slots(plan.slots, self.origin, plan.lead.stagger_s if plan.lead else ()) if plan.slots else None
         observer.began(self.window)
         for task in plan.side:
-            self.defer(task, self.origin + (task.due_s or 0.0), on_side=True)
+            self.defer(task, self.origin + (task.due_s or 0.0), _Chain(), on_side=True)
 
     @property
     def last_due(self) -> float:
@@ -244,23 +251,28 @@ class _Driver:
             return math.inf
         if self.led and self.led.is_over:
             self.send_no_more()
-        return min(self.take_follow_ups(), self.send_deferred(), self.send_backlog())
+        next_due = min(self.take_follow_ups(), self.send_deferred(), self.send_backlog())
+        return min(next_due, self.deferred[0].due) if self.deferred else next_due  # what runs beside a task just sent
 
-    def defer(self, task: Task, due: float, on_side: bool, role: Role = Role.MEASURED) -> None:
-        heapq.heappush(self.deferred, _Deferred(due, next(self.order), task, on_side, role))
+    def defer(self, task: Task, due: float, chain: _Chain, on_side: bool = False) -> None:
+        heapq.heappush(self.deferred, _Deferred(due, next(self.order), task, on_side, chain))
+
+    def defer_turn(self, task: Task, due: float, chain: _Chain) -> bool:
+        """False if the plan has no room for it."""
+        if self.requests_left <= 0 or due > self.last_due:
+            return False
+        self.requests_left -= 1
+        self.defer(task, due, chain)
+        return True
 
     def take_follow_ups(self) -> float:
         """Schedule the turns that have been built, and return when to look for more."""
         if not self.follow_ups:
             return math.inf
         for reply, task, built in self.follow_ups.take():
-            ready, role = max(built, self.pauses.resumed_at), self.roles.pop(reply.id)
-            due = max(reply.done + (task.due_s or 0.0), ready) if task else math.inf
-            if task and self.requests_left > 0 and due <= self.last_due:
-                self.requests_left -= 1
-                self.defer(task, due, on_side=False, role=role)
-            else:
-                self.end_task(role, ready)
+            ready, chain = max(built, self.pauses.resumed_at), self.chains.pop(reply.id)
+            if not (task and self.defer_turn(task, max(reply.done + (task.due_s or 0.0), ready), chain)):
+                self.end_branch(chain, ready)
         return self.now() + CHECK_S if self.follow_ups else math.inf
 
     def send_deferred(self) -> float:
@@ -269,7 +281,7 @@ class _Driver:
             if self.deferred[0].due > self.now():
                 return self.deferred[0].due
             deferred = heapq.heappop(self.deferred)
-            self.send(_InFlight(deferred.task, deferred.on_side, deferred.due, held_s=0.0, role=deferred.role))
+            self.send(_InFlight(deferred.task, deferred.on_side, deferred.due, held_s=0.0, chain=deferred.chain))
         return math.inf
 
     def send_backlog(self) -> float:
@@ -303,7 +315,7 @@ class _Driver:
             self.window.late_prompts += self.prompt_came_at - max(planned, freed) > _LATE_S
             was_held_by_cap = self.slots and freed > self.pauses.resumed_at
             held_s = max(0.0, freed - due) if was_held_by_cap else 0.0
-            self.send(_InFlight(task, False, due, held_s, self.led.role if self.led else Role.MEASURED))
+            self.send(_InFlight(task, False, due, held_s, _Chain(self.led.part) if self.led else _Chain()))
         return math.inf
 
     def send(self, sent: _InFlight) -> None:
@@ -312,6 +324,8 @@ class _Driver:
         if not isinstance(sent.task.job, Command):
             self.deadlines.append(_Deadline(self.now() + self.timeout_s, id))
         self.backend.submit(id, sent.task.job)
+        for task in sent.task.beside:
+            sent.chain.branches += self.defer_turn(task, sent.due + sent.held_s + (task.due_s or 0.0), sent.chain)
 
     def cancel_overdue(self) -> float:
         """Cancel the requests that have run too long, and return when the next one will have."""
@@ -330,11 +344,11 @@ class _Driver:
         reply.done = reply.done or self.now()
         done = Done.of(sent.task.job, reply, sent.due, sent.held_s, sent.task.is_canary)
         self.follow_stall()
-        done.is_lead = sent.role != Role.MEASURED
+        done.is_lead = sent.chain.part != Part.MEASURED
         if self.stalls and not reply.stall:
             reply.stall = self.stalls.touching(reply, sent.due)
         if self.led:
-            self.led.finished(sent.role, done)
+            self.led.finished(sent.chain.part, done)
         if self.timed_out(done):
             reply.status = "timeout"
             reply.error = f"not finished within scenario.timeout_s={self.timeout_s:g}"
@@ -374,19 +388,22 @@ class _Driver:
         then = sent.task.then if reply.status == "ok" else None
         if sent.on_side:
             if then and (following := then(reply)):
-                self.defer(following, reply.done + (following.due_s or 0.0), on_side=True)
+                self.defer(following, reply.done + (following.due_s or 0.0), sent.chain, on_side=True)
             return
         free_at = self.outage.slot_free_at(done)
         if then and not (self.led and self.led.is_over):
-            self.roles[reply.id] = sent.role
+            self.chains[reply.id] = sent.chain
             self.follow_ups.add(then, reply)
         else:
-            self.end_task(sent.role, free_at)
+            self.end_branch(sent.chain, free_at)
 
-    def end_task(self, role: Role, since: float) -> None:
-        """Its slot is free `since` then."""
+    def end_branch(self, chain: _Chain, since: float) -> None:
+        """If it was the last, the chain's slot is free `since` then."""
+        chain.branches -= 1
+        if chain.branches:
+            return
         if self.led:
-            self.led.ended(role)
+            self.led.ended(chain.part)
         if not self.slots:
             return
         if not self.plan.lockstep:

@@ -34,7 +34,7 @@ def arrivals_to_lead(measured: int) -> int:
     return max(min(10, math.ceil(measured / 4)), min(measured // 10, 200), 1)
 
 
-class Role(Enum):
+class Part(Enum):
     FIRST = auto()
     LEAD = auto()
     MEASURED = auto()
@@ -46,13 +46,13 @@ class Led:
     def __init__(self, lead: Lead, others: Backlog, measured: Backlog, window: Window) -> None:
         self._lead, self._others, self._measured, self._window = lead, others, measured, window
         self._began, self._arrival_s = window.start, 0.0
-        self._sent = dict.fromkeys(Role, 0)
-        self._running = dict.fromkeys(Role, 0)
+        self._sent = dict.fromkeys(Part, 0)
+        self._running = dict.fromkeys(Part, 0)
         self._first_latencies_s: list[float] = []
         self._last_due = window.start
         self._has_begun = self._has_all = False
         self._most_running = math.inf
-        self.role = Role.FIRST  # of the task that `pop` gave last
+        self.part = Part.FIRST  # of the task that `pop` gave last
         window.is_leading_in = True
         window.is_steady, window.has_room, window.last_dues = True, lead.has_room, deque(maxlen=window.slots or 0)
 
@@ -60,7 +60,7 @@ class Led:
         self._has_begun = self._has_begun or self._has_settled
         if self._has_begun and not self._has_all:
             has_run_out = self._measured.has_all and not len(self._measured)
-            is_enough, sent = self._lead.is_enough, self._sent[Role.MEASURED]
+            is_enough, sent = self._lead.is_enough, self._sent[Part.MEASURED]
             so_far_s = self._last_due - self._window.start
             self._has_all = has_run_out or bool(is_enough and sent and is_enough(sent, so_far_s))
         return self._measured if self._has_begun and not self._has_all else self._others
@@ -70,10 +70,10 @@ class Led:
         first, latencies_s = self._lead.first, self._first_latencies_s
         if self._window.load == Load.CLOSED and self._window.slots == 1:  # each task has the engine to itself anyway
             return True
-        if self._sent[Role.FIRST] < first or self._running[Role.FIRST]:
+        if self._sent[Part.FIRST] < first or self._running[Part.FIRST]:
             return False
         if self._window.load == Load.CLOSED:  # the first wave was sent all at once
-            return self._sent[Role.LEAD] >= first
+            return self._sent[Part.LEAD] >= first
         return self._last_due - self._began >= _LATENCIES_TO_SETTLE * sum(latencies_s) / max(1, len(latencies_s))
 
     @property
@@ -84,39 +84,39 @@ class Led:
         backlog = self._choose()
         task = backlog.pop()
         if backlog is self._measured:
-            self.role = Role.MEASURED
+            self.part = Part.MEASURED
             if task is None:
                 return self.pop()
         else:
-            self.role = Role.FIRST if self._sent[Role.FIRST] < self._lead.first else Role.LEAD
+            self.part = Part.FIRST if self._sent[Part.FIRST] < self._lead.first else Part.LEAD
         if task and task.due_s is not None:
             task.due_s, self._arrival_s = self._arrival_s, self._arrival_s + task.due_s
         return task
 
     def admits(self, due: float) -> bool:
         """Whether to send the task that `pop` gave last, which is due now."""
-        if self.role == Role.MEASURED and not self._sent[Role.MEASURED]:
+        if self.part == Part.MEASURED and not self._sent[Part.MEASURED]:
             self._window.start, self._window.is_leading_in = due, False
         elif self._has_all and self._window.span_end is None:
             self._window.span_end = max(due, self._window.start)
             self._most_running = _MOST_GROWTH * sum(self._running.values()) + _FEW_TASKS
         if self.is_over or sum(self._running.values()) >= self._most_running:
             return False
-        self._sent[self.role] += 1
-        self._running[self.role] += 1
+        self._sent[self.part] += 1
+        self._running[self.part] += 1
         self._last_due = due
-        if self.role == Role.MEASURED:
+        if self.part == Part.MEASURED:
             self._window.last_dues.append(due)
         return True
 
-    def finished(self, role: Role, done: Done) -> None:
+    def finished(self, part: Part, done: Done) -> None:
         """A request has, which may be one turn of its task."""
-        if role == Role.FIRST:
+        if part == Part.FIRST:
             self._first_latencies_s.append(done.end - done.due)
 
-    def ended(self, role: Role) -> None:
-        self._running[role] -= 1
+    def ended(self, part: Part) -> None:
+        self._running[part] -= 1
 
     @property
     def is_over(self) -> bool:
-        return self._window.span_end is not None and not self._running[Role.MEASURED]
+        return self._window.span_end is not None and not self._running[Part.MEASURED]

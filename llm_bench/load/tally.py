@@ -53,7 +53,7 @@ class Counts(NamedTuple):
     hopeless: int  # those of the failed that would fail again
 
 
-class Standing(NamedTuple):
+class LiveStats(NamedTuple):
     """How a point stands. The latencies are medians."""
 
     requests: int = 0
@@ -118,7 +118,7 @@ class Tally:
             self._sample.add(latencies)
             self._recent.append(latencies)
 
-    def lately(self, open_s: float, quiet_s: float = 0.0) -> Standing:
+    def recent(self, open_s: float, quiet_s: float = 0.0) -> LiveStats:
         """The trial in progress has lasted for `open_s`, and no request has ended in the last `quiet_s` of that.
 
         Tokens count when their request ends, and requests may end in waves. So the time runs from one end to another,
@@ -126,20 +126,20 @@ class Tally:
         """
         latency_s = _median(each.e2e_s for each in self._recent)
         if latency_s is None:
-            return Standing(self._requests, self._failed)
+            return LiveStats(self._requests, self._failed)
         time_s, marks = self.closed_s + open_s - (quiet_s if quiet_s < 2 * latency_s else 0.0), self._marks
         marks.append((time_s, self._tokens))
         while len(marks) > 2 and time_s - marks[1][0] >= max(_RECENT_S, _RECENT_LATENCIES * latency_s):
             marks.popleft()
         since_s, tokens_before = marks[0]
-        return self._standing(self._tokens - tokens_before, time_s - since_s, list(self._recent), is_exact=False)
+        return self._stats(self._tokens - tokens_before, time_s - since_s, list(self._recent), is_exact=False)
 
-    def overall(self) -> Standing:
+    def overall(self) -> LiveStats:
         tokens = 0 if self._has_stalled else self._tokens
-        return self._standing(tokens, self.closed_s, self._sample.items, self._sample.is_whole)
+        return self._stats(tokens, self.closed_s, self._sample.items, self._sample.is_whole)
 
-    def _standing(self, tokens: int, seconds: float, latencies: list[_Latencies], is_exact: bool) -> Standing:
-        return Standing(
+    def _stats(self, tokens: int, seconds: float, latencies: list[_Latencies], is_exact: bool) -> LiveStats:
+        return LiveStats(
             requests=self._requests,
             failed=self._failed,
             tokens_per_s=tokens / seconds if latencies and tokens and seconds > 0 else None,

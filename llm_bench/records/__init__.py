@@ -2,7 +2,6 @@
 
 from llm_bench.records.clock import SYSTEM_CLOCK, Clock, now
 from llm_bench.records.findings import unused_key
-from llm_bench.records.footprint import Footprint
 from llm_bench.records.jobs import (
     Checksum,
     Command,
@@ -21,7 +20,7 @@ from llm_bench.records.jobs import (
     Wake,
 )
 from llm_bench.records.metrics import Better, Flag, Follows, Metric, Pooling, Selector
-from llm_bench.records.observations import JOULES_PER_KWH, Fact, Finding, Reading, Severity, Sized
+from llm_bench.records.observations import JOULES_PER_KWH, Fact, Finding, Footprint, Reading, Severity, Sized
 from llm_bench.records.replies import Cause, Done, Reply, Stall
 from llm_bench.records.trials import Load, Pause, Point, TrialKind, Unfinished, Window
 

@@ -39,6 +39,8 @@ class Request:
     content_hash: int | None = None  # of the text or the messages that `prompt` was made from
     request_hash: int | None = None  # requests with the same one ask for the same output, on any backend
     cache_salt: str | None = None  # only requests with the same one share the engine's prefix cache
+    turns: int | None = None  # how many requests its `conversation` has
+    custom_id: str | None = None  # the user's own, which is saved with the output
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,8 @@
-"""What a launch observes beside its replies: a scenario's facts and findings, and the meters' readings."""
+"""What a launch observes beside its replies: facts, findings, the meters' readings and an engine's footprint."""
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 JOULES_PER_KWH = 3.6e6
@@ -47,3 +48,12 @@ class Reading(NamedTuple):
     method: str = ""
     device: str = ""
     note: str = ""
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """A size of None is unknown. The harness then loads one engine at a time, and measures what each takes."""
+
+    host_bytes: int | None = None
+    gpu_bytes: int | None = None  # on the first visible GPU
+    obstacle: str = ""  # why it cannot take turns with other engines, whatever their sizes

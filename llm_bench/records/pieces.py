@@ -27,6 +27,15 @@ def is_one_piece(wait_s: Any, span_s: Any, later_tokens: Any, may_be_proxied: bo
     return (later_tokens > 1) & ((span_s == 0) | is_sudden)
 
 
+def timed_tokens(span_s: Any, later_tokens: Any, later_chunks: Any, in_one_piece: Any) -> Any:
+    """TPOT is the span from a reply's first chunk to its last, over these tokens. They are 0 if it has no TPOT.
+
+    It takes single values, for what is decided while a trial runs, or the analysis's arrays. `later_tokens` are those
+    that were sent after the first piece. The spans and tokens of a request's samples are added up.
+    """
+    return later_tokens * ((later_tokens > 0) & (span_s > 0) & (later_chunks > 0) & (in_one_piece ^ True))
+
+
 def first_piece(times: Sequence[float], may_be_proxied: bool) -> int:
     """How many of a stream's chunks count as its first."""
     if len(times) < FIRST_PIECE_CHUNKS:

@@ -13,7 +13,7 @@ from llm_bench.records.clock import now
 from llm_bench.records.jobs import Command, Request
 from llm_bench.records.outputs import Output
 from llm_bench.records.params import Params, may_stop_early, schema_of
-from llm_bench.records.pieces import first_piece, is_one_piece
+from llm_bench.records.pieces import first_piece, is_one_piece, timed_tokens
 
 Status = Literal["ok", "error", "cancelled", "timeout"]
 
@@ -135,6 +135,8 @@ class Done:
     planned_cached: int | None = None
     adapter: str | None = None
     conversation: int | None = None
+    turns: int | None = None
+    custom_id: str | None = None
     max_output_len: int | None = None
     source_line: int | None = None
     embeds: bool = False
@@ -160,6 +162,8 @@ class Done:
             planned_cached=job.planned_cached,
             adapter=job.adapter,
             conversation=job.conversation,
+            turns=job.turns,
+            custom_id=job.custom_id,
             max_output_len=job.output_len * samples,
             source_line=job.source_line,
             embeds=job.embeds,
@@ -185,9 +189,8 @@ class Done:
 
     @property
     def tpot(self) -> float | None:
-        """Time per output token, for a scenario that must decide while it runs. The analysis has its own."""
         reply = self.reply
-        if len(reply.times) <= self.samples or self.came_in_one_piece:
+        if not reply.times:
             return None
         span_s, tokens = 0.0, reply.output_tokens - reply.unseen_tokens
         for indices in self._chunks_of_each_sample():
@@ -195,7 +198,8 @@ class Done:
             span_s += times[-1] - times[0]
             first = indices[: first_piece(times, reply.may_be_proxied)]
             tokens -= sum(reply.counts[index] for index in first)
-        return span_s / tokens if tokens > 0 and span_s > 0 else None
+        tokens = timed_tokens(span_s, tokens, len(reply.times) - self.samples, self.came_in_one_piece)
+        return span_s / tokens if tokens else None
 
     @property
     def came_in_one_piece(self) -> bool:

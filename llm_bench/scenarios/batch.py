@@ -58,12 +58,12 @@ class Batch(Scenario):
         return demands(bench, "batch_size", each(self.batch_size))
 
     def prepare(self, bench: Bench) -> Needs:
-        if bench.workload.turns_each > 1:
+        if bench.workload.outline.turns_each > 1:
             bench.finding(*FIRST_TURNS_ONLY("a batch takes only the first turn of each conversation"))
         return Needs()
 
     def measure(self, bench: Bench) -> None:
-        is_file = bool(bench.workload.size)
+        is_file = bool(bench.workload.outline.size)
         points = list(itertools.product(bench.workload.points(), each(self.batch_size)))
         for place, (shape, size) in enumerate(points):
             point = Point({"batch_size": size, **shape})
@@ -104,7 +104,7 @@ def _batches(bench: Bench, shape: Shape, size: int) -> Iterator[list[Task]]:
         if len(batch) < size:
             raise UsageError(f"the workload file has {len(batch)} usable row(s), too few for a batch of {size}")
         yield batch
-        if bench.workload.size:
+        if bench.workload.outline.size:
             while len(batch := single_turns(tasks, size)) == size:
                 yield batch
             if batch:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from llm_bench.bench import Bench
 from llm_bench.records import Point
 from llm_bench.records.findings import KV_CACHE_TOO_SMALL
+from llm_bench.workloads.synthetic import Synthetic
 
 
 class Demand(NamedTuple):
@@ -18,9 +19,10 @@ class Demand(NamedTuple):
 
 def demands(bench: Bench, key: str, sizes: Sequence[int]) -> Iterator[Demand]:
     """For each point at which `key` says how many requests run together."""
-    for shape in bench.workload.points():
+    workload = bench.workload
+    for shape in workload.points():
         for size in sizes:
-            if tokens := bench.workload.tokens_held(shape, size):
+            if isinstance(workload, Synthetic) and (tokens := workload.tokens_held(shape, size)):
                 yield Demand(Point({key: size, **shape}), tokens)
 
 
@@ -43,6 +45,4 @@ def checked_around_start(bench: Bench, wanted: Sequence[Demand]) -> Iterator[Non
     tokens = bench.settings.get("kv_cache_tokens")
     found = _overflows(wanted, tokens * bench.settings.get("replicas", 1)) if tokens else expected
     for point, detail in found.items():
-        bench.finding(*KV_CACHE_TOO_SMALL(detail))
-        if point not in expected:
-            bench.warn(detail)
+        bench.finding(*KV_CACHE_TOO_SMALL(detail), was_shown=point in expected)

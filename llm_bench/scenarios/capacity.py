@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Annotated
 
@@ -20,13 +19,12 @@ from llm_bench.config.limits import Duration, Processes, Rate, Total, Warmups
 from llm_bench.config.options import Count, Positive
 from llm_bench.errors import RunError, UsageError
 from llm_bench.load.arrivals import Arrival, gaps, typical_gaps
-from llm_bench.load.attempts import Attempt
 from llm_bench.load.lead import Lead, arrivals_to_lead
-from llm_bench.load.plan import Plan
-from llm_bench.records import Done, Fact, Finding, Load, Point, unused_key
+from llm_bench.load.plan import Attempt, Plan
+from llm_bench.records import Done, Fact, Load, Point, unused_key
 from llm_bench.records.clock import show_duration
 from llm_bench.records.findings import NO_MAX_RATE
-from llm_bench.scenarios.base import Scenario, needs_clients
+from llm_bench.scenarios.base import Scenario, check_waits, needs_clients
 from llm_bench.scenarios.loops import (
     LATENCIES_TO_LAST,
     TIME_LIMIT_S,
@@ -107,14 +105,15 @@ class Capacity(Scenario):
         if not self.slo:
             raise UsageError("scenario=capacity needs scenario.slo.ttft, .tpot or .e2e_latency, in seconds")
 
-    def unused_keys(self) -> Iterator[Finding]:
+    def _report_unused_keys(self, bench: Bench) -> None:
         if self.burstiness != 1 and self.arrival != "gamma":
-            yield unused_key("scenario.burstiness", "scenario.arrival is not gamma")
+            bench.finding(*unused_key("scenario.burstiness", "scenario.arrival is not gamma"))
         if self.max_failure_rate:
-            yield unused_key("scenario.max_failure_rate", "the search counts a failed request as a miss")
+            bench.finding(*unused_key("scenario.max_failure_rate", "the search counts a failed request as a miss"))
 
     def prepare(self, bench: Bench) -> Needs:
-        bench.workload.check_waits(last_due_s=None)
+        self._report_unused_keys(bench)
+        check_waits(bench)
         return needs_clients(bench, self.clients)
 
     def measure(self, bench: Bench) -> None:
@@ -150,7 +149,7 @@ class _Prober:
 
     def __init__(self, keys: Capacity, bench: Bench, shape: Shape, request_s: float) -> None:
         self._keys, self._bench, self._shape = keys, bench, shape
-        self._turns_each = bench.workload.turns_each
+        self._turns_each = bench.workload.outline.turns_each
         self._request_s = self._latency_s = request_s  # alone, and under the load that last passed
         self._for_a_miss = 1 / ((1 - keys.attainment) or 0.01)  # the requests among which one may miss
         self._for_arrivals = self._for_a_miss * (1 if keys.arrival == "constant" else _MISSES_FOR_ARRIVALS)
@@ -186,7 +185,7 @@ class _Prober:
         return f"it may be too high, since the probes were cut to {requests:,} of {self._for_arrivals:,.0f} requests"
 
     def seconds_at(self, rate: float) -> float:
-        task_s = self._turns_each * self._request_s + (self._turns_each - 1) * self._bench.workload.think_s
+        task_s = self._bench.workload.outline.task_s(self._request_s)
         return 1.1 * self._requests_at(rate) / rate + 2 * task_s
 
     def passes(self, rate: float) -> bool | None:

@@ -11,15 +11,14 @@ from llm_bench.bench import Bench
 from llm_bench.config.limits import AtOnce, Processes, Total
 from llm_bench.config.options import Positive
 from llm_bench.errors import UsageError
-from llm_bench.load.attempts import Attempt
 from llm_bench.load.backlog import Pace
-from llm_bench.load.plan import Plan
-from llm_bench.records import Load, unused_key
+from llm_bench.load.plan import Attempt, Plan
+from llm_bench.records import Load, Window, unused_key
 from llm_bench.records.findings import CLIENT_LIMITED
-from llm_bench.scenarios.base import OUTPUT_HEADLINE, Scenario, needs_clients
-from llm_bench.scenarios.cold_caches import empty_caches
+from llm_bench.scenarios.base import OUTPUT_HEADLINE, Scenario, check_waits, needs_clients, store_load
 from llm_bench.scenarios.loops import at_times
 from llm_bench.scenarios.shared_cache import avoid_shared_cache
+from llm_bench.scenarios.startup import empty_caches
 
 _MADE_UP_REQUESTS = 100
 _FEWEST_SLOTS = 256
@@ -30,7 +29,7 @@ _MOST_PREBUILT = 10_000
 class Job(Scenario):
     headline_metrics = (
         "job_time", "prompt_tokens", "output_tokens", "output_throughput", "request_throughput", "requests_failed",
-        "job_energy", "job_cost", *OUTPUT_HEADLINE, "gpu_memory", "host_memory",
+        "job_energy", "job_cost", "conversation_time", *OUTPUT_HEADLINE, "gpu_memory", "host_memory",
     )  # fmt: skip
     brief_metrics = (
         "job_time", "output_agreement", "valid_output_rate", "output_tokens", "job_energy", "job_cost",
@@ -47,22 +46,22 @@ class Job(Scenario):
     def prepare(self, bench: Bench) -> Needs:
         if len(bench.workload.points()) > 1:
             raise UsageError("a launch runs one job, so it takes one input_len and one output_len. Sweep them with -m.")
-        bench.workload.check_waits(last_due_s=None)
-        if self.num_requests and bench.workload.size and self.num_requests > _requests_in_file(bench):
+        check_waits(bench)
+        if self.num_requests and self.num_requests > (bench.workload.outline.requests or math.inf):
             bench.finding(*unused_key("scenario.num_requests", "a job sends each row once, and the file has fewer"))
         if self.cold_caches and bench.backend.local:
             empty_caches(bench)
         return needs_clients(bench, self.clients)
 
-    def start(self, bench: Bench) -> None:
+    def after_start(self, bench: Bench, load: Window) -> None:
         """With no pause for the idle power, and no warm-up."""
-        bench.start()
+        store_load(bench, load)
 
     def measure(self, bench: Bench) -> None:
         workload = bench.workload
         (shape,) = workload.points()
-        requests = self.num_requests or (None if workload.size else _MADE_UP_REQUESTS)
-        total = int(min(_requests_in_file(bench), requests or math.inf))
+        requests = self.num_requests or (None if workload.outline.size else _MADE_UP_REQUESTS)
+        total = int(min(workload.outline.requests or math.inf, requests or math.inf))
 
         def plan_for(attempt: Attempt) -> Plan:
             tasks = itertools.islice(bench.tasks(shape, *([attempt.number] if attempt.number else [])), requests)
@@ -86,11 +85,6 @@ class Job(Scenario):
                 "so job_time includes tokenising"
             )
             bench.finding(*CLIENT_LIMITED(detail))
-
-
-def _requests_in_file(bench: Bench) -> float:
-    workload = bench.workload
-    return round(workload.size * workload.turns_each) if workload.size else math.inf
 
 
 def _slots_that_fill(bench: Bench) -> int:

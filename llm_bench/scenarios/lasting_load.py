@@ -14,10 +14,9 @@ from llm_bench.analysis.metrics.queueing import P99_REQUESTS, has_a_tail, why_no
 from llm_bench.bench import Bench
 from llm_bench.load import rounds
 from llm_bench.load.arrivals import Arrival, gaps
-from llm_bench.load.attempts import Attempt
 from llm_bench.load.backlog import Pace, Task
 from llm_bench.load.lead import Lead, arrivals_to_lead
-from llm_bench.load.plan import Plan
+from llm_bench.load.plan import Attempt, Plan
 from llm_bench.records import Load, Point, Window
 from llm_bench.records.clock import show_duration
 from llm_bench.scenarios.loops import LATENCIES_TO_LAST, Timings, at_times, pilot
@@ -62,7 +61,7 @@ class LastingLoad:
     ) -> None:
         self._bench, self._level, self._size = bench, level, size
         self._arrival, self._burstiness, self._request_s = arrival, burstiness, request_s
-        self._turns_each = bench.workload.turns_each
+        self._turns_each = bench.workload.outline.turns_each
         self._timings = Timings()
         self._has_enough = False
         self._load = math.nan  # the share of the engine that the rate takes, if a pilot has told
@@ -108,7 +107,7 @@ class LastingLoad:
         elif bench.turns.interleaved and not self._in_rounds:  # launches cannot agree to end a running trial
             least = most = max(least, min(most, _MOST_AT_ONE_GO))
         if self._load > 1:
-            task_s = self._turns_each * self._request_s + (self._turns_each - 1) * bench.workload.think_s
+            task_s = bench.workload.outline.task_s(self._request_s)
             bench.say(
                 f"The engine serves about {rate / self._load:.3g} requests/s, so the overload at rate={rate:g} "
                 f"will take about {show_duration(self._load * (most / rate + 3 * task_s))}."

@@ -46,7 +46,7 @@ def request_length_s(bench: Bench, shape: Shape, warm: Window | None) -> float:
     """About how long a request takes, or 0 if there was no warm-up."""
     workload = bench.workload
     request_s = statistics.median(done.end - done.due for done in warm.done) if warm else 0.0
-    if warm and workload.size and not workload.extras.embeds:  # a file's warm-up requests are cut short
+    if warm and workload.outline.size and not workload.extras.embeds:  # a file's warm-up requests are cut short
         rows = itertools.islice(workload.tasks(bench.prompter, shape, 0), _ROWS_SAMPLED)
         warm_len = next(bench.tasks(shape, warm=True)).job.output_len
         request_s *= max(1.0, statistics.fmean(task.job.output_len for task in rows) / warm_len)

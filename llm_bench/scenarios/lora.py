@@ -13,11 +13,10 @@ from llm_bench.config.limits import AtOnce, Few, FewEach
 from llm_bench.config.options import Count, Positive, Text, Whole
 from llm_bench.errors import RunError, UsageError
 from llm_bench.host import machine
-from llm_bench.records import Command, Finding, ListAdapters, LoadAdapter, UnloadAdapter, unused_key
-from llm_bench.scenarios.adapter_trials import AdapterTrials
-from llm_bench.scenarios.background import only_shape
+from llm_bench.records import Command, ListAdapters, LoadAdapter, UnloadAdapter, unused_key
+from llm_bench.scenarios.adapter_trials import AdapterTrials, TrainingCycle
 from llm_bench.scenarios.base import BATCH_HEADLINE, ENGINE_HEADLINE, REQUEST_HEADLINE, Scenario
-from llm_bench.scenarios.training_cycle import TrainingCycle
+from llm_bench.scenarios.canary import only_shape
 from llm_bench.weights import adapters
 from llm_bench.weights.adapters import Adapter
 
@@ -33,11 +32,6 @@ def weighted_turns(weights: list[float], count: int) -> list[int]:
         given[furthest_behind] += 1
         turns.append(furthest_behind)
     return turns
-
-
-@dataclass(frozen=True)
-class _Prepared:
-    adapters: list[Adapter]
 
 
 @dataclass
@@ -66,23 +60,23 @@ class Lora(Scenario):
         if self.weights and len(self.weights) != count:
             raise UsageError(f"scenario.weights has {len(self.weights)} entries, but there are {count} adapters")
 
-    def unused_keys(self) -> Iterable[Finding]:
+    def _report_unused_keys(self, bench: Bench) -> None:
         for key in ("num_adapters", "rank"):
             if self.adapters and getattr(self, key) != getattr(Lora, key):
-                yield unused_key(f"scenario.{key}", "scenario.adapters gives the adapters")
+                bench.finding(*unused_key(f"scenario.{key}", "scenario.adapters gives the adapters"))
         for key in ("train_steps", "train_batch_size"):
             if not self.trainer and getattr(self, key) != getattr(Lora, key):
-                yield unused_key(f"scenario.{key}", "scenario.trainer is off")
+                bench.finding(*unused_key(f"scenario.{key}", "scenario.trainer is off"))
 
     def commands(self) -> Iterable[type[Command]]:
         return LoadAdapter, UnloadAdapter, ListAdapters
 
     def prepare(self, bench: Bench) -> Needs:
+        self._report_unused_keys(bench)
         only_shape(bench)
         if self.trainer and not machine.version("peft"):
             raise RunError("scenario.trainer needs PEFT. Run: pip install 'llm-bench[train]'")
-        chosen = self._given_adapters(bench) or self._random_adapters(bench)
-        bench.keep(_Prepared(chosen))
+        chosen = self._adapters = self._given_adapters(bench) or self._random_adapters(bench)
         bench.note_adapters({adapter.name: adapter.rank for adapter in chosen})
         return Needs(
             adapters=len(chosen),
@@ -104,7 +98,7 @@ class Lora(Scenario):
         ]
 
     def measure(self, bench: Bench) -> None:
-        chosen, limit = bench.kept(_Prepared).adapters, bench.settings.get("max_lora_rank")
+        chosen, limit = self._adapters, bench.settings.get("max_lora_rank")
         for adapter in chosen:
             if limit and adapter.rank > limit:
                 raise UsageError(f"the adapter {adapter.name} has rank {adapter.rank}, over max_lora_rank={limit}")

@@ -15,7 +15,7 @@ from llm_bench.errors import RunError, UsageError
 from llm_bench.records import Checksum, Command, MeasureMemory, Point, ResetCache, Sleep, SyncWeights, TrialKind, Wake
 from llm_bench.scenarios.base import ENGINE_HEADLINE, Scenario
 from llm_bench.scenarios.canary import canary, greedy_output, in_sequence, require_canary
-from llm_bench.scenarios.weight_versions import Weights
+from llm_bench.scenarios.weight_sync import Weights
 
 Level = Literal[1, 2]
 _GENERATED_TOKENS = 16
@@ -47,9 +47,8 @@ class SleepWake(Scenario):
     def prepare(self, bench: Bench) -> Needs:
         if 2 not in each(self.level):
             return Needs(sleep=True)
-        weights = Weights(bench, bench.scratch)
-        bench.cleanup.callback(weights.sender.close)
-        bench.keep(weights)
+        self._weights = Weights(bench, bench.scratch)
+        bench.cleanup.callback(self._weights.sender.close)
         return Needs(sleep=True, reloads_weights=True)
 
     def measure(self, bench: Bench) -> None:
@@ -57,18 +56,18 @@ class SleepWake(Scenario):
             waking: dict[str, Command] = {"wake": Wake()}
             if level == 2:
                 # The output can only be as before if the engine already holds the weights that it will get back.
-                sync = bench.kept(Weights).next_version()
+                sync = self._weights.next_version()
                 bench.trial(in_sequence(sync, ResetCache()), Point(level=level), TrialKind.WARMUP)
                 waking = {"wake_weights": Wake("weights"), "sync": sync, "wake_cache": Wake("kv_cache")}
             for _ in range(self.iterations):
-                _cycle(bench, level, waking)
+                _cycle(bench, level, waking, self._weights if level == 2 else None)
 
 
 def _bytes_in_use(workers: list[dict[str, int]]) -> int:
     return sum(worker["bytes"] for worker in workers)
 
 
-def _cycle(bench: Bench, level: int, waking: dict[str, Command]) -> None:
+def _cycle(bench: Bench, level: int, waking: dict[str, Command], weights: Weights | None) -> None:
     """`waking` has the commands that wake the engine, by the name of their phase."""
     output = greedy_output(bench)
     awake = _bytes_in_use(bench.command(MeasureMemory()))
@@ -79,8 +78,8 @@ def _cycle(bench: Bench, level: int, waking: dict[str, Command]) -> None:
         asleep = _bytes_in_use(measured.reply.result)
         if asleep > 0.99 * awake:
             raise RunError(f"sleep at level {level} freed no memory: {awake} bytes before, {asleep} asleep")
-        if level == 2:
-            bench.kept(Weights).prove()
+        if weights:
+            weights.prove()
         if greedy_output(bench) != output:
             raise RunError(f"after sleep at level {level}, a canary request's output is not as before")
         phases = zip(["sleep", *waking, "generate"], [slept, *woken], strict=True)

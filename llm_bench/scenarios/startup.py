@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
+import os
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -16,9 +19,9 @@ from llm_bench.load.driver import drive
 from llm_bench.records import Point, Request, TrialKind, Window, now
 from llm_bench.scenarios.base import Scenario
 from llm_bench.scenarios.canary import canary, in_sequence
-from llm_bench.scenarios.cold_caches import empty_caches
 
 _CANARY_TOKENS = 4
+_CACHES = ("VLLM_CACHE_ROOT", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
 
 
 class Start(NamedTuple):
@@ -56,16 +59,17 @@ class Startup(Scenario):
         empty_caches(bench)
         return Needs()
 
-    def start(self, bench: Bench) -> None:
-        request = canary(bench, output_len=_CANARY_TOKENS)
+    def before_start(self, bench: Bench) -> None:
+        self._request = request = canary(bench, output_len=_CANARY_TOKENS)
         bench.loading("cold")
         cold = RemoteObject("cold start", "llm_bench.scenarios.startup.ColdStart")
         try:
             _store(bench, "cold", cold.call("measure", bench.backend, request, self.timeout_s))
         finally:
             cold.close()
-        load = bench.start(store=False)
-        first_request = bench.run(in_sequence(request))
+
+    def after_start(self, bench: Bench, load: Window) -> None:
+        first_request = bench.run(in_sequence(self._request))
         _store(bench, "warm", Start(load, first_request, bench.backend.start_phases(), bench.settings))
 
     def measure(self, bench: Bench) -> None:
@@ -91,3 +95,16 @@ def _store(bench: Bench, name: str, start: Start) -> None:
     ]
     window = Window(start.load.start, start.first_request.end, done=[done])
     bench.files.add_trial(TrialKind.LOAD, Point(start=name), window, facts)
+
+
+def empty_caches(bench: Bench) -> None:
+    """The launch gets new compile caches, and its weights leave the page cache."""
+    os.environ.update({name: str(bench.scratch / name.lower()) for name in _CACHES})
+    folder = bench.model.folder
+    in_folder = [*folder.glob("*.safetensors"), *folder.glob("*.bin")] if folder else []
+    if sys.platform == "linux":
+        for path in (*in_folder, *bench.backend.other_weight_files()):
+            with path.open("rb") as file:
+                with contextlib.suppress(OSError):  # a read-only file system may refuse
+                    os.fsync(file.fileno())  # a file that has just been downloaded stays cached until it is written
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

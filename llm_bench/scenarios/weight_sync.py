@@ -4,21 +4,68 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal
 
 from llm_bench.backends.base import Needs
 from llm_bench.bench import Bench
 from llm_bench.config.limits import AtOnce, Total
 from llm_bench.config.options import Text, each
-from llm_bench.errors import RunError, UsageError
+from llm_bench.errors import RunError, Unsupported, UsageError
+from llm_bench.host.remote_object import RemoteObject
 from llm_bench.records import Checksum, Command, JoinGroup, Point, ResetCache, SyncWeights
-from llm_bench.records.findings import NO_SPARE_GPU
-from llm_bench.scenarios.background import Background, only_shape
+from llm_bench.records.findings import NO_SPARE_GPU, OWN_TRANSPORT
 from llm_bench.scenarios.base import ENGINE_HEADLINE, REQUEST_HEADLINE, Scenario
-from llm_bench.scenarios.canary import Output, canary, greedy_output, require_canary
-from llm_bench.scenarios.weight_versions import Weights
+from llm_bench.scenarios.canary import Background, Output, canary, greedy_output, only_shape, require_canary
 
 Transport = Literal["checkpoint", "broadcast"]
+
+
+class Weights:
+    def __init__(self, bench: Bench, scratch: Path, checkpoint: str | None = None) -> None:
+        model = bench.model
+        if model.folder is None or "quantization_config" in model.config:
+            raise Unsupported("new weights can be made only for a model with a config that is not quantised")
+        self.bench, self.scratch, self.version = bench, scratch, 0
+        detail = "new weights travel by llm-bench's own transport, and not through vLLM's weight_transfer_config"
+        bench.finding(*OWN_TRANSPORT(detail))
+        self.sender = RemoteObject(
+            "sender", "llm_bench.weights.sender.Sender", model.folder, model.trust_remote_code, checkpoint
+        )
+
+    def join(self) -> str:
+        """Put the sender and every worker in one group, and return its transport."""
+        bench = self.bench
+        size = 1 + len(bench.command(Checksum()))
+        group = JoinGroup(
+            str(self.scratch / "group"), size, self.sender.call("pick_transport", list(bench.backend.gpus()))
+        )
+        self.sender.begin("join", group.path, group.size, group.transport)
+        bench.command(group)
+        self.sender.result()
+        return group.transport
+
+    def next_version(self, broadcast: bool = False) -> SyncWeights:
+        """The command for a new version. After a broadcast, collect the sender's result."""
+        self.version += 1
+        self._before = [worker["live"] for worker in self.bench.command(Checksum())]
+        size, self._checksum = self.sender.call("make", self.version, self.bench.settings.get("dtype", "float32"))
+        if broadcast:
+            self.sender.begin("send")
+        else:
+            self.sender.call("save", self.scratch / "checkpoint")
+        return SyncWeights(self.version, size, None if broadcast else str(self.scratch / "checkpoint"))
+
+    def prove(self) -> None:
+        sent = {"live": self._checksum, "received": self._checksum, "sampled": self.sender.call("sampled_checksum")}
+        for worker, before in zip(self.bench.command(Checksum()), self._before, strict=True):
+            proof = "live" if worker["whole"] else "sampled" if "sampled" in worker else "received"
+            if int(worker[proof]) != sent[proof] or worker["live"] == before:
+                raise RunError(
+                    f"version {self.version} of the weights did not take effect: the sender's checksum is "
+                    f"{sent[proof]}, and a worker's is {worker[proof]}"
+                    + (", as before" if worker["live"] == before else "")
+                )
 
 
 @dataclass
@@ -49,26 +96,25 @@ class WeightSync(Scenario):
 
     def prepare(self, bench: Bench) -> Needs:
         only_shape(bench)
-        weights = Weights(bench, bench.scratch, self.checkpoint)
-        bench.cleanup.callback(weights.sender.close)
-        bench.keep(weights)
+        self._weights = Weights(bench, bench.scratch, self.checkpoint)
+        bench.cleanup.callback(self._weights.sender.close)
         return Needs(reloads_weights=True)
 
     def measure(self, bench: Bench) -> None:
         background = Background(bench, self.concurrency)
         output = greedy_output(bench)
         for transport in each(self.transport):
-            name = bench.kept(Weights).join() if transport == "broadcast" else transport
+            name = self._weights.join() if transport == "broadcast" else transport
             if name == "gloo" and bench.backend.gpus():
                 detail = "NCCL needs a GPU that the engine leaves free, so gloo is used"
                 bench.finding(*NO_SPARE_GPU(detail))
             for _ in range(self.iterations):
-                output = _sync(bench, background, name, output)
+                output = _sync(bench, self._weights, background, name, output)
 
 
-def _sync(bench: Bench, background: Background, transport: str, old_output: Output) -> Output:
+def _sync(bench: Bench, weights: Weights, background: Background, transport: str, old_output: Output) -> Output:
     """Send one new version, and return the canaries' output with it."""
-    weights, is_broadcast = bench.kept(Weights), transport != "checkpoint"
+    is_broadcast = transport != "checkpoint"
     command = weights.next_version(is_broadcast)
     # The prefix cache outlives a sync, and would serve blocks that the old weights computed.
     plan = background.around([command, ResetCache(running=True), canary(bench)], command.version)

@@ -41,7 +41,7 @@ COLUMNS = {
         "planned_prompt_tokens", "planned_output_tokens", "planned_cached_tokens", "samples",
         "probe", "replica", "adapter", "conversation", "weight_version",
         "max_output_tokens", "reasoned", "answer_s", "unseen_tokens", "resent", "clash", "client", "source_line",
-        "request_hash", "output_hash", "output_form", "valid_outputs", "lead", "stalled",
+        "request_hash", "output_hash", "output_form", "valid_outputs", "lead", "stalled", "turns",
     ),
     CHUNKS: ("request", "choice", "time_us", "tokens"),
     COMMANDS: ("trial", "command", "due_s", "sent_s", "end_s", "status", "error", "adapter", "phase", "bytes"),
@@ -54,7 +54,7 @@ ADDED_COLUMNS = {
     "round", "partial", "unfinished", "complete_until_s", "paused_s", "paused_from_s", "paused_until_s",
     "max_output_tokens", "reasoned", "answer_s", "unseen_tokens", "resent", "clash", "client", "source_line",
     "request_hash", "output_hash", "output_form", "valid_outputs", "steady", "has_room", "lead", "stalled",
-    "client_wait_s",
+    "client_wait_s", "turns",
 }  # fmt: skip
 
 

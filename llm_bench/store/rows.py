@@ -37,7 +37,7 @@ def as_lines(rows: Iterable[Sequence[Any]]) -> bytes:
     return text.getvalue().encode(errors="replace")
 
 
-class Rows:
+class RowFormatter:
     """Times are stored in seconds since `origin`. `scrub` takes the secrets out of a text."""
 
     def __init__(self, origin: float, scrub: Callable[[str], str]) -> None:
@@ -100,6 +100,7 @@ class Rows:
             output.count_valid(done.schema) if output and done.schema is not None else None,
             int(done.is_lead),
             int(done.stalled),
+            done.turns,
         )
 
     def output_line(self, trial: int, done: Done) -> bytes:
@@ -114,6 +115,7 @@ class Rows:
             "text": output.texts[0] if output.texts else None,
         }
         more = {
+            "custom_id": done.custom_id,
             "other_texts": output.texts[1:],
             "reasoning": output.reasoning,
             "tool_calls": output.tool_calls,

@@ -46,6 +46,8 @@ class Requests:
     is_canary: Array  # the column `probe`
     replica: Array
     adapter: Array
+    conversation: Array
+    turns: Array  # the requests that its conversation was to have
     max_output_tokens: Array
     reasoned: Array
     answer_s: Array

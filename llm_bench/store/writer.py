@@ -10,7 +10,7 @@ from typing import Any
 
 from llm_bench.records import Done, Fact, Point, Reading, TrialKind, Window
 from llm_bench.store import layout
-from llm_bench.store.rows import Rows, as_lines
+from llm_bench.store.rows import RowFormatter, as_lines
 from llm_bench.store.text_files import write_atomically
 
 _REQUESTS_PER_WRITE = 4096
@@ -43,7 +43,7 @@ class RunFiles:
 
     def __init__(self, folder: Path, origin: float, scrub: Callable[[str], str] = str) -> None:
         self.folder = folder
-        self.rows = Rows(origin, scrub)
+        self.rows = RowFormatter(origin, scrub)
         self.trials = 0
         self.saves_outputs = False
         self._open: OpenTrial | None = None

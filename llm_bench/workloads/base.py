@@ -3,34 +3,77 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
+import numpy as np
+from numpy.typing import NDArray
 
 from llm_bench.config.limits import Few, Wait
 from llm_bench.config.options import NonNegative, Whole
 from llm_bench.errors import UsageError
 from llm_bench.load.backlog import Task
-from llm_bench.records import Finding, Sampling, unused_key
-from llm_bench.records.findings import ONLY_REASONING
-from llm_bench.records.params import Params
+from llm_bench.records import Finding, Sampling
 from llm_bench.workloads import params as request_params
 from llm_bench.workloads.extras import Extras
-from llm_bench.workloads.images import Size
+from llm_bench.workloads.images import MOST_IMAGES, USUAL_SIDE, ImageSize
 from llm_bench.workloads.prompts import Prompter
 
 Shape = dict[str, int]  # the lengths of a point's requests, such as input_len and output_len
 
-_IMAGE_SIZE = 512
 _ONLY_FOR_GENERATING = ("temperature", "n", "logprobs", "prompt_logprobs", "images", "save_outputs")
+
+
+@dataclass(frozen=True)
+class Target:
+    """The engine that a workload is fitted to. Each `why` is empty if there is no obstacle."""
+
+    max_len: int | None = None  # of a prompt with its reply. An engine may cut a longer one silently.
+    vocab_size: int | None = None
+    has_random_weights: bool = False  # so where a reply ends means nothing
+    why_no_images: str = ""
+    why_not_field: Callable[[str], str] = lambda name: ""
+    report: Callable[[Finding], object] = lambda finding: None  # each is stored once, however often it is reported
+
+
+@dataclass(frozen=True, eq=False)
+class Outline:
+    """What a scenario may know of a workload's tasks before it draws any."""
+
+    size: int | None = None  # how many there are; None if they never run out
+    turns_each: float = 1.0  # the requests in one, on average
+    wait_s: float = 0.0  # before a later turn, on average
+    due_s: NDArray[np.float64] | None = None  # if they carry their own arrival times
+    has_images: bool = False  # of their own
+    makes_up_images: bool = False  # as many as each row says
+    has_only_chats: bool = False  # every prompt passes through a chat template
+    fields: Collection[str] = ()  # the further fields that some of them have
+
+    def last_due_s(self, most_tasks: int | None, until_s: float) -> float | None:
+        """When the last task within these limits is due, if they carry times."""
+        if self.due_s is None:
+            return None
+        return float(self.due_s[:most_tasks].max(where=self.due_s[:most_tasks] <= until_s, initial=0.0))
+
+    @property
+    def is_timed(self) -> bool:
+        return self.due_s is not None
+
+    @property
+    def requests(self) -> int | None:
+        return round(self.size * self.turns_each) if self.size else None
+
+    def task_s(self, request_s: float) -> float:
+        """How long a task takes, if each of its requests takes this long."""
+        return self.turns_each * request_s + (self.turns_each - 1) * self.wait_s
 
 
 @dataclass
 class Workload(ABC):
-    """A dataclass derived from this, in a module of workloads/, is offered as `workload=<the module's name>`."""
+    """Only `tasks` must be written. A class in a module of workloads/ is offered as `workload=<the module's name>`."""
 
     point_keys: ClassVar[tuple[str, ...]] = ()  # keys that `points` turns into labels
 
@@ -45,8 +88,8 @@ class Workload(ABC):
     _: KW_ONLY
     task: Literal["generate", "embed"] = "generate"
     params: dict[str, Any] = field(default_factory=dict)
-    images: Annotated[int, msgspec.Meta(ge=0, le=1000)] = 0
-    image_size: int | str | list[int] = _IMAGE_SIZE
+    images: Annotated[int, msgspec.Meta(ge=0, le=MOST_IMAGES)] = 0
+    image_size: int | str | list[int] = USUAL_SIDE
     save_outputs: bool = False
     reuse_prompts: bool | None = None
 
@@ -68,7 +111,7 @@ class Workload(ABC):
             params=request_params.of_config(self.params),
             left_out=request_params.left_out_by(self.params),
             images=self.images,
-            image_size=Size.of(self.image_size),
+            image_size=ImageSize.of(self.image_size),
             save_outputs=self.save_outputs,
         )
 
@@ -84,130 +127,26 @@ class Workload(ABC):
         )
 
     @property
-    def sampling_needed(self) -> set[str]:
-        """The options that it uses, of those that not every backend serves."""
-        used = {
-            "n": self.n > 1,
-            "logprobs": self.logprobs is not None,
-            "prompt_logprobs": self.prompt_logprobs is not None,
-        }
-        return {name for name, is_used in used.items() if is_used}
-
-    def read(self) -> None:  # noqa: B027 - optional
-        """Read any input file. Called first, so that a bad one is refused before anything loads."""
-
-    @property
-    def timed(self) -> bool:
-        """Whether its tasks carry their own arrival times."""
-        return False
-
-    @property
-    def size(self) -> int | None:
-        """How many tasks it has; None if it never runs out."""
-        return None
-
-    @property
-    def turns_each(self) -> float:
-        """Requests in a task, on average."""
-        return 1.0
-
-    @property
     def has_text(self) -> bool:
         """Whether its prompts are the same whatever the seed."""
         return False
 
     @property
-    def has_only_messages(self) -> bool:
-        """Whether every prompt passes through a chat template."""
-        return False
-
-    @property
-    def has_images(self) -> bool:
-        """Whether any of its rows has images that are to be sent."""
-        return False
-
-    @property
-    def fields_in_rows(self) -> Mapping[str, int]:
-        """The further fields that its rows send, each with the first line that has it."""
-        return {}
-
-    def all_params(self) -> Iterator[Params]:
-        yield self.extras.params
-
-    def fit_random_weights(self) -> None:  # noqa: B027 - optional
-        """The weights are random or absent, so where a reply ends means nothing."""
-
-    def leave_out_images(self, why: str) -> None:  # noqa: B027 - optional
-        """Skip the rows that have images."""
-
-    def leave_out_field(self, name: str) -> None:  # noqa: B027 - optional
-        """Send its rows without one of `fields_in_rows`."""
-
-    def doubts(self) -> Iterator[Finding]:
-        """Those of `notes` that are warnings, and are known before any task is drawn."""
-        return iter(())
-
-    def check(self, max_len: int) -> None:  # noqa: B027 - optional
-        """Refuse lengths that the model cannot take, since an engine cuts them silently."""
-
-    def check_without_limit(self) -> None:  # noqa: B027 - optional
-        """In place of `check`, where the model's limit is unknown: refuse lengths that no model takes."""
-
-    def last_due_s(self, most_tasks: int | None, until_s: float) -> float | None:
-        """When the last task within these limits is due. None if that is unknown, or its tasks carry no times."""
-        return None
-
-    def check_waits(self, last_due_s: float | None) -> None:  # noqa: B027 - optional
-        """Refuse a wait that is beyond the limit. With `last_due_s`, its tasks' times are used up to then."""
+    def outline(self) -> Outline:
+        """It is asked for first, so an input file that is read here is refused before anything loads."""
+        return Outline(wait_s=self.think_s)
 
     def points(self) -> list[Shape]:
         """The shapes that it is measured at."""
         return [{}]
 
-    def tokens_held(self, shape: Shape, requests: int) -> int | None:
-        """The tokens in the KV cache while this many requests run together, at their peak. None if unknown."""
-        return None
+    def fit(self, target: Target) -> Workload:
+        """The workload as this engine gets it. It raises for what the engine cannot take, and leaves itself as it is.
+
+        It is asked before the engine loads, and again once the engine has said what its limits are.
+        """
+        return self
 
     @abstractmethod
     def tasks(self, prompter: Prompter, shape: Shape, seed: int, draw: int = 0) -> Iterator[Task]:
         """One task for each request or conversation. Made-up tokens differ with `seed`, and lengths with `draw`."""
-
-    def sample(self, prompter: Prompter, shape: Shape, seed: int, draw: int, count: int) -> Iterator[Task]:
-        """Its tasks in an order in which the first `count` stand for all of them."""
-        return self.tasks(prompter, shape, seed, draw)
-
-    def warm_tasks(self, prompter: Prompter, shape: Shape, seed: int) -> Iterator[Task]:
-        """Tasks for warming up, which use up none of the user's rows."""
-        return self.tasks(prompter, shape, seed)
-
-    def unused_keys(self) -> Iterator[Finding]:
-        """A finding for each key that is set, and that the other keys leave without effect."""
-        if self.top_p != 1 and self.temperature == 0:
-            yield unused_key("workload.top_p", "workload.temperature is 0")
-        for name in ("top_k", "min_p", "seed"):
-            if name in self.extras.params and self.temperature == 0:
-                yield unused_key(f"workload.params.{name}", "workload.temperature is 0")
-            elif name in self.fields_in_rows and self.temperature == 0:
-                yield unused_key(f"the file's {name}", "workload.temperature is 0")
-        if self.extras.image_size != Size.of(_IMAGE_SIZE) and not self.extras.images:
-            yield unused_key("workload.image_size", "workload.images is 0")
-        if self.think_s and self.turns_each == 1:
-            yield unused_key("workload.think_s", "no request has a later turn")
-
-    def unmeasured(self, requests: int) -> Iterator[Finding]:
-        """A finding if a launch that measured this many requests has left some of the user's rows out."""
-        return iter(())
-
-    def skipped(self) -> dict[str, int]:
-        """How many of its requests it has left out so far, for each cause. Equal causes leave out the same ones."""
-        return {}
-
-    def notes(self) -> list[Finding]:
-        """Findings so far."""
-        if not self.extras.unanswered:
-            return []
-        detail = (
-            f"{len(self.extras.unanswered):,} of the conversations' replies were all reasoning, which stands for the "
-            "answer in the history. A longer output length leaves room for an answer."
-        )
-        return [ONLY_REASONING(detail)]

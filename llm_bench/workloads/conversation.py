@@ -1,30 +1,22 @@
-"""The requests of a file's row that has turns: their sizes beforehand, and each prompt when its time comes."""
+"""Makes a task of turns. Each prompt is built when its time comes, from earlier replies or made-up tokens."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Any
 
 from llm_bench.load.backlog import Task
 from llm_bench.records import Message, Reply, Request
 from llm_bench.records.outputs import hash_of
-from llm_bench.records.params import Params
+from llm_bench.workloads import images
+from llm_bench.workloads.base import Workload
 from llm_bench.workloads.formats.rows import PARTS, Turn
-from llm_bench.workloads.prompts import Prompter
+from llm_bench.workloads.prompts import Prompter, salt
 
 
-class Sized(NamedTuple):
-    """One request of a row. For a later turn, `input_len` assumes the file's replies."""
-
-    input_len: int | None
-    output_len: int | None
-    prompt: Any = None
-    content_hash: int | None = None
-    is_limit: bool = False
-
-
-def content_hash(content: str | list[Message], prompter: Prompter) -> int:
+def content_hash(content: str | Sequence[Message], prompter: Prompter) -> int:
     """The same for a prompt in any form. But a chat route puts plain text through a template, which changes it."""
     content = prompter.started(content)
     if isinstance(content, str):
@@ -35,112 +27,119 @@ def content_hash(content: str | list[Message], prompter: Prompter) -> int:
     )
 
 
-def later_hash(earlier: Request, added: object) -> int:
+def _later_hash(earlier: Request, added: object) -> int:
     """The `content_hash` of a later turn. It leaves out the replies, so that two launches that diverge still match."""
     return hash_of(earlier.prompt if earlier.content_hash is None else earlier.content_hash, added)
 
 
-def size_turns(
-    turns: Sequence[Turn], prompter: Prompter | None, default_output_len: int, default_params: Params
-) -> list[Sized]:
-    """A turn that gives no output length takes the length of the file's reply."""
-    sizes = []
-    history: list[Message] = []
-    history_len = 0
-    for turn in turns:
-        if turn.is_whole:
-            history, history_len = [], 0
-        history = [*history, *turn.messages]  # A new list each time, since a prompt may be the list itself.
-        prompt: Any = None
-        input_len = hash = None
-        if turn.input_len:
-            input_len = history_len + turn.input_len
-        elif prompter:
-            prompt, input_len, hash = _prompt_of(turn, history, prompter, default_params)
-            if input_len is not None:
-                input_len += history_len
-        elif turn.ids:
-            input_len = len(turn.ids)
-        output_len = turn.output_len
-        if not output_len and turn.reference and prompter and prompter.has_tokenizer:
-            output_len = len(prompter.model.encode(turn.reference, special=False)) or None
-        sizes.append(Sized(input_len, output_len, prompt, hash, turn.is_limit))
-        history = [*history, {"role": "assistant", "content": turn.reference or ""}]
-        # `history_len` counts the tokens that `history` has no text for.
-        history_len += turn.input_len or 0
-        if not turn.reference:
-            history_len += output_len or default_output_len
-    return sizes
-
-
-def _prompt_of(
-    turn: Turn, messages: list[Message], prompter: Prompter, default_params: Params
-) -> tuple[Any, int | None, int | None]:
-    """A prompt, its length and its `content_hash`."""
-    if turn.ids:
-        return *prompter.from_ids(turn.ids), None
-    if turn.raw and (prompter.form != "messages" or len(messages) == 1):
-        text = "\n\n".join(message["content"] for message in messages)
-        return *prompter.from_text(text), content_hash(text, prompter)
-    params = {**default_params, **(turn.params or {})}
-    return *prompter.from_messages(messages, params), content_hash(messages, prompter)
-
-
-@dataclass(frozen=True)
+@dataclass
 class Conversation:
-    """`requests` has one entry for each turn that is sent. A turn that adds to the history has no prompt yet."""
+    """`requests` has one for each of the `turns`. Only those that hold a whole text of the user's have a prompt yet."""
 
+    workload: Workload
     prompter: Prompter
     turns: Sequence[Turn]
     requests: Sequence[Request]
-    units_of: Callable[[int], list[Any]]  # the made-up tokens that the turn at this place adds
-    think_s: float
-    speed: float
-    default_params: Params
+    number: int
+    units_of: Callable[[int], list[Any]]  # the made-up tokens of the turn at this place
+    speed: float = 1.0
+    _answered: set[int] = field(default_factory=set)
 
     def first_task(self) -> Task:
-        return self._task(0, self.requests[0], self.turns[0].messages)
+        task = self._task(0, self._whole(0), self.turns[0].messages)
+        task.beside = list(self._started_with(0, 0.0))
+        return task
 
-    def _task(self, place: int, request: Request, history: list[Message]) -> Task:
+    @cached_property
+    def _followers(self) -> dict[int, list[int]]:
+        """For each place, the turns that wait for its reply."""
+        followers: dict[int, list[int]] = {}
+        for place in range(1, len(self.turns)):
+            for earlier in self._awaited(place):
+                followers.setdefault(earlier, []).append(place)
+        return followers
+
+    def _awaited(self, place: int) -> tuple[int, ...]:
+        after = self.turns[place].after
+        return (place - 1,) if after is None else after
+
+    def _task(self, place: int, request: Request, history: Sequence[Message]) -> Task:
         """`history` is the messages that `request` sends."""
-        following = place + 1
-        if following == len(self.requests):
-            return Task(request)
-        turn = self.turns[following]
+        if len(self.turns) > 1 or self.turns[0].is_chat:
+            is_needed = any(not self.turns[later].is_whole for later in self._followers.get(place, ()))
+            request = replace(request, conversation=self.number, turns=len(self.turns), keep_output=is_needed)
+        return Task(request, then=partial(self._follow, place, request, history) if place in self._followers else None)
 
-        def follow(reply: Reply) -> Task:
-            next_request, messages = self.requests[following], turn.messages
-            if turn.input_len and not turn.is_whole:
-                next_request = self._continued(request, reply, following)
-            elif not turn.is_whole:
-                messages = [*history, self.prompter.message_of(reply), *turn.messages]
-                own_hash = later_hash(request, content_hash(turn.messages, self.prompter))
-                next_request = self._with_messages(replace(next_request, content_hash=own_hash), messages, turn)
-            task = self._task(following, next_request, messages)
-            task.due_s = self._wait_s(turn, reply)
-            return task
+    def _follow(self, place: int, request: Request, history: Sequence[Message], reply: Reply) -> Task | None:
+        self._answered.add(place)
+        tasks = []
+        for later in self._followers[place]:
+            if self._answered.issuperset(self._awaited(later)):
+                tasks.append(self._after(later, request, history, reply))
+                tasks[-1].due_s = wait_s = self._wait_s(place, later, reply)
+                tasks += self._started_with(later, wait_s)
+        if not tasks:
+            return None
+        first, *others = sorted(tasks, key=lambda task: task.due_s or 0.0)
+        first.beside = [replace(task, due_s=(task.due_s or 0.0) - (first.due_s or 0.0)) for task in others]
+        return first
 
-        return Task(replace(request, keep_output=not turn.is_whole), then=follow)
+    def _started_with(self, place: int, due_s: float) -> Iterator[Task]:
+        """The turns that wait for no reply, and are timed from the one at `place`, which is due at `due_s`."""
+        started = {place}
+        for later in range(place + 1, len(self.turns)) if self.turns[place].after is not None else ():
+            if self.turns[later].beside in started:
+                started.add(later)
+                task = self._task(later, self._whole(later), ())
+                task.due_s = due_s + (self._gap_s(place, later) or 0.0)
+                yield task
 
-    def _with_messages(self, request: Request, messages: list[Message], turn: Turn) -> Request:
-        if self.prompter.form == "messages":
-            return replace(request, prompt=self.prompter.started(messages), input_len=None)
-        prompt, input_len = self.prompter.from_messages(messages, {**self.default_params, **(turn.params or {})})
-        return replace(request, prompt=prompt, input_len=input_len)
+    def _gap_s(self, place: int, later: int) -> float | None:
+        earlier_s, later_s = self.turns[place].at_s, self.turns[later].at_s
+        return None if earlier_s is None or later_s is None else (later_s - earlier_s) / self.speed
 
-    def _continued(self, earlier: Request, reply: Reply, place: int) -> Request:
-        units = self.units_of(place)
-        prompt = self.prompter.continued(earlier.prompt, reply, units)
-        request = replace(self.requests[place], prompt=prompt, content_hash=later_hash(earlier, units))
-        if self.prompter.form != "ids":  # The server tokenises text again, and may join or split the reply's tokens.
-            return replace(request, input_len=None, planned_cached=None)
-        shared_len = len(prompt) - len(units)
-        return replace(request, input_len=len(prompt), planned_cached=shared_len)
+    def _wait_s(self, place: int, later: int, reply: Reply) -> float:
+        if (delay_s := self.turns[later].delay_s) is not None:
+            return delay_s / self.speed
+        if (gap_s := self._gap_s(place, later)) is None:
+            return self.workload.think_s
+        return max(0.0, gap_s - (0.0 if reply.sent is None else reply.done - reply.sent))
 
-    def _wait_s(self, turn: Turn, reply: Reply) -> float:
-        if turn.delay_s is not None:
-            return turn.delay_s / self.speed
-        if turn.gap_s is not None:
-            took_s = 0.0 if reply.sent is None else reply.done - reply.sent
-            return max(0.0, turn.gap_s / self.speed - took_s)
-        return self.think_s
+    def _whole(self, place: int) -> Request:
+        request = self.requests[place]
+        if not self.turns[place].input_len:
+            return request
+        prompt = self._with_images(place, self.prompter.from_units(self.units_of(place)))
+        if self.prompter.exact:
+            return replace(request, prompt=prompt)
+        return replace(request, prompt=prompt, input_len=None, planned_cached=None)
+
+    def _after(self, place: int, earlier: Request, history: Sequence[Message], reply: Reply) -> Task:
+        turn, prompter = self.turns[place], self.prompter
+        if turn.is_whole:
+            return self._task(place, self._whole(place), turn.messages)
+        input_len = shared_len = None  # The server tokenises text again, and may join or split the reply's tokens.
+        if turn.input_len:
+            added: Any = self.units_of(place)
+            prompt = self._with_images(place, prompter.continued(earlier.prompt, reply, added))
+            if prompter.form == "ids":
+                input_len, shared_len = len(prompt), len(prompt) - len(added)
+        else:
+            added = content_hash(turn.messages, prompter)
+            history = [*history, prompter.message_of(reply), *turn.messages]
+            if prompter.form == "messages":
+                prompt = prompter.started(history)
+            else:
+                params = {**self.workload.extras.params, **(turn.params or {})}
+                prompt, input_len = prompter.from_messages(list(history), params)
+        request = replace(self.requests[place], prompt=prompt, input_len=input_len, planned_cached=shared_len)
+        return self._task(place, replace(request, content_hash=_later_hash(earlier, added)), history)
+
+    def _with_images(self, place: int, prompt: Any) -> Any:
+        """They follow the last message's text, so that they do not break a shared prefix."""
+        if not (count := self.turns[place].image_count):
+            return prompt
+        *history, last = prompt
+        seed, size = salt(last["content"], self.number, place), self.workload.extras.image_size
+        pictures = [images.image_part(images.made_up(salt(seed, each), size)) for each in range(count)]
+        return [*history, {**last, PARTS: [{"type": "text", "text": last["content"]}, *pictures]}]

@@ -13,9 +13,11 @@ from llm_bench.records.outputs import hash_of
 from llm_bench.records.params import Params, is_constrained, schema_of
 from llm_bench.workloads import images
 from llm_bench.workloads.formats.rows import PARTS
-from llm_bench.workloads.images import Size
+from llm_bench.workloads.images import ImageSize
 from llm_bench.workloads.params import merged
 from llm_bench.workloads.prompts import salt
+
+_USUAL_SIZE = ImageSize.of(images.USUAL_SIDE)
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,7 @@ class Extras:
     params: Params = field(default_factory=dict)
     left_out: frozenset[str] = frozenset()  # the fields that a null in `workload.params` takes out of a file's rows
     images: int = 0
-    image_size: Size | None = None
+    image_size: ImageSize = _USUAL_SIZE
     save_outputs: bool = False
     unanswered: set[int] = field(default_factory=set, compare=False)  # the replies in a history that only reasoned
 
@@ -38,7 +40,6 @@ class Extras:
             yield with_each_request(task, partial(self._request, new_urls=urls, mark=mark), self._note)
 
     def _new_images(self, seed: int, index: int) -> list[str]:
-        assert self.image_size
         return [images.made_up(salt(seed, "image", index, place), self.image_size) for place in range(self.images)]
 
     def _note(self, reply: Reply) -> None:
@@ -82,7 +83,8 @@ def with_each_request(
         return with_each_request(following, change, see)
 
     job = change(task.job) if isinstance(task.job, Request) else task.job
-    return Task(job, task.due_s, follow if then else None, task.is_canary)
+    beside = [with_each_request(other, change, see) for other in task.beside] if task.beside else ()
+    return Task(job, task.due_s, follow if then else None, task.is_canary, beside)
 
 
 def _with_images(messages: list[Message], new_urls: list[str], mark: str) -> tuple[list[Message], list[str]]:

@@ -12,6 +12,8 @@ import numpy as np
 
 from llm_bench.errors import UsageError
 
+MOST_IMAGES = 1000  # in one prompt
+USUAL_SIDE = 512
 _LONGEST_SIDE = 8192
 _GRAIN = 8  # pixels. Noise this coarse compresses about as well as a photograph does, and finer noise does not.
 _JPEG_QUALITY = 85
@@ -21,12 +23,12 @@ class BadImage(Exception):
     """Its text follows the image's name."""
 
 
-class Size(NamedTuple):
+class ImageSize(NamedTuple):
     width: int
     height: int
 
     @classmethod
-    def of(cls, option: int | str | list[int]) -> Size:
+    def of(cls, option: int | str | list[int]) -> ImageSize:
         """From the side of a square, from WIDTHxHEIGHT, or from both in a list."""
         text = "x".join(map(str, option)) if isinstance(option, list) else str(option)
         match = re.fullmatch(r"([0-9]{1,5})(?:x([0-9]{1,5}))?", text)
@@ -43,7 +45,7 @@ def image_part(url: str) -> dict[str, Any]:
     return {"type": "image_url", "image_url": {"url": url}}
 
 
-def made_up(seed: int, size: Size) -> str:
+def made_up(seed: int, size: ImageSize) -> str:
     from PIL import Image
 
     shape = (size.height // _GRAIN + 2, size.width // _GRAIN + 2, 3)

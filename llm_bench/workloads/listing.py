@@ -5,197 +5,129 @@ from __future__ import annotations
 import csv
 import io
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from llm_bench.backends.base import PromptForm
 from llm_bench.errors import RunError, UsageError
 from llm_bench.host.download import fetch
-from llm_bench.host.model import Model, RefusedConversation
+from llm_bench.host.model import Model
+from llm_bench.records import Finding
 from llm_bench.store.text_files import as_text
-from llm_bench.workloads.file import File, has_unknown_ids
-from llm_bench.workloads.formats.rows import UNKNOWN, Turn
+from llm_bench.workloads.base import Target
+from llm_bench.workloads.file import File
+from llm_bench.workloads.fit import unused_keys
+from llm_bench.workloads.formats.rows import UNKNOWN
+from llm_bench.workloads.planning import SeenBlocks
 from llm_bench.workloads.prompts import Prompter
-from llm_bench.workloads.unsent import Unsent
 
 COLUMNS = ("start_s", "input_len", "output_len", "shared_len", "conversation", "turn", "line", "text")
-_LINES_PER_WRITE = 4096
 
 
 @dataclass(frozen=True)
-class Target:
+class Tokenizing:
     """The model whose tokenizer counts the texts, and how a run would send them to it."""
 
     name: str | None
     form: PromptForm = "ids"
     max_len: int | None = None
+    has_random_weights: bool = False
     may_be_missing: bool = False  # as a server's name for its model may be
 
-
-def print_workload(workload: File, target: Target | None) -> None:
-    workload.read()  # A bad file is refused before a model is fetched.
-    prompter = _open_prompter(target) if target else None
-    max_len = (prompter.model.max_len or prompter.model.declared_len) if prompter else None
-    totals = _Totals(max_len=max_len or sys.maxsize, default_output_len=workload.default_output_len)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8", errors="replace")  # like every CSV file of ours, in any locale
-    printer = _CsvPrinter(workload, prompter, totals)
-    printer.print_rows()
-    findings = [*workload.notes(), *printer.unsent.findings(), *workload.unused_keys()]
-    notes = [*(finding.detail for finding in findings), *_notes(workload, totals)]
-    print("\n".join([_headline(workload, totals), *(f"note: {note}" for note in notes)]), file=sys.stderr)
-
-
-def _open_prompter(target: Target) -> Prompter | None:
-    if not target.name:
-        return None
-    try:
-        return Prompter(Model(fetch(target.name), max_len=target.max_len), target.form)
-    except RunError as error:
-        if target.may_be_missing:
+    def open(self) -> Prompter | None:
+        if not self.name:
             return None
-        raise UsageError(str(error)) from None
-
-
-@dataclass
-class _Totals:
-    max_len: int
-    default_output_len: int
-    requests: int = 0
-    input_tokens: int = 0
-    output_tokens: int = 0
-    without_input_len: int = 0
-    without_output_len: int = 0
-    too_long: int = 0
-    refused: int = 0  # These and the next are not among `requests`.
-    with_unknown_ids: int = 0
-
-    def add(self, input_len: int | None, output_len: int | None, is_forced: bool) -> None:
-        self.requests += 1
-        if input_len is None:
-            self.without_input_len += 1
-        else:
-            self.input_tokens += input_len
-        if output_len is None:
-            self.without_output_len += 1
-        else:
-            self.output_tokens += output_len
-        if (input_len or 0) + ((output_len or self.default_output_len) if is_forced else 1) > self.max_len:
-            self.too_long += 1
-
-
-class _CsvPrinter:
-    """Prints a line for each request, and adds the request to `totals`."""
-
-    def __init__(self, workload: File, prompter: Prompter | None, totals: _Totals) -> None:
-        self._workload = workload
-        self._prompter = prompter
-        self._totals = totals
-        self._writer = csv.writer(sys.stdout, lineterminator="\n")
-        self._seen_blocks: set[int] = set()
-        self._trace_lines: list[str] = []
-        self.unsent = Unsent(workload.extras.params)
-        # An empty cell shows that a row gives no output length, unless the user has chosen one for such rows.
-        self._chosen_output_len = workload.output_len
-
-    def print_rows(self) -> None:
-        workload = self._workload
-        rows = workload.rows
-        self._writer.writerow(COLUMNS)
-        # Lists are faster than arrays to read one item at a time.
-        starts_s = None if rows.start_s is None else ((rows.start_s - workload.start_s) / workload.speed).tolist()
-        input_lens = rows.input_len.tolist()
-        output_lens = rows.output_len.tolist()
-        lines, limits = rows.line.tolist(), rows.is_limit.tolist()
-        for index in workload.chosen:
-            content = rows.content[index]
-            start = "" if starts_s is None else f"{starts_s[index]:.6f}".rstrip("0").rstrip(".")
-            if isinstance(content, (str, list)):
-                self._flush_trace_lines()
-                self._print_text_row(index, start, lines[index], content)
-            else:
-                row = input_lens[index], output_lens[index], lines[index], bool(limits[index])
-                self._print_trace_row(start, *row, blocks=content)
-        self._flush_trace_lines()
-        sys.stdout.flush()
-
-    def _print_trace_row(
-        self, start: str, input_len: int, output_len: int, line: int, is_limit: bool, blocks: Sequence[int] | None
-    ) -> None:
-        """A trace may have a million rows. Numbers need no quoting, so they skip the slower csv writer."""
-        shared_len = self._workload.requests.shared_len(blocks, input_len, self._seen_blocks) if blocks else ""
-        known_len = self._chosen_output_len if output_len == UNKNOWN else output_len
-        self._trace_lines.append(f"{start},{input_len},{known_len or ''},{shared_len},,,{line},\n")
-        is_forced = self._workload.forces(has_length=output_len != UNKNOWN, is_limit=is_limit, is_made_up=True)
-        self._totals.add(input_len, known_len, is_forced)
-        if len(self._trace_lines) > _LINES_PER_WRITE:
-            self._flush_trace_lines()
-
-    def _flush_trace_lines(self) -> None:
-        sys.stdout.write("".join(self._trace_lines))
-        self._trace_lines.clear()
-
-    def _print_text_row(self, index: int, start: str, line: int, content: str | list[Turn]) -> None:
-        turns = content if isinstance(content, list) else [Turn([{"content": content}], raw=True)]
-        if self._prompter and has_unknown_ids(turns, self._prompter):
-            self._totals.with_unknown_ids += len(turns)
-            return
         try:
-            sizes = self._workload.requests.sizes(index, self._prompter)
-        except RefusedConversation:
-            self._totals.refused += len(turns)
-            return
-        if self._prompter:
-            self.unsent.check(turns, self._prompter)
-        is_chat = len(turns) > 1 or (bool(turns[0].messages) and not turns[0].raw)
-        for place, (turn, sized) in enumerate(zip(turns, sizes, strict=True)):
-            due = start if place == 0 else ""  # A later turn follows the reply before it.
-            output_len = sized.output_len or (None if turn.reference else self._chosen_output_len)
-            shared_len = self._shared_len(turn, sized.input_len or 0, place)
-            labels = (index, place) if is_chat else (None, None)
-            text = as_text(turn.messages[-1]["content"] or "") if turn.messages else ""
-            self._writer.writerow((due, sized.input_len, output_len, shared_len, *labels, line, text))
-            self._totals.add(sized.input_len, output_len, self._workload.requests.sampling_of(sized).ignore_eos)
-
-    def _shared_len(self, turn: Turn, input_len: int, place: int) -> int | None:
-        """Only made-up prompts share tokens by plan."""
-        if turn.input_len and place and not turn.is_whole:
-            return input_len - turn.input_len
-        return self._workload.requests.shared_len(turn.blocks, input_len, self._seen_blocks) if turn.blocks else None
+            model = Model(fetch(self.name), max_len=self.max_len)
+        except RunError as error:
+            if self.may_be_missing:
+                return None
+            raise UsageError(str(error)) from None
+        model.max_len = model.max_len or model.declared_len
+        return Prompter(model, self.form)
 
 
-def _headline(workload: File, totals: _Totals) -> str:
-    rows = workload.rows
-    parts = [f"{workload.path}: {rows.format}", f"{totals.requests:,} requests"]
-    # A sum that lacks some requests would mislead, so it is left out.
-    sums = []
-    if not totals.without_input_len:
-        sums.append(f"{totals.input_tokens:,} input")
-    if not totals.without_output_len:
-        sums.append(f"{totals.output_tokens:,} output")
-    if sums:
-        parts.append(f"{' and '.join(sums)} tokens")
-    if rows.start_s is not None:
-        last_s = (rows.start_s[workload.chosen[-1]] - workload.start_s) / workload.speed
-        parts.append(f"the last at {last_s:.3f} s")
-    return ", ".join(parts)
+def print_workload(file: File, tokenizing: Tokenizing) -> None:
+    outline = file.outline  # A bad file is refused before a model is fetched.
+    prompter = tokenizing.open()
+    findings: dict[Finding, None] = {}
+    max_len = (prompter and prompter.model.max_len) or sys.maxsize
+    file = file.fit(Target(max_len, has_random_weights=tokenizing.has_random_weights, report=findings.setdefault))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="replace", write_through=False)  # as in every CSV file of ours
+    listing = _Listing(file, prompter)
+    csv.writer(sys.stdout, lineterminator="\n").writerows(listing.lines())
+    sys.stdout.flush()
+    notes = [finding.detail for finding in (*findings, *file.skipped_rows(), *unused_keys(file))]
+    last = [] if outline.due_s is None else [f"the last at {outline.due_s[-1]:.3f} s"]
+    headline = ", ".join([f"{file.path}: {file.rows.format}", *listing.totals(), *last])
+    print("\n".join([headline, *(f"note: {note}" for note in (*notes, *listing.notes()))]), file=sys.stderr)
 
 
-def _notes(workload: File, totals: _Totals) -> list[str]:
-    notes = []
-    if waits_s := [turn.wait_s / workload.speed for turn in workload.later_turns() if turn.wait_s]:
-        notes.append(f"{len(waits_s):,} later turn(s) wait as the file says, for up to {max(waits_s):g} s")
-    if totals.without_input_len:
-        notes.append(f"{totals.without_input_len:,} request(s) have text whose tokens are not counted without --model")
-    elif totals.without_output_len:  # Without a tokenizer, the file's replies may still give these a length.
-        notes.append(f"{totals.without_output_len:,} request(s) give no output length, and take workload.output_len")
-    if totals.too_long:
-        notes.append(
-            f"{totals.too_long:,} request(s) are too long for the model's limit of {totals.max_len} tokens, "
-            "and a run skips them"
-        )
-    if totals.refused:
-        notes.append(f"{totals.refused:,} request(s) are skipped, since the model's chat template refuses them")
-    if totals.with_unknown_ids:
-        notes.append(f"{totals.with_unknown_ids:,} request(s) are skipped, since the model lacks their token ids")
-    return notes
+def _seconds(time_s: float | None) -> str:
+    return "" if time_s is None else f"{time_s:.6f}".rstrip("0").rstrip(".")
+
+
+class _Listing:
+    def __init__(self, file: File, prompter: Prompter | None) -> None:
+        self._file, self._prompter, self._seen = file, prompter, SeenBlocks(file.rows.block_size)
+        self._input_lens: list[int | None] = []
+        self._output_lens: list[int | None] = []
+        self._images = 0
+
+    def lines(self) -> Iterator[tuple[Any, ...]]:
+        """An empty output length shows that a row gives none, unless the user has chosen one for such rows."""
+        file, rows, due_s = self._file, self._file.rows, self._file.outline.due_s
+        yield COLUMNS
+        for place, index in enumerate(file.chosen):
+            start_s = None if due_s is None else due_s.item(place)
+            if self._prompter or rows.turns[index]:
+                yield from self._planned(index, start_s)
+                continue
+            # A trace may have a million rows, and with no model each is sent as the columns have it.
+            input_len, output_len, blocks = rows.input_len.item(index), rows.output_len.item(index), rows.blocks[index]
+            self._input_lens.append(input_len)
+            self._output_lens.append(known_len := file.output_len if output_len == UNKNOWN else output_len)
+            shared_len = self._seen.shared_len(blocks, input_len) if blocks else None
+            yield _seconds(start_s), input_len, known_len, shared_len, None, None, rows.line.item(index), None
+
+    def _planned(self, index: int, start_s: float | None) -> Iterator[tuple[Any, ...]]:
+        file = self._file
+        planned, skip, _ = file.planner.planned(index, self._prompter, self._seen)
+        if skip:
+            file.drawn.skips[index] = skip
+        for place, (turn, request, has_length) in enumerate(planned):
+            first, due_s = planned[0].turn, None if place else start_s  # A later turn follows the reply before it.
+            if first.at_s is not None and turn.at_s is not None and turn.delay_s is None:
+                due_s = (start_s or 0.0) + (turn.at_s - first.at_s) / file.speed
+            is_known = has_length or (file.output_len and not turn.reference)
+            self._input_lens.append(request.input_len)
+            self._output_lens.append(request.output_len if is_known else None)
+            self._images += turn.image_count
+            yield (
+                _seconds(due_s),
+                request.input_len,
+                self._output_lens[-1],
+                request.planned_cached if turn.blocks or request.planned_cached else None,
+                *((index, place) if len(planned) > 1 or first.is_chat else (None, None)),
+                request.source_line,
+                as_text(turn.messages[-1]["content"] or "") if turn.messages else "",
+            )
+
+    def totals(self) -> Iterator[str]:
+        """A sum that lacks some requests would mislead, so it is left out."""
+        yield f"{len(self._input_lens):,} requests"
+        sides = {"input": self._input_lens, "output": self._output_lens}
+        if sums := [f"{sum(filter(None, lens)):,} {side}" for side, lens in sides.items() if None not in lens]:
+            yield f"{' and '.join(sums)} tokens"
+        if self._images:
+            yield f"{self._images:,} made-up images"
+
+    def notes(self) -> Iterator[str]:
+        if waits_s := [wait_s for _, wait_s in self._file.later_waits_s if wait_s]:
+            yield f"{len(waits_s):,} later turn(s) wait as the file says, for up to {max(waits_s):g} s"
+        if count := self._input_lens.count(None):
+            yield f"{count:,} request(s) have text whose tokens are not counted without --model"
+        elif count := self._output_lens.count(None):  # Without a tokenizer, the file's replies may still give a length.
+            yield f"{count:,} request(s) give no output length, and take workload.output_len"

@@ -132,11 +132,12 @@ def left_out_by(given: Params) -> frozenset[str]:
     return frozenset(names | set(OLDER_NAMES) if "structured_outputs" in names else names)
 
 
-def token_ids_in(params: Params) -> Iterator[tuple[str, int]]:
-    """Each field that names tokens, with the highest id."""
+def check_token_ids(params: Params, vocab_size: int | None, where: str) -> None:
     for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
-        if params.get(name):
-            yield name, max(map(int, params[name]))
+        if vocab_size and params.get(name) and (highest := max(map(int, params[name]))) >= vocab_size:
+            raise UsageError(
+                f"{where}{name} holds the token id {highest}, beyond the model's vocabulary of {vocab_size}"
+            )
 
 
 def check_alone(params: Params, where: str = "") -> None:

@@ -12,7 +12,6 @@ from llm_bench.config.choices import WORKLOAD
 from llm_bench.config.options import instantiate
 from llm_bench.errors import UsageError
 from llm_bench.workloads.file import File
-from llm_bench.workloads.formats.rows import UNKNOWN
 
 _ROWS_LOOKED_AT = 1000  # a large file would take many seconds, and the launch reads it again
 
@@ -40,11 +39,5 @@ def _forces_all(keys: str, *of_the_file: object) -> bool:
 
 def _forced(file: File) -> Iterator[bool]:
     rows = file.first_rows(_ROWS_LOOKED_AT)
-    for content, output_len, is_limit in zip(rows.content, rows.output_len, rows.is_limit, strict=True):
-        if not isinstance(content, list):
-            is_made_up = not isinstance(content, str)
-            yield file.forces(has_length=output_len != UNKNOWN, is_limit=is_limit, is_made_up=is_made_up)
-            continue
-        for turn in content:
-            has_length = bool(turn.output_len or turn.reference)
-            yield file.forces(has_length=has_length, is_limit=turn.is_limit, is_made_up=bool(turn.input_len))
+    turns = (turn for index in range(len(rows)) for turn in rows[index])
+    return (file.planner.forces(turn, has_length=bool(turn.output_len or turn.reference)) for turn in turns)

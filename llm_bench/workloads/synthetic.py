@@ -5,8 +5,9 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Annotated, Literal
+from dataclasses import dataclass
+from functools import partial
+from typing import Annotated, Any, Literal
 
 import msgspec
 import numpy as np
@@ -15,20 +16,15 @@ from llm_bench.config.limits import MOST_TOKENS, AtOnce, Few, Lengths
 from llm_bench.config.options import NonNegative, each
 from llm_bench.errors import RunError, UsageError
 from llm_bench.load.backlog import Task
-from llm_bench.records import Finding, Reply, Request, unused_key
-from llm_bench.workloads.base import Shape, Workload
-from llm_bench.workloads.conversation import later_hash
+from llm_bench.records import Request, unused_key
+from llm_bench.workloads.base import Outline, Shape, Target, Workload
+from llm_bench.workloads.conversation import Conversation
+from llm_bench.workloads.formats.rows import Turn
 from llm_bench.workloads.params import check_alone
 from llm_bench.workloads.prompts import Prompter, salt
 
 # The longest length that is drawn, in standard deviations above the mean. The uniform distribution ends there.
 _MAX_DEVIATIONS = {"uniform": math.sqrt(3), "normal": 4, "lognormal": 8}
-
-
-@dataclass(frozen=True, slots=True)
-class _TurnLengths:
-    input_len: int  # the new tokens, without the history
-    output_len: int
 
 
 @dataclass
@@ -61,17 +57,19 @@ class Synthetic(Workload):
                 raise UsageError(f"workload.{side}_spread={spread:g} gives lengths beyond the limit of {MOST_TOKENS:,}")
 
     @property
-    def turns_each(self) -> float:
-        return self.turns
+    def outline(self) -> Outline:
+        return Outline(turns_each=self.turns, wait_s=self.think_s)
 
-    def unused_keys(self) -> Iterator[Finding]:
-        yield from super().unused_keys()
+    def fit(self, target: Target) -> Synthetic:
+        if target.max_len:
+            self._check_lengths(target.max_len)
         if self.num_prefixes > 1 and not self.prefix_hit_rate:
-            yield unused_key("workload.num_prefixes", "workload.prefix_hit_rate is 0")
+            target.report(unused_key("workload.num_prefixes", "workload.prefix_hit_rate is 0"))
         if self.extras.embeds and (self.output_len != Synthetic.output_len or self.output_spread):
-            yield unused_key("workload.output_len", "workload.task is embed")
+            target.report(unused_key("workload.output_len", "workload.task is embed"))
         if self.distribution != "lognormal" and not (self.input_spread or self.output_spread):
-            yield unused_key("workload.distribution", "workload.input_spread and workload.output_spread are 0")
+            target.report(unused_key("workload.distribution", "workload.input_spread and workload.output_spread are 0"))
+        return self
 
     def points(self) -> list[Shape]:
         if self.extras.embeds:
@@ -80,6 +78,7 @@ class Synthetic(Workload):
         return [{"input_len": input_len, "output_len": output_len} for input_len, output_len in pairs]
 
     def tokens_held(self, shape: Shape, requests: int) -> int | None:
+        """The tokens in the KV cache while this many requests run together, at their peak."""
         if self.extras.embeds:
             return None
         shared = round(shape["input_len"] * self.prefix_hit_rate)
@@ -90,7 +89,7 @@ class Synthetic(Workload):
     def _longest(self, mean: int, spread: float) -> int:
         return math.ceil(mean * (1 + spread * _MAX_DEVIATIONS[self.distribution]))
 
-    def check(self, max_len: int) -> None:
+    def _check_lengths(self, max_len: int) -> None:
         input_len = self._longest(max(each(self.input_len)), self.input_spread)
         if self.extras.embeds:
             if input_len > max_len:
@@ -123,8 +122,9 @@ class Synthetic(Workload):
         length = max(1, round(mean * factor))
         return min(length, self._longest(mean, spread))
 
-    def _draw_turn(self, rng: np.random.Generator, shape: Shape) -> _TurnLengths:
-        return _TurnLengths(
+    def _draw_turn(self, rng: np.random.Generator, shape: Shape) -> Turn:
+        """Its `input_len` counts the new tokens, without the history."""
+        return Turn(
             input_len=self._draw_length(rng, shape["input_len"], self.input_spread),
             output_len=self._draw_length(rng, shape.get("output_len", 1), self.output_spread),
         )
@@ -134,50 +134,21 @@ class Synthetic(Workload):
         sampling = self.sampling
         sent_lens = [0] * self.num_prefixes  # how much of each prefix earlier requests have carried
         for index in itertools.count():
-            first, *follow_ups = [self._draw_turn(rng, shape) for _ in range(self.turns)]
-            prefix = index % self.num_prefixes
-            prefix_len = min(round(first.input_len * self.prefix_hit_rate), first.input_len - 1)
-            units = prompter.draw(seed, streams=[index], length=first.input_len - prefix_len)
-            if prefix_len:
-                # Prefixes take the negative streams, which no request has.
-                units = prompter.draw(seed, streams=[-1 - prefix], length=prefix_len) + units
+            turns = [self._draw_turn(rng, shape) for _ in range(self.turns)]
+            input_len, prefix = turns[0].input_len or 0, index % self.num_prefixes
+            prefix_len = min(round(input_len * self.prefix_hit_rate), input_len - 1)
             cached_len = min(prefix_len, sent_lens[prefix])
             sent_lens[prefix] = max(prefix_len, sent_lens[prefix])
-            request = Request(
-                prompt=prompter.from_units(units),
-                output_len=first.output_len,
-                input_len=first.input_len if prompter.exact else None,
-                sampling=sampling,
-                planned_cached=cached_len if prompter.exact else None,
-                conversation=index if follow_ups else None,
-                keep_output=bool(follow_ups),
-            )
-            yield self._turn_task(prompter, request, follow_ups, seed=seed, stream=index)
+            requests = [Request(None, turn.output_len or 0, turn.input_len, sampling, cached_len) for turn in turns]
+            units_of = partial(self._units, prompter, seed, index, turns, prefix_len)
+            yield Conversation(self, prompter, turns, requests, index, units_of).first_task()
 
-    def _turn_task(
-        self, prompter: Prompter, request: Request, follow_ups: list[_TurnLengths], *, seed: int, stream: int
-    ) -> Task:
-        if not follow_ups:
-            return Task(request)
-
-        def follow(reply: Reply) -> Task:
-            turn, *later = follow_ups
-            turn_seed = salt(seed, len(follow_ups) + 1)  # The number of turns left tells the turns apart.
-            units = prompter.draw(turn_seed, streams=[stream], length=turn.input_len)
-            prompt = prompter.continued(request.prompt, reply, units)
-            # Text is tokenised again by the server, which may join or split the reply's tokens.
-            countable = prompter.form == "ids"
-            next_request = replace(
-                request,
-                prompt=prompt,
-                output_len=turn.output_len,
-                input_len=len(prompt) if countable else None,
-                planned_cached=len(prompt) - len(units) if countable else None,
-                keep_output=bool(later),
-                content_hash=later_hash(request, units),
-            )
-            task = self._turn_task(prompter, next_request, later, seed=seed, stream=stream)
-            task.due_s = self.think_s
-            return task
-
-        return Task(request, then=follow)
+    def _units(
+        self, prompter: Prompter, seed: int, index: int, turns: list[Turn], prefix_len: int, place: int
+    ) -> list[Any]:
+        length = turns[place].input_len or 0
+        if place:
+            return prompter.draw(salt(seed, len(turns) - place + 1), streams=[index], length=length)
+        # Prefixes take the negative streams, which no request has.
+        prefix = prompter.draw(seed, [-1 - index % self.num_prefixes], prefix_len) if prefix_len else []
+        return prefix + prompter.draw(seed, streams=[index], length=length - prefix_len)

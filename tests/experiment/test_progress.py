@@ -3,7 +3,7 @@
 from llm_bench.experiment import progress
 from llm_bench.experiment.sweep import compose
 from llm_bench.launch import diagnosis, messages
-from llm_bench.load.tally import Standing
+from llm_bench.load.tally import LiveStats
 from llm_bench.store.run_record import RunStatus
 
 
@@ -14,9 +14,9 @@ def test_a_log_gets_a_line_every_30_s_and_each_point_as_it_finishes(monkeypatch,
     listener.on_message(messages.Stage("measure", "rate=10", total=1000))
     for time in range(1, 70):
         listener.on_message(messages.Progress(10 * time))
-        listener.on_message(messages.Lately(Standing(10 * time, 3, 320.0, 0.05, 0.01)))
+        listener.on_message(messages.StatsUpdate(LiveStats(10 * time, 3, 320.0, 0.05, 0.01)))
         listener.on_tick()
-    listener.on_message(messages.Measured(Standing(1000, 3, 321.0, 0.051, 0.01)))
+    listener.on_message(messages.Measured(LiveStats(1000, 3, 321.0, 0.051, 0.01)))
     listener.on_message(messages.Stage("measure", "rate=20", total=1000))
     listener.on_message(messages.Ended(RunStatus.OK))
     assert capsys.readouterr().err.splitlines() == [

@@ -18,7 +18,7 @@ import pytest
 import llm_bench
 from llm_bench.backends.http.client import HttpBackend
 from llm_bench.load import tally
-from llm_bench.load.scribe import Scribe
+from llm_bench.load.trial_writer import TrialWriter
 from tests.helpers import (
     DATA,
     cli,
@@ -162,7 +162,7 @@ def test_a_terminal_shows_live_figures_and_the_sweep_outlives_it(paced, tmp_path
 
 def bytes_held_after(requests, server, folder):
     """Of what a trial allocated, once all is stored. Until then it holds the last second's requests, however many."""
-    hand_over_to, finish, drivers, sizes = HttpBackend.hand_over_to, Scribe.finish, [], []
+    hand_over_to, finish, drivers, sizes = HttpBackend.hand_over_to, TrialWriter.finish, [], []
 
     def trace(backend, take):
         hand_over_to(backend, take)
@@ -170,8 +170,8 @@ def bytes_held_after(requests, server, folder):
             drivers.append(take.__self__)  # so that what it holds is weighed too
             tracemalloc.start()
 
-    def weigh(scribe):
-        finish(scribe)
+    def weigh(writer):
+        finish(writer)
         gc.collect()
         # pathlib interns its names, and the interpreter's table of those doubles at a moment of its own.
         snapshot = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(False, "*/pathlib*")])
@@ -181,7 +181,7 @@ def bytes_held_after(requests, server, folder):
     keys = "scenario.concurrency=32", f"scenario.num_requests={requests}", "workload.input_len=256"
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(HttpBackend, "hand_over_to", trace)
-        patch.setattr(Scribe, "finish", weigh)
+        patch.setattr(TrialWriter, "finish", weigh)
         results = in_process(folder / str(requests), *server.overrides, *SERVE, *keys)
     assert figure(results, "requests_ok") == requests
     return sizes[0]

@@ -79,7 +79,7 @@ def test_live_throughput_is_steady_though_requests_end_in_waves():
         if second % 15 == 0:
             for _ in range(4):
                 tally.add(request(0, [second - 14, second], [1, 299], due=second - 15))
-        seen.append(tally.lately(second, quiet_s=second % 15).tokens_per_s)
+        seen.append(tally.recent(second, quiet_s=second % 15).tokens_per_s)
     assert seen[14:] == pytest.approx([4 * 300 / 15] * 85)
 
 

@@ -6,6 +6,7 @@ import pytest
 from llm_bench.backends.vllm import Vllm
 from llm_bench.bench import Bench, Context
 from llm_bench.launch.link import Link
+from llm_bench.launch.session import Session
 from llm_bench.scenarios.batch import Batch
 from llm_bench.store.writer import RunFiles
 from llm_bench.workloads.synthetic import Synthetic
@@ -39,9 +40,8 @@ def test_the_rounds_for_energy_repeat_the_work_of_the_measured_batches(tmp_path,
     engine, files = VirtualEngine(), RunFiles(tmp_path, 0.0)
     files.create()
     workload = Synthetic(prefix_hit_rate=0.9, input_spread=spread, output_len=4)
-    Batch(batch_size=size, iterations=4).run(
-        Bench(engine, workload, files, Link(), Context(2, False, 1.0), engine.clock)
-    )
+    bench = Bench(engine, workload, files, Link(), Context(2, False, 1.0), engine.clock)
+    Session(bench).run(Batch(batch_size=size, iterations=4))
     requests = pd.read_csv(tmp_path / "requests.csv").merge(pd.read_csv(tmp_path / "trials.csv"), on="trial")
     work = requests.groupby("kind")[["planned_prompt_tokens", "planned_cached_tokens"]].mean()
     assert work.loc["energy_pass"].tolist() == pytest.approx(work.loc["measure"].tolist())

@@ -1,4 +1,4 @@
-"""A scenario's options are frozen, and it names its own metrics."""
+"""A scenario names its own metrics."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,6 @@ import pytest
 import llm_bench
 from llm_bench.records import Better, Metric
 from llm_bench.scenarios.base import Scenario, batch_of
-from llm_bench.scenarios.batch import Batch
 from tests.helpers import error_of, in_process, printed
 from tests.virtual import VirtualEngine
 
@@ -45,12 +44,6 @@ def run(folder, scenario):
     folder.mkdir(exist_ok=True)
     (folder / "mine.yaml").write_text(f"scenario:\n  _target_: {__name__}.{scenario}\n")
     return in_process(folder / "out", config=folder / "mine.yaml", backend=VirtualEngine())
-
-
-@pytest.mark.parametrize("name", ["iterations", "something_new"])
-def test_a_packaged_scenario_cannot_change_its_options_or_hold_state(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(Batch, "measure", lambda self, bench: setattr(self, name, 3))
-    assert f"cannot assign to {name}" in error_of(in_process(tmp_path, backend=VirtualEngine()))
 
 
 def test_the_console_and_the_gate_follow_what_a_users_scenario_declares(tmp_path):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import llm_bench
-from llm_bench.load.lead import Lead, Led, Role
+from llm_bench.load.lead import Lead, Led, Part
 from llm_bench.load.tally import Tally
 from llm_bench.records import Done, Load, Reply, Window
 from tests.helpers import edit_info, figure, found, in_process, measured_requests, raw, rows
@@ -149,7 +149,7 @@ def test_the_progress_line_counts_no_token_of_the_lead_in():
     led = Led(Lead(iter(()), first=1), None, None, window)
     for second in range(20):
         if second == 10:
-            led.role = Role.MEASURED
+            led.part = Part.MEASURED
             assert led.admits(10.0)
         tally.add(Done(Reply(0, done=second + 0.5, usage_tokens=5), second, is_lead=second < 10), window)
     window.span_end = 20.0

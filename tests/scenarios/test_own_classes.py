@@ -13,7 +13,7 @@ from llm_bench.backends.base import Needs
 from llm_bench.backends.loop import LoopBackend
 from llm_bench.load.backlog import Task
 from llm_bench.load.plan import Plan
-from llm_bench.records import Cause, Fact, ResetCache, now
+from llm_bench.records import Cause, Fact, Finding, ResetCache, now
 from llm_bench.scenarios.base import Scenario, batch_of
 from llm_bench.scenarios.batch import Batch
 from llm_bench.workloads.base import Workload
@@ -70,8 +70,9 @@ class Counting(Workload):
             prompt = prompter.from_units(prompter.draw(seed, [index], shape["input_len"]))
             yield Task(Request(prompt, 2, shape["input_len"], self.sampling))
 
-    def notes(self):
-        return [("counted", "info", "a note of the workload's")]
+    def fit(self, target):
+        target.report(Finding("counted", "info", "a note of the workload's"))
+        return self
 
 
 @dataclass

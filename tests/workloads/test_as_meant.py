@@ -61,7 +61,7 @@ def test_a_limit_beyond_the_models_room_is_lowered_and_only_a_forced_length_skip
     file_of(tmp_path, {"input_ids": [5] * 10, "max_tokens": 4096}, {"input_ids": [5] * 10, "output_len": 4096})
     workload = File(path=str(tmp_path / "rows.jsonl"))
     assert [job.output_len for job in jobs(supply_of(workload, model, 100, has_prefix_cache=False))] == [90]
-    assert workload.skipped() == {"max_len=100": 1}
+    assert workload.drawn.skipped == {"max_len=100": 1}
 
 
 def test_random_weights_end_no_reply_so_their_limits_are_forced(tmp_path, model):

@@ -26,6 +26,11 @@ def lengths(rows):
     return " ".join(",".join(row[:3]) for row in rows)
 
 
+def texts(rows):
+    """Each request's own messages."""
+    return [[message["content"] for message in turn.messages] for turns in rows for turn in turns]
+
+
 def blocks(time, tokens, ids, **more):
     return {"timestamp": time, "input_length": tokens, "output_length": 1, "hash_ids": list(range(ids)), **more}
 
@@ -162,7 +167,7 @@ def test_columns_map_any_name(saved, tmp_path, container):
 
 def test_a_prompt_is_joined_from_several_keys_or_found_inside_an_object(saved):
     path = saved(lines({"task": {"ask": "Which?"}, "choices": ["a", "b"], "prompt": "other"}))
-    assert read_workload(path, columns={"prompt": ["task.ask", "choices"]}).content == ["Which?\n\na\nb"]
+    assert texts(read_workload(path, columns={"prompt": ["task.ask", "choices"]})) == [["Which?\n\na\nb"]]
 
 
 @pytest.mark.parametrize(
@@ -183,7 +188,7 @@ def test_a_wrong_mapping_is_refused(saved, columns, words):
 def test_parquet_gives_what_the_same_records_give_as_json(tmp_path, name):
     source = FILES / f"{name}.jsonl"
     path = save_parquet(tmp_path / "train-00000", [json.loads(line) for line in source.read_text().splitlines()])
-    assert read_workload(path).content == read_workload(source).content
+    assert list(read_workload(path)) == list(read_workload(source))
 
 
 def test_parquet_with_dates_damaged_or_without_pyarrow(tmp_path, monkeypatch):

@@ -6,9 +6,10 @@ from datetime import timedelta
 import pytest
 
 from llm_bench import UsageError
+from llm_bench.workloads.base import Target
 from llm_bench.workloads.file import File
 from llm_bench.workloads.formats import read_workload
-from tests.workloads.test_datasets import USER, blocks, lengths, lines, save_parquet
+from tests.workloads.test_datasets import USER, blocks, lengths, lines, save_parquet, texts
 
 EPOCH_S = 1_700_000_000
 TRACE = {"input_len": 1000, "output_len": 8}
@@ -20,15 +21,6 @@ ALPACA = {"instruction": "Do", "input": "this", "output": "ok", "text": "Do this
 
 def spoken(*pairs, key="role"):
     return lines({"turns": [{key: speaker, "text": text} for speaker, text in pairs]})
-
-
-def texts(rows):
-    """Each request's own messages."""
-    return [
-        [content] if isinstance(content, str) else [message["content"] for message in turn.messages]
-        for content in rows.content
-        for turn in ([None] if isinstance(content, str) else content)
-    ]
 
 
 @pytest.mark.parametrize(
@@ -124,7 +116,7 @@ def test_two_units_for_one_column_are_refused(saved):
 
 def test_a_mapped_session_has_a_history_unless_its_rows_have_times(saved):
     columns = {"session_id": "session_id"}
-    (turns,) = read_workload(saved(DELAYS), columns=columns).content
+    (turns,) = read_workload(saved(DELAYS), columns=columns)
     assert [(turn.delay_s, turn.is_whole) for turn in turns] == [(None, False), (0.5, False), (1.25, False)]
     rows = read_workload(saved(LOG), columns=columns)
     assert (rows.start_s.tolist(), rows.input_len.tolist()) == ([0, 30], [100, 200])
@@ -137,13 +129,13 @@ def test_a_logs_session_id_joins_no_prompts(saved, request_):
 
 
 def test_the_assistants_turn_is_the_reply(saved):
-    (turns,) = read_workload(saved(spoken(("user", "a"), ("assistant", "r"), ("user", "b")))).content
+    (turns,) = read_workload(saved(spoken(("user", "a"), ("assistant", "r"), ("user", "b"))))
     assert [turn.reference for turn in turns] == ["r", None]
 
 
 def test_columns_name_the_list_of_records(saved):
     path = saved(lines(*[{"story": "s", "asks": ["a", "b"]}] * 2))
-    assert read_workload(path, columns={"records": "asks"}).content == ["a", "b", "a", "b"]
+    assert texts(read_workload(path, columns={"records": "asks"})) == [["a"], ["b"], ["a"], ["b"]]
 
 
 @pytest.mark.parametrize("chosen", [None, 512])
@@ -153,13 +145,14 @@ def test_few_ids_are_the_first_blocks_of_512_tokens(saved, chosen):
 
 
 def test_a_block_size_without_hash_ids_is_an_unused_key(saved):
-    (finding,) = File(path=str(saved(lines(TRACE))), block_size=16).unused_keys()
-    assert "workload.block_size" in finding.detail
+    findings = []
+    File(path=str(saved(lines(TRACE))), block_size=16).fit(Target(report=findings.append))
+    assert [(each.check, "workload.block_size" in each.detail) for each in findings] == [("unused_key", True)]
 
 
 def test_sharegpts_call_and_observation_are_a_tool_call_and_its_result(saved):
     said = {"human": "a", "function_call": '{"name": "f", "arguments": {"x": 1}}', "observation": "r", "gpt": "ok"}
-    ((turn,),) = read_workload(saved(lines({"conversations": [{"from": k, "value": said[k]} for k in said]}))).content
+    ((turn,),) = read_workload(saved(lines({"conversations": [{"from": k, "value": said[k]} for k in said]})))
     _, call, result = turn.messages
     assert call["tool_calls"][0]["function"] == {"name": "f", "arguments": '{"x": 1}'}
     assert result == {"role": "tool", "content": "r", "tool_call_id": call["tool_calls"][0]["id"]}
@@ -186,4 +179,4 @@ def test_parquet_keeps_a_null_in_a_tools_schema(tmp_path):
     schemas = [{"x": {"type": "string"}}, {"y": {"type": "integer", "default": None}}]
     tools = [[{"type": "function", "function": {"name": "f", "parameters": schema}}] for schema in schemas]
     rows = read_workload(save_parquet(tmp_path / "t.parquet", [{"messages": USER, "tools": one} for one in tools]))
-    assert [turn.params["tools"] for (turn,) in rows.content] == tools
+    assert [turn.params["tools"] for (turn,) in rows] == tools

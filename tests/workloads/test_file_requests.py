@@ -7,6 +7,7 @@ import pytest
 
 from llm_bench.host.model import Model
 from llm_bench.records import Reply
+from llm_bench.workloads.base import Target
 from llm_bench.workloads.file import File
 from llm_bench.workloads.prompts import Prompter
 from tests.helpers import DATA, found, in_process
@@ -16,9 +17,10 @@ FILES = DATA / "workloads"
 
 
 def drawn(path, model=None, form="ids", **keys):
-    workload = File(path=str(path), **keys)
+    findings = []
+    workload = File(path=str(path), **keys).fit(Target(report=findings.append))
     tasks = list(workload.tasks(Prompter(Model(model), form), {}, 1))
-    return tasks, " ".join(note.detail for note in workload.notes())
+    return tasks, " ".join(note.detail for note in (*findings, *workload.skipped_rows()))
 
 
 def written(folder, *records):

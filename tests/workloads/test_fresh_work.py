@@ -93,7 +93,7 @@ def test_tools_are_new_too_since_a_template_may_write_them_first(tmp_path):
 
 @pytest.mark.parametrize("takes_cache_salt", [False, True])
 def test_an_image_has_the_same_pixels_in_new_bytes(tmp_path, takes_cache_salt):
-    url = images.made_up(1, images.Size(16, 16))
+    url = images.made_up(1, images.ImageSize(16, 16))
     workload = file(tmp_path, *[{"text": "ba", "images": [url]}] * 2)
     supply = supply_of(workload, prompt_form="messages", takes_cache_salt=takes_cache_salt)
     contents = [job.prompt[0]["content"] for key in (1, 2) for job in jobs(supply, key)]
@@ -147,7 +147,7 @@ def test_a_start_skips_no_row_that_fits_without_it(tmp_path, model, task, output
     (job,) = jobs(supply_of(workload, model, max_len))
     assert re.match(START, Model(model).tokenizer.decode(job.prompt))
     assert max_len - 2 <= len(job.prompt) + job.output_len <= max_len
-    assert workload.skipped() == {f"max_len={max_len}": 1}
+    assert workload.drawn.skipped == {f"max_len={max_len}": 1}
 
 
 @pytest.mark.parametrize("count", [300, 1000])

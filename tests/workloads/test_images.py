@@ -89,7 +89,7 @@ def test_a_files_images_are_sent_as_they_are_and_in_their_place(run, server, tmp
         ("rows.jsonl", "is not an image"),
         ("data:image/png;base64,!", "Base64"),
         ([[7]], "path"),
-        (images.made_up(1, images.Size(256, 256))[:2023], "is not an image"),
+        (images.made_up(1, images.ImageSize(256, 256))[:2023], "is not an image"),
     ],
 )
 def test_a_bad_image_gets_its_line(run, server, tmp_path, source, words):

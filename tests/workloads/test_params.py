@@ -69,8 +69,8 @@ def test_an_unknown_field_of_a_body_is_refused_until_it_is_left_out(answering, t
     ],
 )
 def test_fields_as_tables_and_data_frames_write_them(saved, content, params):
-    (row,) = read_workload(saved(content)).content
-    assert row[0].params == params if params else row == "a"
+    (row,) = read_workload(saved(content))
+    assert (row[0].params, row[0].messages[0]["content"]) == (params, "a")
 
 
 @pytest.mark.parametrize("endpoint", ["completions", "chat"])

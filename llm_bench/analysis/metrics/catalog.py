@@ -53,6 +53,11 @@ ITL = _latency.add("itl", "s", LOWER,
 E2E_LATENCY = _latency.add("e2e_latency", "s", LOWER,
     "End-to-end latency: from when the request was due until its last chunk with a token arrived, or its embedding.",
     DISTRIBUTION)
+CONVERSATION_TIME = _latency.add("conversation_time", "s", LOWER,
+    "For a conversation or an agent's task: from when its first request was due until its last one ended, with the "
+    "waits between them.", DISTRIBUTION)
+CONVERSATION_BUSY_TIME = _latency.add("conversation_busy_time", "s", LOWER,
+    "The part of `conversation_time` in which one of its requests was due and not finished.", DISTRIBUTION)
 SEND_LAG = _latency.add("send_lag", "s", LOWER,
     "How long after its due time the client sent the request. It is part of `ttft` and `e2e_latency`.", DISTRIBUTION,
     follows=LOAD)

@@ -8,6 +8,7 @@ import numpy as np
 
 from llm_bench.analysis.metrics import catalog
 from llm_bench.analysis.metrics.cache import cache_hit_rates
+from llm_bench.analysis.metrics.conversations import conversation_figures
 from llm_bench.analysis.metrics.figure import WHOLE, Breakdown, Figure, distribution
 from llm_bench.analysis.metrics.slo import Slo
 from llm_bench.analysis.metrics.streams import CHUNK_RESOLUTION_S, Streamed, came_in_one_piece, parts
@@ -61,6 +62,7 @@ def _of_requests(trial: Trial, done: Throughput, streamed: Streamed, record: Run
     yield from _totals(trial, done, streamed.tpot_s, slo)
     yield from _of_prompts(trial, done, record)
     yield from _valid_outputs(trial)
+    yield from conversation_figures(trial)
     if record.client_apart and not np.isnan(trial.requests.resent).any():
         yield Figure(catalog.REQUESTS_RESENT, trial.requests.resent.sum())
     if trial.is_loop:

@@ -11,7 +11,7 @@ import numpy as np
 from llm_bench.analysis.metrics import catalog
 from llm_bench.analysis.metrics.figure import WHOLE, Breakdown, Figure, distribution, pool, with_repeats_counted
 from llm_bench.records import Point
-from llm_bench.records.pieces import FIRST_PIECE_CHUNKS, PROXY_GAP_S, first_piece, is_one_piece
+from llm_bench.records.pieces import FIRST_PIECE_CHUNKS, PROXY_GAP_S, first_piece, is_one_piece, timed_tokens
 from llm_bench.store.stored import Array, Block, Chunks, Requests, Trial
 
 CHUNK_RESOLUTION_S = 1e-6
@@ -104,10 +104,7 @@ def came_in_one_piece(trial: Trial | Block) -> Array:
 
 
 def time_per_output_token(block: Block) -> Array:
-    """One value for each request: NaN if no token came after its first chunk, or all came in one piece.
-
-    A request for several samples has several streams. Their spans are added up, and so are their tokens.
-    """
+    """One value for each request, or NaN. A request for several samples has several streams."""
     requests = block.requests
     chunks, request_of, continues = block.streams
     if not len(request_of):
@@ -122,8 +119,8 @@ def time_per_output_token(block: Block) -> Array:
     span_s = total_per_request(chunks.time[last] - chunks.time[first])
     first_tokens = total_per_request(_first_tokens(chunks, first, last, block.may_be_proxied))
     tokens = requests.output_tokens - requests.unseen_tokens - first_tokens
-    tokens[(tokens <= 0) | (span_s == 0) | (requests.chunks <= requests.samples) | came_in_one_piece(block)] = np.nan
-    computed = span_s / tokens
+    tokens = timed_tokens(span_s, tokens, requests.chunks - requests.samples, came_in_one_piece(block))
+    computed = span_s / np.where(tokens, tokens, np.nan)
     # Chunk times are stored in whole microseconds. requests.csv has the digits beyond them, which are kept if they fit.
     fits = np.abs(requests.tpot_s - computed) * tokens <= 1.01 * CHUNK_RESOLUTION_S * requests.samples
     return np.where(fits, requests.tpot_s, computed)

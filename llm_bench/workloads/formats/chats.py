@@ -8,15 +8,15 @@ from typing import Any
 from llm_bench.records import Message
 from llm_bench.workloads.formats.builder import RowsBuilder
 from llm_bench.workloads.formats.cells import structured
-from llm_bench.workloads.formats.errors import FileError
 from llm_bench.workloads.formats.image_parts import is_image, part_of
-from llm_bench.workloads.formats.rows import PARTS, Turn
+from llm_bench.workloads.formats.rows import PARTS, FileError, Turn
 
 _CHAT_ROLE_OF_SPEAKER = {
     "system": "system",
     "developer": "system",
     "user": "user",
     "human": "user",
+    "prompter": "user",
     "assistant": "assistant",
     "gpt": "assistant",
     "chatgpt": "assistant",
@@ -24,6 +24,7 @@ _CHAT_ROLE_OF_SPEAKER = {
     "bard": "assistant",
     "model": "assistant",
     "bot": "assistant",
+    "ai": "assistant",
     "tool": "tool",
     "function": "function",
 }
@@ -136,7 +137,7 @@ def without_lone_surrogates(text: str) -> str:
     return text.encode(errors="replace").decode()
 
 
-def split_into_turns(messages: list[Message], *, at_every_reply: bool) -> list[Turn]:
+def split_into_turns(messages: list[Message], *, at_every_reply: bool, at_every_user: bool = False) -> list[Turn]:
     """A ShareGPT conversation is one request for each reply. A `messages` row is one request, history and all.
 
     A call of a tool stays in the history as the file has it, since the tool's result answers that very call.
@@ -153,6 +154,9 @@ def split_into_turns(messages: list[Message], *, at_every_reply: bool) -> list[T
             pending = []
             user_has_spoken = False
         else:
+            if at_every_user and user_has_spoken and message["role"] == "user":
+                turns.append(Turn(pending))
+                pending = []
             pending.append(message)
             if message["role"] in ("user", "tool", "function"):
                 user_has_spoken = True

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import difflib
-import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Literal
 
 from llm_bench.errors import UsageError
-from llm_bench.workloads.formats.columns import NAMES, Role, bare, normalised
-from llm_bench.workloads.formats.errors import FileError, listed
+from llm_bench.workloads.formats.catalog import ROLE_AND_RANK, Role, TimeUnit, bare, normalised
+from llm_bench.workloads.formats.rows import FileError, listed
+from llm_bench.workloads.formats.times import unit_in_name
 
-TimeUnit = Literal["s", "ms"]
 ColumnsOption = dict[str, str | int | list[str] | None]
 
 _RECORDS = "records"  # the one meaning that is no part of a record
@@ -36,9 +34,13 @@ _MEANINGS = {
     "session_id": Role.SESSION,
     "delay_s": Role.DELAY,
     "delay_ms": Role.DELAY,
+    "image_count": Role.IMAGE_COUNT,
+    "role": Role.SPEAKER,
+    "position": Role.POSITION,
+    "custom_id": Role.CUSTOM_ID,
 }
 _OTHER_SPELLINGS = {
-    Role.TIME: ("start", "time_ms", "arrival", "arrival_ms", "arrival_time"),
+    Role.TIME: ("start", "start_us", "start_ns", "time_ms", "arrival", "arrival_ms", "arrival_time"),
     Role.INPUT: ("isl",),
     Role.OUTPUT: ("osl", "max_new_tokens"),
     Role.IDS: ("ids", "token_ids", "prompt_token_ids", "prompt_ids"),
@@ -46,22 +48,16 @@ _OTHER_SPELLINGS = {
     Role.SYSTEM: ("system_prompt", "prefix"),
     Role.REPLY: ("response", "reference", "completion"),
     Role.SESSION: ("session", "conversation_id"),
-    Role.DELAY: ("delay",),
+    Role.DELAY: ("delay", "delay_us", "delay_ns"),
+    Role.PROMPT: ("content",),
+    Role.SPEAKER: ("speaker",),
+    Role.IMAGE_COUNT: ("num_images",),
     Role.IMAGES: ("image",),
 }
 _ROLE_OF_MEANING = {
-    **{normalised(name): role for table in (NAMES, _OTHER_SPELLINGS) for role in table for name in table[role]},
+    **{name: role for name, (role, rank) in ROLE_AND_RANK.items() if rank == 0},
+    **{normalised(name): role for role, names in _OTHER_SPELLINGS.items() for name in names},
     **{normalised(name): role for name, role in _MEANINGS.items()},
-}
-_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
-_UNIT_OF_WORD: dict[str, TimeUnit] = {
-    "s": "s",
-    "sec": "s",
-    "secs": "s",
-    "seconds": "s",
-    "ms": "ms",
-    "millis": "ms",
-    "milliseconds": "ms",
 }
 
 
@@ -96,6 +92,10 @@ class ColumnMap:
             column_map.meanings[role] = meaning
         return column_map
 
+    @property
+    def names_any(self) -> bool:
+        return any(self.names.values())
+
     def unit(self, role: Role) -> TimeUnit | None:
         """The unit that a meaning such as start_ms states."""
         return unit_in_name(self.meanings.get(role, ""))
@@ -129,12 +129,6 @@ class ColumnMap:
                 if _match(wanted, names) is None:
                     key = f"workload.columns.{self.meanings[role]}"
                     raise FileError(f"{key} names {wanted!r}, which is not there. Found: {listed(names)}.", line)
-
-
-def unit_in_name(name: str) -> TimeUnit | None:
-    """As in start_ms, "Time (s)" or startMs. The last letter of `ts` or `items` is no unit."""
-    words = _WORD.findall(name)
-    return _UNIT_OF_WORD.get(words[-1].lower()) if words else None
 
 
 def _match(wanted: str, names: list[str]) -> str | None:

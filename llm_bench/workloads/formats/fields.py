@@ -10,11 +10,10 @@ from typing import Any
 
 from llm_bench.workloads import params
 from llm_bench.workloads.formats.builder import RowsBuilder
+from llm_bench.workloads.formats.catalog import BODY_KEYS, EXTRA_KEYS, ROLE_AND_RANK, Role, bare, normalised
 from llm_bench.workloads.formats.cells import is_list_of, structured
-from llm_bench.workloads.formats.columns import BODY_KEYS, EXTRA_KEYS, ROLE_AND_RANK, Role, bare, normalised
-from llm_bench.workloads.formats.errors import FileError, SkippedRow, excerpt, listed
 from llm_bench.workloads.formats.layout import Layout
-from llm_bench.workloads.formats.rows import Record
+from llm_bench.workloads.formats.rows import FileError, Record, SkippedRow, excerpt, listed
 
 # Fields of OpenAI's and vLLM's APIs that the config sets, or that are never sent. They are named as unused.
 _OTHER_API_FIELDS = (

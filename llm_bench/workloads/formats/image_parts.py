@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import mimetypes
 import os
-from dataclasses import replace
 from typing import Any
 from urllib.parse import unquote
 
 from llm_bench.workloads import images
 from llm_bench.workloads.formats.builder import RowsBuilder
 from llm_bench.workloads.formats.cells import structured
-from llm_bench.workloads.formats.errors import FileError, SkippedRow, excerpt
-from llm_bench.workloads.formats.rows import PARTS, Turn
+from llm_bench.workloads.formats.rows import PARTS, FileError, SkippedRow, Turn, excerpt
 
 _PLACEHOLDER = "<image>"  # LLaVA's datasets mark with this where an image goes
 _KEYS_OF_A_SOURCE = ("bytes", "url", "path", "image_url", "image")
@@ -82,7 +80,7 @@ def with_column(turns: list[Turn], name: str, cell: Any, line: int, rows: RowsBu
     messages = list(first.messages)
     messages[place] = {**message, "content": "".join(texts), PARTS: parts}
     rows.used.add(name)
-    return [replace(first, messages=messages, raw=False), *turns[1:]]
+    return [first._replace(messages=messages, raw=False), *turns[1:]]
 
 
 def _is_a_label(value: Any, rows: RowsBuilder) -> bool:

@@ -7,26 +7,32 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from llm_bench.workloads.formats.column_map import ColumnMap
-from llm_bench.workloads.formats.columns import (
+from llm_bench.workloads.formats.catalog import (
     BODY_KEYS,
     EXTRA_KEYS,
+    FORMATS,
+    MESSAGE_NAMES,
     ROLE_AND_RANK,
     VAGUE_PROMPT_NAMES,
     Columns,
+    Format,
     Role,
     bare,
+    formats_of,
+    is_among,
     is_named,
     normalised,
 )
-from llm_bench.workloads.formats.errors import FileError
+from llm_bench.workloads.formats.column_map import ColumnMap
+from llm_bench.workloads.formats.rows import FileError
 from llm_bench.workloads.params import FIELDS
 
 # Each of these gives a request by itself. In a record that has several, the first counts.
 _KINDS = (Role.CONVERSATION, Role.MESSAGES, Role.PROMPT, Role.IDS, Role.TURNS, Role.PAYLOADS, Role.INPUT)
 # In a table, `conversation` or `messages` beside a prompt or lengths is an id or a count.
 _KINDS_IN_TABLE = (Role.PROMPT, Role.IDS, Role.INPUT, Role.CONVERSATION, Role.MESSAGES, Role.TURNS)
-_ALWAYS_USED = (Role.TIME, Role.OUTPUT)
+_ALWAYS_USED = (Role.TIME, Role.OUTPUT, Role.CUSTOM_ID)
+_OF_A_MESSAGE = ("tool_calls", "tool_call_id")
 _OF_SESSIONS = (Role.SESSION, Role.DELAY)
 _USED_BESIDE = {
     Role.CONVERSATION: (Role.SYSTEM, Role.TOOLS, Role.IMAGES),
@@ -35,13 +41,12 @@ _USED_BESIDE = {
     Role.IDS: (Role.REPLY, Role.MASK),
     Role.TURNS: (Role.SYSTEM, Role.TOOLS, Role.IMAGES),
     Role.PAYLOADS: (),
-    Role.INPUT: (Role.BLOCKS,),
+    Role.INPUT: (Role.BLOCKS, Role.IMAGE_COUNT),
 }
 _LENGTHS = (Role.INPUT, Role.OUTPUT)
 _FIELD_OF_NAME = {normalised(name): name for name in FIELDS if name != "tools"}  # tools have a role
 _ALSO_OF_A_TRACE = ("stop", "seed")  # beside lengths in a table, these are a time and a label
 _NUMBERED = re.compile(r"(prompt|turn|outputtokenscount)(\d{1,4})")  # guidellm's columns for a conversation
-_IN_BODY = 100  # added to the rank of a name inside a body, so that the record's own name counts first
 
 
 @dataclass(frozen=True)
@@ -53,7 +58,8 @@ class Layout:
     numbered: tuple[tuple[str, str | None], ...] = ()  # for each turn, the names of its text and its output length
     fields: tuple[tuple[str, str], ...] = ()  # for each field of the body, its name in the API and in the file
     is_vague: bool = False  # the prompt's name could as well be that of a length
-    is_aiperf: bool = False  # the names are aiperf's, in whose inputs a session is a conversation
+    formats: tuple[Format, ...] = ()  # those that it fits
+    sessions: Format | None = None  # one of them by which a session is a conversation
 
     @cached_property
     def used(self) -> set[str]:
@@ -61,26 +67,24 @@ class Layout:
         return {*self.columns.values(), *self.leading, *self.joined, *numbered, *(name for _, name in self.fields)}
 
     @cached_property
-    def is_plain(self) -> bool:
-        """Whether each row is only a text or only lengths. Such rows take the fast paths."""
-        simple_roles = {self.kind, Role.TIME, Role.OUTPUT, Role.BLOCKS}
-        if Role.TIME in self.columns:  # A row with its own time and no delay joins no conversation.
-            simple_roles.add(Role.SESSION)
-        has_more = bool(self.leading or self.joined or self.fields or self.is_vague or set(self.columns) - simple_roles)
-        return not has_more and (self.kind == Role.PROMPT or (self.kind == Role.INPUT and Role.OUTPUT in self.columns))
+    def is_only_lengths(self) -> bool:
+        """Such rows take the fast path. One with its own time and no delay joins no conversation."""
+        simple = {*_LENGTHS, Role.TIME, Role.BLOCKS, *([Role.SESSION] if Role.TIME in self.columns else [])}
+        return set(_LENGTHS) <= self.columns.keys() <= simple and not self.fields
 
 
 def candidates(names: Sequence[str], column_map: ColumnMap) -> dict[Role, list[str]]:
     """For each role, the best of the names that could give it. Several are a tie, unless the user has named them."""
     mapped = {role: found for role in column_map.names if (found := column_map.found(role, names))}
     taken = {name for found in mapped.values() for name in found}
-    ranked: dict[Role, dict[int, list[str]]] = {}
+    ranked: dict[Role, dict[tuple[bool, int, bool], list[str]]] = {}
     for name in names:
         if name not in taken and (known := ROLE_AND_RANK.get(bare(name))):
             role, rank = known
-            if bare(name) != normalised(name):  # In the API, max_completion_tokens overrules max_tokens.
-                rank += _IN_BODY - (bare(name) == "maxcompletiontokens")
-            ranked.setdefault(role, {}).setdefault(rank, []).append(name)
+            # A record's own name counts first. In a body, max_completion_tokens overrules max_tokens.
+            in_body = bare(name) != normalised(name)
+            order = in_body, rank, in_body and not is_among(name, ["max_completion_tokens"])
+            ranked.setdefault(role, {}).setdefault(order, []).append(name)
     best = {role: by_rank[min(by_rank)] for role, by_rank in ranked.items() if role not in column_map.names}
     return best | mapped
 
@@ -107,9 +111,33 @@ def find_kind(names: Sequence[str], column_map: ColumnMap, *, in_table: bool) ->
 
 
 def _is_main_name(name: str) -> bool:
-    """Whether it is one of `columns.NAMES`, and outside any body."""
+    """Whether it is a main name of the catalog, and outside any body."""
     _, rank = ROLE_AND_RANK.get(normalised(name), (None, None))
     return rank == 0
+
+
+def message_layout(names: Sequence[str], column_map: ColumnMap) -> Layout | None:
+    """None unless the names could be those of one message of a chat."""
+    found = candidates(names, column_map)
+    if Role.SPEAKER not in found or {Role.CONVERSATION, Role.MESSAGES, Role.TURNS} & column_map.names.keys():
+        return None
+    for role, wanted in MESSAGE_NAMES.items():
+        if role not in column_map.names:
+            found[role] = [name for each in wanted for name in names if is_among(name, [each])]
+    roles = (Role.SPEAKER, *MESSAGE_NAMES, Role.TIME, Role.OUTPUT)
+    columns = {role: found[role][0] for role in roles if found.get(role)}
+    if Role.PROMPT not in columns:
+        return None
+    fields = tuple((field, name) for field in _OF_A_MESSAGE for name in names if is_among(name, [field]))
+    return Layout(Role.SPEAKER, columns, fields=fields, formats=_formats_of_kind(Role.SPEAKER))
+
+
+def task_layout(name: str) -> Layout:
+    return Layout(Role.AGENT, {Role.AGENT: name}, formats=_formats_of_kind(Role.AGENT))
+
+
+def _formats_of_kind(kind: Role) -> tuple[Format, ...]:
+    return tuple(each for each in FORMATS if kind in each.kinds)
 
 
 def find_layout(
@@ -118,10 +146,10 @@ def find_layout(
     line: int,
     *,
     in_table: bool = False,
-    in_aiperf: bool = False,
+    sessions: Format | None = None,
     empty: Sequence[str] = (),
 ) -> Layout:
-    """`in_aiperf` says that what holds the record is known to be aiperf's. `empty` are its keys that hold nothing."""
+    """`sessions` is the format of what holds the record, if it has them. `empty` are its keys that hold nothing."""
     kind = find_kind(names, column_map, in_table=in_table)
     if kind is None:
         return Layout(None, {})
@@ -142,20 +170,21 @@ def find_layout(
     if Role.SYSTEM not in column_map.names and _is_system_a_label(kind, columns):
         del columns[Role.SYSTEM]
 
+    formats = formats_of(kind, columns, [*names, *(["delay"] if Role.DELAY in found else [])])
     leading: list[str] = []
     free = [name for name in names if name not in columns.values() and kind not in column_map.names]
-    if is_named(columns, Role.PROMPT, "instruction"):  # Alpaca, or Dolly
-        joined += _named(free, "input", "context")
-        replies = _named(free, "output", "response")
-        if replies and Role.REPLY not in column_map.names:
+    for each in formats:
+        leading += _named(free, *each.before)
+        joined += _named(free, *each.after)
+        if (replies := _named(free, *each.reply)) and Role.REPLY not in column_map.names:
             columns[Role.REPLY] = replies[0]
-    elif is_named(columns, Role.PROMPT, "question"):  # SQuAD, or BoolQ
-        leading = _named(free, "context", "passage")
 
-    is_aiperf = in_aiperf or _is_aiperf(kind, columns, found, in_table=in_table)
+    # A table's session_id is as often a user's, unless a delay shows that its rows follow one another.
+    may_be_json = not in_table or (Role.DELAY in found and Role.TIME not in columns)
+    joining = (each for each in formats if each.has_sessions and (may_be_json or not each.is_json))
+    sessions = sessions or next(joining, None)
     # Whether a chat or a list of turns continues a session shows only in its values, or in a later record.
-    may_be_aiperf = is_aiperf or (kind in (Role.MESSAGES, Role.TURNS) and not in_table)
-    if may_be_aiperf or column_map.names.get(Role.SESSION):
+    if sessions or (kind in (Role.MESSAGES, Role.TURNS) and not in_table) or column_map.names.get(Role.SESSION):
         columns |= _single_names(found, _OF_SESSIONS, line)
     if in_table and Role.TIME in columns and Role.DELAY not in columns and Role.SESSION not in column_map.names:
         columns.pop(Role.SESSION, None)  # Every row is sent at its own time.
@@ -170,7 +199,8 @@ def find_layout(
         numbered=numbered,
         fields=_fields([name for name in names if name not in not_fields]),
         is_vague=is_vague,
-        is_aiperf=is_aiperf,
+        formats=tuple(formats),
+        sessions=sessions,
     )
 
 
@@ -199,30 +229,7 @@ def _is_system_a_label(kind: Role, columns: Columns) -> bool:
     return is_named(columns, Role.SYSTEM, "system", "prefix") and is_named(columns, Role.PROMPT, "prompt", "text")
 
 
-def has_aiperf_prompt(columns: Columns) -> bool:
-    """Whether the request is under a name that only aiperf uses."""
-    in_payload = any(name.lower().startswith("payload.") for name in columns.values())
-    return in_payload or Role.PAYLOADS in columns or is_named(columns, Role.PROMPT, "text_input", "texts")
-
-
-def _is_aiperf(kind: Role, columns: Columns, found: dict[Role, list[str]], *, in_table: bool) -> bool:
-    if has_aiperf_prompt(columns):
-        return True
-    for role, name in ((Role.TIME, "timestamp"), (Role.OUTPUT, "output_length")):
-        if role in columns and not is_named(columns, role, name):
-            return False
-    if in_table and (Role.DELAY not in found or Role.TIME in columns):  # aiperf itself writes no tables.
-        return False
-    if kind == Role.INPUT:
-        return is_named(columns, kind, "input_length") and Role.SESSION in found
-    if kind == Role.MESSAGES:
-        return Role.SESSION in found and (Role.DELAY in found or Role.OUTPUT in columns)
-    return is_named(columns, Role.PROMPT, "text") and Role.SESSION in found
-
-
 def _vague_prompts(names: Sequence[str]) -> list[str]:
-    if "role" in map(normalised, names):  # It is one message of a chat, and no request.
-        return []
     return [name for name in names if normalised(name) in VAGUE_PROMPT_NAMES]
 
 

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from llm_bench.workloads.formats.builder import RowsBuilder
-from llm_bench.workloads.formats.errors import FileError
+from llm_bench.workloads.formats.catalog import TICKS_PER_S
 from llm_bench.workloads.formats.records import RecordReader
+from llm_bench.workloads.formats.rows import FileError
 
 _MAGIC = b"PAR1"
 _BATCH_ROWS = 1024
-_TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 
 
 def is_parquet(path: Path) -> bool:
@@ -42,9 +42,8 @@ def read_parquet(path: Path, rows: RowsBuilder) -> None:
                 names = batch.schema.names
                 for values in zip(*map(_values, batch.columns), strict=True):
                     line += 1
-                    record = dict(zip(names, values, strict=True))
-                    if not reader.add_if_plain(line, record):
-                        reader.add(line, record)
+                    reader.add(line, dict(zip(names, values, strict=True)))
+        reader.finish()
     except pyarrow.ArrowException as error:
         raise FileError(f"cannot be read as Parquet: {error}") from None
 
@@ -55,7 +54,7 @@ def _values(column: Any) -> list[Any]:
 
     types = pyarrow.types
     if types.is_duration(column.type):
-        per_second = _TICKS_PER_SECOND[column.type.unit]
+        per_second = TICKS_PER_S[column.type.unit]
         return [None if ticks is None else ticks / per_second for ticks in column.cast(pyarrow.int64()).to_pylist()]
     if types.is_timestamp(column.type):  # Without its zone it is in UTC, which needs no database of zones.
         column = column.cast(pyarrow.timestamp(column.type.unit)).cast(pyarrow.string())

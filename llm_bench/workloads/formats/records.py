@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
 from typing import Any
 
-from llm_bench.workloads.formats.builder import RowsBuilder
-from llm_bench.workloads.formats.cells import is_absent, is_list_of, looks_like_list, structured
-from llm_bench.workloads.formats.chats import is_message, without_lone_surrogates
-from llm_bench.workloads.formats.columns import (
+from llm_bench.workloads.formats.builder import NO_PROMPT, NO_RESPONSE, Lengths, RowsBuilder
+from llm_bench.workloads.formats.catalog import (
     ACCEPTED,
+    AIPERF,
     BODY_KEYS,
     EXTRA_KEYS,
     ROLE_AND_RANK,
@@ -19,31 +17,23 @@ from llm_bench.workloads.formats.columns import (
     names_a_limit,
     normalised,
 )
-from llm_bench.workloads.formats.errors import FileError, SkippedRow, listed
+from llm_bench.workloads.formats.cells import (
+    is_absent,
+    is_list_of,
+    looks_like_list,
+    parse_length,
+    structured,
+)
+from llm_bench.workloads.formats.chats import is_message
 from llm_bench.workloads.formats.fields import FieldReader, for_its_route
-from llm_bench.workloads.formats.inner_turns import inner_turns
-from llm_bench.workloads.formats.layout import Layout, find_kind, find_layout
-from llm_bench.workloads.formats.numbers import parse_block_ids, parse_length
-from llm_bench.workloads.formats.rows import UNKNOWN, Record, Turn
-from llm_bench.workloads.formats.sessions import Link, Sessions
+from llm_bench.workloads.formats.layout import Layout, find_kind, find_layout, message_layout, task_layout
+from llm_bench.workloads.formats.message_rows import MessageRow, add_conversations, are_messages
+from llm_bench.workloads.formats.rows import FileError, Record, SkippedRow, Turn, listed
+from llm_bench.workloads.formats.sessions import SessionLink, Sessions, inner_turns
 from llm_bench.workloads.formats.turns import turns_of, with_context
+from llm_bench.workloads.formats.weka import is_task, task_turns
 
 _CHATS = ("conversation", "conversations", "messages")
-
-
-@dataclass(frozen=True, slots=True)
-class _PlainKeys:
-    """The keys of a record that is only a text or only lengths.
-
-    Looking each role up in a `Layout` for every record would slow the reading of JSON Lines by a third or more.
-    """
-
-    time: str | None
-    input: str | None
-    output: str | None
-    prompt: str | None
-    blocks: str | None
-    session: str | None
 
 
 class RecordReader:
@@ -52,80 +42,77 @@ class RecordReader:
         self._rows = rows
         self._map = rows.column_map
         self._in_table = table is not None
-        self._in_aiperf = table is not None and table.is_aiperf
+        self._sessions_format = table.sessions if table else None
         self._sessions = Sessions(rows)
         self._fields = FieldReader(rows, in_table=self._in_table)
         # Nearly all records of a file have the same names, so each set of names is looked up once.
         self._layouts: dict[tuple[str, ...], Layout] = {}
         self._layouts_of_turns: dict[tuple[str, ...], Layout] = {}
-        self._plain_keys: dict[tuple[str, ...], _PlainKeys] = {}
+        self._lengths: dict[tuple[str, ...], tuple[Lengths, str | None]] = {}  # with the key of the session
+        self._message_layouts: dict[tuple[str, ...], Layout | None] = {}
+        self._messages: list[MessageRow] = []  # only all of them together show whether they are messages
         paths = [name.lower().split(".") for names in self._map.names.values() for name in names]
         mapped_holders = {".".join(path[:end]) for path in paths for end in range(1, len(path))}
         self._holders = {*BODY_KEYS, *EXTRA_KEYS, *mapped_holders}
 
     def is_request(self, record: Record) -> bool:
-        if tuple(record) in self._layouts:
+        if tuple(record) in self._layouts or self._task_key(record):
             return True
         names = tuple(self._flattened(record))
         return names in self._layouts or find_kind(names, self._map, in_table=self._in_table) is not None
 
-    def add_if_plain(self, line: int, record: Any) -> bool:
-        """The fast path, for a record like an earlier one."""
-        keys = self._plain_keys.get(tuple(record))
-        if keys is None:
-            return False
-        if not keys.session:
-            return self._add_plain(line, record, keys)
-        count = len(self._rows)
-        if is_absent(record[keys.time]) or not self._add_plain(line, record, keys):
-            return False
-        if len(self._rows) > count:
-            self._sessions.begin(record[keys.session], is_timed=True)
-        return True
-
-    def _add_plain(self, line: int, record: Any, keys: _PlainKeys) -> bool:
-        output_len = record.get(keys.output, UNKNOWN)
-        if type(output_len) is not int and is_absent(output_len):
-            return False
-        marks = self._rows.grouping_marks
-        if keys.output:
-            output_len = parse_length(output_len, keys.output, line, marks)
-        is_limit = names_a_limit(keys.output or "")
-        if keys.input:
-            input_len = record[keys.input]
-            blocks = record.get(keys.blocks, ())
-            if input_len is None or blocks is None:
-                return False
-            self._rows.add(
-                line,
-                time=record.get(keys.time),
-                input_len=parse_length(input_len, keys.input, line, marks),
-                output_len=output_len,
-                is_limit=is_limit,
-                content=parse_block_ids(blocks, line) if keys.blocks else None,
-            )
-            return True
-        prompt = record[keys.prompt]
-        if type(prompt) is not str or not prompt.strip():
-            return False
-        text = without_lone_surrogates(prompt)
-        self._rows.add_prompt(line, text, time=record.get(keys.time), output_len=output_len, is_limit=is_limit)
-        return True
-
     def add(self, line: int, record: Record) -> None:
+        names = tuple(record)
+        if (known := self._lengths.get(names)) and self._add_lengths(line, record, *known):
+            return
+        if names not in self._message_layouts:
+            self._message_layouts[names] = message_layout(names, self._map)
+        if layout := self._message_layouts[names]:
+            self._rows.names |= dict.fromkeys(names)
+            self._messages.append(MessageRow(line, record, layout))
+        else:
+            self._add_request(line, record)
+
+    def finish(self) -> None:
+        if are_messages(self._messages):
+            add_conversations(self._messages, self._rows)
+        else:
+            for line, record, *_ in self._messages:
+                self._add_request(line, record)
+
+    def _add_lengths(self, line: int, record: Record, keys: Lengths, session: str | None) -> bool:
+        """For a record like an earlier one. False if a value is absent, which only the general path can judge."""
+        for key in keys[:4] if session else keys[1:4]:
+            if key is not None and ((value := record[key]) is None or value != value):
+                return False
+        count = len(self._rows) if session else 0
+        self._rows.add_lengths(line, record, keys)
+        if session and len(self._rows) > count:
+            self._sessions.begin(record[session], is_timed=True)
+        return True
+
+    def _task_key(self, record: Record) -> str | None:
+        names = (name for name in record if ROLE_AND_RANK.get(normalised(name), ("",))[0] == Role.AGENT)
+        return next((name for name in names if is_task(structured(record[name]))), None)
+
+    def _add_request(self, line: int, record: Record) -> None:
         try:
+            if name := self._task_key(record):
+                self._rows.names |= dict.fromkeys(record)
+                self._rows.note_layout(record, task_layout(name), line)
+                self._rows.add(line, task_turns(record, structured(record[name]), line, self._rows))
+                return
             flat, layout = self._read_names(record, line)
-            if layout.is_plain and len(flat) == len(record) and flat.keys() == record.keys():
-                roles = (Role.TIME, Role.INPUT, Role.OUTPUT, Role.PROMPT, Role.BLOCKS, Role.SESSION)
-                self._plain_keys[tuple(record)] = _PlainKeys(*map(layout.columns.get, roles))
+            if layout.is_only_lengths and flat.keys() == record.keys() and not self._in_table:
+                self._lengths[tuple(record)] = Lengths.of(layout.columns), layout.columns.get(Role.SESSION)
             if self._in_table and layout.kind == Role.PROMPT:
                 name = layout.columns[Role.PROMPT]
                 flat[name] = self._prompt_in_cell(flat[name], name)
             delay = layout.columns.get(Role.DELAY)
-            link = Link(
+            link = SessionLink(
                 session=flat.get(layout.columns.get(Role.SESSION, "")),
                 delay=(delay, flat[delay]) if delay else None,
-                is_aiperf=layout.is_aiperf or bool(_listed_records(flat, layout)),
+                format=AIPERF if _listed_records(flat, layout) else layout.sessions,
                 is_whole=_is_whole(layout),
             )
             requests = _one_for_each_prompt(flat, layout)
@@ -172,8 +159,8 @@ class RecordReader:
         layouts = self._layouts_of_turns if is_turn else self._layouts
         if names not in layouts:
             empty = [name for name in whole if name not in flat]
-            in_aiperf = is_turn or self._in_aiperf
-            layout = find_layout(names, self._map, line, in_table=self._in_table, in_aiperf=in_aiperf, empty=empty)
+            sessions = AIPERF if is_turn else self._sessions_format
+            layout = find_layout(names, self._map, line, in_table=self._in_table, sessions=sessions, empty=empty)
             lacks_lengths = layout.kind == Role.INPUT and not self._has_lengths(names, layout)
             self._rows.names |= dict.fromkeys(whole)
             if layout.kind is None or lacks_lengths:
@@ -223,7 +210,7 @@ class RecordReader:
         if kind in (Role.MESSAGES, Role.CONVERSATION, Role.TURNS, Role.PAYLOADS):
             raise SkippedRow("no user turn")
         if kind in (Role.PROMPT, Role.IDS):
-            raise SkippedRow("an empty prompt")
+            raise SkippedRow(NO_PROMPT)
         self._map.refuse_missing(names, line)
         if kind == Role.INPUT:
             for name in names:
@@ -244,7 +231,7 @@ class RecordReader:
         columns = layout.columns
         time = record[columns[Role.TIME]] if Role.TIME in columns else None
         if inner := _listed_records(record, layout):
-            self._rows.is_aiperf = True
+            self._rows.formats = {AIPERF: None} | self._rows.formats
             turns, first_time = inner_turns(
                 inner, self._read_turn, line, self._rows, are_bodies=layout.kind == Role.PAYLOADS
             )
@@ -256,11 +243,11 @@ class RecordReader:
             name = columns[Role.OUTPUT]
             output_len = parse_length(record[name], name, line, self._rows.grouping_marks)
             turns = [
-                replace(turn, output_len=output_len, is_limit=names_a_limit(name)) if turn.output_len is None else turn
+                turn._replace(output_len=output_len, is_limit=names_a_limit(name)) if turn.output_len is None else turn
                 for turn in turns
             ]
         if any(turn.output_len == 0 for turn in turns):
-            raise SkippedRow("no response, as for a failed request")
+            raise SkippedRow(NO_RESPONSE)
         return turns, time
 
     def _read_turn(self, record: Record, line: int) -> tuple[Record, Layout, list[Turn], Any]:

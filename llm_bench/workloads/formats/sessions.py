@@ -1,27 +1,35 @@
-"""Joins the records that share a session id into one conversation."""
+"""Conversations whose turns are records: those that share a session id, and those that one record lists."""
 
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
-from llm_bench.workloads.formats.builder import RowsBuilder
-from llm_bench.workloads.formats.cells import is_absent
-from llm_bench.workloads.formats.column_map import TimeUnit, unit_in_name
-from llm_bench.workloads.formats.columns import Role
-from llm_bench.workloads.formats.errors import FileError
-from llm_bench.workloads.formats.rows import UNKNOWN, Turn
+import numpy as np
+
+from llm_bench.records import Message
+from llm_bench.workloads.formats.builder import Delay, RowsBuilder
+from llm_bench.workloads.formats.catalog import AIPERF, TICKS_PER_S, Format, Role, TimeUnit
+from llm_bench.workloads.formats.cells import is_number, parse_delay, session_key
+from llm_bench.workloads.formats.chats import chat_role
+from llm_bench.workloads.formats.layout import Layout
+from llm_bench.workloads.formats.rows import FileError, Record, SkippedRow, Turn, excerpt
+from llm_bench.workloads.formats.times import UNIT_WORDS, unit_in_name
+
+_SPEAKER_KEYS = ("role", "speaker", "from")
+# From a turn's record and its line: its keys that hold something, their layout, its turns and its time.
+ReadTurn = Callable[[Record, int], tuple[Record, Layout, list[Turn], Any]]
 
 
 @dataclass(frozen=True, slots=True)
-class Link:
+class SessionLink:
     """What a record says of its place in a session."""
 
     session: Any
     delay: tuple[str, Any] | None  # the name and the cell
-    is_aiperf: bool
+    format: Format | None  # one that has sessions
     is_whole: bool  # Its first turn holds its own history, should it continue a session.
 
 
@@ -31,13 +39,13 @@ class Sessions:
         self._row_of_session: dict[str, int] = {}
         self._has_restarted = False
 
-    def add(self, line: int, turns: list[Turn], time: Any, link: Link) -> None:
+    def add(self, line: int, turns: list[Turn], time: Any, link: SessionLink) -> None:
         rows = self._rows
-        index = self._row_of_session.get(_key(link.session))
-        may_join = link.is_aiperf or bool(rows.column_map.names.get(Role.SESSION))
+        index = self._row_of_session.get(session_key(link.session))
+        may_join = bool(link.format or rows.column_map.names.get(Role.SESSION))
         waits = link.delay is not None or turns[0].delay_s is not None
         # In an ordinary log, a delay beside a row's time is more likely one that was measured.
-        delay_wins = waits and (link.is_aiperf or Role.DELAY in rows.column_map.names)
+        delay_wins = waits and (link.format or Role.DELAY in rows.column_map.names)
         if index is not None and may_join and (time is None or delay_wins):
             if time is not None:
                 rows.note(f"a later turn waits for its delay, so its {rows.columns[Role.TIME]} is not used")
@@ -48,21 +56,21 @@ class Sessions:
         if turns[0].delay_s:
             rows.note(f"{rows.columns[Role.DELAY]} is not used on a request that follows no other in a session")
         _refuse_mixed_history(turns, line)
-        self._add_row(line, turns, time)
+        rows.add(line, turns, time)
         self.begin(link.session, is_timed=time is not None)
 
-    def _join(self, line: int, earlier: list[Turn], turns: list[Turn], link: Link) -> None:
+    def _join(self, line: int, earlier: list[Turn], turns: list[Turn], link: SessionLink) -> None:
         rows = self._rows
         first = turns[0]
         is_whole = link.is_whole or first.is_whole or _repeats_blocks(earlier[0], first)
         if not is_whole:
-            earlier[-1] = replace(earlier[-1], raw=False)  # A history needs the chat template.
-        added = [replace(first, is_whole=is_whole, raw=first.raw and is_whole), *turns[1:]]
+            earlier[-1] = earlier[-1]._replace(raw=False)  # A history needs the chat template.
+        added = [first._replace(is_whole=is_whole, raw=first.raw and is_whole), *turns[1:]]
         _refuse_mixed_history([earlier[-1], *added], line)
         if link.delay:
             name, cell = link.delay
-            unit = delay_unit(rows, name, line, is_aiperf=link.is_aiperf)
-            rows.delays.add(name, unit, cell, line, earlier, len(earlier))
+            unit = _delay_unit(rows, name, line, link.format)
+            rows.delays.setdefault((name, unit), []).append(Delay(cell, line, earlier, len(earlier)))
         earlier += added
 
         name = rows.columns[Role.SESSION]
@@ -78,7 +86,7 @@ class Sessions:
 
     def begin(self, session: Any, *, is_timed: bool) -> None:
         """The row that was added last is the one that the session's next turn continues."""
-        key = _key(session)
+        key = session_key(session)
         if is_timed and key in self._row_of_session and not self._has_restarted:
             self._has_restarted = True
             name = self._rows.columns[Role.SESSION]
@@ -86,36 +94,19 @@ class Sessions:
         if key:
             self._row_of_session[key] = len(self._rows) - 1
 
-    def _add_row(self, line: int, turns: list[Turn], time: Any) -> None:
-        """A lone text or length is kept in the smaller form that such rows have."""
-        turn = turns[0]
-        output_len = turn.output_len or UNKNOWN
-        add = partial(self._rows.add, line, time=time, is_limit=turn.is_limit)
-        is_bare = len(turns) == 1 and not turn.params and turn.reference is None
-        if is_bare and turn.input_len:
-            add(input_len=turn.input_len, output_len=output_len, content=turn.blocks)
-        elif is_bare and turn.raw and len(turn.messages) == 1:
-            add(output_len=output_len, content=turn.messages[0]["content"])
-        else:
-            add(output_len=output_len if len(turns) == 1 else UNKNOWN, content=turns)
 
-
-def delay_unit(rows: RowsBuilder, name: str, line: int, *, is_aiperf: bool) -> TimeUnit:
+def _delay_unit(rows: RowsBuilder, name: str, line: int, format: Format | None) -> TimeUnit:
     """The unit of a delay that is about to be used."""
     rows.used.add(name)
     if unit := rows.units.get(name) or rows.column_map.unit(Role.DELAY) or unit_in_name(name):
         return unit
     in_seconds = f"workload.columns.delay_s={name}"
-    if not is_aiperf:
+    if not (format and format.time_unit):
         cause = f"{name} could be in seconds or milliseconds. Set {in_seconds} or workload.columns.delay_ms={name}."
         raise FileError(cause, line)
-    rows.note(f"{name} is taken for milliseconds, as in aiperf's inputs. If not, set {in_seconds}.")
-    return "ms"
-
-
-def _key(session: Any) -> str:
-    """A data frame writes the id 7 as 7.0 if some rows have none."""
-    return "" if is_absent(session) else str(session).strip().removesuffix(".0")
+    taken = f"{UNIT_WORDS[format.time_unit]}, as in the format {format.name!r}"
+    rows.note(f"{name} is taken for {taken}. If not, set {in_seconds}.")
+    return format.time_unit
 
 
 def _repeats_blocks(first: Turn, later: Turn) -> bool:
@@ -127,3 +118,85 @@ def _refuse_mixed_history(turns: list[Turn], line: int) -> None:
     for earlier, later in itertools.pairwise(turns):
         if not later.is_whole and (earlier.ids or bool(earlier.messages) != bool(later.messages)):
             raise FileError("the turns of one conversation must be all texts or all lengths", line)
+
+
+def inner_turns(
+    entries: list[Record], read: ReadTurn, line: int, rows: RowsBuilder, *, are_bodies: bool
+) -> tuple[list[Turn], Any]:
+    """Also gives the time of the first turn."""
+    turns: list[Turn] = []
+    times: list[Any] = []
+    before: list[Message] = []  # what is said before the user first speaks
+    for entry in entries:
+        role, entry = _role_and_rest(entry, line)
+        flat, layout, (turn, *more), time = read({"payload": entry} if are_bodies else entry, line)
+        if role != "user":
+            for name in filter(None, map(layout.columns.get, (Role.TIME, Role.DELAY))):
+                rows.unused[name] = None
+            _add_other_speaker(role, turn, turns, before, line)
+            continue
+        if before and not turns:
+            if not turn.messages:
+                raise FileError("the turns of one conversation must be all texts or all lengths", line)
+            turn = turn._replace(messages=[*before, *turn.messages])
+        if delay_name := layout.columns.get(Role.DELAY):
+            delay = parse_delay(flat[delay_name], delay_name, line)
+            turn = turn._replace(delay_s=delay / TICKS_PER_S[_delay_unit(rows, delay_name, line, AIPERF)])
+        is_whole = are_bodies or layout.kind in (Role.MESSAGES, Role.IDS)
+        turn = turn._replace(is_whole=is_whole, raw=turn.raw and is_whole)
+        if time is not None:
+            turn = turn._replace(at_s=_at_s(turn, time, turns, layout.columns[Role.TIME], line, rows))
+        if turns and turn.input_len:
+            rows.note("a later turn adds its length to the history of prompts and replies")
+        turns += [turn, *more]
+        times.append(time)
+    if not turns:
+        raise SkippedRow("no user turn")
+    return turns, times[0]
+
+
+def _at_s(turn: Turn, time: Any, earlier: list[Turn], name: str, line: int, rows: RowsBuilder) -> float | None:
+    if not is_number(time):
+        if earlier and turn.delay_s is None:
+            raise FileError(f"a later turn's {name} is {excerpt(time)}, but must be a number", line)
+        return None
+    ticks = parse_delay(time, name, line)
+    at_s = ticks / TICKS_PER_S[rows.time_column(name, AIPERF).unit_of(np.array([ticks]), line, rows.notes)]
+    if earlier and turn.delay_s is None:
+        if earlier[-1].at_s is None:
+            raise FileError(f"a turn has a {name}, but the turn before it has none", line)
+        if at_s < earlier[-1].at_s:
+            raise FileError(f"{name} is {excerpt(time)}, which is before the turn before it", line)
+    return at_s
+
+
+def _role_and_rest(entry: Record, line: int) -> tuple[str, Record]:
+    """Who speaks in a turn, and the turn's other keys."""
+    key = next((key for key in entry if key.lower() in _SPEAKER_KEYS and entry[key] is not None), None)
+    if key is None:
+        return "user", entry
+    role = chat_role(entry[key])
+    if role is None or role not in ("system", "user", "assistant"):
+        cause = f"a turn's {key} is {excerpt(entry[key])}, which could be the user or the model"
+        raise FileError(f"{cause}. Write system, user or assistant.", line)
+    return role, {name: value for name, value in entry.items() if name != key}
+
+
+def _add_other_speaker(role: str, spoken: Turn, turns: list[Turn], before: list[Message], line: int) -> None:
+    """What the user does not say is the reply to the last of `turns`, or is added to `before` if there is none."""
+    if not spoken.raw or not spoken.messages:
+        raise FileError(f"a turn of the {role} must be a text", line)
+    text = spoken.messages[-1]["content"]
+    if not turns:
+        before.append({"role": role, "content": text})
+    elif role == "system":
+        raise FileError(
+            "a turn of the system follows one of the user, so it could be an instruction or the model's reply. "
+            "Write assistant for a reply, or put the instruction first.",
+            line,
+        )
+    else:
+        last = turns[-1]
+        reference = text if last.reference is None else f"{last.reference}\n{text}"
+        sized = last if last.output_len else spoken
+        turns[-1] = last._replace(reference=reference, output_len=sized.output_len, is_limit=sized.is_limit)

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import csv
+import itertools
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NoReturn
 
+from llm_bench.workloads.formats.catalog import ACCEPTED, Role
+from llm_bench.workloads.formats.cells import is_number
 from llm_bench.workloads.formats.column_map import ColumnMap
-from llm_bench.workloads.formats.columns import ACCEPTED, Role
-from llm_bench.workloads.formats.errors import FileError, listed
-from llm_bench.workloads.formats.layout import candidates, find_kind
+from llm_bench.workloads.formats.layout import candidates, find_kind, message_layout
+from llm_bench.workloads.formats.rows import FileError, listed
 from llm_bench.workloads.formats.source import MAX_LINE_CHARS
 
 if TYPE_CHECKING:
@@ -19,7 +22,10 @@ if TYPE_CHECKING:
 
 _SEPARATORS = (",", ";", "\t", "|", " ")
 _LINES_SEARCHED = 50
-_LETTER = re.compile(r"[^\W\d]")
+_TITLE_LINES = 4  # above a header that is not known
+_ENOUGH = 0.8  # the share of a table's rows that have a cell for each column
+# Digits and the punctuation of numbers and dates, with at least one separator among them.
+_ROW_OF_NUMBERS = re.compile(r"[\d\s.,;:|+\-\"T/]*[,;|\t][\d\s.,;:|+\-\"T/]*")
 
 
 @dataclass(frozen=True)
@@ -27,6 +33,24 @@ class Header:
     line: int
     separator: str
     names: tuple[str, ...]
+    text: str
+
+    @property
+    def filled(self) -> int:
+        return sum(map(bool, self.names))
+
+    @property
+    def is_names(self) -> bool:
+        """Whether it has no sentence and no number."""
+        is_prose = self.separator != "\t" and f"{self.separator} " in self.text
+        sentences = [name for name in self.names if len(name.split()) > 2 or name.endswith(("?", "!", "."))]
+        return not (is_prose or sentences or any(map(is_number, self.names)))
+
+    def heads(self, later: Header) -> bool:
+        """Whether a later line is a row of the table that this one begins. A title is narrower, or it is prose."""
+        is_title = self.text.startswith("#") or (", " in self.text and ", " not in later.text)
+        has_index = self.filled > 0 and not self.names[0]  # a data frame gives it no name
+        return self.filled > 0 and not is_title and self.filled + has_index >= later.filled
 
 
 def cell_reader(lines: Iterable[str], separator: str) -> Reader:
@@ -38,33 +62,91 @@ def cell_reader(lines: Iterable[str], separator: str) -> Reader:
 
 
 def find_header(head: str, column_map: ColumnMap, *, named_as_table: bool) -> Header | None:
-    """The first line and separator that give the most known names, if those are enough to make requests of."""
-    usable = [header for header in _candidates(head) if _is_usable(header, column_map, named_as_table=named_as_table)]
-    return max(usable, key=lambda header: _count_roles(header, column_map), default=None)
+    """The first of the lines with the most known names, if those are enough to make requests of."""
+    usable = [line for line in _headers(head, column_map) if _is_usable(line, head, column_map, named_as_table)]
+    return max(usable, key=lambda header: (_count_roles(header, column_map), header.filled), default=None)
+
+
+def is_a_table(head: str) -> bool:
+    """Whether a file with no known header must not pass for plain text, a prompt on each line."""
+    sample = [line for line in head.splitlines() if line.strip()][:_LINES_SEARCHED]
+    if sum(bool(_ROW_OF_NUMBERS.fullmatch(line)) for line in sample) >= len(sample) / 2:
+        return True
+    near_top = (line for line in _splits(head) if line.line <= _TITLE_LINES + 1)
+    return any(line.filled > 1 and line.is_names and _heads_columns(line, head) for line in near_top)
 
 
 def refuse_unknown_header(head: str, column_map: ColumnMap) -> NoReturn:
     """Names the line that is most like a header."""
-    header = max(_candidates(head), key=lambda header: _likeness_to_header(header, column_map))
+    lines = [line for line in _splits(head) if line.separator != " "]  # Any title would win, with its many words.
+    widths = Counter((line.separator, len(line.names)) for line in lines if line.filled > 1)
+    (separator, _), _ = widths.most_common(1)[0] if widths else ((",", 1), 0)
+    headers = [line for line in _headers(head, column_map) if line.separator == separator and line.filled]
+    first_row = next((line for line in lines if line.separator == separator and line.filled > 1), lines[0])
+    header = max(headers, key=lambda line: (line.filled, _count_roles(line, column_map)), default=first_row)
     column_map.refuse_missing(header.names, header.line)
     raise FileError(f"unknown or missing columns. Found: {listed(header.names)}. {ACCEPTED}", header.line)
 
 
-def _candidates(head: str) -> Iterator[Header]:
+def _splits(head: str) -> Iterator[Header]:
     for line, text in enumerate(head.split("\n")[:_LINES_SEARCHED], start=1):
         for separator in _SEPARATORS:
             cells: list[str] = next(cell_reader([text], separator), [])
-            yield Header(line, separator, names=tuple(cell.strip() for cell in cells))
+            yield Header(line, separator, tuple(cell.strip() for cell in cells), text)
+
+
+def _headers(head: str, column_map: ColumnMap) -> Iterator[Header]:
+    """The lines that are not data. A label such as "text" or "prompt" can make a row look like a header."""
+    above: dict[str, list[Header]] = {separator: [] for separator in _SEPARATORS}
+    for line in _splits(head):
+        earlier = above[line.separator]
+        roles = candidates(line.names, column_map)
+        # A title may be as wide as the table, if it has one column or if the title has a label.
+        is_set_apart = bool(earlier) and not earlier[-1].filled and (line.filled == 1 or Role.OUTPUT in roles)
+        heads = [each for each in earlier if each.heads(line) and not is_set_apart]
+        if {Role.INPUT, Role.OUTPUT} <= roles.keys() or any(column_map.names.get(role) for role in roles):
+            if not any(each.filled > 1 and _gives_requests(each, column_map) for each in heads):
+                yield line
+        elif not (heads or any(map(is_number, line.names)) or _recurs(line, head, column_map)):
+            yield line
+        earlier.append(line)
+
+
+def _gives_requests(line: Header, column_map: ColumnMap) -> bool:
+    return bool(find_kind(line.names, column_map, in_table=True) or message_layout(line.names, column_map))
+
+
+def _rows_below(header: Header, head: str) -> list[list[str]]:
+    """The head may end inside its last row."""
+    lines = head.splitlines(keepends=True)[header.line :]
+    rows = [cells for cells in itertools.islice(cell_reader(lines, header.separator), _LINES_SEARCHED) if any(cells)]
+    return rows if head.endswith("\n") or len(rows) < 2 else rows[:-1]
+
+
+def _recurs(line: Header, head: str, column_map: ColumnMap) -> bool:
+    """In a table with no header, a label stands beside a sentence, and again further down."""
+    if line.is_names or line.filled < 2 or not _gives_requests(line, column_map):
+        return False
+    known = [line.names.index(name) for names in candidates(line.names, column_map).values() for name in names]
+    return any(cells[at : at + 1] == [line.names[at]] for cells in _rows_below(line, head) for at in known)
+
+
+def _heads_columns(header: Header, head: str) -> bool:
+    widths = [len(cells) for cells in _rows_below(header, head)]
+    return header.separator != " " and bool(widths) and widths.count(len(header.names)) >= _ENOUGH * len(widths)
 
 
 def _count_roles(header: Header, column_map: ColumnMap) -> int:
-    return len(candidates(header.names, column_map))
+    of_messages = message_layout(header.names, column_map)
+    return len(candidates(header.names, column_map).keys() | (of_messages.columns.keys() if of_messages else set()))
 
 
-def _is_usable(header: Header, column_map: ColumnMap, *, named_as_table: bool) -> bool:
+def _is_usable(header: Header, head: str, column_map: ColumnMap, named_as_table: bool) -> bool:
     roles = candidates(header.names, column_map)
     if header.separator == " " and len(roles) < len(header.names):
         return False  # It is a sentence that happens to hold such words.
+    if message_layout(header.names, column_map):
+        return named_as_table or _heads_columns(header, head)
     kind = find_kind(header.names, column_map, in_table=True)
     if kind is None:
         return False
@@ -74,13 +156,8 @@ def _is_usable(header: Header, column_map: ColumnMap, *, named_as_table: bool) -
         return Role.OUTPUT in roles
     if kind not in roles and header.line > 1 and not (named_as_table and Role.OUTPUT in roles):
         return False  # Below a header that is unknown, or in plain text, a line may happen to say "input".
-    # A lone `prompt` could be a line of plain text.
-    return named_as_table or Role.INPUT in roles or Role.OUTPUT in roles
-
-
-def _likeness_to_header(header: Header, column_map: ColumnMap) -> tuple[int, int]:
-    """Known names count first, and then names that begin with a letter."""
-    if header.separator == " ":
-        return 0, 0  # Any title would win, with its many words.
-    words = [name for name in header.names if _LETTER.match(name)]
-    return _count_roles(header, column_map), len(words)
+    if named_as_table or Role.INPUT in roles or Role.OUTPUT in roles:
+        return True
+    if header.filled == 1:  # In one column of a text file, commas belong to the prompts.
+        return header.line == 1 and header.separator == "\t" and kind in roles
+    return _heads_columns(header, head)

@@ -1,7 +1,9 @@
-"""A file's time column, of numbers or of dates, as seconds from its earliest row."""
+"""A file's times, as numbers in some unit or as dates. What could mean two things is refused."""
 
 from __future__ import annotations
 
+import re
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,92 +11,143 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from llm_bench.workloads.formats.column_map import TimeUnit, unit_in_name
-from llm_bench.workloads.formats.columns import NAMES, Role, normalised
-from llm_bench.workloads.formats.dates import parse_dates
-from llm_bench.workloads.formats.errors import FileError
-from llm_bench.workloads.formats.numbers import Marks, is_number, parse_numbers
+from llm_bench.workloads.formats.catalog import TICKS_PER_S, Format, TimeUnit, normalised
+from llm_bench.workloads.formats.cells import Marks, is_number, parse_numbers
+from llm_bench.workloads.formats.rows import FileError, excerpt
+
+Seconds = NDArray[np.float64]
 
 _SAMPLE_CELLS = 9
+_BLANKS = (None, "", " ")
+_DAY_S = 86_400
+_SINCE_1970_S = (1e9, 1e10)  # from the year 2001 to 2286
 _IN_SECONDS = ("arrivedat", "relativetimestamp")  # Vidur's and guidellm's
-_EPOCH_SECONDS = (1e9, 1e10)  # from the year 2001 to 2286
-_WORD_OF_UNIT = {"s": "seconds", "ms": "milliseconds"}
+UNIT_WORDS: dict[TimeUnit, str] = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
+_UNIT_OF_WORD: dict[str, TimeUnit] = {
+    **{word: unit for unit, long in UNIT_WORDS.items() for word in (unit, long, f"{unit}ec", f"{unit}ecs")},
+    "millis": "ms",
+    "micros": "us",
+    "\N{MICRO SIGN}s": "us",
+    "nanos": "ns",
+}
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z\N{MICRO SIGN}]+")
+_YEAR_LAST = r"(?<![\d:])(\d{1,2})([%s])(\d{1,2})\2(\d{4}|\d\d)(?![\d:])"
+_CLOCK = r"\d{1,2}:\d\d(?::\d\d(?:[.,]\d+)?)?(?![\d.,:])"
+_ONLY_A_CLOCK = re.compile(rf"^T?(?={_CLOCK}\s*([AP]M)?\s*(Z|UTC|GMT)?([+-][\d:]+)?$)", re.IGNORECASE)
+_YEAR_OR_MONTH_NAME = re.compile(r"\d{4}|[A-Za-z]{3}")  # pandas would make a date of a bare number
+# It would also take a spreadsheet's minutes and seconds, 17:03.9, for a time of day, and a 13th month for a day.
+_MISREAD = re.compile(r"(?<![\d:])\d+:\d\d[.,]|\d{4}-(?:1[3-9]|[2-9]\d)-")
+_ZONE = re.compile(r"Z$|UTC|GMT|:\d\d(?:[.,]\d+)?\s*(?:[AP]M)?\s*[+-]\d\d", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
-class UsualUnit:
-    """The unit that a format gives to a column whose name has none."""
-
-    unit: TimeUnit
-    source: str  # the format, as in "as in Mooncake's traces"
-    only_if_whole: bool = False  # The format is only likely, and fractions would speak for seconds.
-
-
-AIPERF_UNIT = UsualUnit("ms", "aiperf's inputs")
+def unit_in_name(name: str) -> TimeUnit | None:
+    """As in start_ms, "Time (s)" or startMs. The last letter of `ts` or `items` is no unit."""
+    if normalised(name) in _IN_SECONDS:
+        return "s"
+    if joined := re.fullmatch("(?:start|timestamp|arrival|time)([mun]?s)", normalised(name)):
+        return _UNIT_OF_WORD[joined[1]]
+    words = _WORD.findall(name)
+    return _UNIT_OF_WORD.get(words[-1].lower()) if words else None
 
 
 @dataclass(frozen=True)
 class TimeColumn:
     name: str
     unit: TimeUnit | None  # the user's choice, which overrides what the file implies
-    usual: UsualUnit | None
+    format: Format | None  # whose unit applies where the name states none
     marks: Marks
 
+    def seconds(self, cells: Sequence[Any], lines: Sequence[int], notes: list[str]) -> Seconds | None:
+        """From the earliest. None if no row has a time."""
+        missing = [index for index, cell in enumerate(cells) if cell in _BLANKS]
+        if len(missing) == len(cells):
+            return None
+        if missing:
+            raise FileError(f"{self.name} is missing here, but other rows have it", lines[missing[0]])
+        sample = cells[:_SAMPLE_CELLS]
+        if sum(map(is_number, sample)) < len(sample) / 2:
+            return np.round(_parse_dates(cells, lines, self.name), 6)
+        likely = self.unit or unit_in_name(self.name) or (self.format and self.format.time_unit)
+        times = parse_numbers(cells, lines, self.name, self.marks, usually_whole=likely not in (None, "s"))
+        return np.round((times - times.min()) / TICKS_PER_S[self.unit_of(times, lines[0], notes)], 6)
 
-def start_times_s(
-    cells: Sequence[Any], lines: Sequence[int], column: TimeColumn, notes: list[str]
-) -> NDArray[np.float64] | None:
-    """None if no row has a time."""
-    missing = [index for index, cell in enumerate(cells) if cell is None or cell == ""]
-    if len(missing) == len(cells):
-        return None
-    if missing:
-        raise FileError(f"{column.name} is missing here, but other rows have it", lines[missing[0]])
-    if _is_mostly_numbers(cells):
-        unit = column.unit or _named_unit(column.name)
-        in_ms = (unit or (column.usual and column.usual.unit)) == "ms"
-        times = parse_numbers(cells, lines, column.name, column.marks, usually_whole=in_ms)
+    def unit_of(self, times: NDArray[np.float64], line: int, notes: list[str]) -> TimeUnit:
+        """The unit that is stated, or else the format's, unless the times speak against it."""
+        low, high = _SINCE_1970_S
+        dated = next((unit for unit, ticks in TICKS_PER_S.items() if low < times.min() / ticks < high), None)
+        stated, usual = self.unit or unit_in_name(self.name), self.format
+        if stated:  # A count of a finer unit is that large after a few seconds.
+            if not dated or TICKS_PER_S[dated] <= TICKS_PER_S[stated]:
+                return stated
+            cause = f"{self.name} is not in {UNIT_WORDS[stated]}: it looks like {UNIT_WORDS[dated]} since 1970"
+            raise FileError(f"{cause}. Set workload.time_unit={dated}.", line)
+        unit, why, doubt = None, "", ""
+        if dated and (dated in ("us", "ns") or not (usual and usual.time_unit) or usual.time_unit == dated):
+            unit, why = dated, " since 1970"
+        elif dated and usual and usual.time_unit:
+            doubt = f": in {usual.name} it is in {UNIT_WORDS[usual.time_unit]}"
+            doubt += f", but these look like {UNIT_WORDS[dated]} since 1970"
+        elif usual and (usual.is_unit_sure or not (times % 1).any()):
+            unit, why = usual.time_unit, f", as in the format {usual.name!r}"
         if unit is None:
-            unit = checked_unit(column.name, column.usual, times, lines[0])
-            if column.usual and (note := unit_note(column.name, column.usual)) not in notes:
-                notes.append(note)
-        seconds = times / 1000 if unit == "ms" else times
-    else:
-        seconds = parse_dates(cells, lines, column.name)
-    return np.round(seconds - seconds.min(), 6)
+            raise FileError(
+                f"{self.name} could be in seconds or milliseconds{doubt}. Name the column start_s or start_ms, "
+                "or set workload.time_unit (--time-unit) to s, ms, us or ns.",
+                line,
+            )
+        if (note := f"{self.name} is taken for {UNIT_WORDS[unit]}{why}. If not, set workload.time_unit.") not in notes:
+            notes.append(note)
+        return unit
 
 
-def _is_mostly_numbers(cells: Sequence[Any]) -> bool:
-    sample = cells[:_SAMPLE_CELLS]
-    numeric = [cell for cell in sample if is_number(cell)]
-    return len(numeric) >= len(sample) / 2
+def _parse_dates(cells: Sequence[Any], lines: Sequence[int], column: str) -> Seconds:
+    """Dates such as 01/02/2024 are read both ways. They pass if one way is valid, or if both give the same seconds."""
+    import pandas as pd
+
+    texts = pd.Series(cells, dtype=object)
+    has_zone = np.array([bool(_ZONE.search(str(cell)[-22:])) for cell in cells])
+    if has_zone.any() and not has_zone.all():
+        line = lines[int((has_zone != has_zone[0]).argmax())]
+        raise FileError(f"{column} has a time zone in some rows and none in others", line)
+    ways = [_since_earliest(pd.to_datetime(texts, format="ISO8601", utc=True, errors="coerce"))]
+    if np.isnan(ways[0]).any():
+        texts = texts.map(str).astype(object).str.strip()
+        ways = [_in_any_spelling(texts, day_first) for day_first in (False, True)]
+    valid = [seconds for seconds in ways if not np.isnan(seconds).any()]
+    if not valid:  # The way that gets further is more likely the one that the file means.
+        index = max(int(np.isnan(seconds).argmax()) for seconds in ways)
+        raise FileError(f"{column} is {excerpt(cells[index])}, which is not a date and time", lines[index])
+    if not np.allclose(valid[0], valid[-1], rtol=0, atol=1e-5):
+        line = lines[next(index for index, text in enumerate(texts) if re.search(_YEAR_LAST % "/-", text))]
+        raise FileError(f"{column} could have the day or the month first. Write dates as YYYY-MM-DD.", line)
+    jumps_back = np.flatnonzero(np.diff(valid[0]) < -_DAY_S / 2)
+    if jumps_back.size and re.match(_CLOCK, str(cells[0])) and valid[0].max() < _DAY_S:
+        raise FileError(f"{column} has no date, and may cross midnight here. Add the dates.", lines[jumps_back[0] + 1])
+    return valid[0]
 
 
-def _named_unit(name: str) -> TimeUnit | None:
-    plain = normalised(name)
-    if plain in _IN_SECONDS:
-        return "s"
-    if plain in map(normalised, NAMES[Role.TIME]) and plain.endswith("s"):
-        return "ms" if plain.endswith("ms") else "s"
-    return unit_in_name(name)
+def _in_any_spelling(texts: Any, day_first: bool) -> Seconds:
+    """NaN for what is no date. pandas swaps a day and a month that do not fit, so it is given them year first."""
+    import pandas as pd
+    from pandas.tseries.api import guess_datetime_format
+
+    def year_first(date: re.Match[str]) -> str:
+        day, month = (date[1], date[3]) if day_first or date[2] == "." else (date[3], date[1])
+        return f"{int(date[4]) + 2000 * (len(date[4]) == 2)}-{month:0>2}-{day:0>2}"
+
+    texts = texts.str.replace(_YEAR_LAST % "./-", year_first, regex=True)
+    texts = texts.str.replace(_ONLY_A_CLOCK, "2000-01-01 ", regex=True)
+    left = texts[texts.str.contains(_YEAR_OR_MONTH_NAME) & ~texts.str.contains(_MISREAD)]
+    parsed = []
+    with warnings.catch_warnings(action="ignore"):
+        while len(left):  # A known format is ten times as fast as `mixed`, and a column has few.
+            spelling = guess_datetime_format(left.iloc[0]) or "mixed"
+            times = pd.to_datetime(left, format=spelling, utc=True, errors="coerce")
+            parsed.append(times.dropna().dt.as_unit("us"))
+            left = left[times.isna()] if pd.notna(times.iloc[0]) else left[:0]
+    return _since_earliest(pd.concat(parsed).reindex(texts.index)) if parsed else np.full(len(texts), np.nan)
 
 
-def checked_unit(name: str, usual: UsualUnit | None, times: NDArray[np.float64], line: int) -> TimeUnit:
-    """The format's unit, unless the times speak against it."""
-    doubt = ""
-    if usual:
-        earliest = times.min() if usual.unit == "ms" else times.min() / 1000
-        if _EPOCH_SECONDS[0] < earliest < _EPOCH_SECONDS[1]:
-            other = "seconds" if usual.unit == "ms" else "milliseconds"
-            doubt = f": {usual.source} have {_WORD_OF_UNIT[usual.unit]}, but these look like {other} since 1970"
-        elif not (usual.only_if_whole and (times % 1).any()):
-            return usual.unit
-    raise FileError(
-        f"{name} could be in seconds or milliseconds{doubt}. Name the column start_s or start_ms, "
-        "or set workload.time_unit (--time-unit).",
-        line,
-    )
-
-
-def unit_note(name: str, usual: UsualUnit) -> str:
-    return f"{name} is taken for {_WORD_OF_UNIT[usual.unit]}, as in {usual.source}. If not, set workload.time_unit."
+def _since_earliest(times: Any) -> Seconds:
+    seconds: Seconds = (times - times.min()).dt.total_seconds().to_numpy()
+    return seconds

@@ -4,19 +4,24 @@ from __future__ import annotations
 
 import itertools
 from array import array
-from dataclasses import replace
 from typing import Any
 
 from llm_bench.records import Message
-from llm_bench.workloads.formats.builder import RowsBuilder
-from llm_bench.workloads.formats.cells import is_list_of, structured
+from llm_bench.workloads.formats.builder import NO_PROMPT, RowsBuilder
+from llm_bench.workloads.formats.catalog import Role, bare
+from llm_bench.workloads.formats.cells import (
+    is_list_of,
+    is_number,
+    parse_block_ids,
+    parse_length,
+    parse_token_ids,
+    structured,
+)
 from llm_bench.workloads.formats.chats import parse_messages, split_into_turns, without_lone_surrogates
-from llm_bench.workloads.formats.columns import Role, bare
-from llm_bench.workloads.formats.errors import FileError, SkippedRow, excerpt
 from llm_bench.workloads.formats.image_parts import with_column
 from llm_bench.workloads.formats.layout import Layout
-from llm_bench.workloads.formats.numbers import is_number, parse_block_ids, parse_length, parse_token_ids
-from llm_bench.workloads.formats.rows import Record, Turn
+from llm_bench.workloads.formats.rows import FileError, Record, SkippedRow, Turn, excerpt
+from llm_bench.workloads.images import MOST_IMAGES
 from llm_bench.workloads.params import merged
 
 _BETWEEN_TEXTS = "\n\n"
@@ -29,7 +34,7 @@ def turns_of(record: Record, layout: Layout, line: int, rows: RowsBuilder) -> li
     name = layout.columns[layout.kind]
     value = record[name]
     if layout.kind == Role.INPUT:
-        return [_made_up_turn(record, layout, line)]
+        return [_made_up_turn(record, layout, line, rows)]
     if layout.kind == Role.IDS:
         turn = _ids_turn(value, name, line)
         return [_without_padding(turn, record, layout, line, rows) if Role.MASK in layout.columns else turn]
@@ -68,7 +73,7 @@ def with_context(
         elif system.strip():
             _note_system(columns[Role.SYSTEM], rows)
             message = {"role": "system", "content": without_lone_surrogates(system)}
-            turns = [replace(first, messages=[message, *first.messages]), *turns[1:]]
+            turns = [first._replace(messages=[message, *first.messages]), *turns[1:]]
     if Role.REPLY in columns:
         name = columns[Role.REPLY]
         if isinstance(record[name], dict | list):
@@ -77,15 +82,17 @@ def with_context(
                 f"as in {name}.KEY, or set \"workload.columns.reply=''\".",
                 line,
             )
-        turns = [*turns[:-1], replace(turns[-1], reference=without_lone_surrogates(str(record[name])))]
+        turns = [*turns[:-1], turns[-1]._replace(reference=without_lone_surrogates(str(record[name])))]
     if name := columns.get(Role.IMAGES, ""):
         turns = with_column(turns, name, record[name], line, rows)
+    if name := columns.get(Role.CUSTOM_ID, ""):
+        turns = [turn._replace(custom_id=str(record[name])) for turn in turns]
     if not params:
         return turns
     # Only a chat template can write tools into a prompt.
     has_tools = "tools" in params
     return [
-        replace(turn, params=merged(params, turn.params) if turn.params else params, raw=turn.raw and not has_tools)
+        turn._replace(params=merged(params, turn.params) if turn.params else params, raw=turn.raw and not has_tools)
         for turn in turns
     ]
 
@@ -106,7 +113,7 @@ def _user(text: Any, name: str, line: int) -> Message:
     if not isinstance(text, str):
         raise FileError(f"{name} is {excerpt(text)}, but must be text", line)
     if not text.strip():
-        raise SkippedRow("an empty prompt")
+        raise SkippedRow(NO_PROMPT)
     return {"role": "user", "content": without_lone_surrogates(text)}
 
 
@@ -115,20 +122,29 @@ def _numbered_turn(record: Record, text: str, length: str | None, line: int) -> 
     return Turn([_user(record[text], text, line)], output_len=output_len)
 
 
-def _made_up_turn(record: Record, layout: Layout, line: int) -> Turn:
-    name = layout.columns[Role.INPUT]
-    input_len = parse_length(record[name], name, line)
+def _made_up_turn(record: Record, layout: Layout, line: int, rows: RowsBuilder) -> Turn:
+    columns = layout.columns
+    input_len = parse_length(record[columns[Role.INPUT]], columns[Role.INPUT], line, rows.grouping_marks)
     if not input_len:
-        raise SkippedRow("an empty prompt")
-    blocks = parse_block_ids(record[layout.columns[Role.BLOCKS]], line) if Role.BLOCKS in layout.columns else None
-    return Turn([], input_len=input_len, blocks=blocks)
+        raise SkippedRow(NO_PROMPT)
+    blocks = parse_block_ids(record[columns[Role.BLOCKS]], line) if Role.BLOCKS in columns else None
+    name = columns.get(Role.IMAGE_COUNT)
+    image_count = parse_length(record[name], name, line, of="images") if name else 0
+    if image_count > MOST_IMAGES:
+        raise FileError(f"{name} is {image_count}, which is beyond the limit of {MOST_IMAGES}", line)
+    if image_count:
+        rows.note(
+            f"as many images as {name} says are made up, and their tokens come on top of {columns[Role.INPUT]}. "
+            "To send none, set \"workload.columns.image_count=''\"."
+        )
+    return Turn(input_len=input_len, blocks=blocks, image_count=image_count)
 
 
 def _ids_turn(value: Any, name: str, line: int) -> Turn:
     ids = parse_token_ids(value, name, line)
     if not ids:
-        raise SkippedRow("an empty prompt")
-    return Turn([], ids=ids)
+        raise SkippedRow(NO_PROMPT)
+    return Turn(ids=ids)
 
 
 def _without_padding(turn: Turn, record: Record, layout: Layout, line: int, rows: RowsBuilder) -> Turn:
@@ -139,9 +155,9 @@ def _without_padding(turn: Turn, record: Record, layout: Layout, line: int, rows
     if all(mask):
         return turn
     if not any(mask):
-        raise SkippedRow("an empty prompt")
+        raise SkippedRow(NO_PROMPT)
     rows.note(f"token ids whose {name} is 0 are padding, and are not sent")
-    return replace(turn, ids=array("i", itertools.compress(ids, mask)))
+    return turn._replace(ids=array("i", itertools.compress(ids, mask)))
 
 
 def _prompt_turn(record: Record, layout: Layout, line: int) -> Turn:

@@ -7,8 +7,9 @@ import threading
 from collections import deque
 from collections.abc import Iterable
 
-from llm_bench.load import chores
-from llm_bench.load.tally import Standing, Tally
+from llm_bench.load import background
+from llm_bench.load.driver import Observer
+from llm_bench.load.tally import LiveStats, Tally
 from llm_bench.records import Done, Fact, Point, Reading, TrialKind, Unfinished, Window, now
 from llm_bench.store import layout
 from llm_bench.store.writer import RunFiles
@@ -18,7 +19,7 @@ _SETTLE_S = 0.1  # a batch's requests end together, and this keeps their storing
 _HURRY_AFTER_S = 0.2
 
 
-class Scribe:
+class TrialWriter(Observer):
     """If the trial never ends, it counts as a partial one of the kind `kind`."""
 
     def __init__(self, files: RunFiles, kind: TrialKind | str, point: Point, tally: Tally, round: int | None) -> None:
@@ -28,18 +29,21 @@ class Scribe:
         self.window: Window | None = None
         self.jobs: deque[Done] = deque()  # that have finished, and are not stored yet
         self.readings: deque[Reading] = deque()
-        self.standing: Standing | None = None
+        self.stats: LiveStats | None = None
         self._stored_until = 0.0
         self._stalls_stored = 0
         self._unfinished: Unfinished | None = None
         self._error: Exception | None = None
         self._stop = threading.Event()
-        self._thread = threading.Thread(target=self._work, name="scribe", daemon=True)
+        self._thread = threading.Thread(target=self._work, name="writer", daemon=True)
         self._thread.start()
 
     def began(self, window: Window) -> None:
         window.round = self._round
         self.window = window
+
+    def finished(self, done: Done) -> None:
+        self.jobs.append(done)
 
     def _work(self) -> None:
         try:
@@ -49,16 +53,16 @@ class Scribe:
                 if self._stop.wait(_SETTLE_S):
                     return
                 self._unfinished = unfinished
-                with chores.interruptible():
+                with background.interruptible():
                     self._store(count, is_beside_driver=True)
                     if self.window and counted_at > self.window.start:
                         open_s = counted_at - self.window.start - (self.window.paused_s or 0)
-                        self.standing = self._tally.lately(open_s, quiet_s=counted_at - self._stored_until)
+                        self.stats = self._tally.recent(open_s, quiet_s=counted_at - self._stored_until)
         except Exception as error:
             self._error = error
 
     def _store(self, count: int, is_beside_driver: bool) -> None:
-        slices, hurry_at = chores.Slices(), now() + _HURRY_AFTER_S
+        slices, hurry_at = background.Slices(), now() + _HURRY_AFTER_S
 
         def after_each(done: Done) -> None:
             self._tally.add(done, self.window)

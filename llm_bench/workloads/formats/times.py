@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any
 
 import numpy as np
@@ -102,17 +104,16 @@ class TimeColumn:
 
 def _parse_dates(cells: Sequence[Any], lines: Sequence[int], column: str) -> Seconds:
     """Dates such as 01/02/2024 are read both ways. They pass if one way is valid, or if both give the same seconds."""
-    import pandas as pd
-
-    texts = pd.Series(cells, dtype=object)
-    has_zone = np.array([bool(_ZONE.search(str(cell)[-22:])) for cell in cells])
+    with contextlib.suppress(ValueError, TypeError):  # Published traces are in ISO 8601, and are spared pandas.
+        first = datetime.fromisoformat(cells[0])
+        seconds = np.array([(datetime.fromisoformat(cell) - first).total_seconds() for cell in cells])
+        return seconds - seconds.min()
+    texts = [str(cell).strip() for cell in cells]
+    has_zone = np.array([bool(_ZONE.search(text)) for text in texts])
     if has_zone.any() and not has_zone.all():
         line = lines[int((has_zone != has_zone[0]).argmax())]
         raise FileError(f"{column} has a time zone in some rows and none in others", line)
-    ways = [_since_earliest(pd.to_datetime(texts, format="ISO8601", utc=True, errors="coerce"))]
-    if np.isnan(ways[0]).any():
-        texts = texts.map(str).astype(object).str.strip()
-        ways = [_in_any_spelling(texts, day_first) for day_first in (False, True)]
+    ways = [_in_any_spelling(texts, day_first) for day_first in (False, True)]
     valid = [seconds for seconds in ways if not np.isnan(seconds).any()]
     if not valid:  # The way that gets further is more likely the one that the file means.
         index = max(int(np.isnan(seconds).argmax()) for seconds in ways)
@@ -121,12 +122,12 @@ def _parse_dates(cells: Sequence[Any], lines: Sequence[int], column: str) -> Sec
         line = lines[next(index for index, text in enumerate(texts) if re.search(_YEAR_LAST % "/-", text))]
         raise FileError(f"{column} could have the day or the month first. Write dates as YYYY-MM-DD.", line)
     jumps_back = np.flatnonzero(np.diff(valid[0]) < -_DAY_S / 2)
-    if jumps_back.size and re.match(_CLOCK, str(cells[0])) and valid[0].max() < _DAY_S:
+    if jumps_back.size and _ONLY_A_CLOCK.match(texts[0]):
         raise FileError(f"{column} has no date, and may cross midnight here. Add the dates.", lines[jumps_back[0] + 1])
     return valid[0]
 
 
-def _in_any_spelling(texts: Any, day_first: bool) -> Seconds:
+def _in_any_spelling(cells: list[str], day_first: bool) -> Seconds:
     """NaN for what is no date. pandas swaps a day and a month that do not fit, so it is given them year first."""
     import pandas as pd
     from pandas.tseries.api import guess_datetime_format
@@ -135,7 +136,7 @@ def _in_any_spelling(texts: Any, day_first: bool) -> Seconds:
         day, month = (date[1], date[3]) if day_first or date[2] == "." else (date[3], date[1])
         return f"{int(date[4]) + 2000 * (len(date[4]) == 2)}-{month:0>2}-{day:0>2}"
 
-    texts = texts.str.replace(_YEAR_LAST % "./-", year_first, regex=True)
+    texts = pd.Series(cells, dtype=object).str.replace(_YEAR_LAST % "./-", year_first, regex=True)
     texts = texts.str.replace(_ONLY_A_CLOCK, "2000-01-01 ", regex=True)
     left = texts[texts.str.contains(_YEAR_OR_MONTH_NAME) & ~texts.str.contains(_MISREAD)]
     parsed = []
@@ -145,9 +146,7 @@ def _in_any_spelling(texts: Any, day_first: bool) -> Seconds:
             times = pd.to_datetime(left, format=spelling, utc=True, errors="coerce")
             parsed.append(times.dropna().dt.as_unit("us"))
             left = left[times.isna()] if pd.notna(times.iloc[0]) else left[:0]
-    return _since_earliest(pd.concat(parsed).reindex(texts.index)) if parsed else np.full(len(texts), np.nan)
-
-
-def _since_earliest(times: Any) -> Seconds:
-    seconds: Seconds = (times - times.min()).dt.total_seconds().to_numpy()
-    return seconds
+    if not parsed:
+        return np.full(len(texts), np.nan)
+    times = pd.concat(parsed).reindex(texts.index)
+    return np.asarray((times - times.min()).dt.total_seconds())

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import re
-import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -33,13 +33,13 @@ _UNIT_OF_WORD: dict[str, TimeUnit] = {
     "nanos": "ns",
 }
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z\N{MICRO SIGN}]+")
-_YEAR_LAST = r"(?<![\d:])(\d{1,2})([%s])(\d{1,2})\2(\d{4}|\d\d)(?![\d:])"
-_CLOCK = r"\d{1,2}:\d\d(?::\d\d(?:[.,]\d+)?)?(?![\d.,:])"
-_ONLY_A_CLOCK = re.compile(rf"^T?(?={_CLOCK}\s*([AP]M)?\s*(Z|UTC|GMT)?([+-][\d:]+)?$)", re.IGNORECASE)
-_YEAR_OR_MONTH_NAME = re.compile(r"\d{4}|[A-Za-z]{3}")  # pandas would make a date of a bare number
-# It would also take a spreadsheet's minutes and seconds, 17:03.9, for a time of day, and a 13th month for a day.
-_MISREAD = re.compile(r"(?<![\d:])\d+:\d\d[.,]|\d{4}-(?:1[3-9]|[2-9]\d)-")
-_ZONE = re.compile(r"Z$|UTC|GMT|:\d\d(?:[.,]\d+)?\s*(?:[AP]M)?\s*[+-]\d\d", re.IGNORECASE)
+_YEAR_LAST = re.compile(r"(?<!\d)(\d{1,2})([./-])(\d{1,2})\2(\d{4}|\d\d)(?!\d)")
+# A spreadsheet's 17:03.9 is minutes and seconds, and must not pass for a time of day.
+_CLOCK = re.compile(
+    r"T?(?<![\d:])(?P<time>\d{1,2}:\d\d(?::\d\d(?:[.,]\d+)?)?(?![\d.,:])\s*(?:[AP]M)?)\s*"
+    r"(?P<utc>Z|UTC|GMT)?(?P<offset>[+-]\d\d:?\d*)?",
+    re.IGNORECASE,
+)
 
 
 def unit_in_name(name: str) -> TimeUnit | None:
@@ -108,45 +108,47 @@ def _parse_dates(cells: Sequence[Any], lines: Sequence[int], column: str) -> Sec
         first = datetime.fromisoformat(cells[0])
         seconds = np.array([(datetime.fromisoformat(cell) - first).total_seconds() for cell in cells])
         return seconds - seconds.min()
-    texts = [str(cell).strip() for cell in cells]
-    has_zone = np.array([bool(_ZONE.search(text)) for text in texts])
-    if has_zone.any() and not has_zone.all():
-        line = lines[int((has_zone != has_zone[0]).argmax())]
+    dates, clocks, has_zone = zip(*map(_date_and_clock, cells), strict=True)
+    if len(set(has_zone)) > 1:
+        line = lines[has_zone.index(not has_zone[0])]
         raise FileError(f"{column} has a time zone in some rows and none in others", line)
-    ways = [_in_any_spelling(texts, day_first) for day_first in (False, True)]
-    valid = [seconds for seconds in ways if not np.isnan(seconds).any()]
+    of_day_s = _since_1970_s(clocks, lambda clock: f"1970-01-01 {clock}")
+    ways = [of_day_s + _since_1970_s(dates, partial(_year_first, day_first=each)) for each in (False, True)]
+    valid = [seconds - seconds.min() for seconds in ways if not np.isnan(seconds).any()]
     if not valid:  # The way that gets further is more likely the one that the file means.
         index = max(int(np.isnan(seconds).argmax()) for seconds in ways)
         raise FileError(f"{column} is {excerpt(cells[index])}, which is not a date and time", lines[index])
     if not np.allclose(valid[0], valid[-1], rtol=0, atol=1e-5):
-        line = lines[next(index for index, text in enumerate(texts) if re.search(_YEAR_LAST % "/-", text))]
+        line = lines[next(index for index, date in enumerate(dates) if _YEAR_LAST.search(date))]
         raise FileError(f"{column} could have the day or the month first. Write dates as YYYY-MM-DD.", line)
-    jumps_back = np.flatnonzero(np.diff(valid[0]) < -_DAY_S / 2)
-    if jumps_back.size and _ONLY_A_CLOCK.match(texts[0]):
+    if not any(dates) and (jumps_back := np.flatnonzero(np.diff(valid[0]) < -_DAY_S / 2)).size:
         raise FileError(f"{column} has no date, and may cross midnight here. Add the dates.", lines[jumps_back[0] + 1])
     return valid[0]
 
 
-def _in_any_spelling(cells: list[str], day_first: bool) -> Seconds:
-    """NaN for what is no date. pandas swaps a day and a month that do not fit, so it is given them year first."""
+def _date_and_clock(cell: Any) -> tuple[str, str, bool]:
+    """pandas is slow on what is not ISO 8601, and a column has few different dates or times of day."""
+    text = str(cell).strip()
+    if not (clock := _CLOCK.search(text)):
+        return text, "", False
+    date = f"{text[: clock.start()]} {text[clock.end() :]}".strip(" ,")
+    time_of_day = f"{clock['time'].replace(',', '.')} {clock['offset'] or ''}".strip()
+    return date, time_of_day, bool(clock["utc"] or clock["offset"])
+
+
+def _year_first(date: str, day_first: bool) -> str:
+    """pandas would swap a day and a month that do not fit, cell by cell, and make a date of a bare number."""
+    if not (parts := _YEAR_LAST.search(date)):
+        return date if re.search(r"\d{4}|[A-Za-z]{3}", date) else "NaT" if date else "1970-01-01"
+    day, month = (parts[1], parts[3]) if day_first or parts[2] == "." else (parts[3], parts[1])
+    return f"{int(parts[4]) + 2000 * (len(parts[4]) == 2)}-{month:0>2}-{day:0>2}" if int(month) <= 12 else "NaT"
+
+
+def _since_1970_s(texts: Sequence[str], completed: Callable[[str], str]) -> Seconds:
+    """NaN for what is no date."""
     import pandas as pd
-    from pandas.tseries.api import guess_datetime_format
 
-    def year_first(date: re.Match[str]) -> str:
-        day, month = (date[1], date[3]) if day_first or date[2] == "." else (date[3], date[1])
-        return f"{int(date[4]) + 2000 * (len(date[4]) == 2)}-{month:0>2}-{day:0>2}"
-
-    texts = pd.Series(cells, dtype=object).str.replace(_YEAR_LAST % "./-", year_first, regex=True)
-    texts = texts.str.replace(_ONLY_A_CLOCK, "2000-01-01 ", regex=True)
-    left = texts[texts.str.contains(_YEAR_OR_MONTH_NAME) & ~texts.str.contains(_MISREAD)]
-    parsed = []
-    with warnings.catch_warnings(action="ignore"):
-        while len(left):  # A known format is ten times as fast as `mixed`, and a column has few.
-            spelling = guess_datetime_format(left.iloc[0]) or "mixed"
-            times = pd.to_datetime(left, format=spelling, utc=True, errors="coerce")
-            parsed.append(times.dropna().dt.as_unit("us"))
-            left = left[times.isna()] if pd.notna(times.iloc[0]) else left[:0]
-    if not parsed:
-        return np.full(len(texts), np.nan)
-    times = pd.concat(parsed).reindex(texts.index)
-    return np.asarray((times - times.min()).dt.total_seconds())
+    places, distinct = pd.factorize(np.array(texts, dtype=object))
+    times = pd.to_datetime([completed(text) for text in distinct], format="mixed", utc=True, errors="coerce")
+    seconds: Seconds = (times - pd.Timestamp(0, tz="UTC").as_unit("s")).total_seconds().to_numpy()[places]
+    return seconds

@@ -74,6 +74,7 @@ lint: $(INSTALLED)
 docs: $(INSTALLED)
 	$(BIN)/python scripts/metric_reference.py > docs/metric-reference.md
 	$(BIN)/python scripts/finding_reference.py > docs/findings.md
+	$(BIN)/python scripts/format_reference.py > docs/formats.md
 
 # Measures the two values of GATE_KEY in turn, and fails unless the candidate passes. See docs/gate.md.
 GATE_CONFIG ?= --config-dir examples --config-name perf_gate

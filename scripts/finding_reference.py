@@ -15,8 +15,6 @@ A finding tells you what llm-bench could not mend by itself. Findings appear on 
 - `error`: the figures are invalid or missing. The launch cannot pass the [regression gate](gate.md).
 - `warning`: the figures may mislead you.
 - `info`: something is worth knowing when you read the figures.
-
-Results from an earlier release may also hold findings that are no longer raised.
 """
 
 

@@ -12,8 +12,8 @@ _INTRODUCTION = """\
 
 <!-- `make docs` writes this page from llm_bench/analysis/metrics/catalog.py. Make changes there. -->
 
-These are the values of the `metric` column. [Method](metrics.md) explains the timestamps behind them, and
-[Energy and memory](meters.md) explains the meters. "Kind" says how the trials of a launch are pooled.
+These are the values of the `metric` column. [Method](metrics.md) explains the timestamps and the meters.
+"Kind" says how the trials of a launch are pooled.
 "Better" is the direction that the report and the [gate](gate.md) treat as an improvement. The latency of a command runs
 from when it was sent until it was done.
 """

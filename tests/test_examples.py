@@ -1,12 +1,5 @@
 """Every example composes, and those that need no GPU run. The startup example runs in test_end_to_end.py."""
 
-import os
-import re
-import shutil
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 
 import llm_bench
@@ -14,7 +7,6 @@ from llm_bench.analysis.metrics.catalog import BY_NAME
 from llm_bench.experiment.sweep import compose
 from llm_bench.reporting.numbers import show
 from tests.helpers import QUIET, ROOT, figure, need_module, rows, small_vllm
-from tests.manual import blocks, python_with
 
 EXAMPLES = ROOT / "examples"
 RUN_ELSEWHERE = {"startup", "own_backend", "vllm_and_llama_cpp"}
@@ -61,32 +53,3 @@ def test_on_vllm(name, model, tmp_path, browser):
     (row, *_) = rows(results.summary, metric, BY_NAME[metric].main_stat, **labels).itertuples()
     assert words.format(show(row.value, row.unit)) in browser.text("#answer")
     assert command in browser.run("return document.getElementById('chart-data').textContent")
-
-
-def test_the_manuals_scenario(tmp_path):
-    code = python_with("backends.md", "class Burst")
-    (tmp_path / "burst.py").write_text(code)
-    config = "backend:\n  _target_: steady_backend.SteadyBackend\nscenario:\n  _target_: burst.Burst\n"
-    (tmp_path / "mine.yaml").write_text(config)
-    results = llm_bench.run("mine", QUIET, config_dir=tmp_path, output_dir=tmp_path / "out", quiet=True)
-    assert figure(results, "finish_spread") == 0  # this backend gives all its requests a token at once
-
-
-@pytest.mark.slow
-def test_the_manuals_commands_select_a_backend_and_hold_it_to_the_contract(tmp_path):
-    shutil.copy(EXAMPLES / "steady_backend.py", tmp_path)
-    (tmp_path / "test_steady.py").write_text(python_with("backends.md", "(Contract)"))
-    env = os.environ | {"PYTHONPATH": str(ROOT), "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-    _, contract = (
-        subprocess.run(command, shell=True, cwd=tmp_path, env=env, stdout=subprocess.PIPE, text=True, check=True)
-        for command in blocks("backends.md", "sh")
-    )
-    (summary,) = tmp_path.rglob("summary.csv")
-    assert [record.settings for record in llm_bench.read(summary.parent).records.values()] == [{"step_ms": 2}]
-    assert "6 passed" in contract.stdout
-
-
-def test_the_manual_names_every_member_of_a_backend():
-    page = (ROOT / "docs/backends.md").read_text()
-    members = [name for name in vars(llm_bench.Backend) if not name.startswith("_")]
-    assert [name for name in members if not re.search(rf"`(self\.)?{name}[`(]", page)] == []

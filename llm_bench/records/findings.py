@@ -70,13 +70,15 @@ COLD_DISK = _launch.add("cold_disk", "info",
 NO_WEIGHTS = _launch.add("no_weights", "info",
     "The weights are random, so load time and expert routing are not the real model's. It is a warning with "
     "speculative decoding, whose acceptance rate is not either.", "If those matter, set `backend.no_weights=false`.")
-SIMULATED = _launch.add("simulated", "info", "The figures come from the [simulated device](simulated.md).",
+SIMULATED = _launch.add("simulated", "info",
+    "The figures come from the [simulated device](devices.md#the-simulated-device).",
     "Read them as vLLM's overhead, not as a model's speed.")
 SAME_DRAWS = _launch.add("same_draws", "warning",
-    "The raw files are of version 1, which has the same random traffic in every repeat. The intervals are too narrow.",
+    "These [older results](results.md#older-results) have the same random traffic in every repeat, so the intervals "
+    "are too narrow.",
     "Measure again with `resume=false`.")
 FEW_REQUESTS = _launch.add("few_requests", "warning",
-    "The raw files are of version 1 or 2, and hold a p99 from [too short a run](metrics.md#when-a-p99-is-given).",
+    "These [older results](results.md#older-results) hold a p99 from too short a run.",
     "Measure again with `resume=false`.")
 
 _load = Section("The load")
@@ -84,7 +86,7 @@ REQUESTS_FAILED = _load.add("requests_failed", "warning", "Some requests failed.
     "See the `error` column of `requests.csv`. For timeouts, lower the load or raise `scenario.timeout_s`.")
 CLIENT_LIMITED = _load.add("client_limited", "warning",
     "The load was lighter than asked for. Requests waited for a `scenario.concurrency` slot, prompts were not "
-    "[built](long-runs.md#building-prompts) in time, or the sending process ran out of CPU.",
+    "[built](long-runs.md#building-prompts) in time, or the sending process ran out of CPU or got none.",
     "Raise or unset `scenario.concurrency`, or send from a machine with more cores.")
 CLIENT_STALLED = _load.add("client_stalled", "info",
     "The sending process [stood still](long-runs.md#stalls-of-the-client), and that time is left out of the figures.")
@@ -103,7 +105,7 @@ BATCH_SPLIT = _load.add("batch_split", "info",
 PREEMPTED = _load.add("preempted", "info", "The engine preempted requests.",
     "If that is not what you want to measure, enlarge the KV cache or lower the load.")
 KV_CACHE_TOO_SMALL = _load.add("kv_cache_too_small", "warning",
-    "The requests of a point cannot all be in the [KV cache](gpus.md#the-kv-cache) at once, so some will wait or be "
+    "The requests of a point cannot all be in the [KV cache](devices.md#the-kv-cache) at once, so some will wait or be "
     "preempted.", "Lower the batch size, the concurrency or the lengths, or enlarge the cache.")
 
 _replies = Section("The replies")
@@ -139,7 +141,7 @@ MODEL_RENAMED = _replies.add("model_renamed", "info",
     "The server of `backend.command` lists one model, under another name than `backend.model`.",
     "Check that they are the same model.")
 OUTPUTS_DIFFER = _replies.add("outputs_differ", "warning",
-    "Some greedy outputs are not those of the [first case](outputs.md). It is info if the models differ.",
+    "Some greedy outputs are not those of the [first case](comparing.md#outputs). It is info if the models differ.",
     "Set `workload.save_outputs=true`, and read both texts.")
 OUTPUTS_NOT_COMPARED = _replies.add("outputs_not_compared", "info",
     "The outputs are sampled, or come from different random weights.",
@@ -188,7 +190,8 @@ VERSIONS_ALIKE = _scenarios.add("versions_alike", "warning",
 
 _machine = Section("The machine")
 NOT_INTERLEAVED = _machine.add("not_interleaved", "warning",
-    "The cases could not [take turns](interleaving.md), so whole launches alternated. The message gives the reason.",
+    "The cases could not [take turns](comparing.md#interleaving), so whole launches alternated. "
+    "The message gives the reason.",
     "For lack of memory, make the KV cache smaller or sweep fewer cases.")
 IDLE_NEIGHBOURS = _machine.add("idle_neighbours", "info",
     "Energy and `gpu_memory` include the other cases' idle engines.", "For one engine's own, set `interleave=false`.")
@@ -197,7 +200,7 @@ BUSY_WHILE_WAITING = _machine.add("busy_while_waiting", "warning",
     "Set `interleave=false`.")
 SHARED_DEVICE = _machine.add("shared_device", "error",
     "Two launches ran at the same time, without taking turns, on the same GPU, cores or server.",
-    "Give each [cluster job](clusters.md) its own device, or run the launches one at a time.")
+    "Give each [cluster job](devices.md#clusters) its own device, or run the launches one at a time.")
 BUSY_HOST = _machine.add("busy_host", "warning",
     "Other processes used more than half a core and more than 10% of the machine's cores.",
     "Measure on a quieter machine, or set `interleave=true`.")

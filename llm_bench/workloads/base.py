@@ -22,6 +22,8 @@ from llm_bench.workloads.extras import Extras
 from llm_bench.workloads.images import MOST_IMAGES, USUAL_SIDE, ImageSize
 from llm_bench.workloads.prompts import Prompter
 
+__all__ = ["Outline", "Shape", "Target", "Task", "Workload"]
+
 Shape = dict[str, int]  # the lengths of a point's requests, such as input_len and output_len
 
 _ONLY_FOR_GENERATING = ("temperature", "n", "logprobs", "prompt_logprobs", "images", "save_outputs")

@@ -11,7 +11,7 @@ _INTRODUCTION = """\
 
 <!-- `make docs` writes this page from llm_bench/workloads/formats/catalog.py. Make changes there. -->
 
-Names match in any letter case. [Workloads](workloads.md#files) says how a file is sent, and what to do about other names.
+Names match in any letter case. [Workloads](workloads.md#files) says how a file is sent, and how to map other names.
 A file with no header is plain text, with a prompt on each line.
 
 | Format | Its names | Notes |

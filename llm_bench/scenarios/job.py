@@ -60,11 +60,14 @@ class Job(Scenario):
     def measure(self, bench: Bench) -> None:
         workload = bench.workload
         (shape,) = workload.points()
-        requests = self.num_requests or (None if workload.outline.size else _MADE_UP_REQUESTS)
+        requests = most_tasks = self.num_requests
+        if not workload.outline.size:  # made-up conversations stay whole
+            most_tasks = math.ceil((requests or _MADE_UP_REQUESTS) / workload.outline.turns_each)
+            requests = requests or round(most_tasks * workload.outline.turns_each)
         total = int(min(workload.outline.requests or math.inf, requests or math.inf))
 
         def plan_for(attempt: Attempt) -> Plan:
-            tasks = itertools.islice(bench.tasks(shape, *([attempt.number] if attempt.number else [])), requests)
+            tasks = itertools.islice(bench.tasks(shape, *([attempt.number] if attempt.number else [])), most_tasks)
             return Plan(
                 at_times(tasks, itertools.repeat(None)),
                 Load.CLOSED,

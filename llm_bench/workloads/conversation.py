@@ -65,7 +65,7 @@ class Conversation:
 
     def _task(self, place: int, request: Request, history: Sequence[Message]) -> Task:
         """`history` is the messages that `request` sends."""
-        if len(self.turns) > 1 or self.turns[0].is_chat:
+        if self.turns[0].is_chat or self.workload.outline.turns_each > 1:
             is_needed = any(not self.turns[later].is_whole for later in self._followers.get(place, ()))
             request = replace(request, conversation=self.number, turns=len(self.turns), keep_output=is_needed)
         return Task(request, then=partial(self._follow, place, request, history) if place in self._followers else None)
@@ -87,12 +87,16 @@ class Conversation:
     def _started_with(self, place: int, due_s: float) -> Iterator[Task]:
         """The turns that wait for no reply, and are timed from the one at `place`, which is due at `due_s`."""
         started = {place}
-        for later in range(place + 1, len(self.turns)) if self.turns[place].after is not None else ():
-            if self.turns[later].beside in started:
+        for later, earlier in self._timed_from.items():
+            if earlier in started:
                 started.add(later)
                 task = self._task(later, self._whole(later), ())
                 task.due_s = due_s + (self._gap_s(place, later) or 0.0)
                 yield task
+
+    @cached_property
+    def _timed_from(self) -> dict[int, int]:
+        return {place: turn.timed_from for place, turn in enumerate(self.turns) if turn.timed_from is not None}
 
     def _gap_s(self, place: int, later: int) -> float | None:
         earlier_s, later_s = self.turns[place].at_s, self.turns[later].at_s

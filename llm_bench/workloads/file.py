@@ -120,7 +120,7 @@ class File(Workload):
         """Those that are more than lengths."""
         return (turn for _, turns in self.rows.beyond_lengths(self.chosen) for turn in turns)
 
-    def _place(self, index: int) -> str:
+    def _where(self, index: int) -> str:
         return f"{self.path}, line {self.rows.line[index]}: "
 
     @property
@@ -136,7 +136,7 @@ class File(Workload):
         rows, chosen = self.rows, self.chosen
         if self.extras.embeds or forces_a_call(self.extras.params):
             for index in chosen:
-                self._check_row(rows[index], self._place(index))
+                self._check_row(rows[index], self._where(index))
         waits = [self.think_s if wait_s is None else wait_s for _, wait_s in self.later_waits_s]
         return Outline(
             size=len(chosen),
@@ -193,7 +193,7 @@ class File(Workload):
         for index, turns in ((longest, rows[longest]), *rows.beyond_lengths(chosen)):
             if (tokens := max(max(turn.input_len or 0, turn.output_len or 0) for turn in turns)) > MOST_TOKENS:
                 raise UsageError(
-                    f"{self._place(index)}a length of {tokens:,} tokens is beyond the limit of {MOST_TOKENS:,}"
+                    f"{self._where(index)}a length of {tokens:,} tokens is beyond the limit of {MOST_TOKENS:,}"
                 )
 
     def check_waits(self, last_due_s: float | None) -> None:
@@ -213,7 +213,7 @@ class File(Workload):
         wait_s, index, remedy = max(waits, default=(0.0, 0, ""))
         if wait_s > LONGEST_WAIT_S:
             raise UsageError(
-                f"{self._place(index)}the run would wait {wait_s / 86_400:,.1f} days for this request, "
+                f"{self._where(index)}the run would wait {wait_s / 86_400:,.1f} days for this request, "
                 f"and the limit is {LONGEST_WAIT_S:,} s. Correct the time, or set {remedy}."
             )
 
@@ -246,7 +246,7 @@ class File(Workload):
         output_lens = np.where(rows.output_len[chosen] == UNKNOWN, self.default_output_len, rows.output_len[chosen])
         lengths = np.column_stack([rows.input_len[chosen], output_lens, np.ones(len(self.chosen))])
         for index, turns in rows.beyond_lengths(self.chosen):
-            each_turn = (_rough_lengths(turn, self.default_output_len) for turn in turns)
+            each_turn = (_rough_size(turn, self.default_output_len) for turn in turns)
             lengths[index - chosen.start] = list(map(sum, zip(*each_turn, strict=True)))
         return lengths
 
@@ -302,7 +302,7 @@ class File(Workload):
         )
 
 
-def _rough_lengths(turn: Turn, default_output_len: int) -> tuple[float, float, float]:
+def _rough_size(turn: Turn, default_output_len: int) -> tuple[float, float, float]:
     characters = sum(len(message["content"] or "") for message in turn.messages)
     input_len = turn.input_len or len(turn.ids or ()) or characters / _CHARACTERS_PER_TOKEN
     return input_len, turn.output_len or len(turn.reference or "") / _CHARACTERS_PER_TOKEN or default_output_len, 1

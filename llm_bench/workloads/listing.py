@@ -99,7 +99,7 @@ class _Listing:
             file.drawn.skips[index] = skip
         for place, (turn, request, has_length) in enumerate(planned):
             first, due_s = planned[0].turn, None if place else start_s  # A later turn follows the reply before it.
-            if first.at_s is not None and turn.at_s is not None and turn.delay_s is None:
+            if first.at_s is not None and turn.at_s is not None and (turn.delay_s is None or turn.after):
                 due_s = (start_s or 0.0) + (turn.at_s - first.at_s) / file.speed
             is_known = has_length or (file.output_len and not turn.reference)
             self._input_lens.append(request.input_len)

@@ -87,7 +87,8 @@ class Planner:
         for turn in turns:
             self._report_what_has_no_effect(turn, prompter)
         max_len, lost = prompter.model.max_len, len(turns) - len(fitting)
-        skip = Skip(f"max_len={max_len}", f"are too long for the model's limit of {max_len} tokens", lost)
+        follow = ", or follow one that is" if self.file.outline.turns_each > 1 else ""
+        skip = Skip(f"max_len={max_len}", f"are too long for the model's limit of {max_len} tokens{follow}", lost)
         lowered = (_within_room(each, prompter) for each in fitting)
         return RowPlan(list(self._shared(lowered, seen)), skip if lost else None, prompter)
 

@@ -58,8 +58,32 @@ def test_on_a_slow_engine_each_request_waits_for_those_that_it_had_waited_for(tm
         subagent(1, call(1.5, 31, api_time=0.5), call(2, 32, api_time=0.5)),
     )
     results, due_s, _ = replayed(tmp_path, task(call(0, 10, api_time=1), *helpers, call(3, 11)), ttft_s=5)
-    assert due_s == {10: 0, 21: 5, 31: 5, 32: 10, 11: 15}
-    assert figure(results, "conversation_time", "p50") == pytest.approx(20)
+    assert due_s == {10: 0, 21: 5, 31: 5.5, 32: 10.5, 11: 16}
+    assert figure(results, "conversation_time", "p50") == pytest.approx(21)
+
+
+@pytest.mark.parametrize("ttft_s", [0.1, 8, 10])
+def test_a_task_takes_its_requests_and_the_time_between_them(tmp_path, ttft_s):
+    results, _, _ = replayed(tmp_path, task(*(call(t, 5, api_time=8) for t in (0, 10, 20))), ttft_s=ttft_s)
+    assert figure(results, "conversation_time", "p50") == pytest.approx(3 * ttft_s + 2 * 2)
+
+
+@pytest.mark.parametrize("inner, expected", [((2, 2), "0 3 102"), ((2, 99.9), "0 2 99.9")])
+def test_all_subagents_of_a_trace_count_their_times_alike(listing, saved, inner, expected):
+    trace = task(call(0, 5), subagent(1, call(inner[0], 5)), subagent(100, call(inner[1], 5)))
+    assert " ".join(row[0] for row in listing(saved(lines(trace, task())))[1]) == expected
+
+
+def test_a_task_of_one_request_counts_among_the_others(tmp_path):
+    results, _, _ = replayed(tmp_path, *[task(call(0, 5))] * 3, task(call(0, 5), call(4, 5)))
+    assert figure(results, "conversation_time", "mean") == pytest.approx((3 * 0.1 + 4.1) / 4)
+    assert rows(results.summary, "conversation_time", "p99")["value"].isna().all()
+
+
+def test_a_jobs_conversations_stay_whole(tmp_path):
+    keys = "scenario=job", "workload.turns=3", "workload.output_len=1"
+    results = in_process(tmp_path, *keys, backend=VirtualEngine(ttft_s=0.1))
+    assert (figure(results, "requests_ok"), figure(results, "conversation_time", "max")) == (102, pytest.approx(0.3))
 
 
 def test_a_task_keeps_its_slot_until_its_last_subagent_has_ended(tmp_path):
@@ -149,7 +173,16 @@ def test_messages_keep_their_times_and_their_replies_lengths(listing, saved):
         ("conversation_id,role,content\n1,user,a\n1,user,b\n", [["a"], ["b"]]),
         ("role,content\nsystem,s\nuser,a\nassistant,r\n", [["s", "a"]]),
         ("tree,role,text\n1,prompter,a\n1,assistant,r\n", "of which conversation"),
-        ("chat_id,role,text\n1,customer,a\n1,assistant,r\n", "line 2: role is 'customer'"),
+        ("chat_id,role,text\n1,Ann,a\n1,assistant,r\n", "line 2: role is 'Ann'"),
+        ("chat_id,role,content\n1,user,a\n1,Bob,r\n", "line 3: role is 'Bob'"),
+        ("chat_id,type,content\n1,human,a\n1,ai,r\n", [["a"]]),
+        ("chat_id,speaker,utterance\n1,USER,a\n1,SYSTEM,r\n1,USER,b\n", [["a"], ["b"]]),
+        ("chat_id,turn,role,content\n1,1,agent,s\n1,1,user,b\n1,0,agent,r\n1,0,user,a\n", [["a"], ["b"]]),
+        ("chat_id,created_at,role,content\n1,10:02,user,b\n1,10:01,bot,r\n1,10:00,user,a\n", [["a"], ["b"]]),
+        ("turn,role,content\n0,user,a\n1,bot,r\n0,user,b\n", "line 4: turn starts again"),
+        ("chat_id,parent_id,role,text\n1,,user,a\n1,m,bot,r\n1,m,bot,s\n", "line 4: two messages have the same"),
+        ("text,author\na,human\nb,ai\n", [["a"], ["b"]]),
+        ("session_id,role,prompt,system_prompt\n1,user,a,s\n", [["s", "a"]]),
     ],
 )
 def test_a_reply_never_becomes_a_prompt(saved, content, expected):
@@ -170,7 +203,7 @@ def test_a_conversations_time_has_its_waits_and_its_busy_time_has_none(tmp_path)
 def test_conversations_that_the_end_cuts_off_do_not_leave_only_the_short_ones(tmp_path):
     short, long = task(call(0, 5), call(0.2, 5)), task(call(0, 5), call(9, 5))
     keys = "scenario.concurrency=2", "scenario.duration_s=5"
-    results, _, _ = replayed(tmp_path, long, *[short] * 4, keys=keys)
+    results, _, _ = replayed(tmp_path, short, long, *[short] * 4, keys=keys)
     (row,) = rows(results.summary, "conversation_time", "p50").itertuples()
     assert row.value != row.value and "cut off" in row.note
 

@@ -113,12 +113,27 @@ def test_a_table_of_texts_gives_its_prompts_or_asks_for_their_column(
     [
         ("prompt\nHello, you\nBye\n", ["Hello, you", "Bye"]),
         ("Hello, you\nBye, now\n", ["Hello, you", "Bye, now"]),
+        ("print(a,b)\nmax(1,2)\n", ["print(a,b)", "max(1,2)"]),
         ("Write a poem\ntext\nhello\n", ["Write a poem", "text", "hello"]),
     ],
 )
 def test_a_text_file_has_a_prompt_on_each_line_but_its_header(tmp_path, content, prompts):
     (tmp_path / "p.txt").write_text(content)
     assert texts(read_workload(tmp_path / "p.txt")) == [[prompt] for prompt in prompts]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "My prompts\nprompt\nTell a joke\n",
+        "Exported,2024-01-01\n\nid,prompt\n1,Tell a joke\n",
+        "Model:,llama\nprompt,max_tokens\nTell a joke,5\n",
+        "prompt,2023,Was it good?\nTell a joke,1,yes\n",
+        "|prompt|category|\n|---|:-:|\n|Tell a joke|text|\n",
+    ],
+)
+def test_a_header_below_a_title_or_with_odd_names(saved, content):
+    assert texts(read_workload(saved(content))) == [["Tell a joke"]]
 
 
 @pytest.mark.parametrize("last, count", [("Total,12", 2), ("sum,3", 3)])
@@ -157,6 +172,7 @@ def test_the_users_encoding_counts(listing, tmp_path):
         *(("timestamp", 1_760_000_000 * ticks, ticks, []) for ticks in (1, 10**3, 10**6, 10**9)),
         ("arrival_time_ns", 2 * 10**9, 10**9, []),
         ("startUs", 50, 10**6, []),
+        *((f"Time ({mu}s)", 50, 10**6, [f"workload.columns.time='Time ({mu}s)'"]) for mu in "\u00b5\u03bc"),
         ("timestamp", 50, 10**6, ["--time-unit", "us"]),
         ("t", 50, 10**9, ["workload.columns.start_ns=t"]),
     ],
@@ -210,6 +226,7 @@ def test_every_format_is_known_by_an_example(saved, name):
         ('"May 10, 2024 23:59:00"', "11 May 2024 00:00:30"),
         ("2024-05-10 23:59:00 UTC", "2024-05-11 00:00:30 UTC"),
         ("9:58:30", "10:00:00"),
+        ("5/13/2024 11:59:00 p.m.", "Tue 5/14/2024 12:00:30 a.m."),
         ("9:58:30 AM", "10:00 AM"),
         ("5/13/24 11:59 PM", "5/14/24 12:00:30 AM"),
         ("12/05/2024 23:59:00", "13/05/2024 00:00:30"),
@@ -287,6 +304,11 @@ def test_sharegpt_as_lines_and_as_one_long_array(tmp_path):
         ("t.csv", "query\nRust\ntext\nSort\n", ["line 1", "Found: query"]),
         ("t.csv", "1,text,What is Rust?\n2,code,Sort it\n", ["line 1", "workload.columns.prompt"]),
         ("t.csv", "text,What is Rust?\ntext,Explain TCP\n", ["line 1", "workload.columns.prompt"]),
+        ("t.csv", "query, type\nWhat is X?,text\nWrite a poem,code\n", ["line 1", "query, type"]),
+        ("t.csv", "#query,type\nRust,text\nWrite a poem,code\n", ["line 1", "query, type"]),
+        ("t.csv", "What is X?,text\nWrite a poem,code\n", ["line 1", "workload.columns.prompt"]),
+        ("t.txt", "No.\tThe text to send\n1\tWhat is X?\n", ["line 1", "The text to send"]),
+        ("t.csv", "start_ms,input_len,output_len\n1700000000.5,1,1\n", ["seconds since 1970", "unit=s"]),
         ("t.txt", "query\tcategory\nWhat is Rust?\tcode\n", ["line 1", "query, category"]),
         ("t.csv", "start_ms,input_len,output_len\n1760000000000000,1,1\n", ["microseconds since 1970", "unit=us"]),
         ("t.csv.gz", gzip.compress((HEAD + "0,1,1\n" * 99).encode())[:-12], ["cannot be read"]),

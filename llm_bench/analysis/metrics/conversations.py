@@ -10,9 +10,11 @@ from llm_bench.analysis.metrics import catalog
 from llm_bench.analysis.metrics.figure import Figure, distribution
 from llm_bench.store.stored import Trial
 
+_MOST_CUT = 0.05
+
 
 def conversation_figures(trial: Trial) -> Iterator[Figure]:
-    """A loop's end cuts off the long ones first, so only those count that began before the first that was cut off."""
+    """A loop's end cuts off the long ones first. If it cuts many, only those count that began before the first."""
     if not trial.is_loop or not (trial.requests.turns > 1).any():
         return
     requests = trial.requests[~np.isnan(trial.requests.turns)]
@@ -26,7 +28,12 @@ def conversation_figures(trial: Trial) -> Iterator[Figure]:
     time_s = np.maximum.reduceat(end_s, firsts) - began_s
     for began, ended in (*trial.stalls, *([trial.paused_span] if trial.paused_span else [])):
         is_disturbed |= (began_s < ended) & (began < began_s + time_s)
-    counts = ~(has_failed | is_disturbed) & (began_s < min(trial.complete_until, began_s[is_cut].min(initial=np.inf)))
+    is_whole = ~(has_failed | is_disturbed | is_cut)
+    counts, why_empty = is_whole & (began_s < trial.complete_until), "no conversation ran to its end"
+    if is_cut.mean() > _MOST_CUT:
+        counts &= began_s < began_s[is_cut].min()
+    if counts.sum() < is_whole.sum() / 2:
+        counts, why_empty = np.zeros_like(counts), "the end cut off the longer conversations. Let the load run longer."
 
     # Each conversation is moved to a time of its own, so that one running maximum serves them all.
     shift_s = (np.cumsum(time_s) - time_s - began_s)[places]
@@ -34,6 +41,8 @@ def conversation_figures(trial: Trial) -> Iterator[Figure]:
     added_s = busy_until_s - np.maximum(due_s + shift_s, np.concatenate([[0.0], busy_until_s[:-1]]))
     busy_s = np.bincount(places, added_s)
     for metric, samples in (catalog.CONVERSATION_TIME, time_s), (catalog.CONVERSATION_BUSY_TIME, busy_s):
-        figure = distribution(metric, samples[counts], "no conversation ran to its end before another was cut off")
+        figure = distribution(metric, samples[counts], why_empty)
+        if 0 < figure.n < len(firsts):
+            figure.note = "only of the conversations that ran to their end"
         figure.is_of_survivors = bool(has_failed.any())
         yield figure

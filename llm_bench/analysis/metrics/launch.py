@@ -12,7 +12,7 @@ from llm_bench.analysis.metrics import catalog, energy, over_time, selection
 from llm_bench.analysis.metrics.figure import Breakdown, Figure, pool
 from llm_bench.analysis.metrics.operations import command_figures, job_figures
 from llm_bench.analysis.metrics.over_time import Stretch
-from llm_bench.analysis.metrics.queueing import never_settles, why_no_p99
+from llm_bench.analysis.metrics.queueing import P99_REQUESTS, never_settles, why_no_p99
 from llm_bench.analysis.metrics.requests import (
     OVER_THE_WINDOW,
     PAUSED,
@@ -32,6 +32,7 @@ from llm_bench.store.stored import Run, Trial
 _IDLE_NEIGHBOURS = "includes the idle engines of the other cases"
 _SHARED_START = "other engines were loading or loaded at the time"
 _LONG = 100  # latencies, beside which a loop's ramp-up and drain are small
+_OF_CONVERSATIONS = (catalog.CONVERSATION_TIME, catalog.CONVERSATION_BUSY_TIME)
 _OF_REQUESTS = (catalog.TTFT, catalog.ANSWER_TTFT, catalog.TPOT, catalog.E2E_LATENCY)
 _SHORT_ROUNDS = "over short rounds, each of which starts idle and drains"
 
@@ -75,6 +76,9 @@ def figures_of(run: Run) -> LaunchFigures:
                 of_point[figure.key].clear()
             of_point[figure.key].append(figure)
     by_point = {point: [pool(group) for group in of_point.values()] for point, of_point in groups.items()}
+    for figure in (figure for point in loops for figure in by_point[point] if figure.metric in _OF_CONVERSATIONS):
+        if figure.n < P99_REQUESTS:
+            figure.why_no_p99 = f"p99 rests on {figure.n} conversations, and needs {P99_REQUESTS} or more"
     return LaunchFigures(by_trial, by_point, streamed, stretches, doubtful_p99)
 
 

@@ -13,6 +13,7 @@ from base64 import b64encode
 from collections.abc import Mapping
 from urllib.parse import SplitResult, unquote, urlsplit
 
+_OTHER_NAME = (62, 64)  # OpenSSL's codes for a certificate of another host or address
 USUAL_KEY_ENV = "OPENAI_API_KEY"
 _PORTS = {"http": 80, "https": 443}
 
@@ -131,7 +132,9 @@ class Access:
     def advice(self, error: BaseException | None = None) -> str:
         """For a server that cannot be reached."""
         if isinstance(error, ssl.SSLCertVerificationError):
-            advice = "Set SSL_CERT_FILE to trust its authority, or backend.verify_tls=false to accept any certificate."
+            is_other_name = error.verify_code in _OTHER_NAME
+            first = "Use its name in backend.base_url" if is_other_name else "Set SSL_CERT_FILE to trust its authority"
+            advice = f"{first}, or set backend.verify_tls=false to accept any certificate."
         elif self.proxy:
             advice = "Check backend.proxy and the login in it, backend.base_url, and that the server is running."
         else:

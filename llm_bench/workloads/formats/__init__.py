@@ -74,7 +74,8 @@ def read_workload(
 def _read_text(source: Source, rows: RowsBuilder) -> None:
     """The content counts before the suffix, since files are often misnamed."""
     if not (source.is_utf_8 or rows.options.encoding):
-        rows.note(f"the file is not UTF-8, and was read as {source.encoding}. If that is wrong, set workload.encoding.")
+        tell = rows.note if source.encoding.upper().startswith("UTF") else rows.doubt  # the others are a guess
+        tell(f"the file is not UTF-8, and was read as {source.encoding}. If that is wrong, set workload.encoding.")
     head, column_map, named_as_table = source.head(), rows.column_map, source.suffix in _TABLE_SUFFIXES
     try:
         if _JSON_START.match(head) or column_map.records:

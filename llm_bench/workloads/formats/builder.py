@@ -27,6 +27,7 @@ from llm_bench.workloads.formats.column_map import ColumnMap
 from llm_bench.workloads.formats.layout import Layout
 from llm_bench.workloads.formats.rows import UNKNOWN, FileError, ReadOptions, Rows, Turn, excerpt, lengths_turn, listed
 from llm_bench.workloads.formats.times import TimeColumn
+from llm_bench.workloads.images import MOST_IMAGES
 
 NO_PROMPT, NO_RESPONSE = "an empty prompt", "no response, as for a failed request"
 _MEDIA = ("image", "images", "audio", "audios", "video", "videos")
@@ -46,16 +47,17 @@ class Lengths(NamedTuple):
     input: Any
     output: Any
     blocks: Any
+    images: Any
     input_name: str
     output_name: str
     is_limit: bool
 
     @classmethod
     def of(cls, columns: Columns, header: Sequence[str] = ()) -> Lengths:
-        names = map(columns.get, (Role.TIME, Role.INPUT, Role.OUTPUT, Role.BLOCKS))
-        time, input, output, blocks = (header.index(name) if name and header else name for name in names)
+        names = map(columns.get, (Role.TIME, Role.INPUT, Role.OUTPUT, Role.BLOCKS, Role.IMAGE_COUNT))
+        time, input, output, blocks, images = (header.index(name) if name and header else name for name in names)
         output_name = columns[Role.OUTPUT]
-        return cls(time, input, output, blocks, columns[Role.INPUT], output_name, names_a_limit(output_name))
+        return cls(time, input, output, blocks, images, columns[Role.INPUT], output_name, names_a_limit(output_name))
 
 
 class Delay(NamedTuple):
@@ -121,14 +123,25 @@ class RowsBuilder:
 
     def add_lengths(self, line: int, record: Any, keys: Lengths) -> None:
         """The fast path, for the rows of a trace."""
-        time, input, output, blocks, input_name, output_name, is_limit = keys
+        time, input, output, blocks, images, input_name, output_name, is_limit = keys
         input_len = parse_length(record[input], input_name, line, self.grouping_marks)
         output_len = parse_length(record[output], output_name, line, self.grouping_marks)
         ids = None if blocks is None else parse_block_ids(record[blocks], line)
-        if input_len and output_len:
-            self._append(line, None if time is None else record[time], input_len, output_len, is_limit, ids, None)
-        else:
+        cell = None if time is None else record[time]
+        if not (input_len and output_len):
             self.skip(line, NO_RESPONSE if input_len else NO_PROMPT)
+        elif images is not None and (count := self.image_count(record[images], line)):
+            turn = Turn(input_len=input_len, blocks=ids, image_count=count, output_len=output_len, is_limit=is_limit)
+            self._append(line, cell, UNKNOWN, UNKNOWN, False, None, [turn])
+        else:
+            self._append(line, cell, input_len, output_len, is_limit, ids, None)
+
+    def image_count(self, cell: Any, line: int) -> int:
+        name = self.columns[Role.IMAGE_COUNT]
+        count = 0 if cell == "" else parse_length(cell, name, line, of="images")
+        if count > MOST_IMAGES:
+            raise FileError(f"{name} is {count}, which is beyond the limit of {MOST_IMAGES}", line)
+        return count
 
     def add(self, line: int, turns: list[Turn], time: Any = None) -> None:
         """`time` is the cell as the file has it, since only the whole column shows how to read it."""
@@ -176,7 +189,7 @@ class RowsBuilder:
             f"skipped {count} row(s) with {why} (the first on line {line})"
             for why, (line, count) in self._skipped.items()
         ]
-        self._note_unused()
+        self._note_names()
         if not self._lines:
             raise FileError("; ".join(["holds no requests", *self.notes, *skipped]))
         self._give_delays()
@@ -195,11 +208,16 @@ class RowsBuilder:
         rows.sort_by_time()
         return rows
 
-    def _note_unused(self) -> None:
+    def _note_names(self) -> None:
         self.unused |= {name: None for name in self._maybe_unused if name not in self.used}
         if unused := [name for name in self.unused if name]:
             names = [f"{name} (in some rows)" if name in self.used else name for name in unused]
             self.notes.append(f"{'columns' if self.separator else 'keys'} not used: {listed(names, _UNUSED_SHOWN)}")
+        if (name := self.columns.get(Role.IMAGE_COUNT)) and any(turns[0].image_count for turns in self._turns if turns):
+            self.note(
+                f"as many images as {name} says are made up, and their tokens come on top of the prompt's length. "
+                "To send none, set \"workload.columns.image_count=''\"."
+            )
         if media := [name for name in unused if normalised(name) in _MEDIA]:
             self.doubt(f"the requests are sent without their {listed(media)}")
 

@@ -112,7 +112,8 @@ FORMATS = (
         "`prompt_0`, `prompt_1` and so on are a conversation.", marks=("output_tokens_count", "relative_timestamp")),
     Format("ShareGPT", Role.CONVERSATION, {Role.CONVERSATION: ("conversations", "conversation")},
         "Each reply of the assistant is one request, with that reply's length.", is_main=True),
-    Format("message rows", Role.SPEAKER, {Role.SPEAKER: ("role", "speaker", "from", "sender", "author")},
+    Format("message rows", Role.SPEAKER,
+        {Role.SPEAKER: ("role", "message_role", "speaker", "from", "sender", "author")},
         "See [a row for each message](workloads.md#a-row-for-each-message)."),
     Format("conversations", Role.TURNS, {Role.TURNS: ("turns",)}, "The user's messages, as in MT-Bench."),
     Format("messages", Role.MESSAGES, {}, "A chat that is one request."),
@@ -130,7 +131,8 @@ MAIN_NAMES: Names = {
     Role.MESSAGES: ("messages",),
 }
 OTHER_NAMES: Names = {
-    _T: tuple(f"{stem}_{unit}" for stem in ("start", "timestamp", "arrival", "arrival_time") for unit in TICKS_PER_S),
+    _T: tuple(f"{stem}_{unit}" for stem in ("start", "timestamp", "arrival", "arrival_time")
+        for unit in (*TICKS_PER_S, "millis", "micros", "nanos")),
     _OUT: ("max_new_tokens",),
     Role.SYSTEM: ("system_prompt", "system", "prefix"),
     Role.SESSION: ("session_id",),
@@ -150,7 +152,11 @@ MESSAGE_NAMES: Names = {
         *(f"{name}_id" for name in ("conversation", "conv", "thread", "chat", "dialogue", "dialog", "session")),
         *("conversation", "thread", "session"),
     ),
-    Role.POSITION: ("message_index", "position", "seq", "sequence", "turn_index", "turn_idx", "turn_number", "turn"),
+    Role.POSITION: (
+        *("message_index", "position", "seq", "sequence", "order"),
+        *("turn_index", "turn_idx", "turn_id", "turn_number", "turn"),
+    ),
+    Role.TIME: (*MAIN_NAMES[_T], *OTHER_NAMES[_T], "created_at", "create_time", "sent_at", "datetime"),
 }
 # A record's key that holds a request's body, as in an OpenAI batch file, or more fields for it, as aiperf's `extra`.
 BODY_KEYS = ("body", "payload")

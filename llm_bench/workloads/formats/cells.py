@@ -129,8 +129,8 @@ def parse_token_ids(cell: Any, column: str, line: int) -> array[int]:
     return array("i", ids)
 
 
-def parse_delay(cell: Any, column: str, line: int) -> float:
-    """A length of time in a JSON object, where a point is decimal."""
+def parse_amount(cell: Any, column: str, line: int) -> float:
+    """A number that is not negative, such as a time in a JSON object, where a point is decimal."""
     value = _float_or_nan(str(cell))
     if not 0 <= value < math.inf:
         raise FileError(f"{column} is {excerpt(cell)}, but must be a number that is not negative", line)

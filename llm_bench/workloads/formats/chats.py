@@ -17,6 +17,7 @@ _CHAT_ROLE_OF_SPEAKER = {
     "user": "user",
     "human": "user",
     "prompter": "user",
+    "customer": "user",
     "assistant": "assistant",
     "gpt": "assistant",
     "chatgpt": "assistant",
@@ -25,6 +26,8 @@ _CHAT_ROLE_OF_SPEAKER = {
     "model": "assistant",
     "bot": "assistant",
     "ai": "assistant",
+    "agent": "assistant",
+    "chatbot": "assistant",
     "tool": "tool",
     "function": "function",
 }

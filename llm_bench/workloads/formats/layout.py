@@ -69,8 +69,14 @@ class Layout:
     @cached_property
     def is_only_lengths(self) -> bool:
         """Such rows take the fast path. One with its own time and no delay joins no conversation."""
-        simple = {*_LENGTHS, Role.TIME, Role.BLOCKS, *([Role.SESSION] if Role.TIME in self.columns else [])}
+        simple = {*_LENGTHS, Role.TIME, Role.BLOCKS, Role.IMAGE_COUNT}
+        simple |= {Role.SESSION} if Role.TIME in self.columns else set()
         return set(_LENGTHS) <= self.columns.keys() <= simple and not self.fields
+
+    @cached_property
+    def is_only_text(self) -> bool:
+        has_more = bool(self.leading or self.joined or self.fields or self.is_vague)
+        return not has_more and self.columns.keys() - {Role.OUTPUT, Role.TIME} == {Role.PROMPT}
 
 
 def candidates(names: Sequence[str], column_map: ColumnMap) -> dict[Role, list[str]]:
@@ -119,16 +125,18 @@ def _is_main_name(name: str) -> bool:
 def message_layout(names: Sequence[str], column_map: ColumnMap) -> Layout | None:
     """None unless the names could be those of one message of a chat."""
     found = candidates(names, column_map)
-    if Role.SPEAKER not in found or {Role.CONVERSATION, Role.MESSAGES, Role.TURNS} & column_map.names.keys():
+    if Role.SPEAKER not in column_map.names and any(is_among(name, MESSAGE_NAMES[Role.SESSION]) for name in names):
+        found[Role.SPEAKER] = found.get(Role.SPEAKER) or _named(names, "type")  # as LangChain stores it
+    if not found.get(Role.SPEAKER) or {Role.CONVERSATION, Role.MESSAGES, Role.TURNS} & column_map.names.keys():
         return None
     for role, wanted in MESSAGE_NAMES.items():
         if role not in column_map.names:
             found[role] = [name for each in wanted for name in names if is_among(name, [each])]
-    roles = (Role.SPEAKER, *MESSAGE_NAMES, Role.TIME, Role.OUTPUT)
+    roles = (Role.SPEAKER, *MESSAGE_NAMES, Role.OUTPUT)
     columns = {role: found[role][0] for role in roles if found.get(role)}
-    if Role.PROMPT not in columns:
-        return None
     fields = tuple((field, name) for field in _OF_A_MESSAGE for name in names if is_among(name, [field]))
+    if Role.PROMPT not in columns and not fields:
+        return None
     return Layout(Role.SPEAKER, columns, fields=fields, formats=_formats_of_kind(Role.SPEAKER))
 
 

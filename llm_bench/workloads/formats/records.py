@@ -11,6 +11,7 @@ from llm_bench.workloads.formats.catalog import (
     BODY_KEYS,
     EXTRA_KEYS,
     ROLE_AND_RANK,
+    Columns,
     Role,
     bare,
     is_named,
@@ -24,7 +25,7 @@ from llm_bench.workloads.formats.cells import (
     parse_length,
     structured,
 )
-from llm_bench.workloads.formats.chats import is_message
+from llm_bench.workloads.formats.chats import is_message, without_lone_surrogates
 from llm_bench.workloads.formats.fields import FieldReader, for_its_route
 from llm_bench.workloads.formats.layout import Layout, find_kind, find_layout, message_layout, task_layout
 from llm_bench.workloads.formats.message_rows import MessageRow, add_conversations, are_messages
@@ -49,6 +50,7 @@ class RecordReader:
         self._layouts: dict[tuple[str, ...], Layout] = {}
         self._layouts_of_turns: dict[tuple[str, ...], Layout] = {}
         self._lengths: dict[tuple[str, ...], tuple[Lengths, str | None]] = {}  # with the key of the session
+        self._texts: dict[tuple[str, ...], Columns] = {}  # of the records that are only a prompt
         self._message_layouts: dict[tuple[str, ...], Layout | None] = {}
         self._messages: list[MessageRow] = []  # only all of them together show whether they are messages
         paths = [name.lower().split(".") for names in self._map.names.values() for name in names]
@@ -65,6 +67,8 @@ class RecordReader:
         names = tuple(record)
         if (known := self._lengths.get(names)) and self._add_lengths(line, record, *known):
             return
+        if (columns := self._texts.get(names)) and self._add_text(line, record, columns):
+            return
         if names not in self._message_layouts:
             self._message_layouts[names] = message_layout(names, self._map)
         if layout := self._message_layouts[names]:
@@ -74,7 +78,7 @@ class RecordReader:
             self._add_request(line, record)
 
     def finish(self) -> None:
-        if are_messages(self._messages):
+        if are_messages(self._messages, is_mapped=bool(self._map.names.get(Role.SPEAKER))):
             add_conversations(self._messages, self._rows)
         else:
             for line, record, *_ in self._messages:
@@ -82,7 +86,7 @@ class RecordReader:
 
     def _add_lengths(self, line: int, record: Record, keys: Lengths, session: str | None) -> bool:
         """For a record like an earlier one. False if a value is absent, which only the general path can judge."""
-        for key in keys[:4] if session else keys[1:4]:
+        for key in keys[:5] if session else keys[1:5]:
             if key is not None and ((value := record[key]) is None or value != value):
                 return False
         count = len(self._rows) if session else 0
@@ -91,9 +95,22 @@ class RecordReader:
             self._sessions.begin(record[session], is_timed=True)
         return True
 
+    def _add_text(self, line: int, record: Record, columns: Columns) -> bool:
+        """A shortcut to the turn that the general path would make."""
+        text, name = record[columns[Role.PROMPT]], columns.get(Role.OUTPUT, "")
+        if type(text) is not str or not text.strip() or looks_like_list(text) or any(map(is_absent, record.values())):
+            return False
+        if not (length := str(record.get(name, 1))).isdecimal() or not int(length[:9]):
+            return False
+        output_len = parse_length(record[name], name, line) if name else None
+        messages = [{"role": "user", "content": without_lone_surrogates(text)}]
+        turn = Turn(messages, raw=True, output_len=output_len, is_limit=names_a_limit(name))
+        self._rows.add(line, [turn], record[columns[Role.TIME]] if Role.TIME in columns else None)
+        return True
+
     def _task_key(self, record: Record) -> str | None:
         names = (name for name in record if ROLE_AND_RANK.get(normalised(name), ("",))[0] == Role.AGENT)
-        return next((name for name in names if is_task(structured(record[name]))), None)
+        return next((name for name in names if is_task(record, structured(record[name]))), None)
 
     def _add_request(self, line: int, record: Record) -> None:
         try:
@@ -105,6 +122,8 @@ class RecordReader:
             flat, layout = self._read_names(record, line)
             if layout.is_only_lengths and flat.keys() == record.keys() and not self._in_table:
                 self._lengths[tuple(record)] = Lengths.of(layout.columns), layout.columns.get(Role.SESSION)
+            if layout.is_only_text and flat.keys() == record.keys() and not self._messages:
+                self._texts[tuple(record)] = layout.columns
             if self._in_table and layout.kind == Role.PROMPT:
                 name = layout.columns[Role.PROMPT]
                 flat[name] = self._prompt_in_cell(flat[name], name)

@@ -52,7 +52,7 @@ class Turn(NamedTuple):
     delay_s: float | None = None  # from the reply before it
     at_s: float | None = None  # when it was sent, on a clock that the row's turns share
     after: tuple[int, ...] | None = None  # the places of the turns whose replies it waits for, if not the one before
-    beside: int | None = None  # if it waits for none: the place of the turn from whose sending it is timed
+    timed_from: int | None = None  # if `after` is empty: the place of the turn from whose sending its wait counts
     params: Mapping[str, Any] | None = None  # more fields of the request's body
     custom_id: str | None = None
 

@@ -12,7 +12,7 @@ import numpy as np
 from llm_bench.records import Message
 from llm_bench.workloads.formats.builder import Delay, RowsBuilder
 from llm_bench.workloads.formats.catalog import AIPERF, TICKS_PER_S, Format, Role, TimeUnit
-from llm_bench.workloads.formats.cells import is_number, parse_delay, session_key
+from llm_bench.workloads.formats.cells import is_number, parse_amount, session_key
 from llm_bench.workloads.formats.chats import chat_role
 from llm_bench.workloads.formats.layout import Layout
 from llm_bench.workloads.formats.rows import FileError, Record, SkippedRow, Turn, excerpt
@@ -140,7 +140,7 @@ def inner_turns(
                 raise FileError("the turns of one conversation must be all texts or all lengths", line)
             turn = turn._replace(messages=[*before, *turn.messages])
         if delay_name := layout.columns.get(Role.DELAY):
-            delay = parse_delay(flat[delay_name], delay_name, line)
+            delay = parse_amount(flat[delay_name], delay_name, line)
             turn = turn._replace(delay_s=delay / TICKS_PER_S[_delay_unit(rows, delay_name, line, AIPERF)])
         is_whole = are_bodies or layout.kind in (Role.MESSAGES, Role.IDS)
         turn = turn._replace(is_whole=is_whole, raw=turn.raw and is_whole)
@@ -160,7 +160,7 @@ def _at_s(turn: Turn, time: Any, earlier: list[Turn], name: str, line: int, rows
         if earlier and turn.delay_s is None:
             raise FileError(f"a later turn's {name} is {excerpt(time)}, but must be a number", line)
         return None
-    ticks = parse_delay(time, name, line)
+    ticks = parse_amount(time, name, line)
     at_s = ticks / TICKS_PER_S[rows.time_column(name, AIPERF).unit_of(np.array([ticks]), line, rows.notes)]
     if earlier and turn.delay_s is None:
         if earlier[-1].at_s is None:

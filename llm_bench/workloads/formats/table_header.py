@@ -1,4 +1,8 @@
-"""Finds a delimited table's header, which may be below a title, and with it the separator."""
+"""Finds a delimited table's header, which may be below a title, and with it the separator.
+
+A label such as "text" can make a row of data look like a header. A line is data if a line above it could be the
+header of its table, or if it is in any doubt and the column that would give the prompts holds only labels.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +11,7 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NoReturn
 
 from llm_bench.workloads.formats.catalog import ACCEPTED, Role
@@ -24,6 +28,7 @@ _SEPARATORS = (",", ";", "\t", "|", " ")
 _LINES_SEARCHED = 50
 _TITLE_LINES = 4  # above a header that is not known
 _ENOUGH = 0.8  # the share of a table's rows that have a cell for each column
+_NAME = re.compile(r"([A-Za-z][\w.-]*( [\w.-]+){0,2})?", re.ASCII)
 # Digits and the punctuation of numbers and dates, with at least one separator among them.
 _ROW_OF_NUMBERS = re.compile(r"[\d\s.,;:|+\-\"T/]*[,;|\t][\d\s.,;:|+\-\"T/]*")
 
@@ -40,17 +45,16 @@ class Header:
         return sum(map(bool, self.names))
 
     @property
-    def is_names(self) -> bool:
-        """Whether it has no sentence and no number."""
-        is_prose = self.separator != "\t" and f"{self.separator} " in self.text
-        sentences = [name for name in self.names if len(name.split()) > 2 or name.endswith(("?", "!", "."))]
-        return not (is_prose or sentences or any(map(is_number, self.names)))
+    def is_like_data(self) -> bool:
+        return any(is_number(name) or len(name.split()) > 2 or name.endswith(("?", "!", ".")) for name in self.names)
 
-    def heads(self, later: Header) -> bool:
-        """Whether a later line is a row of the table that this one begins. A title is narrower, or it is prose."""
-        is_title = self.text.startswith("#") or (", " in self.text and ", " not in later.text)
+    def could_head(self, later: Header) -> bool:
+        """Otherwise it is a title: narrower, a comment, prose, or a label with its value."""
+        is_prose = (", " in self.text and ", " not in later.text) or (later.filled == 1 and " " in self.text.strip())
+        has_value = any(name[:1].isdigit() or name.endswith(":") for name in self.names)
         has_index = self.filled > 0 and not self.names[0]  # a data frame gives it no name
-        return self.filled > 0 and not is_title and self.filled + has_index >= later.filled
+        is_title = not self.filled or self.text.startswith("#") or is_prose or has_value
+        return not is_title and self.filled + has_index >= later.filled
 
 
 def cell_reader(lines: Iterable[str], separator: str) -> Reader:
@@ -72,8 +76,10 @@ def is_a_table(head: str) -> bool:
     sample = [line for line in head.splitlines() if line.strip()][:_LINES_SEARCHED]
     if sum(bool(_ROW_OF_NUMBERS.fullmatch(line)) for line in sample) >= len(sample) / 2:
         return True
-    near_top = (line for line in _splits(head) if line.line <= _TITLE_LINES + 1)
-    return any(line.filled > 1 and line.is_names and _heads_columns(line, head) for line in near_top)
+    near_top = (line for line in _splits(head) if line.line <= _TITLE_LINES + 1 and line.filled > 1)
+    # Prose has commas too, but no tabs.
+    likely = (line for line in near_top if line.separator == "\t" or all(map(_NAME.fullmatch, line.names)))
+    return any(f"{line.separator} " not in line.text and _has_steady_rows(line, head) for line in likely)
 
 
 def refuse_unknown_header(head: str, column_map: ColumnMap) -> NoReturn:
@@ -82,10 +88,14 @@ def refuse_unknown_header(head: str, column_map: ColumnMap) -> NoReturn:
     widths = Counter((line.separator, len(line.names)) for line in lines if line.filled > 1)
     (separator, _), _ = widths.most_common(1)[0] if widths else ((",", 1), 0)
     headers = [line for line in _headers(head, column_map) if line.separator == separator and line.filled]
+    headers = [line for line in headers if not any(map(is_number, line.names))]
     first_row = next((line for line in lines if line.separator == separator and line.filled > 1), lines[0])
     header = max(headers, key=lambda line: (line.filled, _count_roles(line, column_map)), default=first_row)
     column_map.refuse_missing(header.names, header.line)
-    raise FileError(f"unknown or missing columns. Found: {listed(header.names)}. {ACCEPTED}", header.line)
+    cause = f"unknown or missing columns. Found: {listed(header.names)}. {ACCEPTED}"
+    if known := next((line for line in lines if line.line > header.line and _gives_requests(line, column_map)), None):
+        cause += f" That also settles it if line {known.line} is the header, and not data."
+    raise FileError(cause, header.line)
 
 
 def _splits(head: str) -> Iterator[Header]:
@@ -96,20 +106,20 @@ def _splits(head: str) -> Iterator[Header]:
 
 
 def _headers(head: str, column_map: ColumnMap) -> Iterator[Header]:
-    """The lines that are not data. A label such as "text" or "prompt" can make a row look like a header."""
-    above: dict[str, list[Header]] = {separator: [] for separator in _SEPARATORS}
+    """The lines that are not data."""
+    of_separator: dict[str, list[Header]] = {separator: [] for separator in _SEPARATORS}
     for line in _splits(head):
-        earlier = above[line.separator]
-        roles = candidates(line.names, column_map)
-        # A title may be as wide as the table, if it has one column or if the title has a label.
-        is_set_apart = bool(earlier) and not earlier[-1].filled and (line.filled == 1 or Role.OUTPUT in roles)
-        heads = [each for each in earlier if each.heads(line) and not is_set_apart]
+        above, roles = of_separator[line.separator], candidates(line.names, column_map)
+        is_set_apart = bool(above) and not above[-1].filled and (line.filled == 1 or Role.OUTPUT in roles)
+        rivals = [each for each in above if each.could_head(line) and not is_set_apart]
+        is_in_doubt = line.is_like_data or any(each.filled > 1 and not each.names[-1][:1].isdigit() for each in above)
         if {Role.INPUT, Role.OUTPUT} <= roles.keys() or any(column_map.names.get(role) for role in roles):
-            if not any(each.filled > 1 and _gives_requests(each, column_map) for each in heads):
+            # No row of data has these names, so only a known header above it counts.
+            if not any(each.filled > 1 and _gives_requests(each, column_map) for each in rivals):
                 yield line
-        elif not (heads or any(map(is_number, line.names)) or _recurs(line, head, column_map)):
+        elif not (rivals or (is_in_doubt and Role.OUTPUT not in roles and _heads_only_labels(line, head, column_map))):
             yield line
-        earlier.append(line)
+        above.append(line)
 
 
 def _gives_requests(line: Header, column_map: ColumnMap) -> bool:
@@ -123,15 +133,17 @@ def _rows_below(header: Header, head: str) -> list[list[str]]:
     return rows if head.endswith("\n") or len(rows) < 2 else rows[:-1]
 
 
-def _recurs(line: Header, head: str, column_map: ColumnMap) -> bool:
-    """In a table with no header, a label stands beside a sentence, and again further down."""
-    if line.is_names or line.filled < 2 or not _gives_requests(line, column_map):
+def _heads_only_labels(line: Header, head: str, column_map: ColumnMap) -> bool:
+    """Whether its known names have only single words below them."""
+    if line.separator == " ":
         return False
-    known = [line.names.index(name) for names in candidates(line.names, column_map).values() for name in names]
-    return any(cells[at : at + 1] == [line.names[at]] for cells in _rows_below(line, head) for at in known)
+    known = [at for at, name in enumerate(line.names) if _gives_requests(replace(line, names=(name,)), column_map)]
+    rows = _rows_below(line, head) if known else []
+    cells = [cell for row in rows for at in known for cell in row[at : at + 1]]
+    return bool(cells) and all(len(cell.split()) < 2 and cell.isascii() for cell in cells)
 
 
-def _heads_columns(header: Header, head: str) -> bool:
+def _has_steady_rows(header: Header, head: str) -> bool:
     widths = [len(cells) for cells in _rows_below(header, head)]
     return header.separator != " " and bool(widths) and widths.count(len(header.names)) >= _ENOUGH * len(widths)
 
@@ -146,7 +158,7 @@ def _is_usable(header: Header, head: str, column_map: ColumnMap, named_as_table:
     if header.separator == " " and len(roles) < len(header.names):
         return False  # It is a sentence that happens to hold such words.
     if message_layout(header.names, column_map):
-        return named_as_table or _heads_columns(header, head)
+        return named_as_table or _has_steady_rows(header, head)
     kind = find_kind(header.names, column_map, in_table=True)
     if kind is None:
         return False
@@ -160,4 +172,4 @@ def _is_usable(header: Header, head: str, column_map: ColumnMap, named_as_table:
         return True
     if header.filled == 1:  # In one column of a text file, commas belong to the prompts.
         return header.line == 1 and header.separator == "\t" and kind in roles
-    return _heads_columns(header, head)
+    return _has_steady_rows(header, head)

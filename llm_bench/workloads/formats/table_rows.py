@@ -38,6 +38,8 @@ def read_table(source: Source, header: Header, rows: RowsBuilder) -> None:
         if cells and cells[0] in _TOTALS and table.are_totals(cells):
             rows.skip(line, "a spreadsheet's totals")
             continue
+        if header.separator == "|" and "---" in (rule := "".join(cells)) and not rule.strip("-: "):
+            continue  # below a header in Markdown
         try:
             table.add_row(cells, line, spans_lines=last_line > line)
         except FileError:
@@ -79,9 +81,8 @@ class _Table:
     def are_totals(self, cells: list[str]) -> bool:
         """A prompt or a label may be the word "sum" too."""
         numbers = {place: cell.strip() for place, cell in enumerate(cells) if place and cell.strip()}
-        if not self._has_lengths:
-            return bool(numbers) and numbers.items() <= dict(enumerate(map(str, self._sums))).items()
-        return bool(numbers) and all(map(is_number, numbers.values()))
+        adds_up = self._has_lengths or not numbers.items().isdisjoint(enumerate(map(str, self._sums)))
+        return bool(numbers) and adds_up and all(map(is_number, numbers.values()))
 
     def add_row(self, cells: list[str], line: int, *, spans_lines: bool) -> None:
         width = len(self._names)

@@ -29,14 +29,14 @@ _UNIT_OF_WORD: dict[str, TimeUnit] = {
     **{word: unit for unit, long in UNIT_WORDS.items() for word in (unit, long, f"{unit}ec", f"{unit}ecs")},
     "millis": "ms",
     "micros": "us",
-    "\N{MICRO SIGN}s": "us",
+    "\N{GREEK SMALL LETTER MU}s": "us",
     "nanos": "ns",
 }
-_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z\N{MICRO SIGN}]+")
-_YEAR_LAST = re.compile(r"(?<!\d)(\d{1,2})([./-])(\d{1,2})\2(\d{4}|\d\d)(?!\d)")
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z\N{MICRO SIGN}\N{GREEK SMALL LETTER MU}]+")
+_YEAR_LAST = re.compile(r"(?:[A-Za-z]{2,9}[.,]* )?(\d{1,2})([./-])(\d{1,2})\2(\d{4}|\d\d)")  # after any weekday
 # A spreadsheet's 17:03.9 is minutes and seconds, and must not pass for a time of day.
 _CLOCK = re.compile(
-    r"T?(?<![\d:])(?P<time>\d{1,2}:\d\d(?::\d\d(?:[.,]\d+)?)?(?![\d.,:])\s*(?:[AP]M)?)\s*"
+    r"T?(?<![\d:])(?P<time>\d{1,2}:\d\d(?::\d\d(?:[.,]\d+)?)?(?![\d.,:])\s*(?:[AP]\.?M\b\.?)?)\s*"
     r"(?P<utc>Z|UTC|GMT)?(?P<offset>[+-]\d\d:?\d*)?",
     re.IGNORECASE,
 )
@@ -49,7 +49,7 @@ def unit_in_name(name: str) -> TimeUnit | None:
     if joined := re.fullmatch("(?:start|timestamp|arrival|time)([mun]?s)", normalised(name)):
         return _UNIT_OF_WORD[joined[1]]
     words = _WORD.findall(name)
-    return _UNIT_OF_WORD.get(words[-1].lower()) if words else None
+    return _UNIT_OF_WORD.get(words[-1].casefold()) if words else None
 
 
 @dataclass(frozen=True)
@@ -78,10 +78,11 @@ class TimeColumn:
         low, high = _SINCE_1970_S
         dated = next((unit for unit, ticks in TICKS_PER_S.items() if low < times.min() / ticks < high), None)
         stated, usual = self.unit or unit_in_name(self.name), self.format
-        if stated:  # A count of a finer unit is that large after a few seconds.
-            if not dated or TICKS_PER_S[dated] <= TICKS_PER_S[stated]:
+        if stated:  # A count of microseconds is as large as the seconds since 1970 after half an hour.
+            is_doubtful = (stated, dated) == ("ms", "s") and not self.unit
+            if not dated or (TICKS_PER_S[dated] <= TICKS_PER_S[stated] and not is_doubtful):
                 return stated
-            cause = f"{self.name} is not in {UNIT_WORDS[stated]}: it looks like {UNIT_WORDS[dated]} since 1970"
+            cause = f"{self.name} should be in {UNIT_WORDS[stated]}, but looks like {UNIT_WORDS[dated]} since 1970"
             raise FileError(f"{cause}. Set workload.time_unit={dated}.", line)
         unit, why, doubt = None, "", ""
         if dated and (dated in ("us", "ns") or not (usual and usual.time_unit) or usual.time_unit == dated):
@@ -119,7 +120,7 @@ def _parse_dates(cells: Sequence[Any], lines: Sequence[int], column: str) -> Sec
         index = max(int(np.isnan(seconds).argmax()) for seconds in ways)
         raise FileError(f"{column} is {excerpt(cells[index])}, which is not a date and time", lines[index])
     if not np.allclose(valid[0], valid[-1], rtol=0, atol=1e-5):
-        line = lines[next(index for index, date in enumerate(dates) if _YEAR_LAST.search(date))]
+        line = lines[next(index for index, date in enumerate(dates) if _YEAR_LAST.fullmatch(date))]
         raise FileError(f"{column} could have the day or the month first. Write dates as YYYY-MM-DD.", line)
     if not any(dates) and (jumps_back := np.flatnonzero(np.diff(valid[0]) < -_DAY_S / 2)).size:
         raise FileError(f"{column} has no date, and may cross midnight here. Add the dates.", lines[jumps_back[0] + 1])
@@ -138,10 +139,12 @@ def _date_and_clock(cell: Any) -> tuple[str, str, bool]:
 
 def _year_first(date: str, day_first: bool) -> str:
     """pandas would swap a day and a month that do not fit, cell by cell, and make a date of a bare number."""
-    if not (parts := _YEAR_LAST.search(date)):
-        return date if re.search(r"\d{4}|[A-Za-z]{3}", date) else "NaT" if date else "1970-01-01"
+    if not (parts := _YEAR_LAST.fullmatch(date)):
+        is_sure = re.search(r"\d{4}|[A-Za-z]{3}", date) and not _YEAR_LAST.match(date)
+        return date if is_sure else "NaT" if date else "1970-01-01"
     day, month = (parts[1], parts[3]) if day_first or parts[2] == "." else (parts[3], parts[1])
-    return f"{int(parts[4]) + 2000 * (len(parts[4]) == 2)}-{month:0>2}-{day:0>2}" if int(month) <= 12 else "NaT"
+    iso = f"{int(parts[4]) + 2000 * (len(parts[4]) == 2)}-{month:0>2}-{day:0>2}"
+    return iso if int(month) <= 12 else "NaT"
 
 
 def _since_1970_s(texts: Sequence[str], completed: Callable[[str], str]) -> Seconds:

@@ -21,7 +21,6 @@ from llm_bench.workloads.formats.chats import parse_messages, split_into_turns, 
 from llm_bench.workloads.formats.image_parts import with_column
 from llm_bench.workloads.formats.layout import Layout
 from llm_bench.workloads.formats.rows import FileError, Record, SkippedRow, Turn, excerpt
-from llm_bench.workloads.images import MOST_IMAGES
 from llm_bench.workloads.params import merged
 
 _BETWEEN_TEXTS = "\n\n"
@@ -129,14 +128,7 @@ def _made_up_turn(record: Record, layout: Layout, line: int, rows: RowsBuilder) 
         raise SkippedRow(NO_PROMPT)
     blocks = parse_block_ids(record[columns[Role.BLOCKS]], line) if Role.BLOCKS in columns else None
     name = columns.get(Role.IMAGE_COUNT)
-    image_count = parse_length(record[name], name, line, of="images") if name else 0
-    if image_count > MOST_IMAGES:
-        raise FileError(f"{name} is {image_count}, which is beyond the limit of {MOST_IMAGES}", line)
-    if image_count:
-        rows.note(
-            f"as many images as {name} says are made up, and their tokens come on top of {columns[Role.INPUT]}. "
-            "To send none, set \"workload.columns.image_count=''\"."
-        )
+    image_count = rows.image_count(record[name], line) if name else 0
     return Turn(input_len=input_len, blocks=blocks, image_count=image_count)
 
 

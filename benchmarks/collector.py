@@ -1,6 +1,6 @@
 """The share of an in-process engine's time that goes to the garbage collector, as it is treated and if it were spared.
 
-Only a process that holds no engine is spared: see llm_bench/load/collector.py.
+Only a process that holds no engine is spared: see llm_bench/load/background.py.
 """
 
 from __future__ import annotations

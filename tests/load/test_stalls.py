@@ -52,7 +52,7 @@ def test_a_short_trial_runs_again(paced, tmp_path, keys, process):
 
 @pytest.mark.parametrize("load, per_s", [("scenario.rate=40", 40), ("scenario.concurrency=8", 8 / 0.13)])
 def test_a_trial_that_does_not_run_again_leaves_the_stalls_out_and_says_so(paced, tmp_path, load, per_s):
-    (tmp_path / "sitecustomize.py").write_text("from llm_bench.load import attempts\nattempts._SHORT_S = 0\n")
+    (tmp_path / "sitecustomize.py").write_text("from llm_bench.load import plan\nplan._SHORT_S = 0\n")
     keys = "scenario=serve", load, "scenario.duration_s=5", "scenario.slo.ttft=0.2"
     results = stalled_twice(
         paced("--ttft-ms", 100), tmp_path / "out", *keys, env=os.environ | {"PYTHONPATH": str(tmp_path)}
@@ -63,7 +63,7 @@ def test_a_trial_that_does_not_run_again_leaves_the_stalls_out_and_says_so(paced
 
 
 def test_a_job_that_does_not_run_again_has_no_time(paced, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text("from llm_bench.load import attempts\nattempts._SHORT_S = 0\n")
+    (tmp_path / "sitecustomize.py").write_text("from llm_bench.load import plan\nplan._SHORT_S = 0\n")
     keys, env = ("scenario=job", "scenario.concurrency=8"), os.environ | {"PYTHONPATH": str(tmp_path)}
     summary = stalled_twice(paced("--ttft-ms", 100), tmp_path / "out", *keys, env=env).summary
     (row,) = summary[(summary["metric"] == "job_time") & summary["note"].str.contains("stood still")][:1].itertuples()

@@ -46,6 +46,8 @@ class Conversation:
     _answered: set[int] = field(default_factory=set)
 
     def first_task(self) -> Task:
+        if not (self.turns[0].is_chat or self.workload.outline.turns_each > 1):
+            return Task(self._whole(0))
         task = self._task(0, self._whole(0), self.turns[0].messages)
         task.beside = list(self._started_with(0, 0.0))
         return task
@@ -65,9 +67,8 @@ class Conversation:
 
     def _task(self, place: int, request: Request, history: Sequence[Message]) -> Task:
         """`history` is the messages that `request` sends."""
-        if self.turns[0].is_chat or self.workload.outline.turns_each > 1:
-            is_needed = any(not self.turns[later].is_whole for later in self._followers.get(place, ()))
-            request = replace(request, conversation=self.number, turns=len(self.turns), keep_output=is_needed)
+        is_needed = any(not self.turns[later].is_whole for later in self._followers.get(place, ()))
+        request = replace(request, conversation=self.number, turns=len(self.turns), keep_output=is_needed)
         return Task(request, then=partial(self._follow, place, request, history) if place in self._followers else None)
 
     def _follow(self, place: int, request: Request, history: Sequence[Message], reply: Reply) -> Task | None:

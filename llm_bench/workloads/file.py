@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import statistics
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, Literal
@@ -259,7 +259,7 @@ class File(Workload):
             if not planned:
                 continue
             turns, requests, _ = zip(*planned, strict=True)
-            units_of = partial(self._units, prompter, seed, index)
+            units_of = partial(self._units, prompter, seed, index, turns)
             task = Conversation(
                 self, own_prompter or prompter, turns, requests, index, units_of, self.speed
             ).first_task()
@@ -271,9 +271,9 @@ class File(Workload):
             details = [*self.rows.doubts, *self.rows.notes, *(finding.detail for finding in self.skipped_rows())]
             raise UsageError(f"{self.path} has no usable row: {'; '.join(details)}")
 
-    def _units(self, prompter: Prompter, seed: int, index: int, place: int) -> list[Any]:
+    def _units(self, prompter: Prompter, seed: int, index: int, turns: Sequence[Turn], place: int) -> list[Any]:
         """Made-up tokens for a row's turn. Equal block ids give equal tokens."""
-        turn = self.rows[index][place]
+        turn = turns[place]
         length, units = turn.input_len or 0, []
         if turn.blocks:
             units = prompter.draw(salt(seed, "blocks"), streams=turn.blocks, length=length, block=self.rows.block_size)

@@ -86,11 +86,13 @@ class Planner:
             return RowPlan([], Skip("chat_template", "the model's chat template refuses", len(turns)), prompter)
         for turn in turns:
             self._report_what_has_no_effect(turn, prompter)
-        max_len, lost = prompter.model.max_len, len(turns) - len(fitting)
-        follow = ", or follow one that is" if self.file.outline.turns_each > 1 else ""
-        skip = Skip(f"max_len={max_len}", f"are too long for the model's limit of {max_len} tokens{follow}", lost)
-        lowered = (_within_room(each, prompter) for each in fitting)
-        return RowPlan(list(self._shared(lowered, seen)), skip if lost else None, prompter)
+        row = list(self._shared((_within_room(each, prompter) for each in fitting), seen))
+        if len(row) == len(turns):
+            return RowPlan(row, None, prompter)
+        max_len = prompter.model.max_len
+        why = f"are too long for the model's limit of {max_len} tokens"
+        why += ", or follow one that is" if self.file.outline.turns_each > 1 else ""
+        return RowPlan(row, Skip(f"max_len={max_len}", why, len(turns) - len(row)), prompter)
 
     def forces(self, turn: Turn, has_length: bool) -> bool:
         """Whether a reply goes on past its end. A limit is a limit: only a recorded or a chosen length is forced."""
@@ -130,7 +132,7 @@ class Planner:
                 0 if file.extras.embeds else 1 if file.prompt_logprobs is not None else output_len,
                 None if input_len is None else history_len + input_len,
                 self._samplings[self.forces(turn, bool(given_len))],
-                planned_cached=None,  # Real texts share beginnings by themselves, so no number of hits is planned.
+                planned_cached=0 if turn.input_len else None,  # Real texts share beginnings by themselves.
                 params={name: value for name, value in (turn.params or {}).items() if name in self._fields_sent}
                 or None,
                 content_hash=hash,
@@ -185,8 +187,8 @@ class Planner:
         for place, (turn, request, has_length) in enumerate(row):
             if turn.input_len and place and not turn.is_whole:
                 request = replace(request, planned_cached=(request.input_len or 0) - turn.input_len)
-            elif turn.input_len:
-                request = replace(request, planned_cached=seen.shared_len(turn.blocks or (), turn.input_len))
+            elif turn.input_len and turn.blocks:
+                request = replace(request, planned_cached=seen.shared_len(turn.blocks, turn.input_len))
             yield Planned(turn, request, has_length)
 
     def _report_what_has_no_effect(self, turn: Turn, prompter: Prompter) -> None:

@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -56,7 +56,7 @@ class Synthetic(Workload):
             if spread > MOST_TOKENS or self._longest(max(each(getattr(self, f"{side}_len"))), spread) > MOST_TOKENS:
                 raise UsageError(f"workload.{side}_spread={spread:g} gives lengths beyond the limit of {MOST_TOKENS:,}")
 
-    @property
+    @cached_property
     def outline(self) -> Outline:
         return Outline(turns_each=self.turns, wait_s=self.think_s)
 

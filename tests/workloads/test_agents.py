@@ -193,6 +193,11 @@ def test_a_reply_never_becomes_a_prompt(saved, content, expected):
         assert texts(read_workload(saved(content))) == expected
 
 
+def test_a_named_speaker_beside_no_text_is_not_used(saved):
+    read = read_workload(saved(lines({"input_len": 5, "output_len": 1, "who": "x"})), columns={"role": "who"})
+    assert (read.input_len.tolist(), read.notes) == ([5], ["keys not used: who"])
+
+
 def test_a_conversations_time_has_its_waits_and_its_busy_time_has_none(tmp_path):
     keys = "workload.turns=3", "workload.think_s=0.5", "workload.output_len=1", "scenario.num_requests=12"
     results = in_process(tmp_path, *SERVE, *keys, "scenario.concurrency=2", backend=VirtualEngine(ttft_s=0.1))

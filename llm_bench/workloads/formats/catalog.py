@@ -74,9 +74,8 @@ class Format:
 
 
 _T, _IN, _OUT, _PROMPT = Role.TIME, Role.INPUT, Role.OUTPUT, Role.PROMPT
-_MOONCAKES: Names = {_T: ("timestamp", "time"), _IN: ("input_length",), _OUT: ("output_length",)}
 _AIPERFS: Names = {_T: ("timestamp",), _OUT: ("output_length",)}
-_ANY_LENGTH: Names = {_T: ("timestamp", "time"), Role.BLOCKS: ("hash_ids",)}
+_WITH_BLOCKS: Names = {_T: ("timestamp", "time"), Role.BLOCKS: ("hash_ids",)}
 
 # A file is named after the first that fits. With no name for a kind, a format takes that kind under any name.
 # fmt: off
@@ -85,18 +84,19 @@ FORMATS = (
         Role.IMAGE_COUNT: ("NumImages",)}, "A row's images are made up, in `workload.image_size`.", is_main=True),
     Format("BurstGPT trace", _IN, {_T: ("Timestamp",), _IN: ("Request tokens",), _OUT: ("Response tokens",)},
         is_main=True, time_unit="s"),
-    Format("Vidur trace", _IN, {_T: ("arrived_at",), _IN: ("num_prefill_tokens",), _OUT: ("num_decode_tokens",)}),
+    Format("Vidur trace", _IN, {_T: ("arrived_at",), _IN: ("num_prefill_tokens",), _OUT: ("num_decode_tokens",)},
+        time_unit="s"),
     Format("LLMServingSim trace", _IN, {_T: ("arrival_time_ns",), _IN: ("input_toks",), _OUT: ("output_toks",)}),
-    Format("Bailian trace", _IN, _ANY_LENGTH, "Each row holds its whole prompt, and is sent at its own time.",
+    Format("Bailian trace", _IN, _WITH_BLOCKS, "Each row holds its whole prompt, and is sent at its own time.",
         marks=("hash_ids chat_id", "hash_ids parent_chat_id"), is_main=True, time_unit="s", block_size=16),
-    Format("Mooncake trace", _IN, _ANY_LENGTH, "Blocks with the same id get the same tokens.",
+    Format("Mooncake trace", _IN, _WITH_BLOCKS, "Blocks with the same id get the same tokens.",
         marks=("hash_ids",), is_main=True, time_unit="ms", block_size=USUAL_BLOCK_SIZE),
     Format("Weka trace", Role.AGENT, {Role.AGENT: ("requests",)}, "See [agents' traces](workloads.md#agents-traces)."),
     Format("aiperf inputs", (_PROMPT, Role.PAYLOADS), {**_AIPERFS, _PROMPT: ("text_input", "texts"),
         Role.PAYLOADS: ("payloads",)}, "Also a body under `payload`, and `turns` that lists such records.",
         is_json=True, time_unit="ms", has_sessions=True),
-    Format("aiperf sessions", (_IN, _PROMPT, Role.MESSAGES), {**_MOONCAKES, **_AIPERFS, _PROMPT: ("text",),
-        Role.MESSAGES: ("messages",)}, "A table needs a delay, and no times.",
+    Format("aiperf sessions", (_IN, _PROMPT, Role.MESSAGES), {**_AIPERFS, _IN: ("input_length",),
+        _PROMPT: ("text",), Role.MESSAGES: ("messages",)}, "A table needs a delay, and no times.",
         marks=("session_id input_length", "session_id text", "session_id delay", "session_id output_length"),
         is_main=True, is_strict=True, is_json=True, time_unit="ms", is_unit_sure=False, has_sessions=True),
     Format("texts", _PROMPT, {_T: ("timestamp",), _PROMPT: ("text",)},
@@ -109,7 +109,8 @@ FORMATS = (
     Format("questions", _PROMPT, {_PROMPT: ("question",)}, before=("context", "passage")),
     Format("guidellm data", (_IN, _PROMPT), {_T: ("relative_timestamp",),
         _IN: ("prompt_tokens_count", "input_tokens_count"), _OUT: ("output_tokens_count", "completion_tokens_count")},
-        "`prompt_0`, `prompt_1` and so on are a conversation.", marks=("output_tokens_count", "relative_timestamp")),
+        "`prompt_0`, `prompt_1` and so on are a conversation.", marks=("output_tokens_count", "relative_timestamp"),
+        time_unit="s"),
     Format("ShareGPT", Role.CONVERSATION, {Role.CONVERSATION: ("conversations", "conversation")},
         "Each reply of the assistant is one request, with that reply's length.", is_main=True),
     Format("message rows", Role.SPEAKER,
@@ -145,6 +146,7 @@ OTHER_NAMES: Names = {
 AIPERF = next(each for each in FORMATS if each.name == "aiperf inputs")
 # These could hold anything, so one counts as the prompt only if nothing else gives a request.
 VAGUE_PROMPT_NAMES = ("input", "context", "content")
+SPEAKER_KEYS = ("role", "speaker", "from")  # unlike `author`, these are hardly ever a mere label
 # Beside a speaker, these names count before all others.
 MESSAGE_NAMES: Names = {
     Role.PROMPT: ("content", "message", "text", "value", "utterance", "prompt"),
@@ -193,6 +195,13 @@ def _ranks() -> dict[str, tuple[Role, int]]:
 
 
 ROLE_AND_RANK = _ranks()  # of each normalised name. The lowest rank counts, and 0 is that of a main name.
+# A time's name that only one format uses has that format's unit in any file.
+UNIT_OF_NAME = {
+    name: each.time_unit
+    for each in FORMATS
+    for name in map(normalised, each.names.get(Role.TIME, ()))
+    if each.time_unit and ROLE_AND_RANK[name][1]
+}
 
 
 def is_among(name: str, names: Iterable[str]) -> bool:

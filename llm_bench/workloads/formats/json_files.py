@@ -11,7 +11,7 @@ from typing import IO, Any
 import msgspec
 
 from llm_bench.workloads.formats.builder import RowsBuilder
-from llm_bench.workloads.formats.catalog import ROLE_AND_RANK, normalised
+from llm_bench.workloads.formats.catalog import ROLE_AND_RANK, SPEAKER_KEYS, normalised
 from llm_bench.workloads.formats.cells import is_list_of
 from llm_bench.workloads.formats.records import RecordReader
 from llm_bench.workloads.formats.rows import FileError, Record, excerpt
@@ -80,7 +80,7 @@ def _lists_requests(wrapper: Record, key: str, reader: RecordReader) -> bool:
     # Beside a text, the objects may as well be its passages or its answers. With speakers, they are one chat.
     if texts or not is_list_of(items, dict):
         return False
-    return reader.is_request(items[0]) and not {"role", "from", "speaker"} & set(map(normalised, items[0]))
+    return reader.is_request(items[0]) and set(SPEAKER_KEYS).isdisjoint(map(normalised, items[0]))
 
 
 def _is_text(value: Any) -> bool:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from llm_bench.records import Message
 from llm_bench.workloads.formats.builder import RowsBuilder
-from llm_bench.workloads.formats.catalog import Role, is_named, names_a_limit, normalised
+from llm_bench.workloads.formats.catalog import SPEAKER_KEYS, Role, is_named, names_a_limit, normalised
 from llm_bench.workloads.formats.cells import is_absent, parse_amount, parse_length, session_key, structured
 from llm_bench.workloads.formats.chats import chat_role, parse_messages, split_into_turns
 from llm_bench.workloads.formats.layout import Layout
@@ -38,23 +38,18 @@ class MessageRow(NamedTuple):
         return chat_role(self.speaker)
 
 
-def are_messages(messages: Sequence[MessageRow], is_mapped: bool) -> bool:
+def are_messages(messages: Sequence[MessageRow]) -> bool:
     """Otherwise the speaker is only a label of each prompt, such as a job's title or who wrote it."""
-    if is_mapped or not messages:
-        return is_mapped
     roles, columns = {row.role for row in messages}, messages[0].layout.columns
     if Role.SESSION not in columns:
-        is_plain = is_named(columns, Role.SPEAKER, "role", "message_role", "speaker", "from")
+        is_plain = is_named(columns, Role.SPEAKER, *SPEAKER_KEYS, "message_role")
         return is_plain and ("assistant" in roles or (None not in roles and len(roles) > 1))
-    has_prompts = is_named(columns, Role.PROMPT, "prompt", "text")  # which make requests by themselves
-    has_several = len({str(row.speaker) for row in messages}) > 1
-    return (
-        "assistant" in roles
-        or ("user" in roles and (has_several or not has_prompts))
-        or (
-            has_several and not is_named(columns, Role.PROMPT, "prompt") and not is_named(columns, Role.SPEAKER, "type")
-        )
-    )
+    if "assistant" in roles:
+        return True
+    if len({str(row.speaker) for row in messages}) == 1:  # a `prompt` or a `text` makes a request by itself
+        return "user" in roles and not is_named(columns, Role.PROMPT, "prompt", "text")
+    is_like_a_label = is_named(columns, Role.PROMPT, "prompt") or is_named(columns, Role.SPEAKER, "type")
+    return "user" in roles or not is_like_a_label
 
 
 def add_conversations(messages: list[MessageRow], rows: RowsBuilder) -> None:

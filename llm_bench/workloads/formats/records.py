@@ -78,7 +78,7 @@ class RecordReader:
             self._add_request(line, record)
 
     def finish(self) -> None:
-        if are_messages(self._messages, is_mapped=bool(self._map.names.get(Role.SPEAKER))):
+        if self._messages and (self._map.names.get(Role.SPEAKER) or are_messages(self._messages)):
             add_conversations(self._messages, self._rows)
         else:
             for line, record, *_ in self._messages:
@@ -86,7 +86,7 @@ class RecordReader:
 
     def _add_lengths(self, line: int, record: Record, keys: Lengths, session: str | None) -> bool:
         """For a record like an earlier one. False if a value is absent, which only the general path can judge."""
-        for key in keys[:5] if session else keys[1:5]:
+        for key in keys.input, keys.output, keys.blocks, keys.images, keys.time if session else None:
             if key is not None and ((value := record[key]) is None or value != value):
                 return False
         count = len(self._rows) if session else 0
@@ -100,9 +100,11 @@ class RecordReader:
         text, name = record[columns[Role.PROMPT]], columns.get(Role.OUTPUT, "")
         if type(text) is not str or not text.strip() or looks_like_list(text) or any(map(is_absent, record.values())):
             return False
-        if not (length := str(record.get(name, 1))).isdecimal() or not int(length[:9]):
+        if name and not str(record[name]).isdecimal():
             return False
         output_len = parse_length(record[name], name, line) if name else None
+        if output_len == 0:
+            return False
         messages = [{"role": "user", "content": without_lone_surrogates(text)}]
         turn = Turn(messages, raw=True, output_len=output_len, is_limit=names_a_limit(name))
         self._rows.add(line, [turn], record[columns[Role.TIME]] if Role.TIME in columns else None)
@@ -122,7 +124,7 @@ class RecordReader:
             flat, layout = self._read_names(record, line)
             if layout.is_only_lengths and flat.keys() == record.keys() and not self._in_table:
                 self._lengths[tuple(record)] = Lengths.of(layout.columns), layout.columns.get(Role.SESSION)
-            if layout.is_only_text and flat.keys() == record.keys() and not self._messages:
+            if layout.is_only_text and flat.keys() == record.keys():
                 self._texts[tuple(record)] = layout.columns
             if self._in_table and layout.kind == Role.PROMPT:
                 name = layout.columns[Role.PROMPT]

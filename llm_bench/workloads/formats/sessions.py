@@ -11,14 +11,13 @@ import numpy as np
 
 from llm_bench.records import Message
 from llm_bench.workloads.formats.builder import Delay, RowsBuilder
-from llm_bench.workloads.formats.catalog import AIPERF, TICKS_PER_S, Format, Role, TimeUnit
+from llm_bench.workloads.formats.catalog import AIPERF, SPEAKER_KEYS, TICKS_PER_S, Format, Role, TimeUnit
 from llm_bench.workloads.formats.cells import is_number, parse_amount, session_key
 from llm_bench.workloads.formats.chats import chat_role
 from llm_bench.workloads.formats.layout import Layout
 from llm_bench.workloads.formats.rows import FileError, Record, SkippedRow, Turn, excerpt
 from llm_bench.workloads.formats.times import UNIT_WORDS, unit_in_name
 
-_SPEAKER_KEYS = ("role", "speaker", "from")
 # From a turn's record and its line: its keys that hold something, their layout, its turns and its time.
 ReadTurn = Callable[[Record, int], tuple[Record, Layout, list[Turn], Any]]
 
@@ -172,7 +171,7 @@ def _at_s(turn: Turn, time: Any, earlier: list[Turn], name: str, line: int, rows
 
 def _role_and_rest(entry: Record, line: int) -> tuple[str, Record]:
     """Who speaks in a turn, and the turn's other keys."""
-    key = next((key for key in entry if key.lower() in _SPEAKER_KEYS and entry[key] is not None), None)
+    key = next((key for key in entry if key.lower() in SPEAKER_KEYS and entry[key] is not None), None)
     if key is None:
         return "user", entry
     role = chat_role(entry[key])

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from llm_bench.workloads.formats.catalog import TICKS_PER_S, Format, TimeUnit, normalised
+from llm_bench.workloads.formats.catalog import TICKS_PER_S, UNIT_OF_NAME, Format, TimeUnit, normalised
 from llm_bench.workloads.formats.cells import Marks, is_number, parse_numbers
 from llm_bench.workloads.formats.rows import FileError, excerpt
 
@@ -23,7 +23,6 @@ _SAMPLE_CELLS = 9
 _BLANKS = (None, "", " ")
 _DAY_S = 86_400
 _SINCE_1970_S = (1e9, 1e10)  # from the year 2001 to 2286
-_IN_SECONDS = ("arrivedat", "relativetimestamp")  # Vidur's and guidellm's
 UNIT_WORDS: dict[TimeUnit, str] = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
 _UNIT_OF_WORD: dict[str, TimeUnit] = {
     **{word: unit for unit, long in UNIT_WORDS.items() for word in (unit, long, f"{unit}ec", f"{unit}ecs")},
@@ -44,8 +43,8 @@ _CLOCK = re.compile(
 
 def unit_in_name(name: str) -> TimeUnit | None:
     """As in start_ms, "Time (s)" or startMs. The last letter of `ts` or `items` is no unit."""
-    if normalised(name) in _IN_SECONDS:
-        return "s"
+    if unit := UNIT_OF_NAME.get(normalised(name)):
+        return unit
     if joined := re.fullmatch("(?:start|timestamp|arrival|time)([mun]?s)", normalised(name)):
         return _UNIT_OF_WORD[joined[1]]
     words = _WORD.findall(name)

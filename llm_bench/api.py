@@ -70,7 +70,7 @@ def tune(
     maximize: str | None = None,
     minimize: str | None = None,
     limits: Sequence[str] = (),
-    launches: int = 30,
+    launches: int | None = None,
     parallel: int | None = None,
     seed: int = 0,
     config_dir: str | Path | None = None,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -105,6 +105,15 @@ class Bench:
     def prompter(self) -> Prompter:
         return self.supply.prompter
 
+    @property
+    def is_virtual(self) -> bool:
+        return self.clock is not SYSTEM_CLOCK
+
+    @property
+    def has_real_start(self) -> bool:
+        """Whether the time that its engine takes to start says anything."""
+        return self.backend.local and not (self.backend.forecast or self.backend.virtual)
+
     # Work that is not stored
 
     def tasks(
@@ -119,6 +128,10 @@ class Bench:
     def sample(self, shape: Shape, *key: object, count: int, draw: int = 0, again: bool = False) -> Iterator[Task]:
         """Like `tasks`, but without end. The first `count` stand for the whole workload."""
         return self.supply.sample(shape, key, count, draw, again)
+
+    def replay(self, places: Sequence[int], speed: float, *key: object) -> Iterator[Task]:
+        """The tasks of these rows of a trace, as they are due at `speed`."""
+        return self.supply.replay(places, speed, key)
 
     def arrival_seed(self, *draw: int) -> int:
         return arrival_seed(self.workload.seed or 0, self.context.repeat, *draw)
@@ -172,7 +185,7 @@ class Bench:
         A trial that runs `again`, in place of a void one, keeps that one's turn.
         """
         round = self._round = self._round if again else self.turns.wait_for_trial()
-        while self.link.parent_is_suspended():
+        while not self.is_virtual and self.link.parent_is_suspended():
             self.clock.sleep(_PAUSED_CHECK_S)
         tally = self._begin_stage(plan, Point(point), kind, total)
         with self.turns.placed():
@@ -200,6 +213,7 @@ class Bench:
             self._tally, self._tallied = Tally(), (kind, point)
         done = self._tally.counts.requests
         duration_s = plan.expected_s or (plan.duration_s if plan.duration_s < math.inf else None)
+        duration_s = None if self.is_virtual else duration_s
         total = done + int(total) if total else None
         self.link.send(Stage(kind, point.name, total, done, duration_s, is_timed=plan.expected_s is not None))
         return self._tally
@@ -294,9 +308,9 @@ class Bench:
             self.failed += failed
             self.first_error = self.first_error or tally.first_error
             stats = tally.overall()
-            if outcome.window.stopped:  # its slowest requests are absent
+            if outcome.window.stopped or self.backend.forecast:  # some are absent, or may yet be withheld
                 stats = LiveStats(stats.requests, stats.failed)
-            self.link.send(Measured(stats, outcome.remark))
+            self.link.send(Measured(stats, "" if self.backend.forecast else outcome.remark))
         elif requests and hopeless == requests:
             raise RunError(f"every warm-up request failed: {tally.first_error}")
 
@@ -316,6 +330,10 @@ class Bench:
     def say(self, text: str) -> None:
         self.link.send(Warn(text, is_warning=False))
 
+    def say_how_long(self, text: str) -> None:
+        if not self.is_virtual:
+            self.say(text)
+
     def warn(self, text: str) -> None:
         """Tell the user at once. Nothing is stored."""
         self.link.send(Warn(text))
@@ -333,18 +351,18 @@ class _Writer(TrialWriter):
     """It also tells the parent how the point stands."""
 
     def __init__(self, bench: Bench, kind: TrialKind | str, point: Point, tally: Tally, round: int | None) -> None:
-        super().__init__(bench.files, kind, point, tally, round)
+        super().__init__(bench.files, kind, point, tally, round, bench.backend.steps)
         self._bench, self._ticks = bench, itertools.count(1)
 
     def tick(self) -> None:
         self.raise_if_failed()
         if next(self._ticks) % _TICKS_BETWEEN_UPDATES == 0:
             self.readings.extend(self._bench.backend.gathered_readings())
-            if self.stats:
+            if self.stats and not (self._bench.is_virtual or self._bench.backend.forecast):
                 self._bench.link.send(StatsUpdate(self.stats))
 
     def wants_pause(self) -> bool:
-        return self._bench.link.parent_is_suspended()
+        return not self._bench.is_virtual and self._bench.link.parent_is_suspended()
 
 
 def _require_commands(window: Window) -> None:

@@ -11,7 +11,6 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from unittest import mock
 
 import pandas as pd
 import pytest
@@ -23,7 +22,6 @@ from llm_bench.launch.link import PipeLink
 from llm_bench.launch.parent import Launch
 from llm_bench.launch.spawn import Child
 from llm_bench.launch.spec import LaunchSpec
-from llm_bench.records import SYSTEM_CLOCK
 from llm_bench.reporting.text import as_text
 from llm_bench.workflows.report import summary
 
@@ -83,15 +81,14 @@ class ChildHere:
             yield self._child
 
     def obey(self, backend=None):
-        """A given backend is left running, and its clock is used if it has one."""
+        """A given backend is left running."""
         with self._from_parent, self._to_parent, self._output:
             try:
                 link = PipeLink(self._from_parent, self._to_parent)
                 if backend is None:
                     obey(link)
                 else:
-                    with mock.patch.object(backend, "stop"):
-                        obey(link, lambda node: backend, getattr(backend, "clock", SYSTEM_CLOCK))
+                    obey(link, lambda node: backend, stops_engine=False)
             finally:
                 self._status = 0
 

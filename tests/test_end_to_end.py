@@ -92,22 +92,22 @@ def test_quickstart_runs_from_a_wheel_with_only_loopback_and_tries_no_other_addr
     assert done.returncode == 0, done.stderr
     addresses = set(re.findall(r'(?:inet_addr\(|AF_INET6, )"([^"]+)"', (tmp_path / "calls").read_text()))
     assert addresses <= {"127.0.0.1", "::1"}
-    assert done.stdout.startswith("Whether online is faster or slower than offline is not known yet")
+    assert done.stdout.startswith("Whether any case is faster or slower than offline is not known yet")
     table = [line.split()[0] for line in done.stdout.splitlines() if "tokens/s" in line]
-    assert table[:2] == ["offline", "online"]
+    assert table[:3] == ["offline", "online", "server"]
+    assert "What each mode itself adds" in done.stdout
     progress = [line for line in done.stderr.splitlines() if not re.search(r"so far|\d s left", line)]
-    assert len(progress) == 3 + 2 * 2  # the start, the load and the end, and each mode at each batch size
-    assert sum("batch_size=4" in line and "12 request(s)" in line for line in progress) == 2
+    assert len(progress) == 3 + 3 * 2  # the start, the load and the end, and each mode at each batch size
+    assert sum("batch_size=4" in line and "12 request(s)" in line for line in progress) == 3
     results = llm_bench.read(tmp_path / "out")
     assert rows(results.summary, "output_tokens", batch_size=4)[["mode", "value"]].values.tolist() == [
-        ["offline", 3 * 4 * 3],
-        ["online", 3 * 4 * 3],
+        [mode, 3 * 4 * 16] for mode in ("offline", "online", "server")
     ]
     assert not {"settings_differ", "wrong_length", "unplanned_cache_hits", "not_interleaved", "shared_device"} & set(
         results.checks["check"]
     )
     assert raw(results, "trials.csv")["kind"].iloc[-1] == "profile" and "profile" not in set(results.metrics["kind"])
-    assert len({path.parent for path in tmp_path.glob("out/runs/*/profile/*.json*")}) == 2
+    assert len({path.parent for path in tmp_path.glob("out/runs/*/profile/*.json*")}) == 3
 
 
 @pytest.mark.engine

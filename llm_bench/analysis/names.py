@@ -10,6 +10,7 @@ from llm_bench.config.choices import SCENARIO, WORKLOAD
 from llm_bench.config.options import each, flatten
 from llm_bench.store.run_record import RunRecord
 
+_SPEED = "workload.speed"
 _NO_PART_OF_A_CASE = ("repeat", "output_dir", "resume", "tags.")
 
 
@@ -51,6 +52,8 @@ def _by_swept_keys(cases: Mapping[str, RunRecord]) -> dict[str, str]:
     labels = [record.label for record in cases.values()]
     shown = [key for key in swept if any(f" {key.rpartition('.')[2]}=" in label for label in labels)]
     keys = [key for key in shown if len({str(record.swept_value(key)) for record in cases.values()}) > 1]
+    if all(record.sweeps_speed for record in cases.values()):  # it is a load, and its cases are one series
+        keys = [key for key in keys if key != _SPEED]
     backends = {variant: _backend_words(record, shown) for variant, record in cases.items()}
     names_backend = not keys or len(set(backends.values())) > 1
     short = short_keys(keys)
@@ -96,7 +99,9 @@ def _told_apart(name: str, cases: Mapping[str, RunRecord], is_alone: bool) -> di
         for key in every_key
         if not key.startswith(_NO_PART_OF_A_CASE) and len({str(config.get(key)) for config in configs.values()}) > 1
     ]
-    of_points = set.intersection(*map(point_keys, cases.values()))
+    of_points = set.intersection(
+        *(point_keys(each) | ({_SPEED} if each.sweeps_speed else set()) for each in cases.values())
+    )
     is_one_series = of_points.issuperset(differing) and _share_no_point(list(configs.values()), differing)
     short = short_keys(differing)
     names = {}

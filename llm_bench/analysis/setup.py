@@ -185,7 +185,9 @@ def _details(record: RunRecord) -> dict[Aspect, dict[str, Any]]:
         },
         Aspect.DEVICES: {"device": engine.get("device"), "gpu_count": len(record.gpus) or None},
         Aspect.METHOD: {
+            "forecast": bool(record.forecast),
             "simulated device": record.simulated,
+            "virtual clock": record.is_virtual,
             "one draw of the traffic for all launches": replays_one_draw(record),
         },
         Aspect.OTHER: {

@@ -12,7 +12,9 @@ from typing import Literal
 from llm_bench.errors import RunError, describe
 from llm_bench.host.download import Hub
 from llm_bench.host.model import Model
-from llm_bench.records import Cause, Command, Finding, Footprint, Reading, Reply, Request, now
+from llm_bench.records import SYSTEM_CLOCK, Cause, Clock, Command, Finding, Footprint, Reading, Reply, Request, now
+from llm_bench.records.steps import StepBatch
+from llm_bench.store.run_record import Forecast
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SAMPLING_OPTIONS = frozenset({"n", "logprobs", "prompt_logprobs"})  # those that not every engine serves
@@ -56,6 +58,8 @@ class Traffic:
     has_images: bool = False
     is_chat: bool = False  # its prompts must be messages, if the backend can choose
     params: tuple[str, ...] = ()  # the names of its further fields, whether or not the backend has them
+    temperature: float = 0.0
+    top_p: float = 1.0
 
 
 def _discard(finding: Finding) -> None: ...
@@ -80,6 +84,9 @@ class Backend(ABC):
     takes_cache_salt = False  # it is known to honour `Request.cache_salt`. A server may know only once it has started.
     compiles = False  # its first start on a machine leaves code that later ones find
     speculative = False  # it decodes speculatively, so random weights distort its speed
+    clock: Clock = SYSTEM_CLOCK  # that its replies are stamped by
+    virtual = False  # that clock is the simulated device's own, so no time on this machine counts
+    forecast: Forecast | None = None  # its times come from a step model
 
     # The launch sets these two.
     needs = Needs()
@@ -161,6 +168,14 @@ class Backend(ABC):
     def gathered_readings(self) -> list[Reading]:
         """Those of `readings` that are at hand without waiting. Called now and then inside a long window."""
         return []
+
+    def steps(self) -> StepBatch | None:
+        """What the engine's cores have recorded since the last call, which may come from another thread."""
+        return None
+
+    def err_on_one_side(self, is_slower: bool) -> None:
+        """For a forecast on a virtual clock: from now on, be as slow or as fast as the calibration's errors allow."""
+        raise NotImplementedError
 
     def __getstate__(self) -> dict[str, object]:
         """A cold start sends the backend to another process, which the launch's sink cannot follow."""

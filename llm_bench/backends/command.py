@@ -127,7 +127,7 @@ class CommandBackend(AnyServer):
 
     def readings(self) -> list[Reading]:
         self._supervisor.confirm_alive()
-        return []
+        return super().readings()
 
     def stop(self) -> None:
         super().stop()

@@ -46,7 +46,7 @@ class BackendOptions(ABC):
         if keys.get("core") == "inline":
             words.append("inline")
         if keys.get("device") == "simulated":
-            words.append("(simulated)")
+            words.append("(forecast)" if keys.get("step_model") else "(simulated)")
         return " ".join(words)
 
     @classmethod
@@ -66,6 +66,11 @@ class BackendOptions(ABC):
         `vllm` is the version that the launch has. `settings` are the engine's, or empty before it has started.
         """
         return ""
+
+    @classmethod
+    def real_keys(cls, keys: Mapping[str, Any]) -> dict[str, Any]:
+        """If these keys give a forecast, the changes to them that measure the engine that it is about."""
+        return {}
 
     @classmethod
     def abilities(cls) -> Iterable[Ability]:

@@ -16,8 +16,8 @@ if TYPE_CHECKING:
 _INFO_TOPICS = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
 _MORE = """\
 examples:
-  llm-bench --config-name quickstart             vLLM offline against online, on a CPU or a GPU
-  llm-bench --config-name modes                  all three modes, five launches each
+  llm-bench --config-name quickstart             vLLM's three modes, on a CPU or a GPU
+  llm-bench --config-name modes                  the same, with five launches each
   llm-bench --config-name overhead               the engine's own cost, on a simulated device
   llm-bench backend=openai backend.base_url=http://127.0.0.1:8000 scenario=serve
   llm-bench -m backend.serving_mode=offline,online,server repeat='range(5)' interleave=true

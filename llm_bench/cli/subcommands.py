@@ -97,7 +97,9 @@ def _tune(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
     parser.add_argument("--maximize", metavar="METRIC[:STAT]", help="what to make as high as it can be")
     parser.add_argument("--minimize", metavar="METRIC[:STAT]", help="or as low")
     parser.add_argument("--limit", action="append", default=[], metavar="LIMIT", help="such as 'ttft:p99<=0.5'")
-    parser.add_argument("--launches", type=int, default=30, metavar="N", help="the most for the search (default: 30)")
+    parser.add_argument(
+        "--launches", type=int, metavar="N", help="the most for the search (default: 30, or 200 forecasts)"
+    )
     parser.add_argument("--parallel", type=int, metavar="N", help="launches at once on a cluster (default: 4)")
     parser.add_argument("--seed", type=int, default=0, metavar="N", help="of the search (default: 0)")
     add_cfg_arguments(parser, "the starting config")

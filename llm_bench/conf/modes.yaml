@@ -1,5 +1,4 @@
-# Compares all three modes. Each gets five launches, so that every ratio has a confidence interval.
-# On a CPU the trials are short and take turns, as in the quickstart.
+# Compares all three modes as the quickstart does, with five launches each, and on a GPU at more points.
 defaults:
   - default
   - _self_
@@ -18,8 +17,8 @@ scenario:
   warmup: 1
 
 workload:
-  input_len: ${cpu_or_gpu:8,[128,512]}
-  output_len: ${cpu_or_gpu:3,1536} # on a GPU, decoding must last a second to get an energy figure
+  input_len: ${cpu_or_gpu:64,[128,512]}
+  output_len: ${cpu_or_gpu:16,1536} # on a GPU, decoding must last a second to get an energy figure
 
 interleave: ${cpu_or_gpu:true,false}
 

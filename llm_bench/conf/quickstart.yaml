@@ -1,4 +1,4 @@
-# Compares vLLM's offline and online modes with random weights.
+# Compares vLLM's three modes with random weights. The steps show each mode's own cost, so three launches are enough.
 # On a CPU it is small enough for a laptop. On a GPU it has vLLM's defaults, and passes long enough to measure energy.
 defaults:
   - default
@@ -11,17 +11,17 @@ backend:
     dtype: ${cpu_or_gpu:float32,auto} # most CPUs emulate the 16-bit types, slowly
     enforce_eager: ${cpu_or_gpu:true,false} # compiling takes minutes on a CPU
     max_model_len: ${cpu_or_gpu:1024,null}
-    kv_cache_memory_bytes: ${cpu_or_gpu:268435456,null} # small, so that both engines fit in memory together
+    kv_cache_memory_bytes: ${cpu_or_gpu:134217728,null} # small, so that the three engines fit in memory together
 
 scenario:
   batch_size: ${cpu_or_gpu:[1,4],[1,4,32]}
-  iterations: ${cpu_or_gpu:3,2}
+  iterations: ${cpu_or_gpu:3,1}
   duration_s: 5
   warmup: 1
 
 workload:
-  input_len: ${cpu_or_gpu:8,512}
-  output_len: ${cpu_or_gpu:3,2048}
+  input_len: ${cpu_or_gpu:64,512}
+  output_len: ${cpu_or_gpu:16,2048}
 
 # By default vLLM takes a whole GPU, and an idle neighbour would be in the energy figures.
 interleave: ${cpu_or_gpu:true,false}
@@ -30,5 +30,5 @@ hydra:
   mode: MULTIRUN
   sweeper:
     params:
-      backend.serving_mode: offline,online
-      repeat: range(4)
+      backend.serving_mode: offline,online,server
+      repeat: range(3)

@@ -17,6 +17,7 @@ backend:
     step_ms: 0.0
     prefill_token_ms: 0.0
     sequence_ms: 0.0
+    clock: real
   transformers:
     model: HuggingFaceTB/SmolLM2-135M-Instruct
     no_weights: false

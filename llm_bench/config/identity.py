@@ -19,9 +19,10 @@ from typing import Any
 import yaml
 
 from llm_bench.config import command_lines
-from llm_bench.config.choices import GROUPS, Group
+from llm_bench.config.choices import BACKEND, GROUPS, Group
 from llm_bench.config.options import flatten
 from llm_bench.config.secrets import without_credentials
+from llm_bench.store.layout import STEPS
 
 # A key with one of these names means the same under any backend, scenario or workload, a user's own included.
 # Where a case runs is no part of what it measures, and nor is how its load is prepared and sent.
@@ -37,6 +38,7 @@ _WATCHING = (
 # Files and model folders count by their contents.
 _FILES = (
     "backend.model",
+    "backend.step_model",
     "backend.tokenizer",
     "backend.engine_args.tokenizer",
     "workload.path",
@@ -85,7 +87,7 @@ def _is_left_out(key: str, value: Any) -> bool:
 
 def _chosen_keys(group: Group, node: Mapping[str, Any]) -> dict[str, Any]:
     """The keys of one group that differ from their frozen defaults. Its name always counts."""
-    frozen = {}
+    frozen = {"clock": "real"} if group is BACKEND else {}  # a user's own class inherits the default backend's keys
     if choice := group.with_target(node["_target_"]):
         frozen = {"_target_": choice.target, **_frozen_defaults()[group.name].get(choice.name, {})}
         if node.get("params"):  # as one value, since a null or an empty object in it counts
@@ -94,17 +96,19 @@ def _chosen_keys(group: Group, node: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in chosen.items() if key not in _WATCHING and not _is_left_out(key, value)}
 
 
-def _contents(value: Any) -> Any:
+def contents(value: Any) -> Any:
     """Stands for a file or model folder wherever it lies. A hub id stands for itself."""
     if isinstance(value, list):
-        return [_contents(item) for item in value]
+        return [contents(item) for item in value]
     path = Path(str(value)).expanduser()
     with contextlib.suppress(OSError):  # the launch names the cause
         if path.is_file():
             with path.open("rb") as file:
                 return hashlib.file_digest(file, "sha256").hexdigest()[:12]
+        if steps := sorted(path.glob(f"runs/*/{STEPS}")):  # an experiment
+            return digest([contents(file) for file in steps])
         if path.is_dir():
-            return [_contents(file) for file in (path / "config.json", path / "adapter_config.json") if file.exists()]
+            return [contents(file) for file in (path / "config.json", path / "adapter_config.json") if file.exists()]
     return value
 
 
@@ -180,7 +184,7 @@ def identify(config: Mapping[str, Any], swept: Sequence[str]) -> Identity:
         chosen |= _chosen_keys(group, config[group.name])
     if _sizes_itself(flat):
         chosen["scenario.num_requests"] = "until the tail is known"
-    case = {key: _contents(value) if key in _FILES else value for key, value in chosen.items() if key not in _PLACES}
+    case = {key: contents(value) if key in _FILES else value for key, value in chosen.items() if key not in _PLACES}
     meters = _unlike(config["meters"], _frozen_defaults()["meters"])
     weights = _weights(flat)
     return Identity(case, weights, variant_id=digest([chosen, case, meters, _watching(flat, swept), weights]))

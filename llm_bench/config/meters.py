@@ -24,6 +24,7 @@ class Meters:
     country: Text | None = None
     grid_intensity: NonNegative | None = None  # grams of CO2e per kWh
     price_per_kwh: NonNegative | None = None
+    price_per_hour: Positive | None = None  # of one replica
 
     def __post_init__(self) -> None:
         if self.country and self.grid_intensity is not None:

@@ -70,6 +70,9 @@ def _complete(group: Group, node: dict[str, Any]) -> dict[str, Any]:
     if name != choice.name and name in group.choices:
         raise UsageError(f"to choose another {group.name}, write {group.name}={name}, not {group.name}.name")
     node = {**node, "_target_": choice.target}
+    if getattr(choice.options, "replaces_any_load", False):
+        of_others = {key for other in group.choices.values() for key in other.keys} - choice.keys
+        node = {key: value for key, value in node.items() if key not in of_others}
     hints.refuse_misplaced(group, choice, (key for key in node if key not in LABELS))
     if node.get("rate") == math.inf or (isinstance(node.get("rate"), list) and math.inf in node["rate"]):
         raise UsageError(

@@ -143,7 +143,7 @@ class ProgressDisplay:
     """`total` counts the launches, if that is known. A command that ends by printing the failures needs no `causes`."""
 
     def __init__(self, total: int | None, quiet: bool, causes: bool = True) -> None:
-        self._total, self._quiet, self._causes = total, quiet, causes
+        self._total, self.is_quiet, self._causes = total, quiet, causes
         self.screen = Screen()
         self.status: LaunchStatus | None = None  # of the launch whose turn it is
         self._period_s = _REDRAW_S if self.screen.is_terminal else _LOG_S
@@ -151,7 +151,7 @@ class ProgressDisplay:
         self._begun = 0
 
     def say(self, text: str) -> None:
-        if not self._quiet:
+        if not self.is_quiet:
             self.screen.say(text)
 
     def begin(self, specs: Sequence[LaunchSpec]) -> None:
@@ -175,7 +175,7 @@ class ProgressDisplay:
         return _Follower(self, self.status)
 
     def refresh(self) -> None:
-        if self._quiet or self.status is None or now() - self._shown < self._period_s:
+        if self.is_quiet or self.status is None or now() - self._shown < self._period_s:
             return
         self._shown = now()
         doing, *rest = self.status.parts()

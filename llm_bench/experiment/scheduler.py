@@ -11,6 +11,7 @@ from llm_bench.experiment.interleaving import Allowance, CannotInterleave, Inter
 from llm_bench.experiment.progress import ProgressDisplay
 from llm_bench.launch.messages import Freshness
 from llm_bench.launch.parent import Launch
+from llm_bench.launch.spawn import WarmSpawner
 from llm_bench.launch.spec import LaunchSpec
 from llm_bench.records import Finding
 from llm_bench.records.findings import NOT_INTERLEAVED
@@ -40,6 +41,15 @@ class Scheduler:
         for spec, freshness in zip(specs, freshness_of(specs), strict=True):
             self._run_alone(spec, freshness)
         return None
+
+    def run_forecasts(self, specs: Sequence[LaunchSpec], spawner: WarmSpawner) -> None:
+        """Each takes about a second, so none is announced."""
+        for spec in specs:
+            set_aside(self._folder, spec.run_id)
+            launch = Launch(spec, run_folder(self._folder, spec.run_id), spawn=spawner)
+            launch.run()
+            if not launch.has_ended_itself:
+                spawner.close()
 
     def _run_together(self, specs: Sequence[LaunchSpec], allowance: Allowance) -> RoundTimer:
         self._progress.begin(specs)

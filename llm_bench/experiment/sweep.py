@@ -207,6 +207,10 @@ def with_command(launches: Sequence[LaunchSpec], arguments: Sequence[str]) -> li
 
 def _device(config: DictConfig) -> str | None:
     """vLLM's build decides, and not the GPUs here: a cluster's login node has none. None if there is no vLLM."""
+    if step_model := OmegaConf.select(config, "backend.step_model", default=None):
+        from llm_bench.backends.vllm.calibrated import measured_device
+
+        return measured_device(Path(str(step_model)).expanduser())
     device = OmegaConf.select(config, "backend.device", default="auto")
     if device != "auto":
         return str(device)
@@ -228,4 +232,5 @@ def _cpu_or_gpu(on_cpu: Any, on_gpu: Any, *, _root_: DictConfig) -> Any:
 def _eager_by_default(*, _parent_: DictConfig, _root_: DictConfig) -> bool | None:
     """On a CPU, compiling adds minutes to a start. Eager mode would silently undo a user's settings of the compiler."""
     asks_to_compile = any(_parent_.get(key) is not None for key in ("compilation_config", "optimization_level"))
-    return True if _device(_root_) == "cpu" and not asks_to_compile else None
+    is_forecast = OmegaConf.select(_root_, "backend.step_model", default=None)
+    return True if not (asks_to_compile or is_forecast) and _device(_root_) == "cpu" else None

@@ -24,7 +24,7 @@ _OLDEST_DRIVER = {12: 525, 13: 580}  # for each major version of CUDA
 _OLDEST_CARD = {12: 7.0, 13: 7.5}  # as a compute capability
 _INSTALL_BYTES = {"cpu": 7 * _GIB, "gpu": 12 * _GIB}
 _RUN_DISK_BYTES = 1 * _GIB  # for compile caches and results
-_HOST_MEMORY_BYTES = 5 * _GIB
+_HOST_MEMORY_BYTES = 5 * _GIB  # for one engine at a time. With 8 GiB, the three take turns.
 _GPU_MEMORY_BYTES = 4 * _GIB
 
 

@@ -7,12 +7,13 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import gc
 import os
 import sys
 import traceback
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import msgspec
 
@@ -27,7 +28,7 @@ from llm_bench.launch.diagnosis import DISK_FULL
 from llm_bench.launch.link import PipeLink
 from llm_bench.launch.messages import BackendMade, Ended, MayLoad, MetersOpen, ReadyToLoad
 from llm_bench.launch.session import Session
-from llm_bench.records import SYSTEM_CLOCK, Clock, Footprint, ResetCache, Selector
+from llm_bench.records import Footprint, ResetCache, Selector
 from llm_bench.store.run_record import RunStatus, ScenarioMetrics
 from llm_bench.store.writer import RunFiles
 
@@ -72,7 +73,7 @@ def make_backend(node: dict[str, Any]) -> Backend:
     return backend
 
 
-def _measure(link: PipeLink, backend: Backend, clock: Clock) -> int:
+def _measure(link: PipeLink, backend: Backend) -> int:
     """Run the scenario, and return how many trials it stored."""
     order, config = link.order, link.order.config
     scenario = instantiate(config["scenario"], "scenario")
@@ -88,6 +89,7 @@ def _measure(link: PipeLink, backend: Backend, clock: Clock) -> int:
             no_weights=no_weights,
             resets_cache=ResetCache in backend.commands,
             versions=machine.versions(),
+            forecast=backend.forecast,
             scenario_metrics=declared_metrics(type(scenario)),
         )
     )
@@ -97,7 +99,9 @@ def _measure(link: PipeLink, backend: Backend, clock: Clock) -> int:
         link.ask(ReadyToLoad(Footprint(obstacle=obstacle)), MayLoad)  # the parent ends the launch instead of answering
     context = Context(config["repeat"], no_weights, meters.energy_window_s, meters.idle_s)
     files = RunFiles(Path(order.folder), order.origin, scrub=Redactor(config).text)
-    Session(Bench(backend, workload, files, link, context, clock)).run(scenario)
+    if backend.virtual:
+        files.origin = backend.clock.now()
+    Session(Bench(backend, workload, files, link, context, backend.clock)).run(scenario)
     return files.trials
 
 
@@ -110,14 +114,15 @@ def _failure(error: Exception) -> Ended:
     )
 
 
-def obey(link: PipeLink, make: BackendMaker = make_backend, clock: Clock = SYSTEM_CLOCK) -> None:
+def obey(link: PipeLink, make: BackendMaker = make_backend, stops_engine: bool = True) -> None:
     """Carry out the parent's order. The parent hears of the end before the engine is stopped, which may hang."""
     sys.path += [path for path in link.order.import_paths if path not in sys.path]
     with contextlib.ExitStack() as cleanup:
         try:
             backend = make(link.order.config["backend"])
-            cleanup.callback(backend.stop)
-            ending = Ended(RunStatus.OK, trials=_measure(link, backend, clock))
+            if stops_engine:
+                cleanup.callback(backend.stop)
+            ending = Ended(RunStatus.OK, trials=_measure(link, backend))
         except Unsupported as error:
             ending = Ended(RunStatus.UNSUPPORTED, str(error))
         except Exception as error:
@@ -127,13 +132,31 @@ def obey(link: PipeLink, make: BackendMaker = make_backend, clock: Clock = SYSTE
         link.send(ending)
 
 
+def _obey_further_orders(to_parent: IO[bytes]) -> None:
+    """Each in a copy of this process, which has imported vLLM and read the model. A copy needs no tidying up."""
+    gc.freeze()
+    while True:
+        link = PipeLink(sys.stdin.buffer, to_parent)
+        if not (pid := os.fork()):
+            obey(link, stops_engine=False)
+            os._exit(0)
+        if os.waitpid(pid, 0)[1]:
+            os._exit(1)
+
+
 def main() -> None:
     to_parent = os.fdopen(int(sys.argv[1]), "wb")
     os.set_inheritable(to_parent.fileno(), False)
-    obey(PipeLink(sys.stdin.buffer, to_parent))
+    obey(link := PipeLink(sys.stdin.buffer, to_parent))
+    if link.is_one_of_many:
+        _obey_further_orders(to_parent)
     sys.stdout.flush()
     os._exit(0)  # an engine's threads can keep an interpreter from ending
 
 
 if __name__ == "__main__":
     main()
+elif __name__ == "__mp_main__":
+    from llm_bench.backends.vllm.importing import import_quickly_if_asked
+
+    import_quickly_if_asked()

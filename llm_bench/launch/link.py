@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import IO, TypeVar
 
 import psutil
@@ -16,9 +17,11 @@ M = TypeVar("M", bound=FromParent)
 class Link:
     """A link to nobody, for a bench that stands alone."""
 
-    takes_turns = False
+    takes_turns = is_one_of_many = False
 
     def send(self, message: FromChild) -> None: ...
+
+    def mute(self) -> None: ...
 
     def parent_is_suspended(self) -> bool:
         return False
@@ -31,7 +34,7 @@ class PipeLink(Link):
     def __init__(self, from_parent: IO[bytes], to_parent: IO[bytes]) -> None:
         self._from_parent, self._to_parent = from_parent, to_parent
         self.order = self.receive(messages.Order)
-        self.takes_turns = self.order.take_turns
+        self.takes_turns, self.is_one_of_many = self.order.take_turns, self.order.is_one_of_many
         self._parent = psutil.Process(self.order.parent_pid)
 
     def parent_is_suspended(self) -> bool:
@@ -44,6 +47,10 @@ class PipeLink(Link):
     def send(self, message: FromChild) -> None:
         self._to_parent.write(messages.encode(message))  # in one call, since the backlog's thread may send too
         self._to_parent.flush()
+
+    def mute(self) -> None:
+        """For a copy of the child, of which the parent knows nothing."""
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self._to_parent.fileno())
 
     def receive(self, kind: type[M]) -> M:
         line = self._from_parent.readline()

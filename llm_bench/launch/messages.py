@@ -26,7 +26,7 @@ import msgspec
 
 from llm_bench.load.tally import LiveStats
 from llm_bench.records import Footprint
-from llm_bench.store.run_record import RunStatus, ScenarioMetrics
+from llm_bench.store.run_record import Forecast, RunStatus, ScenarioMetrics
 
 
 class _Message(msgspec.Struct, tag=True):
@@ -49,6 +49,7 @@ class Order(_Message):
     take_turns: bool  # with the other launches of its repeat
     parent_pid: int
     freshness: Freshness
+    is_one_of_many: bool = False  # forecasts, so it needs no interval, and its process then awaits the next order
 
 
 class MetersOpen(_Message):
@@ -67,6 +68,7 @@ class BackendMade(_Message):
     resets_cache: bool
     versions: dict[str, str | None]
     scenario_metrics: ScenarioMetrics
+    forecast: Forecast | None = None
 
 
 class Described(_Message):
@@ -176,7 +178,11 @@ def _plain(value: Any) -> Any:
     """A user's backend may report a setting of any type, which then travels as its text."""
     if isinstance(value, _Message):
         return {"type": type(value).__name__, **msgspec.structs.asdict(value)}
-    return msgspec.to_builtins(value) if isinstance(value, ScenarioMetrics | Footprint | Freshness) else str(value)
+    return (
+        msgspec.to_builtins(value)
+        if isinstance(value, ScenarioMetrics | Footprint | Freshness | Forecast)
+        else str(value)
+    )
 
 
 def encode(message: FromParent | FromChild) -> bytes:

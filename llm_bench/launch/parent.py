@@ -11,6 +11,7 @@ import secrets
 import select
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -134,6 +135,10 @@ class Launch:
     def pid(self) -> int:
         return self._child.pid
 
+    @property
+    def has_ended_itself(self) -> bool:
+        return self._ending is not None
+
     def resident_bytes(self) -> int:
         """The memory of its processes at this moment."""
         return self._sampler.resident_bytes() if self._sampler and not self.is_over else 0
@@ -189,11 +194,8 @@ class Launch:
         self._allow(self._start_limit)
         origin = self._recorder.files.origin
         take_turns = self.record.interleaving is not None
-        self._tell(
-            messages.Order(
-                spec.config, str(folder), origin, spec.import_paths, take_turns, os.getpid(), self._freshness
-            )
-        )
+        where = str(folder), origin, spec.import_paths
+        self._tell(messages.Order(spec.config, *where, take_turns, os.getpid(), self._freshness, self._child.lingers))
 
     def _tell(self, message: FromParent) -> None:
         with contextlib.suppress(BrokenPipeError):  # `_tick` notices that the child is gone
@@ -251,13 +253,15 @@ class Launch:
             case messages.Ended():
                 self._sample(last=True)
                 self._ending = message
-                self._deadline, self._next_sample = now() + _STOP_S, now()
+                self._deadline, self._next_sample = now() + (0 if self._child.lingers else _STOP_S), now()
 
     def _open_meters(self, made: messages.BackendMade) -> None:
-        meters = self._meters
+        meters, is_local = self._meters, made.local
+        if self.record.is_virtual or made.forecast:  # this machine is not the one that the figures are about
+            meters, is_local = replace(meters, memory=False, gpus=None), not self.record.is_virtual
         try:
             self._sampler = Sampler(
-                meters, self._child.pid, made.local, made.simulated, self.neighbour_pids, made.client_apart
+                meters, self._child.pid, is_local, made.simulated, self.neighbour_pids, made.client_apart
             )
         except UsageError as error:
             self._ending = Ended(RunStatus.FAILED, str(error), bad_input=True)

@@ -72,6 +72,7 @@ class Recorder:
         record = self.record
         record.local = made.local
         record.simulated = made.simulated
+        record.forecast = made.forecast
         record.blocking = made.blocking
         record.resets_cache = made.resets_cache
         record.client_apart = made.client_apart

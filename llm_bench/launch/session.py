@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
 
 from llm_bench.analysis.metrics.slo import Slo
@@ -12,11 +13,12 @@ from llm_bench.backends.client_hooks import StartOver, hooks_of
 from llm_bench.bench import Bench
 from llm_bench.errors import BenchError, RunError, Unsupported, UsageError, describe
 from llm_bench.host import process
+from llm_bench.launch import error_passes
 from llm_bench.launch.messages import Described, Started
 from llm_bench.launch.supply import Supply
 from llm_bench.load.background import Collector
 from llm_bench.records import ROUTED_BY_WEIGHTS, Finding, Profile, TrialKind, Window
-from llm_bench.records.findings import NO_WEIGHTS, ONLY_REASONING, SIMULATED, UNEVEN_EXPERTS
+from llm_bench.records.findings import FORECAST, NO_WEIGHTS, ONLY_REASONING, SIMULATED, UNEVEN_EXPERTS
 from llm_bench.records.phases import announce_phase
 from llm_bench.scenarios.base import Scenario, batch_of
 from llm_bench.scenarios.cache_room import checked_around_start
@@ -51,7 +53,9 @@ class Session:
             with checked_around_start(bench, list(scenario.cache_demands(bench))):
                 scenario.before_start(bench)
                 scenario.after_start(bench, self.start())
-            self._measure_until_accepted(scenario)
+            has_passes = self._backend.forecast and self._backend.virtual and not bench.link.is_one_of_many
+            with error_passes.beside(bench, lambda: scenario.measure(bench)) if has_passes else nullcontext():
+                self._measure_until_accepted(scenario)
             if isinstance(bench.workload, File) and (unused := bench.workload.unmeasured(bench.measured)):
                 self._report(unused)
             if scenario.profile:
@@ -59,7 +63,9 @@ class Session:
         scenario.judge(bench)
 
     def _report_weights(self) -> None:
-        if self._backend.simulated:
+        if forecast := self._backend.forecast:
+            self._report(FORECAST(f"the figures are a forecast from the steps of {forecast.source}"))
+        elif self._backend.simulated:
             self._report(SIMULATED("the device is simulated: the figures show the engine's own cost, and no model's"))
         elif self._bench.context.no_weights:
             detail = "the weights are random: load time and speculative acceptance are not a real model's"
@@ -69,6 +75,8 @@ class Session:
         for command in (*scenario.commands(), *([Profile] if scenario.profile else [])):
             if command not in self._backend.commands:
                 raise Unsupported(self._backend.why_not(command))
+        if self._backend.forecast and not scenario.can_be_forecast:
+            raise Unsupported("this scenario must measure a real engine, so it takes no backend.step_model")
         slo = given if isinstance(given := getattr(scenario, "slo", None), Slo) else Slo()
         if self._workload.extras.embeds and scenario.needs_generation:
             raise UsageError("workload.task=embed needs scenario=batch, serve, capacity or job")
@@ -99,7 +107,7 @@ class Session:
         """Loads the engine. Only then may a server have said what it is, so the workload is fitted again."""
         bench, backend = self._bench, self._backend
         bench.loading()
-        read_before = process.bytes_read_from_disk() if backend.local else None
+        read_before = process.bytes_read_from_disk() if bench.has_real_start else None
         window = Window(bench.clock.now())
         try:
             bench.settings = dict(backend.start())

@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO
 
@@ -31,6 +31,7 @@ class Child:
     orders: IO[bytes]
     messages: IO[bytes]
     output: IO[bytes]  # everything that it and its engine print
+    lingers: bool = False  # it awaits another order once its launch has ended
 
 
 Spawner = Callable[[str | None], contextlib.AbstractContextManager[Child]]
@@ -55,13 +56,14 @@ def versions_in(python: str | None) -> dict[str, str | None]:
 
 
 def _lend_package(folder: Path) -> None:
-    """Shows another environment this package and its vLLM plugin, and none of this environment's other packages."""
+    """Shows another environment this package and its vLLM plugins, and none of this environment's other packages."""
     metadata = folder / f"llm_bench-{__version__}.dist-info"
     metadata.mkdir(parents=True)
     (folder / "llm_bench").symlink_to(_PACKAGE)
     (metadata / "METADATA").write_text(f"Metadata-Version: 2.1\nName: llm-bench\nVersion: {__version__}\n")
     (metadata / "entry_points.txt").write_text(
         "[vllm.platform_plugins]\nllm_bench_simulated = llm_bench.plugin:platform\n"
+        "[vllm.general_plugins]\nllm_bench_steps = llm_bench.plugin:record_steps\n"
     )
 
 
@@ -115,3 +117,21 @@ def spawn_child(python: str | None) -> Iterator[Child]:
         stack.enter_context(_start_reaper(process.pid, scratch))
         assert process.stdin and process.stdout
         yield Child(process.pid, process.poll, process.stdin, messages, process.stdout)
+
+
+class WarmSpawner:
+    """Gives many forecasts one process, which imports vLLM only once."""
+
+    def __init__(self) -> None:
+        self._running = contextlib.ExitStack()
+        self._children: dict[str | None, Child] = {}
+
+    @contextlib.contextmanager
+    def __call__(self, python: str | None) -> Iterator[Child]:
+        if python not in self._children:
+            self._children[python] = replace(self._running.enter_context(spawn_child(python)), lingers=True)
+        yield self._children[python]
+
+    def close(self) -> None:
+        self._children.clear()
+        self._running.close()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from enum import StrEnum
 
@@ -125,6 +125,9 @@ class Supply:
             if task is None:
                 raise UsageError("the workload gives no request")
 
+    def replay(self, places: Sequence[int], speed: float, key: tuple[object, ...]) -> Iterator[Task]:
+        return self._pass({}, ("replay", *key), draw=0, again=False, part=(places, speed))
+
     def _pass(
         self,
         shape: Shape,
@@ -134,6 +137,7 @@ class Supply:
         warm: bool = False,
         count: int = 0,
         lap: int = 0,
+        part: tuple[Sequence[int], float] | None = None,
     ) -> Iterator[Task]:
         """Once through the workload. One that is sent `again` shares a trial with another, so no reset can help."""
         workload = self.workload
@@ -148,6 +152,8 @@ class Supply:
         draw = draw % _DRAWS_PER_REPEAT + self._repeat * _DRAWS_PER_REPEAT
         if warm and isinstance(workload, File):
             tasks = workload.warm_tasks(prompter, seed)
+        elif part and isinstance(workload, File):
+            tasks = workload.replay(prompter, seed, *part)
         elif count and isinstance(workload, File):
             tasks = workload.sample(prompter, seed, draw, count)
         else:

@@ -65,11 +65,14 @@ class Collector:
 
     def __init__(self, backend: Backend) -> None:
         self._holds_engine = backend.local and not backend.client_apart
+        self._is_virtual = backend.virtual
 
     def after_start(self) -> None:
         if self._holds_engine:
             gc.collect()
             gc.freeze()
+        if self._is_virtual:  # no figure depends on it, and collecting would only slow the replay
+            gc.set_threshold(100_000)
 
     def during_window(self) -> None:
         if not self._holds_engine:

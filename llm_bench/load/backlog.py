@@ -43,6 +43,7 @@ class Task:
     then: Callable[[Reply], Task | None] | None = None
     is_canary: bool = False  # it checks an operation, and stays out of the latencies
     beside: Sequence[Task] = ()  # they share its slot, and each falls due its `due_s` after this one
+    is_lead: bool = False  # it and its later turns only keep the load on
 
 
 class Pace(NamedTuple):

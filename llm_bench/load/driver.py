@@ -180,7 +180,9 @@ class _Driver:
         began, next_beat = window.start, window.start + _BEAT_S
         hooks_of(self.backend).hand_over_to(self.take)
         while True:
-            self.until = min(self.send_what_is_due(), self.cancel_overdue(), next_beat)
+            due = min(self.send_what_is_due(), self.cancel_overdue())
+            is_skipped = self.backend.virtual and not self.in_flight and due < math.inf  # a lull
+            self.until = due if is_skipped else min(due, next_beat)
             if self.stalls:
                 self.until = min(self.until, now() + LOOK_S)
             if self.is_over:
@@ -200,6 +202,8 @@ class _Driver:
                 next_beat = now() + _BEAT_S
                 self.showed_life = False
         window.end = window.end or now()
+        if not self.has_real_time:
+            return window
         cpu_s = max(after - before for before, after in zip(self.cpu_before_s, self.cpu_s(), strict=True))
         share = window.length_s / (window.end - began) if self.led and window.end > began else 1.0
         window.client_cpu_s = cpu_s * share
@@ -315,7 +319,8 @@ class _Driver:
             self.window.late_prompts += self.prompt_came_at - max(planned, freed) > _LATE_S
             was_held_by_cap = self.slots and freed > self.pauses.resumed_at
             held_s = max(0.0, freed - due) if was_held_by_cap else 0.0
-            self.send(_InFlight(task, False, due, held_s, _Chain(self.led.part) if self.led else _Chain()))
+            part = self.led.part if self.led else Part.LEAD if task.is_lead else Part.MEASURED
+            self.send(_InFlight(task, False, due, held_s, _Chain(part)))
         return math.inf
 
     def send(self, sent: _InFlight) -> None:

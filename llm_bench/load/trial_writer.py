@@ -5,12 +5,13 @@ from __future__ import annotations
 import dataclasses
 import threading
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from llm_bench.load import background
 from llm_bench.load.driver import Observer
 from llm_bench.load.tally import LiveStats, Tally
 from llm_bench.records import Done, Fact, Point, Reading, TrialKind, Unfinished, Window, now
+from llm_bench.records.steps import StepBatch
 from llm_bench.store import layout
 from llm_bench.store.writer import RunFiles
 
@@ -22,8 +23,18 @@ _HURRY_AFTER_S = 0.2
 class TrialWriter(Observer):
     """If the trial never ends, it counts as a partial one of the kind `kind`."""
 
-    def __init__(self, files: RunFiles, kind: TrialKind | str, point: Point, tally: Tally, round: int | None) -> None:
-        self._round = round
+    def __init__(
+        self,
+        files: RunFiles,
+        kind: TrialKind | str,
+        point: Point,
+        tally: Tally,
+        round: int | None,
+        steps: Callable[[], StepBatch | None] = lambda: None,
+    ) -> None:
+        self._round, self._steps = round, steps
+        if steps() is not None:  # those so far belong to no trial
+            files.keep_steps()
         self._files, self._kind, self._tally = files, kind, tally
         self._trial = files.open_trial(point, kind)
         self.window: Window | None = None
@@ -74,6 +85,8 @@ class TrialWriter(Observer):
             stalls = self.window.stalls[self._stalls_stored :]
             self._files.add_samples(Reading(ended, layout.STALLS, ended - began) for began, ended in stalls)
             self._stalls_stored += len(stalls)
+        if batch := self._steps():
+            self._trial.add_steps(batch)
         if jobs := [self.jobs.popleft() for _ in range(count)]:
             self._trial.add(jobs, after_each)
             self._stored_until = max(self._stored_until, *(done.reply.done for done in jobs))

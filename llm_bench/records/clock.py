@@ -12,13 +12,30 @@ now = time.monotonic
 
 @dataclass(frozen=True)
 class Clock:
-    """How the driver and the bench read the time and wait. Tests give them one that only their backend advances."""
+    """How the driver and the bench read the time and wait."""
 
     now: Callable[[], float]
     sleep: Callable[[float], None]
 
 
 SYSTEM_CLOCK = Clock(now, time.sleep)
+
+
+class VirtualTime:
+    """It starts at 0, and passes only when it is told to."""
+
+    def __init__(self) -> None:
+        self._time = 0.0
+        self.clock = Clock(self.now, self.sleep)
+
+    def now(self) -> float:
+        return self._time
+
+    def sleep(self, seconds: float) -> None:
+        self._time += seconds
+
+    def advance_to(self, time: float) -> None:
+        self._time = max(self._time, time)
 
 
 def show_duration(seconds: float) -> str:

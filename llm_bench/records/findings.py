@@ -77,6 +77,12 @@ UNEVEN_EXPERTS = _launch.add("uneven_experts", "warning",
 SIMULATED = _launch.add("simulated", "info",
     "The figures come from the [simulated device](devices.md#the-simulated-device).",
     "Read them as vLLM's overhead, not as a model's speed.")
+FORECAST = _launch.add("forecast", "info",
+    "The figures are a [forecast](forecasts.md), and were not measured. It is a warning if the KV cache's size is "
+    "assumed.")
+OUTSIDE_CALIBRATION = _launch.add("outside_calibration", "error",
+    "A forecast needs steps of sizes that were not calibrated, so that point has no figures.",
+    "Calibrate with the same settings and a larger `scenario.budget_s`.")
 SAME_DRAWS = _launch.add("same_draws", "warning",
     "These [older results](results.md#older-results) have the same random traffic in every repeat, so the intervals "
     "are too narrow.",
@@ -180,7 +186,9 @@ MADE_UP_DRAFTS = _workload.add("made_up_drafts", "warning", "Speculative decodin
 
 _scenarios = Section("Particular scenarios")
 NO_MAX_RATE = _scenarios.add("no_max_rate", "error",
-    "The capacity search found no rate that meets the SLOs, or did not settle.", "The message says which.")
+    "The capacity search found no rate or speed that meets the SLOs, or did not settle.", "The message says which.")
+NO_FLEET = _scenarios.add("no_fleet", "error", "No number of replicas meets the SLOs.",
+    "Loosen the SLOs or `scenario.attainment`, or make one replica faster.")
 NO_SPARE_GPU = _scenarios.add("no_spare_gpu", "warning",
     "The weights were broadcast over gloo, because NCCL needs a GPU that the engine does not use.",
     "To measure NCCL, make one more GPU visible.")

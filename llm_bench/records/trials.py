@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 
 from llm_bench.records.replies import Done, Stall
 
+_OF_A_PROBE = ("replicas", "speed", "rate")
+
 
 class TrialKind(StrEnum):
     """What a trial is for, which decides the figures that the analysis takes from it."""
@@ -21,6 +23,7 @@ class TrialKind(StrEnum):
     COLD = "cold"  # the launch's first pass
     WARMUP = "warmup"
     MEASURE = "measure"  # the only kind that gives latencies and throughput
+    CALIBRATION = "calibration"  # only its steps count
     ENERGY_PREFILL = "energy_prefill"  # prefills back to back, since one is too short for the sensors
     ENERGY_PASS = "energy_pass"  # the same for whole passes
     RESULT = "result"  # no window, only a scenario's facts
@@ -67,11 +70,20 @@ class Point(Mapping[str, Any]):
         return "probe" in self
 
     @property
+    def load(self) -> float:
+        return float(self[self.load_name])
+
+    @property
+    def load_name(self) -> str:
+        """The label that a probe has tried. It is empty if there is none."""
+        return next((name for name in _OF_A_PROBE if name in self), "")
+
+    @property
     def of_result(self) -> Point:
         """For a probe, the point under which its search's result is stored. Any other point is its own."""
         if not self.is_probe:
             return self
-        return Point({name: value for name, value in self.items() if name not in ("probe", "rate")})
+        return Point({name: value for name, value in self.items() if name not in ("probe", *_OF_A_PROBE)})
 
     @property
     def shape(self) -> tuple[int | None, int | None]:

@@ -16,9 +16,11 @@ from llm_bench.records import Metric
 from llm_bench.reporting import notices, setup
 from llm_bench.reporting.answers import capacity
 from llm_bench.reporting.answers.experiment import about_base, answer
-from llm_bench.reporting.charts import figures, launches
+from llm_bench.reporting.answers.modes import ModeCosts
+from llm_bench.reporting.charts import figures, launches, steps
 from llm_bench.reporting.charts.launches import probes
 from llm_bench.reporting.charts.parts import Chart
+from llm_bench.reporting.charts.trade_off import trade_off
 from llm_bench.reporting.document import (
     Answer,
     Block,
@@ -50,6 +52,7 @@ def summary(results: Results, verdict: Sequence[str] = ()) -> Document:
     blocks: list[Block] = [
         Failures(notices.failures(overview)),
         Answer([*(verdict or answer(contrasts)), *about_base(overview)]),
+        *([] if verdict else ModeCosts(overview).table()),
         brief_table(contrasts, for_page=False),
         *_probes_in_brief(overview),
         Findings(notices.remarks(overview)),
@@ -68,8 +71,9 @@ def page(results: Results, verdict: Sequence[str] = ()) -> Document:
         Paragraph(_subtitle(results), "quiet"),
         Failures(failures),
         Answer([*(verdict or answer(contrasts)), *about_base(overview)]),
-        Paragraph(_SIMULATED if any(record.simulated for record in results.records.values()) else "", "banner"),
+        Paragraph(_banner(results), "banner"),
         notices.pointer_to_warnings(remarks),
+        *([] if verdict else ModeCosts(overview).table()),
         *charts[:1],
     ]
     sections = [
@@ -85,6 +89,13 @@ def page(results: Results, verdict: Sequence[str] = ()) -> Document:
         PageSection("files", "Files", [Links(_files(results))]),
     ]
     return Document(_name(results), blocks, sections)
+
+
+def _banner(results: Results) -> str:
+    records = results.records.values()
+    if forecast := next((record.forecast for record in records if record.forecast), None):
+        return f"Forecast: the figures that say so were not measured, and rest on the steps of {forecast.source}."
+    return _SIMULATED if any(record.simulated for record in records) else ""
 
 
 def _name(results: Results) -> str:
@@ -107,8 +118,11 @@ def _charts(contrasts: Contrasts) -> list[Chart]:
         probes(overview),
         figures.ratios(contrasts),
         figures.over_load(overview),
+        trade_off(contrasts),
         figures.values(overview),
         figures.phases(overview),
+        steps.where_time_went(overview),
+        steps.engine_states(overview),
         launches.distributions(overview),
         launches.over_time(overview),
         launches.timelines(overview),
@@ -128,6 +142,8 @@ def _preferred(overview: Overview) -> list[str]:
     rows = overview.rows
     if any(row.work.failed for row in rows):
         return []
+    if ModeCosts(overview).are_settled:
+        return ["time"]
     if len(overview.measured) > 1:
         return ["values"] if overview.results.probes else []
     if any(row.cell(catalog.STARTUP_TIME) or row.cell(catalog.JOB_TIME) for row in rows):
@@ -146,9 +162,9 @@ def _probes_in_brief(overview: Overview) -> list[Block]:
         by_outcome: dict[str, list[str]] = {}
         for tried in capacity.rates_tried(capacity.probes_of(overview, series)):
             if tried.met:
-                by_outcome.setdefault("met", []).append(show(tried.rate, "count"))
+                by_outcome.setdefault("met", []).append(show(tried.load, "count"))
             if tried.missed:
-                by_outcome.setdefault(tried.reason, []).append(show(tried.rate, "count"))
+                by_outcome.setdefault(tried.reason, []).append(show(tried.load, "count"))
         if by_outcome:
             outcomes = "; ".join(f"{outcome} at {', '.join(rates)}" for outcome, rates in by_outcome.items())
             whose = f" of {series.name}" if len(overview.series) > 1 else ""
@@ -157,12 +173,13 @@ def _probes_in_brief(overview: Overview) -> list[Block]:
 
 
 def _probe_tables(overview: Overview) -> list[Table]:
-    headings, tables = list(map(Heading, ("requests/s", "met", "missed", "why"))), []
+    tables = []
     for series in overview.series[: figures.MOST_SERIES]:
         own = capacity.probes_of(overview, series)
         for search, name in point_names(list(dict.fromkeys(probe.search for probe in own))).items():
             rates = capacity.rates_tried([each for each in own if each.search == search])
-            rows = [[f"{each.rate:g}", str(each.met or ""), str(each.missed or ""), each.reason] for each in rates]
+            rows = [[f"{each.load:g}", str(each.met or ""), str(each.missed or ""), each.reason] for each in rates]
+            headings = list(map(Heading, (capacity.LOAD_UNITS[own[0].load_name], "met", "missed", "why")))
             tables.append(Table(headings, rows, title=f"{series.name} {name}".strip()))
     return tables
 

@@ -13,7 +13,7 @@ from llm_bench.records import Flag, Metric
 from llm_bench.reporting import phrases
 from llm_bench.reporting.numbers import percent, show, show_ratio
 
-MARKED_METHODS = ("simulated", "estimated", "chunks", "work_only")  # those that a reader must be told
+MARKED_METHODS = ("forecast", "simulated", "estimated", "chunks", "work_only")  # those that a reader must be told
 _WIDEST = 1000  # an interval beyond this says nothing
 
 
@@ -60,7 +60,7 @@ def in_full(cell: Cell) -> str:
 
 def spread(cell: Cell) -> str:
     """Its interval in short, or nothing."""
-    if not cell.value or (reach := cell.half_width) is None:
+    if not cell.value or (reach := cell.half_width) is None or (not reach and cell.bracket == 1):
         return ""
     return f"±{percent(max(reach / abs(cell.value) + cell.bracket - 1, 0.001))}"
 

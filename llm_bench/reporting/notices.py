@@ -10,7 +10,7 @@ from llm_bench.analysis.findings.launch import CheckRow
 from llm_bench.analysis.results.overview import Overview, point_names
 from llm_bench.analysis.results.results import Results
 from llm_bench.records import Point
-from llm_bench.records.findings import BUSY_WHILE_WAITING, REQUESTS_FAILED, SIMULATED
+from llm_bench.records.findings import BUSY_WHILE_WAITING, FORECAST, REQUESTS_FAILED, SIMULATED
 from llm_bench.reporting.document import Notice, Paragraph
 from llm_bench.reporting.numbers import percent
 
@@ -35,7 +35,7 @@ def remarks(overview: Overview) -> list[Notice]:
     """The findings that `failures` leaves."""
     rows = [row for row in overview.results.check_rows if not row.is_failure]
     found = _merged(overview.results, [row for row in rows if row.check != _FAILED_REQUESTS])
-    return sorted(found, key=lambda notice: notice.check != SIMULATED.name)  # it must never be cut off
+    return sorted(found, key=lambda notice: notice.check not in (SIMULATED.name, FORECAST.name))  # never cut off
 
 
 def pointer_to_warnings(found: Sequence[Notice]) -> Paragraph:

@@ -15,7 +15,7 @@ def show(value: float | None, unit: str) -> str:
         return percent_of_whole(value)
     value, unit = _scaled(value, unit)
     number = f"{value:,.0f}" if abs(value) >= 999.5 else f"{value:.3g}"
-    return number if unit == "count" else f"{number} {unit}"
+    return number if unit in ("count", "currency") else f"{number} {unit}"
 
 
 def percent_of_whole(share: float) -> str:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from llm_bench.reporting.numbers import percent, show
 
 BUSY_HOST = "Other processes kept the host busy, so the answer may be different on an idle one."
-SPEED_UNITS = ("s", "tokens/s", "requests/s", "bytes/s")
+SPEED_UNITS = ("s", "tokens/s", "requests/s", "bytes/s", "times")
 _LONGEST_ASIDE = 200
 _LARGEST_BOUND = 1e6
 

@@ -13,6 +13,7 @@ from llm_bench.analysis.results.cell import Cell
 from llm_bench.analysis.results.overview import CaseSeries, Column, Overview, Row, label, main_column, telling_labels
 from llm_bench.records import Point
 from llm_bench.reporting.answers import capacity
+from llm_bench.reporting.answers.causes import lack_of_steps
 from llm_bench.reporting.document import Block, ColumnRole, Entry, Heading, Paragraph, Table
 from llm_bench.reporting.figures import (
     marks,
@@ -42,7 +43,7 @@ def brief_table(contrasts: Contrasts, for_page: bool) -> Table:
     names_cases = for_page or len(overview.series) > 1
 
     def row_cells(row: Row) -> list[Entry | str]:
-        missed = capacity.what_stopped(overview, row) if row.cell(catalog.MAX_RATE) else ""
+        missed = capacity.what_stopped(overview, row) if capacity.highest(row) else ""
         return [
             row.series.name if names_cases else "",
             *(label(row.point.get(name, "")) for name in labels),
@@ -67,10 +68,11 @@ def brief_table(contrasts: Contrasts, for_page: bool) -> Table:
     shared = {name: value for point in points for name, value in point.items() if name not in labels}
     title = " ".join(f"{name}={label(value)}" for name, value in shared.items())
     notes = [_about_ratios(contrasts)] if compared else []
+    notes += lack_of_steps(each.diagnosis for each in list(filter(None, ratios.values()))[:_CONSOLE_ROWS])
     if for_page and compared:
         notes.append("A difference is called negligible if it is under 1% and its interval stays within 2%.")
     if any(isinstance(entry, Entry) and entry.spread for line in shown for entry in line):
-        notes.append("± gives the 95% interval from separate launches.")
+        notes.append(f"± gives the 95% interval from {_source_of_intervals(overview)}.")
     if for_page:
         reasons = list(dict.fromkeys(each.why_not for each in ratios.values() if each and each.why_not))
         notes += [f"Not compared: {reason.rstrip('.')}." for reason in reasons[:_MOST_REASONS]]
@@ -161,4 +163,9 @@ def _why_empty(series: CaseSeries) -> str:
 
 
 def _about_ratios(contrasts: Contrasts) -> str:
-    return f"Ratios are to {contrasts.base_name}, with 95% intervals from separate launches."
+    return f"Ratios are to {contrasts.base_name}, with 95% intervals from {_source_of_intervals(contrasts.overview)}."
+
+
+def _source_of_intervals(overview: Overview) -> str:
+    has_forecast = any(record.forecast for record in overview.results.records.values())
+    return "the calibration's errors and any repeats" if has_forecast else "separate launches"

@@ -27,7 +27,7 @@ OUTPUT_HEADLINE = ("output_agreement", "valid_output_rate", "acceptance_rate", "
 REQUEST_HEADLINE = (
     "ttft", "answer_ttft", "tpot", "e2e_latency", "output_throughput", "request_throughput", "requests_failed",
     "energy_per_token", "planned_cache_hit_rate", "cache_hit_rate", "conversation_time", "conversation_busy_time",
-    *OUTPUT_HEADLINE,
+    *catalog.UNIT_COSTS, *OUTPUT_HEADLINE,
 )  # fmt: skip
 BATCH_HEADLINE = (
     "prefill_latency", "decode_latency", "prefill_throughput", "decode_throughput", "step_time", "time_per_token",
@@ -46,6 +46,8 @@ class Scenario(ABC):
     point_keys: ClassVar[tuple[str, ...]] = ()  # keys that its points show, so that a case's label need not
     measures_in_rounds: ClassVar[bool] = False  # it asks `bench.turns.another_round`, so it can be interleaved
     needs_generation: ClassVar[bool] = False  # it cannot measure embeddings
+    can_be_forecast: ClassVar[bool] = True
+    replaces_any_load: ClassVar[bool] = False  # a config that was written for another scenario may keep that one's keys
 
     timeout_s: Positive = 300.0
     max_failure_rate: Share = 0.0
@@ -90,7 +92,7 @@ class Scenario(ABC):
 
 
 def store_load(bench: Bench, load: Window) -> None:
-    if bench.backend.local:
+    if bench.has_real_start:
         bench.files.add_trial(TrialKind.LOAD, Point(), load, [catalog.LOAD_TIME.fact(load.length_s)])
 
 

@@ -38,7 +38,7 @@ class Batch(Scenario):
     headline_metrics = (*ENGINE_HEADLINE, "cold_latency", *BATCH_HEADLINE, *REQUEST_HEADLINE)
     brief_metrics = (
         "output_throughput", "prefill_latency", "decode_latency", "acceptance_rate", "valid_output_rate", "step_time",
-        "tpot", "energy_per_token", "gpu_memory",
+        "tpot", "cost_per_million_tokens", "energy_per_token", "gpu_memory",
     )  # fmt: skip
     gated_metrics = ("prefill_latency", "decode_latency", "output_throughput")
     main_metric = "output_throughput"

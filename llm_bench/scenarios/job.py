@@ -50,13 +50,13 @@ class Job(Scenario):
         check_waits(bench)
         if self.num_requests and self.num_requests > (bench.workload.outline.requests or math.inf):
             bench.finding(*unused_key("scenario.num_requests", "a job sends each row once, and the file has fewer"))
-        if self.cold_caches and bench.backend.local:
+        if self.cold_caches and bench.has_real_start:
             empty_caches(bench)
         return needs_clients(bench, self.clients)
 
     def before_start(self, bench: Bench) -> None:
         """An untimed start fills the caches. Without it, whichever case runs first would pay for compiling."""
-        if bench.backend.compiles and not self.cold_caches:
+        if bench.backend.compiles and bench.has_real_start and not self.cold_caches:
             embeds = bench.workload.extras.embeds
             start_apart(bench, "untimed", replace(canary(bench), embeds=embeds, output_len=0 if embeds else 2))
 

@@ -108,7 +108,7 @@ class LastingLoad:
             least = most = max(least, min(most, _MOST_AT_ONE_GO))
         if self._load > 1:
             task_s = bench.workload.outline.task_s(self._request_s)
-            bench.say(
+            bench.say_how_long(
                 f"The engine serves about {rate / self._load:.3g} requests/s, so the overload at rate={rate:g} "
                 f"will take about {show_duration(self._load * (most / rate + 3 * task_s))}."
             )

@@ -1,4 +1,4 @@
-"""The search for the highest rate that passes, given only a way to try a rate.
+"""The search for the highest rate that passes, given only a way to try a rate. A trace's speed stands for one.
 
 One probe can mislead, as when the server pauses during it. Both rates that bound the answer are therefore tried until
 two probes agree.
@@ -63,7 +63,14 @@ class Search:
         return [probe.rate for probe in reversed(self.probes)].index(rate)
 
 
-def find_bracket(passes: Callable[[float], bool | None], rate: float, precision: float, most_probes: int) -> Search:
+def find_bracket(
+    passes: Callable[[float], bool | None],
+    rate: float,
+    precision: float,
+    most_probes: int,
+    what: str = "rate",
+    unit: str = "requests/s",
+) -> Search:
     """Finds a rate that passed twice, and one within `precision` above it that missed twice.
 
     `passes` gives None when requests miss even with the engine to themselves, so that no lower rate can help.
@@ -73,7 +80,8 @@ def find_bracket(passes: Callable[[float], bool | None], rate: float, precision:
         outcome = passes(rate)
         state.probes.append(Probe(rate, bool(outcome)))
         if outcome is None and not state.highest_pass:
-            state.why_not = "no rate met the SLOs: a request misses them even when it is alone"
+            state.why_not = f"no {what} met the SLOs: a request misses them even when it is alone"
+            state.why_not += ", or beside only those that are due with it" * (what == "speed")
             return state
         next_rate = _next_rate(state, precision)
         if next_rate is None:
@@ -82,7 +90,7 @@ def find_bracket(passes: Callable[[float], bool | None], rate: float, precision:
         rate = next_rate
     # Probes that scatter by more than the precision may never agree on so narrow a bracket.
     state.bracket = state.pooled if len(state.contradicted) > 1 else None
-    state.why_not = "" if state.bracket else _why_unsettled(state)
+    state.why_not = "" if state.bracket else _why_unsettled(state, what, unit)
     return state
 
 
@@ -105,11 +113,13 @@ def _next_rate(state: Search, precision: float) -> float | None:
     return math.sqrt(low * high)
 
 
-def _why_unsettled(state: Search) -> str:
+def _why_unsettled(state: Search, what: str, unit: str) -> str:
     low, high = state.highest_pass, state.lowest_miss
     if not low:
-        return f"no rate met the SLOs, down to {high:.3g} requests/s"
-    known = f"{low:.3g} requests/s passed"
+        return f"no {what} met the SLOs, down to {high:.3g} {unit}"
+    if high == math.inf and what == "speed" and low > 1e6:
+        return "the trace is too short to tell, since it meets the SLOs even when all of it comes at once"
+    known = f"{low:.3g} {unit} passed"
     if high != math.inf:
         known += f" and {high:.3g} missed"
     return f"not settled in {len(state.probes)} probes: {known}. Raise scenario.max_probes."

@@ -51,7 +51,7 @@ class Serve(Scenario):
     )  # fmt: skip
     brief_metrics = (
         "e2e_latency", "conversation_time", "slo_attainment", "acceptance_rate", "valid_output_rate", "ttft",
-        "ttft:p99", "tpot", "output_throughput", "energy_per_token",
+        "ttft:p99", "tpot", "output_throughput", "cost_per_million_tokens", "energy_per_token",
     )  # fmt: skip
     main_metric = "e2e_latency"  # in an open loop, the throughput is only the rate that was offered
     point_keys = ("concurrency", "rate")
@@ -144,7 +144,9 @@ class Serve(Scenario):
             least_s += min((TAIL_REQUESTS if level.rate else P99_REQUESTS) / rate, longest_s) + lead_s
             most_s += 1.1 * longest_s + lead_s
         least, most = (show_duration(shapes * seconds) for seconds in (least_s, most_s))
-        bench.say(f"Measuring until the tail is known takes about {least} to {most}, or longer under overload.")
+        bench.say_how_long(
+            f"Measuring until the tail is known takes about {least} to {most}, or longer under overload."
+        )
 
     def _measure_from_idle(self, bench: Bench, level: Level, request_s: float, lap: int) -> None:
         workload, sources = bench.workload, []

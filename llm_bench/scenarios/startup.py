@@ -71,8 +71,11 @@ class Startup(Scenario):
     headline_metrics = ("startup_time", "load_time", "max_sequence_len")
     gated_metrics = ("startup_time",)
     needs_generation = True
+    can_be_forecast = False
 
     def prepare(self, bench: Bench) -> Needs:
+        if bench.backend.virtual:
+            raise Unsupported("a virtual clock cannot time the start")
         if not bench.backend.local:
             raise Unsupported("the harness does not start this server, so it cannot time the start")
         empty_caches(bench)

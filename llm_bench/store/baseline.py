@@ -14,9 +14,10 @@ from typing import Annotated, Any
 import msgspec
 
 from llm_bench.errors import UsageError
-from llm_bench.records import Finding, Point, Severity
+from llm_bench.records import Finding, Flag, Point, Severity
 from llm_bench.store import layout, older_formats
 from llm_bench.store.run_record import Damaged, RunRecord, RunStatus, record_from
+from llm_bench.store.step_summary import StepSummary
 from llm_bench.store.text_files import write_atomically
 
 FORMAT = 2
@@ -26,7 +27,7 @@ _ID = "launch"
 _HASHED_FILES = (layout.RECORD, layout.TRIALS, layout.FACTS, layout.FINDINGS)
 
 
-class StoredFigure(msgspec.Struct, array_like=True):
+class StoredFigure(msgspec.Struct, array_like=True, omit_defaults=True):
     """One figure of one case. Launches that give it another method or note have an entry of their own."""
 
     point: str
@@ -36,7 +37,8 @@ class StoredFigure(msgspec.Struct, array_like=True):
     method: str
     note: str
     values: dict[int, float | None]  # by the launch's place in `records`
-    flags: Annotated[int, msgspec.Meta(ge=0, le=15)]  # see `records.Flag`
+    flags: Annotated[int, msgspec.Meta(ge=0, le=sum(Flag))]
+    bands: dict[int, tuple[float, float]] = {}  # of a forecast
 
 
 _Amount = Annotated[float, msgspec.Meta(ge=0, le=1e18)]
@@ -53,6 +55,12 @@ class StoredWork(msgspec.Struct, array_like=True):
     cached: _Amount
     prompts: _Tokens
     replies: _Tokens
+
+
+class StoredSteps(msgspec.Struct, array_like=True):
+    launch: int
+    point: str
+    summary: StepSummary
 
 
 class StoredCheck(msgspec.Struct, array_like=True):
@@ -78,6 +86,7 @@ class Baseline(msgspec.Struct, kw_only=True, dict=True):
     checks: list[StoredCheck]
     work: list[StoredWork]
     figures: list[StoredFigure]
+    steps: list[StoredSteps] = []
 
     @cached_property
     def whole_records(self) -> dict[str, RunRecord]:
@@ -170,10 +179,11 @@ def _check(baseline: Baseline) -> None:
     run_ids = [record.get(_ID) for record in baseline.records]
     if not all(isinstance(run_id, str) for run_id in run_ids) or len(set(run_ids)) < len(run_ids):
         raise ValueError("a record has no launch of its own")
-    for text in {figure.point for figure in baseline.figures} | {work.point for work in baseline.work}:
+    of_launches: list[StoredWork | StoredSteps] = [*baseline.work, *baseline.steps]
+    for text in {figure.point for figure in baseline.figures} | {each.point for each in of_launches}:
         if not isinstance(json.loads(text), dict):
             raise ValueError(f"the point {text[:60]} is not a JSON object")
-    places = {place for figure in baseline.figures for place in figure.values} | {work.launch for work in baseline.work}
+    places = {place for figure in baseline.figures for place in figure.values} | {each.launch for each in of_launches}
     if not places <= set(range(len(baseline.whole_records))):
         raise ValueError("a figure belongs to a launch that has no record")
     for figure in baseline.figures:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from llm_bench.records.steps import EVENT_FIELDS, STEP_FIELDS
+
 SCHEMA_VERSION = 3
 
 MANIFEST = "experiment.json"
@@ -21,19 +23,23 @@ LOG = "engine.log"
 TRIALS = "trials.csv"
 REQUESTS = "requests.csv"
 CHUNKS = "chunks.csv.gz"
+STEPS = "steps.csv.gz"
+EVENTS = "events.csv.gz"
+OF_STEPS = (STEPS, EVENTS)  # only a launch whose engine records its steps has them
 COMMANDS = "commands.csv"
 FACTS = "facts.csv"
 FINDINGS = "findings.csv"
 SAMPLES = "samples.csv"
 OUTPUTS = "outputs.jsonl"  # only with workload.save_outputs
 UNFINISHED = "unfinished_trial.csv"  # the row that trials.csv would get if the trial in progress ended now
+ERROR_PASSES = ("slower", "faster")  # folders with the raw tables that a forecast's interval comes from
 STALLS = "client_stall"  # the meter in samples.csv that has the end of each stall, and its length
 
 COLUMNS = {
     TRIALS: (
         "trial", "kind", "point", "load", "slots", "start_s", "end_s", "stopped", "client_cpu_s",
         "requests", "chunks", "commands", "round", "partial", "unfinished", "complete_until_s",
-        "paused_s", "paused_from_s", "paused_until_s", "steady", "has_room", "client_wait_s",
+        "paused_s", "paused_from_s", "paused_until_s", "steady", "has_room", "client_wait_s", "steps", "events",
     ),
     REQUESTS: (
         "trial", "request", "due_s", "sent_s", "first_s", "end_s", "status", "error",
@@ -44,6 +50,8 @@ COLUMNS = {
         "request_hash", "output_hash", "output_form", "valid_outputs", "lead", "stalled", "turns",
     ),
     CHUNKS: ("request", "choice", "time_us", "tokens"),
+    STEPS: ("trial", *(f"{name}_us" if name == "start" else name for name in STEP_FIELDS)),
+    EVENTS: ("trial", *(f"{name}_us" if name == "time" else name for name in EVENT_FIELDS)),
     COMMANDS: ("trial", "command", "due_s", "sent_s", "end_s", "status", "error", "adapter", "phase", "bytes"),
     FACTS: ("trial", "metric", "unit", "value", "phase", "note"),
     FINDINGS: ("trial", "check", "severity", "detail"),
@@ -54,7 +62,7 @@ ADDED_COLUMNS = {
     "round", "partial", "unfinished", "complete_until_s", "paused_s", "paused_from_s", "paused_until_s",
     "max_output_tokens", "reasoned", "answer_s", "unseen_tokens", "resent", "clash", "client", "source_line",
     "request_hash", "output_hash", "output_form", "valid_outputs", "steady", "has_room", "lead", "stalled",
-    "client_wait_s", "turns",
+    "client_wait_s", "turns", "steps", "events",
 }  # fmt: skip
 
 

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from llm_bench.records.steps import Event
 from llm_bench.store import layout
 from llm_bench.store.layout import ADDED_COLUMNS, COLUMNS, TRIALS, UNFINISHED
 from llm_bench.store.run_record import Damaged
@@ -163,6 +164,28 @@ class _UpToTheCut(io.RawIOBase):
             return 0
         buffer[: len(data)] = data
         return len(data)
+
+
+def read_recorded(path: Path, count: int) -> RawTable:
+    """The first `count` rows of steps.csv.gz or of events.csv.gz. All their columns become numbers."""
+    parts = []
+    with gzip.GzipFile(path) as file:
+        source = io.BufferedReader(_UpToTheCut(file), 1 << 18)
+        types = {name: "category" if name == "event" else float for name in COLUMNS[path.name]}
+        for frame in pd.read_csv(source, nrows=count, dtype=types, chunksize=ROWS_IN_A_PART):
+            require_columns(path, list(frame.columns))
+            if "event" in frame:
+                frame["event"] = frame["event"].map({event.name.lower(): float(event) for event in Event})
+            columns = {name: frame[name].to_numpy(float) for name in types}
+            if not all(np.isfinite(column).all() for name, column in columns.items() if name != "gap_s"):
+                raise ValueError("a row is incomplete")
+            if any((column < 0).any() for name, column in columns.items() if not name.endswith("_us")):
+                raise ValueError("a row has an impossible count")
+            is_all = count <= ROWS_IN_A_PART
+            parts.append(columns if is_all else {name: packed(column) for name, column in columns.items()})
+    table = RawTable(parts)
+    require_rows(len(table), count)
+    return table
 
 
 class ChunkFile:

@@ -12,13 +12,14 @@ from enum import StrEnum
 from pathlib import Path
 from typing import NamedTuple, TypeVar, cast
 
+import msgspec
 import numpy as np
 
 from llm_bench.records import Fact, Finding, Load, Point, Severity, Stall, TrialKind
 from llm_bench.store import layout, older_formats
-from llm_bench.store.parsing import RESAVED, ROWS_IN_A_PART, ChunkFile, read_rows, read_table, reading
+from llm_bench.store.parsing import RESAVED, ROWS_IN_A_PART, ChunkFile, read_recorded, read_rows, read_table, reading
 from llm_bench.store.run_record import RunRecord, RunStatus
-from llm_bench.store.stored import Array, ChunkRows, Requests, Run, Series, StoredCommand, Trial
+from llm_bench.store.stored import Array, ChunkRows, Recorded, Requests, Run, Series, StoredCommand, Trial
 
 E = TypeVar("E", bound=StrEnum)
 
@@ -192,6 +193,19 @@ def _trial(
     )
 
 
+def _recorded(folder: Path, name: str, heads: list[_Head]) -> list[Recorded | None]:
+    """Each trial's rows of steps.csv.gz or of events.csv.gz."""
+    with reading(folder / layout.TRIALS):
+        rows = [slice(0, 0)]
+        for head in heads:
+            rows.append(_following(rows[-1], head.cells.get(name.partition(".")[0]) or "0"))
+    if not rows[-1].stop:
+        return [None] * len(heads)
+    with reading(folder / name) as path:
+        table = read_recorded(path, rows[-1].stop)
+    return [Recorded(table, own) for own in rows[1:]]
+
+
 def read_run(folder: Path, record: RunRecord) -> Run:
     """Raises Damaged, with the name of the file and what is wrong with it."""
     with reading(folder / layout.TRIALS) as path:
@@ -210,9 +224,12 @@ def read_run(folder: Path, record: RunRecord) -> Run:
     with reading(folder / layout.SAMPLES) as path:
         series = _series(path)
         stalls = series.pop((layout.STALLS, ""), None)
+    steps, events = (_recorded(folder, name, heads) for name in layout.OF_STEPS)
     with reading(folder / layout.TRIALS) as path:
         trials = [_trial(head, requests, chunks, commands, facts) for head in heads]
-        for trial in trials:
+        for trial, own_steps, own_events in zip(trials, steps, events, strict=True):
+            if own_steps and own_events:
+                trial.steps, trial.events = own_steps, own_events
             trial.may_be_proxied = record.client_apart and not record.local
             if stalls and len(trial.requests):
                 own = stalls.between(trial.start, max(trial.end, trial.requests.end_s.max()))
@@ -220,4 +237,6 @@ def read_run(folder: Path, record: RunRecord) -> Run:
                     Stall(end - length, end) for end, length in zip(stalls.time[own], stalls.value[own], strict=True)
                 ]
         _refuse_rounded(path, record, [time for trial in trials for time in (trial.start, trial.end)], requests)
-    return Run(folder.name, record, trials, series, findings)
+    passes = [folder / name for name in layout.ERROR_PASSES if record.forecast and (folder / name).is_dir()]
+    unchecked = msgspec.structs.replace(record, status=RunStatus.INTERRUPTED, sizes={})  # run.json counts no pass
+    return Run(folder.name, record, trials, series, findings, [read_run(each, unchecked) for each in passes])

@@ -16,10 +16,13 @@ import numpy as np
 
 from llm_bench.records import Done, Reply, SyncWeights
 from llm_bench.records.outputs import Output
+from llm_bench.records.steps import Event
 from llm_bench.store.text_files import as_text
 
 _PLAIN_REASONS = (None, "length", "stop")
 _PLAIN_COUNTING = ("ids", "usage", "limit", "chunks")
+_EVENT_NAMES = np.array([event.name.lower() for event in Event], object)
+_DECIMALS = {"model_s": 6, "gap_s": 6, "core_s": 6, "kv_cache_usage": 6, "prefill_pairs": 1}
 
 
 class _WeightVersion(NamedTuple):
@@ -145,6 +148,20 @@ class RowFormatter:
             getattr(command, "part", None),
             getattr(command, "size_bytes", None),
         )
+
+    def step_lines(self, trial: int, names: Sequence[str], rows: Any) -> bytes:
+        """Of steps or of events, whose columns have these names."""
+        columns: list[Any] = [[trial] * len(rows)]
+        for name, values in zip(names, rows.T, strict=True):
+            if name == "event":
+                columns.append(_EVENT_NAMES[values.astype(int)].tolist())
+            elif name in _DECIMALS:
+                columns.append(values.round(_DECIMALS[name]).tolist())
+            else:
+                whole = (values - self.origin) * 1e6 + 0.5 if name.endswith("_us") else values
+                columns.append(whole.astype(np.int64).tolist())
+        text = msgspec.json.encode(list(zip(*columns, strict=True)))[2:-2]
+        return text.replace(b"],[", b"\n").replace(b"null", b"").replace(b'"', b"") + b"\n"
 
     def chunk_lines(self, reply: Reply) -> bytes:
         """This is the largest file by far, so all of a reply's lines are formatted in one call, without `csv`."""

@@ -21,7 +21,7 @@ UnixTime = Annotated[float, msgspec.Meta(ge=0, le=9e9)]
 # These are left out of the file until they are known.
 _LATE_KEYS = (
     "environment", "fingerprints", "interleaving", "seed", "settings", "load_read_bytes", "scenario_metrics", "error",
-    "trials", "ended_at", "command", "resets_cache", "skipped",
+    "trials", "ended_at", "command", "resets_cache", "skipped", "forecast",
 )  # fmt: skip
 # A finished launch has these. Their defaults would mislabel its figures.
 _KEYS_OF_A_FINISHED_LAUNCH = ("local", "simulated", "no_weights")
@@ -75,6 +75,18 @@ class Interleaving(msgspec.Struct, frozen=True):
     launches: int
 
 
+Ranges = dict[str, tuple[float, float]]
+
+
+class Forecast(msgspec.Struct, frozen=True):
+    """What a step model rests on. `errors` and `ranges` are for the steps that only decode, and for the rest."""
+
+    source: str  # in words
+    errors: tuple[float, float]  # as shares, for a 95% interval
+    ranges: list[Ranges]  # of the sizes of the calibration's steps
+    is_of_table: bool = False  # so nothing is known of the engine, or of what lies around its steps
+
+
 class ScenarioMetrics(msgspec.Struct):
     """What a user's own scenario declares. It is stored because only the child imports that scenario."""
 
@@ -110,6 +122,7 @@ class _Meters(msgspec.Struct):
     memory: bool
     min_window_s: float
     price_per_kwh: float | None
+    price_per_hour: float | None = None
 
 
 class _KnownKeys(msgspec.Struct):
@@ -155,6 +168,7 @@ class RunRecord(msgspec.Struct, kw_only=True, dict=True):
     no_weights: bool = False
     resets_cache: bool | None = None  # each trial starts from an empty prefix cache
     scenario_metrics: ScenarioMetrics | None = None
+    forecast: Forecast | None = None
     seed: int | None = None
     adapters: dict[str, int | str] = {}  # the rank of each
 
@@ -203,6 +217,15 @@ class RunRecord(msgspec.Struct, kw_only=True, dict=True):
         return (self.error or "").partition(LOG_FOLLOWS)[0]
 
     @property
+    def is_virtual(self) -> bool:
+        return self.simulated and self.config["backend"].get("clock") == "virtual"
+
+    @property
+    def lacks_mode_cost(self) -> bool:
+        """Whether its front end and the gaps between its steps take no time, since nothing has measured them."""
+        return self.is_virtual and (self.forecast is None or self.forecast.is_of_table)
+
+    @property
     def embeds(self) -> bool:
         return self.config["workload"].get("task") == "embed"
 
@@ -244,6 +267,16 @@ class RunRecord(msgspec.Struct, kw_only=True, dict=True):
         return {
             re.sub(r"(?<=//)[^/]*@|\?.*", "", str(url)) for url in (urls if isinstance(urls, list) else [urls]) if url
         }
+
+    @property
+    def sweeps_speed(self) -> bool:
+        """Whether its `workload.speed` is one load among those of its experiment."""
+        return "workload.speed" in self.swept and self.keys.scenario.name == "serve"
+
+    def counts_neighbours(self, metric: Metric) -> bool:
+        """Whether that figure includes the other engines that it took turns with. A cost by the hour does not."""
+        is_by_hour = metric.unit == "currency" and self.keys.meters.price_per_kwh is None
+        return bool(self.interleaving) and metric.of_machine and not is_by_hour
 
     def setting(self, name: str) -> Any:
         return (self.settings or {}).get(name)

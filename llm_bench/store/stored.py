@@ -132,6 +132,24 @@ class Chunks:
         return Chunks(self.choice[rows], self.time[rows], self.tokens[rows])
 
 
+class Recorded:
+    """Some rows of steps.csv.gz or of events.csv.gz. A column is made when it is asked for."""
+
+    def __init__(self, table: RawTable, rows: slice, mask: Array | None = None) -> None:
+        self._table, self._rows, self._mask = table, rows, mask
+
+    def __len__(self) -> int:
+        return self._rows.stop - self._rows.start if self._mask is None else int(self._mask.sum())
+
+    def __getitem__(self, name: str) -> Array:
+        values = self._table.column(name, self._rows)
+        return values if self._mask is None else values[self._mask]
+
+    def only(self, mask: Array) -> Recorded:
+        assert self._mask is None
+        return self if mask.all() else Recorded(self._table, self._rows, mask)
+
+
 class StoredCommand(NamedTuple):
     kind: str
     sent_s: float
@@ -226,6 +244,8 @@ class Trial:
     is_steady: bool = False  # the load was on before `start` and after `end`, between which its measured tasks fell due
     has_room: bool = False  # such an open loop is known to be well within what the engine can serve
     stalls: Sequence[Stall] = ()
+    steps: Recorded | None = None
+    events: Recorded | None = None
 
     @property
     def length_s(self) -> float:
@@ -280,6 +300,7 @@ class Run:
     trials: list[Trial]
     series: dict[tuple[str, str], Series]  # by meter and device
     findings: list[Finding]
+    error_passes: Sequence[Run] = ()  # of a forecast
 
     @property
     def gpu_devices(self) -> list[str]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from llm_bench.records import Done, Fact, Point, Reading, TrialKind, Window
+from llm_bench.records.steps import StepBatch
 from llm_bench.store import layout
 from llm_bench.store.rows import RowFormatter, as_lines
 from llm_bench.store.text_files import write_atomically
@@ -19,6 +20,11 @@ _WRITTEN_EARLY = (layout.REQUESTS, layout.CHUNKS, layout.COMMANDS)
 
 def _header(name: str) -> bytes:
     return (",".join(layout.COLUMNS[name]) + "\n").encode()
+
+
+def _create(path: Path) -> None:
+    header = _header(path.name)
+    path.write_bytes(gzip.compress(header, mtime=0) if path.suffix == ".gz" else header)
 
 
 def _append(path: Path, data: bytes) -> None:
@@ -45,7 +51,7 @@ class RunFiles:
         self.folder = folder
         self.rows = RowFormatter(origin, scrub)
         self.trials = 0
-        self.saves_outputs = False
+        self.saves_outputs = self.has_steps = False
         self._open: OpenTrial | None = None
 
     @property
@@ -58,11 +64,17 @@ class RunFiles:
 
     def create(self) -> None:
         for name in layout.COLUMNS:
-            header = _header(name)
-            (self.folder / name).write_bytes(gzip.compress(header, mtime=0) if name.endswith(".gz") else header)
+            if name not in layout.OF_STEPS:
+                _create(self.folder / name)
+
+    def keep_steps(self) -> None:
+        """Call it before a trial that has steps is opened."""
+        for name in () if self.has_steps else layout.OF_STEPS:
+            _create(self.folder / name)
+        self.has_steps = True
 
     def sizes(self) -> dict[str, int]:
-        return {name: (self.folder / name).stat().st_size for name in layout.COLUMNS}
+        return {name: (self.folder / name).stat().st_size for name in layout.COLUMNS if name not in layout.OF_STEPS}
 
     def add_samples(self, readings: Iterable[Reading]) -> None:
         _append(self.folder / layout.SAMPLES, as_lines((self.rows.time(time), *rest) for time, *rest in readings))
@@ -95,9 +107,10 @@ class OpenTrial:
         self.number, self.point = files.trials, point
         self.is_open = True
         self.requests = self._chunks = self._commands = 0
+        self._step_rows = dict.fromkeys(layout.OF_STEPS if files.has_steps else (), 0)
         self._saves_outputs = saves_outputs
         written = (*_WRITTEN_EARLY, layout.OUTPUTS) if saves_outputs else _WRITTEN_EARLY
-        self._sizes = {name: _size(self._folder / name) for name in written}
+        self._sizes = {name: _size(self._folder / name) for name in (*written, *self._step_rows)}
 
     def add(self, jobs: Sequence[Done], after_each: Callable[[Done], None] = lambda done: None) -> None:
         """`after_each` gets each request once its lines are made."""
@@ -122,6 +135,13 @@ class OpenTrial:
         _append(self._folder / layout.REQUESTS, b"".join(lines))
         self.requests += len(requests)
         self._chunks += sum(len(done.reply.times) for done in requests)
+
+    def add_steps(self, batch: StepBatch) -> None:
+        for name, rows in zip(layout.OF_STEPS, batch, strict=True):
+            if len(rows):
+                lines = self._rows.step_lines(self.number, layout.COLUMNS[name][1:], rows)
+                _append(self._folder / name, gzip.compress(lines, compresslevel=1, mtime=0))
+                self._step_rows[name] += len(rows)
 
     def save(self, kind: TrialKind | str, window: Window) -> None:
         """Make what has been added readable as a partial trial, should this process go no further."""
@@ -173,5 +193,6 @@ class OpenTrial:
             int(window.is_steady),
             int(window.has_room),
             window.client_wait_s,
+            *map(self._step_rows.get, layout.OF_STEPS),
         )
         return as_lines([row])

@@ -43,6 +43,7 @@ class Drawn:
     skips: dict[int, Skip] = field(default_factory=dict)  # by the row's index, so that one drawn twice counts once
     most_rows: int = 0  # that one trial has taken
     was_sampled: bool = False
+    was_replayed: bool = False  # by a search, whose answer says which rows it rests on
 
     @property
     def skipped(self) -> dict[str, int]:
@@ -231,8 +232,13 @@ class File(Workload):
     def sample(self, prompter: Prompter, seed: int, draw: int, count: int) -> Iterator[Task]:
         """Its tasks in an order in which the first `count` stand for all of them."""
         self.drawn.was_sampled = True
-        places = in_stretches(self._rough_lengths, count, salt(self.seed or 0, draw))
+        places = in_stretches(self.rough_lengths, count, salt(self.seed or 0, draw))
         return self._tasks_of((self.chosen[place] for place in places), prompter, seed)
+
+    def replay(self, prompter: Prompter, seed: int, places: Sequence[int], speed: float) -> Iterator[Task]:
+        """The tasks at these places among the chosen rows, at another speed. All of them may be skipped."""
+        self.drawn.was_replayed = True
+        return self._usable_tasks((self.chosen[place] for place in places), prompter, seed, speed)
 
     def warm_tasks(self, prompter: Prompter, seed: int) -> Iterator[Task]:
         """Tasks for warming up, which use up none of the rows."""
@@ -248,7 +254,7 @@ class File(Workload):
         return like_rows.added_to(tasks, salt(seed, "rows")) if first.params or images else tasks
 
     @cached_property
-    def _rough_lengths(self) -> np.ndarray:
+    def rough_lengths(self) -> np.ndarray:
         """Each row's input tokens, output tokens and requests. No tokenizer counts them, so all cases agree."""
         rows, chosen = self.rows, slice(self.chosen.start, self.chosen.stop)
         output_lens = np.where(rows.output_len[chosen] == UNKNOWN, self.default_output_len, rows.output_len[chosen])
@@ -259,7 +265,16 @@ class File(Workload):
         return lengths
 
     def _tasks_of(self, indices: Iterable[int], prompter: Prompter, seed: int) -> Iterator[Task]:
-        seen, due_s, count = SeenBlocks(self.rows.block_size), self.outline.due_s, 0
+        count = 0
+        for count, task in enumerate(self._usable_tasks(indices, prompter, seed, self.speed), 1):
+            self.drawn.most_rows = max(self.drawn.most_rows, count)
+            yield task
+        if not count:
+            details = [*self.rows.doubts, *self.rows.notes, *(finding.detail for finding in self.skipped_rows())]
+            raise UsageError(f"{self.path} has no usable row: {'; '.join(details)}")
+
+    def _usable_tasks(self, indices: Iterable[int], prompter: Prompter, seed: int, speed: float) -> Iterator[Task]:
+        seen, due_s = SeenBlocks(self.rows.block_size), self.outline.due_s
         if self._has_prompts:
             prompter.load(for_chats=self._has_chats)
         for index in indices:
@@ -270,16 +285,9 @@ class File(Workload):
                 continue
             turns, requests, _ = zip(*planned, strict=True)
             units_of = partial(self._units, prompter, seed, index, turns)
-            task = Conversation(
-                self, own_prompter or prompter, turns, requests, index, units_of, self.speed
-            ).first_task()
-            task.due_s = None if due_s is None else float(due_s[index - self.chosen.start])
-            count += 1
-            self.drawn.most_rows = max(self.drawn.most_rows, count)
+            task = Conversation(self, own_prompter or prompter, turns, requests, index, units_of, speed).first_task()
+            task.due_s = None if due_s is None else float(due_s[index - self.chosen.start]) * (self.speed / speed)
             yield task
-        if not count:
-            details = [*self.rows.doubts, *self.rows.notes, *(finding.detail for finding in self.skipped_rows())]
-            raise UsageError(f"{self.path} has no usable row: {'; '.join(details)}")
 
     def _units(self, prompter: Prompter, seed: int, index: int, turns: Sequence[Turn], place: int) -> list[Any]:
         """Made-up tokens for a row's turn. Equal block ids give equal tokens."""
@@ -303,7 +311,7 @@ class File(Workload):
         lost = sum(skip.requests == len(self.rows[index]) for index, skip in self.drawn.skips.items())
         # Rows are drawn ahead of time, and may be sent twice, so each count is only an upper limit.
         measured, usable = min(self.drawn.most_rows, requests), len(self.chosen) - lost
-        if not 0 < measured < usable:
+        if self.drawn.was_replayed or not 0 < measured < usable:
             return None
         first = "" if self.drawn.was_sampled else "the first "
         return ROWS_UNUSED(

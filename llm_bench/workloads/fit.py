@@ -30,7 +30,8 @@ def traffic_of(workload: Workload, backend: Backend, model: Model) -> Traffic:
         raise UsageError(f"workload.images is unsupported: {why_no_images}")
     has_images = bool(extras.images or outline.has_images) and not why_no_images
     needs_template = bool(TEMPLATE_FIELDS & extras.params.keys()) and not outline.has_only_chats
-    return Traffic(has_images=has_images, is_chat=has_images or needs_template, params=params)
+    is_chat = has_images or needs_template
+    return Traffic(False, has_images, is_chat, params, workload.temperature, workload.top_p)
 
 
 def fitted(

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from llm_bench.config.choices import WORKLOAD
+from llm_bench.config.choices import SCENARIO, WORKLOAD
 from llm_bench.config.options import instantiate
 from llm_bench.errors import UsageError
 from llm_bench.workloads.file import File
@@ -17,14 +17,42 @@ _ROWS_LOOKED_AT = 1000  # a large file would take many seconds, and the launch r
 
 
 def settled(config: dict[str, Any]) -> dict[str, Any]:
+    return _with_arrival(_with_ignore_eos(config))
+
+
+def _is_file(workload: dict[str, Any]) -> bool:
+    choice = WORKLOAD.with_target(workload["_target_"])
+    return bool(choice and choice.name == "file")
+
+
+def _which_file(workload: dict[str, Any]) -> tuple[str, Path, int]:
+    return json.dumps(workload), Path.cwd(), Path(workload["path"]).expanduser().stat().st_mtime_ns
+
+
+def _with_arrival(config: dict[str, Any]) -> dict[str, Any]:
+    """A search keeps a trace's own times, unless it is given a rate or an arrival process."""
+    scenario, workload = config["scenario"], config["workload"]
+    if not SCENARIO.with_target(scenario["_target_"]) or scenario.get("arrival", "") is not None:
+        return config
+    replays = not scenario["rate"] and _is_file(workload) and _has_times(*_which_file(workload))
+    return config | {"scenario": scenario | {"arrival": "trace" if replays else "poisson"}}
+
+
+@functools.lru_cache(maxsize=16)
+def _has_times(keys: str, *of_the_file: object) -> bool:
+    try:
+        return instantiate(json.loads(keys), "workload").first_rows(_ROWS_LOOKED_AT).start_s is not None
+    except UsageError:  # the launch reads the whole file, and names what is wrong
+        return False
+
+
+def _with_ignore_eos(config: dict[str, Any]) -> dict[str, Any]:
     """A null `workload.ignore_eos` has the ids of true, which is right only if every reply's length is forced."""
     backend, workload = config["backend"], config["workload"]
-    choice = WORKLOAD.with_target(workload["_target_"])
-    is_open = choice and choice.name == "file" and workload["ignore_eos"] is None
+    is_open = _is_file(workload) and workload["ignore_eos"] is None
     if not is_open or backend.get("no_weights") or backend.get("device") == "simulated":
         return config
-    changed_ns = Path(workload["path"]).expanduser().stat().st_mtime_ns
-    if _forces_all(json.dumps(workload), Path.cwd(), changed_ns):
+    if _forces_all(*_which_file(workload)):
         return config
     return config | {"workload": workload | {"ignore_eos": "recorded"}}
 

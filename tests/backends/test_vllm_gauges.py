@@ -2,7 +2,8 @@
 
 from types import SimpleNamespace
 
-from llm_bench.backends.vllm.gauges import GaugeLogger, scraped
+from llm_bench.backends.http.scraping import GAUGES, scraped
+from llm_bench.backends.vllm.gauges import GaugeLogger
 
 PAGE = """\
 # HELP vllm:num_requests_running Number of requests in model execution batches.
@@ -20,7 +21,7 @@ vllm:num_preemptions_created{engine="0"} 1.7e9
 
 
 def test_counts_add_up_over_the_engines_and_the_fullest_cache_stands_for_all():
-    values = {reading.meter: reading.value for reading in scraped(PAGE, 1.0, "")}
+    values = {reading.meter: reading.value for reading in scraped(PAGE, GAUGES, 1.0, "")}
     assert values == {"requests_running": 7, "requests_waiting": 2, "kv_cache_usage": 0.5, "preemptions": 6}
 
 

@@ -45,6 +45,10 @@ def check_totals(results, ranks, workers):
     tokens_per_s = figure(results, "output_throughput")
     assert figure(results, "energy_per_token") == pytest.approx(watts / tokens_per_s, rel=0.05)
     assert figure(results, "output_tokens") == BATCH * OUTPUT_LEN
+    steps = raw(results, "steps.csv.gz")
+    measured = steps[steps["trial"].isin(results.requests["trial"])]
+    assert (measured["core"].nunique(), measured["decode_requests"].sum()) == (ranks, BATCH * (OUTPUT_LEN - 1))
+    assert figure(results, "decode_time") > 0.9 * 0.04 * (OUTPUT_LEN - 1)
 
 
 def test_tensor_and_pipeline_parallel_offline(model, nvml, tmp_path):

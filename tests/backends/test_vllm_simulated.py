@@ -3,16 +3,18 @@
 import numpy as np
 import pytest
 
+from llm_bench.analysis.metrics import catalog
 from llm_bench.backends.base import Needs
-from llm_bench.backends.vllm import gauges
+from llm_bench.backends.http.scraping import GAUGES, filtered_page
 from llm_bench.backends.vllm.spec import WorkerCall
 from tests.backends.shared_engines import MODES, engine
 from tests.contract import VllmContract
-from tests.helpers import error_of, figure, found, in_process, measured_requests
+from tests.helpers import error_of, figure, found, in_process, measured_requests, raw, rows
 from tests.tiny_model import WEIGHTS_BYTES
 
 pytestmark = pytest.mark.simulated
 CACHE_TOKENS = 2048
+PARTS = [metric.name for metric in catalog.LATENCY_PARTS]
 
 
 class TestModes(VllmContract):
@@ -50,13 +52,32 @@ class TestModes(VllmContract):
         assert np.isclose(np.diff(ends), 0.02, rtol=0, atol=1e-7).sum() >= 10
 
     def test_a_long_prompt_is_prefilled_in_chunks(self, backend, tmp_path):
-        _, ends = self.once(backend, tmp_path, 1, 1000, 2)
-        assert len(ends) == 4 + 1  # 1000 tokens at 256 a step, then one more token
+        results, ends = self.once(backend, tmp_path, 1, 1000, 3)
+        assert len(ends) == 4 + 2  # 1000 tokens at 256 a step, then two more tokens
+        chunks = [[1, n, n * (before + n / 2), 0, 0] for before, n in [(0, 256), (256, 256), (512, 256), (768, 232)]]
+        shapes = ["prefill_requests", "prefill_tokens", "prefill_pairs", "decode_requests", "decode_context"]
+        decodes = [[0, 0, 0, 1, 1000], [0, 0, 0, 1, 1001]]
+        assert raw(results, "steps.csv.gz")[shapes].to_numpy().tolist() == chunks + decodes
+
+    def test_the_steps_and_the_parts_of_a_latency_match_the_devices_own_log(self, backend, tmp_path):
+        """64 of the 70 requests get a seat. Each of the others is prefilled once one of those has ended."""
+        results, ends = self.once(backend, tmp_path, 70, 4, 12)
+        steps, requests = raw(results, "steps.csv.gz"), results.requests
+        late_s = steps["start_us"] / 1e6 + steps["model_s"] - (ends - ends[0])
+        assert np.median(np.abs(late_s - late_s.median())) < 0.002
+        assert steps["model_s"].median() == pytest.approx(0.02, rel=0.05)
+        assert requests[PARTS].sum(axis=1).to_numpy() == pytest.approx(requests["e2e_latency"].to_numpy(), rel=0.01)
+        running_s = requests[["prefill_time", "decode_time", "behind_prefill_time", "between_steps_time"]].sum(axis=1)
+        assert running_s.median() == pytest.approx(np.median(ends[11:] - ends[:-11]) + 0.02, rel=0.1)
+        assert steps["running"].max() <= 64 and steps["decode_requests"].sum() == 70 * 11
 
     def test_a_full_cache_preempts_and_every_length_stays_exact(self, backend, tmp_path):
         results, _ = self.once(backend, tmp_path, 24, 64, 48)  # the prompts fit, but not with their replies
         assert figure(results, "preemptions") > 0
         assert figure(results, "kv_cache_usage") > 0.8
+        assert raw(results, "steps.csv.gz")["preempted"].sum() == figure(results, "preemptions")
+        lost_s = results.requests["preempted_time"]
+        assert 0 < (lost_s > 0).sum() <= figure(results, "preemptions") and lost_s[lost_s > 0].min() > 0.015
         assert set(measured_requests(results)["output_tokens"]) == {48}
         assert found(results, "unplanned_cache_hits").empty
         (warning,) = found(results, "kv_cache_too_small")["detail"]
@@ -70,6 +91,9 @@ class TestModes(VllmContract):
         requests = measured_requests(results)
         assert figure(results, "preemptions") > 0
         assert requests[["prompt_tokens", "output_tokens"]].values.tolist() == [[96, 176]] * 12
+        assert results.requests[PARTS].sum(axis=1).to_numpy() == pytest.approx(
+            results.requests["e2e_latency"], rel=0.01
+        )
         assert sorted(requests["cached_tokens"]) == [0] + [64] * 11
         assert figure(results, "cache_hit_rate") == figure(results, "planned_cache_hit_rate") == 11 * 64 / (12 * 96)
 
@@ -99,5 +123,20 @@ class TestModes(VllmContract):
     def test_the_gauges_page_of_a_server_has_nothing_else(self, backend):
         if backend.options.serving_mode != "server":
             pytest.skip("only a server has pages")
-        _, page = backend.wait(backend.pools[0].call("GET", gauges.FILTERED_PAGE))
+        _, page = backend.wait(backend.pools[0].call("GET", filtered_page(GAUGES)))
         assert len([line for line in page.splitlines() if not line.startswith(b"#")]) == 4
+
+    def test_a_running_server_gives_what_its_metrics_page_can(self, backend, model, tmp_path):
+        if backend.options.serving_mode != "server":
+            pytest.skip("only a server has pages")
+        (access,) = (pool.access for pool in backend.pools)
+        headers = (f"+backend.headers.{name}='{value}'" for name, value in access.headers.items())
+        server = "backend=openai", f"backend.base_url={access.url.geturl()}", f"backend.tokenizer={model}", *headers
+        results = in_process(
+            tmp_path, *server, "workload.input_len=8", "workload.output_len=21", "scenario.iterations=2"
+        )
+        assert figure(results, "decode_time") == pytest.approx(20 * 0.02, rel=0.15)
+        parts = sum(figure(results, name, "mean") for name in PARTS[:4])
+        assert parts == pytest.approx(figure(results, "e2e_latency", "mean"), rel=0.01)
+        assert (figure(results, "preemptions"), figure(results, "requests_running")) == (0, 1)
+        assert rows(results.summary, "queue_time")["method"].tolist() == ["scraped"]

@@ -107,8 +107,8 @@ def test_repeats_alternate_between_the_cases():
 
 
 def test_the_packaged_sweeps():
-    assert [launch.label for launch in launches(name="quickstart")] == ["offline", "online"] * 4
-    assert [launch.label for launch in launches("backend.serving_mode=server", name="quickstart")] == ["server"] * 4
+    assert [launch.label for launch in launches(name="quickstart")] == ["offline", "online", "server"] * 3
+    assert [launch.label for launch in launches("backend.serving_mode=server", name="quickstart")] == ["server"] * 3
     assert [launch.label for launch in launches(name="modes")] == ["offline", "online", "server"] * 5
     assert [launch.label.removesuffix(" (simulated)") for launch in launches("repeat=0", name="overhead")] == [
         "offline",

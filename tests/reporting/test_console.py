@@ -41,7 +41,7 @@ def test_a_capacity_sweep_opens_with_its_ranking_and_gives_each_probes_reason(tm
         "seed=2",
         "seed=1",
     ]
-    assert re.search(r"Probes of seed=1: met at [\d., ]+;.* ttft was over its limit at", text)
+    assert re.search(r"Probes of seed=1: met at [\d., ]+;.* ttft p99 was over its limit at", text)
 
 
 def test_a_curve_has_a_row_for_each_rate_and_says_where_the_slo_ends(tmp_path):

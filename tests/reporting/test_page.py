@@ -10,6 +10,7 @@ from llm_bench.experiment.sweep import compose
 from tests.helpers import ROOT, edit_info, planted, wait_for
 from tests.nights import nights
 from tests.reporting.experiments import capacity_sweep, lossy_sweep, rate_curve
+from tests.stepping import stepped
 
 pytestmark = pytest.mark.slow
 HOSTILE = "<b>x</b></script><img src=x onerror=document.title='hit'>%{x}"
@@ -35,6 +36,16 @@ def test_it_opens_with_the_answer_and_its_chart_and_a_users_text_stays_text(brow
     assert all((folder / name).exists() for name in browser.texts("#files a"))
     browser.find("#chart-distributions [data-case='0']").click()
     assert [trace["visible"] for trace in browser.traces("distributions")] == [False, True]
+
+
+def test_it_shows_where_the_time_went_and_the_engines_state(browser, tmp_path):
+    """With 2 seats, the last of three requests waits 90 ms."""
+    batch = "scenario.batch_size=3", "scenario.iterations=1", "workload.input_len=20", "workload.output_len=5"
+    browser.open(page_of(stepped(tmp_path, {0: {}, 1: {"seats": 2}}, *batch, "scenario.warmup=0", repeats=2)))
+    bars = {trace["name"]: trace["x"] for trace in browser.traces("time")}
+    assert bars["queue"] == pytest.approx([0, 30], abs=0.1) and bars["decoding"] == pytest.approx([40, 40], abs=0.1)
+    assert [max(trace["y"]) for trace in browser.traces("engine")] == [3, 2]
+    assert browser.texts("#chart-engine figcaption") == ["batch size", "queue", "KV cache use"]
 
 
 def test_a_narrow_table_does_not_break_a_cases_name_inside_its_number(browser, tmp_path, template):
@@ -82,7 +93,7 @@ def test_probes_are_in_order_of_rate_and_a_stopped_one_is_on_no_curve(browser, t
     met, _, stopped = browser.traces("probes")[:3]
     assert met["x"] == sorted(met["x"]) and max(met["x"]) < 10.5 < max(stopped["x"]) and max(met["y"]) <= 300
     assert stopped["mode"] == "markers" and set(stopped["marker"]["symbol"]) == {"x"}
-    assert "ttft was over its limit" in browser.text("#probe-list")
+    assert "ttft p99 was over its limit" in browser.text("#probe-list")
 
 
 def test_24_cases_are_readable_on_a_phone_in_the_dark(browser, tmp_path, template):

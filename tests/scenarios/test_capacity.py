@@ -57,7 +57,10 @@ def test_capacity_is_within_its_precision_of_the_engines_limit(tmp_path, slots, 
     stopped = raw(results, "trials.csv").query("kind == 'measure'")["stopped"].sum()
     assert bool(stopped) == (ttft_s < 1)
     for metric, stat in (("ttft", "p99"), ("slo_attainment", None), ("output_throughput", None)):
-        assert rows(results.summary, metric, stat)["value"].count() == figure(results, "probes") - stopped
+        assert (
+            rows(results.summary.dropna(subset="probe"), metric, stat)["value"].count()
+            == figure(results, "probes") - stopped
+        )
 
 
 class Pausing(VirtualEngine):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import llm_bench
+from llm_bench.analysis.results.results import read_folder_or_baseline
 from llm_bench.load.lead import Lead, Led, Part
 from llm_bench.load.tally import Tally
 from llm_bench.records import Done, Load, Reply, Window
@@ -155,3 +156,10 @@ def test_the_progress_line_counts_no_token_of_the_lead_in():
     window.span_end = 20.0
     tally.close(window)
     assert tally.overall().tokens_per_s == 5
+
+
+def test_the_baseline_of_a_lasting_load_stands_for_its_folder(tmp_path):
+    results = serve(tmp_path, Queue(), "scenario.concurrency=4")
+    llm_bench.report(tmp_path)
+    stored = read_folder_or_baseline(tmp_path / "baseline.json")
+    assert figure(stored, "ttft", "p50") == pytest.approx(figure(results, "ttft", "p50"))

@@ -142,7 +142,7 @@ def test_a_space_of_nothing_but_such_keys_is_refused():
         (f"{SEQS}=1,2 --minimize ttft --limit tpot=3", "ttft:p99<=0.5"),
         (f"{SEQS}=1,2 --minimize ttft --limit requests_failed<1", "expected <= or >="),
         (f"{SEQS}=1,2 --minimize ttft --limit tpot<=5GiB", "tpot is in s"),
-        (f"{SEQS}=1,2 --minimize cost_per_million_tokens", "needs meters.price_per_kwh"),
+        (f"{SEQS}=1,2 --minimize cost_per_million_tokens", "needs meters.price_per_hour, or meters.price_per_kwh"),
         (f"{SEQS}=1,2 --maximize goodput", "with an SLO"),
         ("backend.engine_args.x={api_key:abcdefgh},{a:1} --minimize ttft", "holds a secret"),
         (f"{SEQS}=1,2 --minimize ttft --launches 1", "at least 2"),

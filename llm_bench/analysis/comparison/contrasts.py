@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from llm_bench.analysis.comparison.causes import Diagnosis, diagnose
 from llm_bench.analysis.comparison.difference import ONE_LOOK, ConfidenceLevel, Difference, Standing, compare
 from llm_bench.analysis.comparison.ratio import Ratio
 from llm_bench.analysis.comparison.rules import Obstacle, Pair, Side
@@ -39,6 +40,10 @@ class Contrast:
         return self.standing in (Standing.BETTER, Standing.WORSE)
 
     @property
+    def diagnosis(self) -> Diagnosis | None:
+        return diagnose(self.difference, self.base.case, self.row.case) if self.differs else None
+
+    @property
     def gain(self) -> float:
         return self.difference.gain
 
@@ -55,6 +60,8 @@ def mean_gain(contrasts: Sequence[Contrast]) -> float:
 def launches_to_settle(contrasts: Sequence[Contrast], tests: int) -> int:
     """About how many more of each case would show each difference, or that it is small."""
     ratios, tail = [each.ratio for each in contrasts if each.ratio], ONE_LOOK.tail / tests
+    if any(ratio.is_forecast for ratio in ratios):
+        return 0
     return max(1, *(ratio.launches_to_narrow(max(abs(ratio.log), _WANTED_PRECISION), tail) for ratio in ratios))
 
 

@@ -17,6 +17,7 @@ from llm_bench.store.stored import Array
 MOST_LAUNCHES = 1000  # that are ever suggested
 _DISAGREEMENT = 0.02
 _STALL = 5  # times as long as a usual round
+_SURE = 1000.0  # degrees of freedom, for an error that no count of launches limits
 _LARGEST_LOG = 700  # beyond it, exp overflows
 
 
@@ -33,6 +34,7 @@ class Ratio:
     launches: int
     scale: float | None = None
     brackets: tuple[float, float] = (1.0, 1.0)  # see `Cell.bracket`: the base's, and the candidate's
+    is_forecast: bool = False  # so more launches would not narrow it
 
     def _at(self, centre: float) -> float:
         if math.isnan(centre):
@@ -116,7 +118,7 @@ def estimate(base: Cell, candidate: Cell, may_pair: bool) -> Estimate:
     if min(*base.values, *candidate.values) <= 0 or not any(_took_turns(*pair) for pair in pairs):
         paired = may_pair and are_paired(base, candidate)
         ratio = ratio_of(base.values, candidate.values, paired)
-        ratio = dataclasses.replace(ratio, brackets=(base.bracket, candidate.bracket))
+        ratio = _with_bands(dataclasses.replace(ratio, brackets=(base.bracket, candidate.bracket)), base, candidate)
         return Estimate(ratio, ratio, paired)
     stat = base.key.stat
     round_logs = [_round_logs(*pair) for pair in pairs]
@@ -131,7 +133,18 @@ def estimate(base: Cell, candidate: Cell, may_pair: bool) -> Estimate:
     disagree = abs(gap.centre) > _DISAGREEMENT and abs(gap.centre) > 2 * gap.error
     stalled = stat != "p50" and any(map(_has_stall, round_logs, total_logs))
     ratio = of_totals if disagree or stalled else paired_ratio(launch_logs)
-    return Estimate(ratio, of_totals, True, [logs for logs in round_logs if len(logs)])
+    return Estimate(_with_bands(ratio, base, candidate), of_totals, True, [logs for logs in round_logs if len(logs)])
+
+
+def _with_bands(ratio: Ratio, *cells: Cell) -> Ratio:
+    """Repeats of a forecast agree however wrong it is. Each side's error counts in full, since their steps differ."""
+    bands = [(cell.value or 0.0, *cell.band) for cell in cells if cell.band]
+    if not bands:
+        return ratio
+    reaches = [max(value - low, high - value) / (value if ratio.scale is None else 1) for value, low, high in bands]
+    of_launches = half_width(ratio.error, ratio.freedom) if ratio.launches > 1 else 0.0
+    error = math.hypot(of_launches, *reaches) / half_width(1, _SURE)
+    return dataclasses.replace(ratio, error=error, freedom=_SURE, launches=max(2, ratio.launches), is_forecast=True)
 
 
 def _has_stall(round_logs: Array, total_log: float) -> bool:

@@ -33,6 +33,11 @@ _SHAPE_REQUESTS = (
     "workload.", "scenario.name", "scenario.num_requests", "backend.model", "backend.endpoint", "backend.tokenizer",
 )  # fmt: skip
 
+_BEYOND_THE_STEPS = (
+    "backend.model", "backend.serving_mode", "backend.core", "backend.endpoint", "backend.engine_args.hf_overrides",
+    "backend.engine_args.async_scheduling", "workload.temperature", "workload.top_p", "workload.params",
+)  # fmt: skip
+
 
 class Side(StrEnum):
     BASE = "base"
@@ -148,9 +153,18 @@ class Pair:
         if len({each.schema_version > 2 for each in records if each.keys.scenario.name == "capacity"}) > 1:
             detail = "one side was measured by an earlier release, whose probes were shorter. Measure it again."
             found.append(Obstacle(Kind.METHOD, detail))
+        if key := self._beyond_the_steps():
+            found.append(Obstacle(Kind.METHOD, f"both have the same step times, which know nothing of {key}"))
         if side := self._only_one_has(FIELDS_NOT_SENT.name):
             found.append(Obstacle(Kind.PROMPTS, "{side} was not sent all the fields that {other} was", side))
         return found
+
+    def _beyond_the_steps(self) -> str:
+        """A key in which the two differ, though neither a table of steps nor three constants can show its effect."""
+        old, new = (case.record for case in self.cases)
+        keys = setup.changed_keys(old, new)
+        is_blind = old.lacks_mode_cost and new.lacks_mode_cost and "backend.step_model" not in keys
+        return next((key for key in keys if is_blind and key.startswith(_BEYOND_THE_STEPS)), "")
 
     def _only_one_has(self, check: str) -> Side | None:
         if any(case.record.settings is None for case in self.cases):

@@ -73,7 +73,7 @@ class Rule:
         """About how many more per side would settle it. None if it would take over a thousand."""
         if ratio.launches < 2:
             return 4  # nothing is known of the noise yet
-        if not self.level.tail:
+        if not self.level.tail or ratio.is_forecast:
             return None
         for total in range(ratio.launches + 1, MOST_LAUNCHES):
             if self.verdict(ratio.with_launches(total)) != Verdict.INCONCLUSIVE:

@@ -12,7 +12,13 @@ from llm_bench.analysis.findings.steadiness import drift_findings, round_finding
 from llm_bench.analysis.metrics.launch import LaunchFigures
 from llm_bench.analysis.setup import ONLY_FORGETS, only_forgets_adapters, replays_one_draw
 from llm_bench.records import Finding, Point, Severity, Sized, TrialKind, UnloadAdapter
-from llm_bench.records.findings import FEW_REQUESTS, RUN_UNSUPPORTED, SAME_DRAWS, UNLOAD_ONLY_FORGETS
+from llm_bench.records.findings import (
+    FEW_REQUESTS,
+    OUTSIDE_CALIBRATION,
+    RUN_UNSUPPORTED,
+    SAME_DRAWS,
+    UNLOAD_ONLY_FORGETS,
+)
 from llm_bench.store.stored import Run, Trial
 
 
@@ -49,7 +55,10 @@ def launch_findings(run: Run, figures: LaunchFigures) -> Iterator[CheckRow]:
         *energy_findings(run),
     ]
     yield from (CheckRow.of(run.id, each) for each in of_launch)
-    measured = [trial for trial in run.trials if trial.kind == TrialKind.MEASURE]
+    for point, lack in figures.uncovered.items():
+        if not point.is_probe:
+            yield CheckRow(run.id, None, *OUTSIDE_CALIBRATION(f"at {point.name}, {lack}" if point else lack), point)
+    measured = [each for each in run.trials if each.kind == TrialKind.MEASURE and each.point not in figures.uncovered]
     for trial in measured:
         if len((load := trial.measured).requests):
             of_trial: list[Finding | Sized] = [

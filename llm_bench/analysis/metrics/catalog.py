@@ -7,7 +7,7 @@ it here, yield a `Figure` of it from one function, and run `make docs`.
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from llm_bench.records import Better, Follows, Metric, Pooling
@@ -63,6 +63,33 @@ SEND_LAG = _latency.add("send_lag", "s", LOWER,
     follows=LOAD)
 TOKENS_PER_CHUNK = _latency.add("tokens_per_chunk", "tokens", LOWER,
     "The mean number of tokens in a chunk. If it is above 1, a gap of `itl` covers several tokens.", MEAN, follows=LOAD)
+
+OF_STEPS = Topic("Where a request's time goes")
+FRONT_END_TIME = OF_STEPS.add("front_end_time", "s", LOWER,
+    "The part of a request's latency that lies outside the engine core: its way there, and its last token's way back.",
+    DISTRIBUTION)
+QUEUE_TIME = OF_STEPS.add("queue_time", "s", LOWER,
+    "A request's wait for its first step, in the core or for one of the client's own slots.", DISTRIBUTION)
+PREFILL_TIME = OF_STEPS.add("prefill_time", "s", LOWER, "The model's time for a request's own prefill.", MEAN,
+    follows=PROMPTS)
+DECODE_TIME = OF_STEPS.add("decode_time", "s", LOWER, "The model's time for a request's further tokens.", MEAN,
+    follows=REPLIES)
+BEHIND_PREFILL_TIME = OF_STEPS.add("behind_prefill_time", "s", LOWER,
+    "By how much the prefill of other requests lengthened a request's steps.", MEAN)
+PREEMPTED_TIME = OF_STEPS.add("preempted_time", "s", LOWER,
+    "From each preemption of a request until its KV cache was computed again.", MEAN)
+BETWEEN_STEPS_TIME = OF_STEPS.add("between_steps_time", "s", LOWER,
+    "The gaps between the steps of a running request.", MEAN)
+LATENCY_PARTS = tuple(OF_STEPS.metrics)  # their means add up to that of `e2e_latency`
+STEP_GAP = OF_STEPS.add("step_gap", "s", LOWER,
+    "The time from one step's end to the next one's start, while work waits.", DISTRIBUTION, follows=LOAD)
+TTFT_OVERHEAD = OF_STEPS.add("ttft_overhead", "s", LOWER,
+    "What the engine adds to the first token: the time in the front end, and that in the core while the model did "
+    "not run.", MEAN, follows=PROMPTS)
+TPOT_OVERHEAD = OF_STEPS.add("tpot_overhead", "s", LOWER,
+    "The same for each further token. It is never below 0.", MEAN, follows=LOAD)
+OVERHEAD_SHARE = OF_STEPS.add("overhead_share", "share", LOWER,
+    "What the engine adds to all of a request's tokens, as a share of `e2e_latency`.")
 
 _totals = Topic("Throughput and counts")
 OUTPUT_THROUGHPUT = _totals.add("output_throughput", "tokens/s", HIGHER,
@@ -136,9 +163,26 @@ MAX_RATE = _capacity.add("max_rate", "requests/s", HIGHER,
     bounded_by="min_missed_rate")
 MIN_MISSED_RATE = _capacity.add("min_missed_rate", "requests/s", HIGHER,
     "The lowest arrival rate that missed in two probes. It is usually within `scenario.precision` of `max_rate`.")
+MAX_SPEED = _capacity.add("max_speed", "times", HIGHER,
+    "How many times as fast as it was recorded a trace can be replayed within the SLOs.", bounded_by="min_missed_speed")
+MIN_MISSED_SPEED = _capacity.add("min_missed_speed", "times", HIGHER, "The lowest such speed that missed.")
+REPLICAS_NEEDED = _capacity.add("replicas_needed", "count", LOWER,
+    "The fewest replicas that serve a trace or a rate within the SLOs, behind round robin.")
 PROBES = _capacity.add("probes", "count", LOWER, "The number of probes that the search ran.")
 PROBE_PASSED = _capacity.add("probe_passed", "count", HIGHER,
     "1 if enough of a probe's requests met the SLOs and the queue did not grow, and otherwise 0.")
+
+_calibration = Topic("Calibration", NOTHING)
+STEP_ERROR = _calibration.add("step_error", "share", LOWER,
+    "The median error in the time of a step that the step model was not fitted to.")
+DECODE_ERROR = _calibration.add("decode_error", "share", LOWER,
+    "For steps that only decode: the error within which 95% of whole trials lie, by a model that has not seen them.")
+PREFILL_ERROR = _calibration.add("prefill_error", "share", LOWER, "The same for the steps that prefill.")
+CALIBRATED_REQUESTS = _calibration.add("calibrated_requests", "count", HIGHER, "The most requests in a step.")
+CALIBRATED_TOKENS = _calibration.add("calibrated_tokens", "tokens", HIGHER, "The most tokens in a step.")
+CALIBRATED_CONTEXT = _calibration.add("calibrated_context", "tokens", HIGHER, "The largest `decode_context` of a step.")
+CALIBRATED_LENGTH = _calibration.add("calibrated_length", "tokens", HIGHER,
+    "The longest mean context of the decoding requests in a step.")
 
 _start = Topic("Starting the engine", NOTHING)
 LOAD_TIME = _start.add("load_time", "s", LOWER, "The time to import and start the engine. Downloads are not included.",
@@ -195,10 +239,22 @@ TOKENS_PER_JOULE = ENERGY.add("tokens_per_joule", "tokens/J", HIGHER, "The inver
 CO2_PER_MILLION_TOKENS = ENERGY.add("co2_per_million_tokens", "g", LOWER,
     "The CO2e of the `total_energy` for a million output tokens. It needs `meters.country` or `meters.grid_intensity`.",
     follows=PROMPTS)
-COST_PER_MILLION_TOKENS = ENERGY.add("cost_per_million_tokens", "currency", LOWER,
-    "The price of the `total_energy` for a million output tokens. It needs `meters.price_per_kwh`.", follows=PROMPTS)
 JOB_ENERGY = ENERGY.add("job_energy", "J", LOWER, "The `total_energy` over `job_time`, with the same phases.")
-JOB_COST = ENERGY.add("job_cost", "currency", LOWER, "The price of `job_energy`. It needs `meters.price_per_kwh`.")
+
+COST = Topic("Cost", PROMPTS, of_machine=True)
+COST_PER_MILLION_TOKENS = COST.add("cost_per_million_tokens", "currency", LOWER,
+    "What a million output tokens cost: the replicas' time at `meters.price_per_hour`, and the `total_energy` at "
+    "`meters.price_per_kwh`, as far as each is set.")
+COST_PER_MILLION_TOTAL_TOKENS = COST.add("cost_per_million_total_tokens", "currency", LOWER,
+    "The same for prompt and output tokens together. It needs `meters.price_per_hour`.",
+    follows=Follows.WHOLE_REQUESTS)
+COST_PER_THOUSAND_REQUESTS = COST.add("cost_per_thousand_requests", "currency", LOWER,
+    "The same for a thousand successful requests.", follows=Follows.WHOLE_REQUESTS)
+UNIT_COSTS = tuple(metric.name for metric in COST.metrics)
+JOB_COST = COST.add("job_cost", "currency", LOWER, "What `job_time` and `job_energy` cost, at those two prices.",
+    follows=Follows.WHOLE_REQUESTS)
+COST_PER_MONTH = COST.add("cost_per_month", "currency", LOWER,
+    "`replicas_needed` for 730 hours at `meters.price_per_hour`.", follows=Follows.WHOLE_REQUESTS)
 
 _memory = Topic("Memory and the engine's state", LOAD)
 GPU_MEMORY = _memory.add("gpu_memory", "bytes", LOWER, "The memory in use on the engine's GPUs, by any process.", PEAK,
@@ -223,13 +279,18 @@ PREEMPTIONS = _memory.add("preemptions", "count", LOWER, "How often the engine p
 GPU_CLOCK = _memory.add("gpu_clock", "MHz", HIGHER, "The mean clock of a GPU's multiprocessors during a trial.", MEAN)
 # fmt: on
 
-TOPICS = (_latency, _totals, _outputs, _batch, _capacity, _start, _live, ENERGY, _memory)
+TOPICS = (_latency, OF_STEPS, _totals, _outputs, _batch, _capacity, _calibration, _start, _live, ENERGY, COST, _memory)
 BY_NAME = {metric.name: metric for topic in TOPICS for metric in topic.metrics}
 
 
 def find(name: str, own: Iterable[Metric] = ()) -> Metric | None:
     """`own` are the metrics that a user's scenario declares."""
     return next((metric for metric in own if metric.name == name), BY_NAME.get(name))
+
+
+def as_mean(metric: Metric) -> Metric:
+    """For a distribution of which only the total is known."""
+    return replace(metric, pooling=MEAN)
 
 
 def undeclared(name: str, unit: str, pooling: Pooling = Pooling.VALUE) -> Metric:

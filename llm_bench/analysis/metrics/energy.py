@@ -139,9 +139,10 @@ def _per_token(joules: Figure, tokens: float) -> Iterator[Figure]:
 
 
 def _per_million_tokens(run: Run, total: Figure, tokens: float) -> Iterator[Figure]:
+    meters = run.record.keys.meters
     for metric, per_kwh in (
         (catalog.CO2_PER_MILLION_TOKENS, run.record.grid_intensity),
-        (catalog.COST_PER_MILLION_TOKENS, run.record.keys.meters.price_per_kwh),
+        (catalog.COST_PER_MILLION_TOKENS, None if meters.price_per_hour else meters.price_per_kwh),
     ):
         if per_kwh is not None:
             yield _divided(total, metric, tokens, factor=1e6 * per_kwh / JOULES_PER_KWH)

@@ -10,8 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from llm_bench.records import Flag, Metric, Pooling
+from llm_bench.store.run_record import RunRecord
 from llm_bench.store.stored import Array
 
+FORECAST = "forecast"
 _SURVIVORS = "only of the requests that succeeded"
 _PARTIAL = "partial: only of the requests that had finished when the launch was cut off"
 # On the simulated device, a figure with one of these methods says `simulated` instead. Host memory is real there.
@@ -78,8 +80,10 @@ class Figure:
         bits = self.is_partial * Flag.PARTIAL + self.is_of_survivors * Flag.SURVIVORS
         return Flag(bits + self.is_unsampled * Flag.UNSAMPLED) | self.steadiness
 
-    def method_on(self, simulated: bool) -> str:
-        return "simulated" if simulated and self.method in _FROM_THE_ENGINE else self.method
+    def method_in(self, record: RunRecord) -> str:
+        if record.forecast:
+            return FORECAST
+        return "simulated" if record.simulated and self.method in _FROM_THE_ENGINE else self.method
 
     def stats(self) -> dict[str, float | None]:
         """Its rows in the tables, by `stat`."""

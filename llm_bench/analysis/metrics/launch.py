@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from llm_bench.analysis.metrics import catalog, energy, over_time, selection
+from llm_bench.analysis.metrics import catalog, costs, energy, forecast, over_time, selection
 from llm_bench.analysis.metrics.figure import Breakdown, Figure, pool
 from llm_bench.analysis.metrics.operations import command_figures, job_figures
 from llm_bench.analysis.metrics.over_time import Stretch
@@ -16,6 +16,7 @@ from llm_bench.analysis.metrics.queueing import P99_REQUESTS, never_settles, why
 from llm_bench.analysis.metrics.requests import (
     OVER_THE_WINDOW,
     PAUSED,
+    UNCOUNTED,
     cold_batch_figures,
     decode_tokens,
     moments,
@@ -23,17 +24,20 @@ from llm_bench.analysis.metrics.requests import (
     request_figures,
 )
 from llm_bench.analysis.metrics.resources import engine_sizes, gauge_figures, memory_figures
+from llm_bench.analysis.metrics.steps import PointSteps, scraped_figures, without_steps
 from llm_bench.analysis.metrics.streams import Streamed
 from llm_bench.analysis.metrics.throughput import Throughput
 from llm_bench.records import Flag, Follows, Load, Point, Pooling, TrialKind
 from llm_bench.store.run_record import RunRecord
+from llm_bench.store.step_summary import StepSummary
 from llm_bench.store.stored import Run, Trial
 
 _IDLE_NEIGHBOURS = "includes the idle engines of the other cases"
 _SHARED_START = "other engines were loading or loaded at the time"
 _LONG = 100  # latencies, beside which a loop's ramp-up and drain are small
 _OF_CONVERSATIONS = (catalog.CONVERSATION_TIME, catalog.CONVERSATION_BUSY_TIME)
-_OF_REQUESTS = (catalog.TTFT, catalog.ANSWER_TTFT, catalog.TPOT, catalog.E2E_LATENCY)
+_OF_REQUESTS = (catalog.TTFT, catalog.ANSWER_TTFT, catalog.TPOT, catalog.E2E_LATENCY, *catalog.LATENCY_PARTS)
+_OF_OUTPUT_TOKENS = (catalog.OUTPUT_THROUGHPUT, catalog.COST_PER_MILLION_TOKENS, catalog.COST_PER_MILLION_TOTAL_TOKENS)
 _SHORT_ROUNDS = "over short rounds, each of which starts idle and drains"
 
 
@@ -43,17 +47,22 @@ class LaunchFigures(NamedTuple):
     streamed: dict[int, Streamed]  # by the number of each measured trial
     over_time: dict[int, list[Stretch]]  # the same, for the long loops
     doubtful_p99: dict[int, str]  # by trial. Results that were stored with a p99 keep it, however short they are.
+    steps: dict[Point, StepSummary]
+    uncovered: dict[Point, str]  # why a forecast has no figures there
 
 
 def figures_of(run: Run) -> LaunchFigures:
     by_trial, streamed, stretches = [], {}, {}
+    steps: dict[Point, PointSteps] = defaultdict(PointSteps)
     for trial in run.trials:
+        of_steps: list[Figure] = []
         if trial.kind == TrialKind.MEASURE:
+            of_steps = [*steps[trial.point.of_result].figures(trial, run.record), *scraped_figures(run, trial)]
             load = trial.measured
             streamed[trial.number] = Streamed(trial, [*moments(load), *over_time.edges(load)])
             if found := over_time.stretches(trial, streamed[trial.number], run.record):
                 stretches[trial.number] = found
-        if figures := _trial_figures(run, trial, streamed):
+        if figures := _trial_figures(run, trial, streamed, of_steps):
             by_trial.append((trial, figures))
     loops: dict[Point, list[tuple[Trial, list[Figure]]]] = defaultdict(list)
     for trial, figures in by_trial:
@@ -79,7 +88,30 @@ def figures_of(run: Run) -> LaunchFigures:
     for figure in (figure for point in loops for figure in by_point[point] if figure.metric in _OF_CONVERSATIONS):
         if figure.n < P99_REQUESTS:
             figure.why_no_p99 = f"p99 rests on {figure.n} conversations, and needs {P99_REQUESTS} or more"
-    return LaunchFigures(by_trial, by_point, streamed, stretches, doubtful_p99)
+    if run.record.schema_version >= 3:
+        _say_why_no_steps(by_point, steps, run)
+    if of_calibration := list(forecast.calibration_figures(run)):
+        by_point.setdefault(Point(), []).extend(of_calibration)
+    uncovered = forecast.uncovered(run)
+    for trial, figures in by_trial:
+        if run.record.lacks_mode_cost:
+            forecast.withhold_mode_costs([*figures, *by_point[trial.point]])
+        if trial.point in uncovered:
+            forecast.withhold([*figures, *by_point[trial.point]], uncovered[trial.point])
+            stretches.pop(trial.number, None)
+    searches = {trial.point.of_result for trial in run.trials if trial.point.is_probe}
+    summaries = {point: kept for point in steps if (kept := steps[point].summary(point not in searches))}
+    summaries = {point: kept for point, kept in summaries.items() if point not in uncovered}
+    return LaunchFigures(by_trial, by_point, streamed, stretches, doubtful_p99, summaries, uncovered)
+
+
+def _say_why_no_steps(by_point: dict[Point, list[Figure]], steps: dict[Point, PointSteps], run: Run) -> None:
+    """A mean of only the trials that happen to be whole would be biased."""
+    for point, figures in by_point.items():
+        if point in steps and not steps[point].is_whole:
+            figures[:] = [each for each in figures if each.metric not in catalog.OF_STEPS.metrics or each.method]
+            names = {each.metric.name for each in figures}
+            figures += [each for each in without_steps(run) if each.metric.name not in names]
 
 
 def _steadiness(trial: Trial) -> Flag:
@@ -104,7 +136,7 @@ def _doubt_of_p99(trials: list[Trial], record: RunRecord) -> str:
     return why_no_p99(due[rows], ttft_s[rows], is_random) if len(rows) else ""
 
 
-def _trial_figures(run: Run, trial: Trial, streamed: Mapping[int, Streamed]) -> list[Figure]:
+def _trial_figures(run: Run, trial: Trial, streamed: Mapping[int, Streamed], of_steps: list[Figure]) -> list[Figure]:
     if trial.is_partial and trial.kind != TrialKind.MEASURE:
         return []
     match trial.kind:
@@ -119,10 +151,14 @@ def _trial_figures(run: Run, trial: Trial, streamed: Mapping[int, Streamed]) -> 
         case TrialKind.ENERGY_PREFILL | TrialKind.ENERGY_PASS if trial.ok.all() and _is_same_work(run, trial):
             figures = _energy_round_figures(run, trial)
         case TrialKind.RESULT:
-            figures = iter(())
+            figures = costs.of_search(run, trial)
         case _:  # such as a warm-up, or an invalid trial
             return []
-    found = [*_fact_figures(trial), *selection.that_apply(figures, run.record)]
+    found = [*_fact_figures(trial), *selection.that_apply([*figures, *of_steps], run.record)]
+    if trial.kind == TrialKind.MEASURE and trial.point.is_probe and trial.point.get("arrival") == "trace":
+        found = [each for each in found if not _is_over_time(each)]  # a stretch's own pace says nothing of the trace
+    if trial.kind == TrialKind.RESULT and _probes_counted_chunks(run, trial.point):
+        forecast.withhold((each for each in found if each.metric in _OF_OUTPUT_TOKENS), UNCOUNTED)
     for figure in found:
         figure.is_partial = trial.is_partial
     if run.record.interleaving:
@@ -130,10 +166,21 @@ def _trial_figures(run: Run, trial: Trial, streamed: Mapping[int, Streamed]) -> 
     return found
 
 
+def _probes_counted_chunks(run: Run, search: Point) -> bool:
+    """A chunk may hold any number of tokens."""
+    return any(
+        each.served.token_method for each in run.trials if each.point.is_probe and each.point.of_result == search
+    )
+
+
+def _is_over_time(figure: Figure) -> bool:
+    return figure.metric.unit.endswith("/s") or figure.metric in (*catalog.ENERGY.metrics, *catalog.COST.metrics)
+
+
 def _note_taking_turns(trial: Trial, figures: list[Figure], record: RunRecord) -> None:
     for figure in figures:
         note = ""
-        if figure.metric.of_machine:
+        if record.counts_neighbours(figure.metric):
             note = _IDLE_NEIGHBOURS
         elif figure.metric.follows == Follows.START:
             note = _SHARED_START
@@ -173,6 +220,8 @@ def _measured_figures(run: Run, trial: Trial, streamed: Streamed) -> Iterator[Fi
         yield from request_figures(trial, streamed, run.record)
     if run.record.is_job:
         yield from job_figures(run, load)
+    if has_requests and run.record.keys.meters.price_per_hour and not (trial.stopped or trial.is_partial):
+        yield from costs.of_load(run, trial, Throughput.of(trial, streamed))
     yield from _energy(run, trial, streamed)
     yield from memory_figures(run, start, end)
     if has_requests:

@@ -7,11 +7,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from llm_bench.analysis.metrics import catalog, energy
+from llm_bench.analysis.metrics import catalog, costs, energy
 from llm_bench.analysis.metrics.figure import Breakdown, Figure, distribution
 from llm_bench.analysis.metrics.requests import PAUSED, STALLED
 from llm_bench.records import (
-    JOULES_PER_KWH,
     Load,
     LoadAdapter,
     MeasureMemory,
@@ -73,7 +72,8 @@ def job_figures(run: Run, work: Trial) -> Iterator[Figure]:
     load = next((trial for trial in run.trials if trial.kind == TrialKind.LOAD), None)
     phases = {"load": load, "work": work} if load else {"work": work}
     if not load:
-        yield Figure(catalog.JOB_TIME, note=_ALREADY_RUNNING, part=Breakdown(phase="load"))
+        why = "only the steps are modelled, and not the start" if run.record.simulated else _ALREADY_RUNNING
+        yield Figure(catalog.JOB_TIME, note=why, part=Breakdown(phase="load"))
     for phase, trials in {"": list(phases.values()), **{name: [trial] for name, trial in phases.items()}}.items():
         for figure in _phase_figures(run, trials, Breakdown(phase=phase)):
             if phase != "load":
@@ -84,18 +84,17 @@ def job_figures(run: Run, work: Trial) -> Iterator[Figure]:
                     figure.amount, figure.note = None, STALLED
             if not (load or phase) and figure.amount is not None:
                 figure.method = "work_only"
+                figure.note = figure.note or (why if run.record.forecast else "")
             yield figure
 
 
 def _phase_figures(run: Run, trials: list[Trial], part: Breakdown) -> Iterator[Figure]:
-    yield Figure(catalog.JOB_TIME, sum(trial.length_s for trial in trials), part=part)
-    meters = run.record.keys.meters
-    if not meters.energy:
-        return
-    joules = energy.total(run, [(trial.start, trial.end) for trial in trials], part)
-    yield dataclasses.replace(joules, metric=catalog.JOB_ENERGY)
-    if meters.price_per_kwh is None:
-        yield Figure(catalog.JOB_COST, note="it needs meters.price_per_kwh", part=part)
-    else:
-        cost = None if joules.amount is None else joules.amount * meters.price_per_kwh / JOULES_PER_KWH
-        yield dataclasses.replace(joules, metric=catalog.JOB_COST, amount=cost)
+    seconds, meters = sum(trial.length_s for trial in trials), run.record.keys.meters
+    yield Figure(catalog.JOB_TIME, seconds, part=part)
+    if meters.energy:
+        joules = energy.total(run, [(trial.start, trial.end) for trial in trials], part)
+        yield dataclasses.replace(joules, metric=catalog.JOB_ENERGY)
+    if meters.price_per_hour or (meters.energy and meters.price_per_kwh is not None):
+        yield costs.spent(run, seconds, trials, part)
+    elif meters.energy:
+        yield Figure(catalog.JOB_COST, note="it needs meters.price_per_hour or .price_per_kwh", part=part)

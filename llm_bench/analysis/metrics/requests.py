@@ -56,7 +56,7 @@ def _of_requests(trial: Trial, done: Throughput, streamed: Streamed, record: Run
     slo = Slo(**record.slo_limits)
     if trial.load == Load.BATCH and not trial.is_partial:
         yield from _batch_phases(trial, streamed)
-        if record.simulated:
+        if record.simulated and not record.forecast:
             yield from _engine_overhead(trial)
     yield from _latencies(trial, streamed.tpot_s, streamed.gaps.get(WHOLE))
     yield from _totals(trial, done, streamed.tpot_s, slo)

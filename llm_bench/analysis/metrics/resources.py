@@ -67,7 +67,7 @@ def engine_sizes(record: RunRecord) -> Iterator[Figure]:
 
 def gauge_figures(run: Run, start: float, end: float) -> Iterator[Figure]:
     for metric in _METRICS:
-        read = _increase if metric.pooling == Pooling.SUM else _highest
+        read = increase if metric.pooling == Pooling.SUM else _highest
         replicas = [
             _figure(metric, read(series, start, end), series.method, replica)
             for (meter, replica), series in run.series.items()
@@ -87,7 +87,7 @@ def _acceptance(run: Run, start: float, end: float) -> Iterator[Figure]:
     counters = [[series for (meter, _), series in run.series.items() if meter == name] for name in _OF_DRAFTS]
     if not (any(counters) or run.record.setting("num_speculative_tokens")):
         return
-    counts = [np.array([_increase(series, start, end) for series in own] or [None], float) for own in counters]
+    counts = [np.array([increase(series, start, end) for series in own] or [None], float) for own in counters]
     rate, length = catalog.ACCEPTANCE_RATE, catalog.MEAN_ACCEPTED_LENGTH
     drafts, drafted, accepted = (of_replicas.sum() for of_replicas in counts)
     if np.isnan([drafts, drafted, accepted]).any():
@@ -118,11 +118,12 @@ def _highest(gauge: Series, start: float, end: float) -> float | None:
     return values.max() if len(values) else None
 
 
-def _increase(counter: Series, start: float, end: float) -> float | None:
+def increase(counter: Series, start: float, end: float) -> float | None:
     before, after = counter.time.searchsorted(start, "right") - 1, counter.time.searchsorted(end)
     if before < 0 or after == len(counter.time):
         return None
-    return counter.value[after] - counter.value[before]
+    gained = counter.value[after] - counter.value[before]
+    return gained if gained >= 0 else None  # the server has restarted, or a balancer has asked another
 
 
 def _combined(replicas: Sequence[Figure]) -> float | None:

@@ -20,9 +20,14 @@ _OF_GENERATING = {
     *_STAND_INS,
     *(metric.name for metric in (
         catalog.TTFT, catalog.TPOT, catalog.ITL, catalog.TOKENS_PER_CHUNK, catalog.STEADY_OUTPUT_THROUGHPUT,
-        catalog.DECODE_LATENCY, catalog.DECODE_THROUGHPUT, catalog.PREFILL_THROUGHPUT,
+        catalog.DECODE_LATENCY, catalog.DECODE_THROUGHPUT, catalog.PREFILL_THROUGHPUT, catalog.DECODE_TIME,
+        catalog.TTFT_OVERHEAD, catalog.TPOT_OVERHEAD,
     )),
 }  # fmt: skip
+_FOR_A_TRACE = {
+    catalog.MAX_RATE.name: catalog.MAX_SPEED.name,
+    catalog.MIN_MISSED_RATE.name: catalog.MIN_MISSED_SPEED.name,
+}
 _ALSO_BRIEF = ("request_throughput", "e2e_latency:p99")  # for embeddings, which have few other figures
 
 
@@ -37,6 +42,8 @@ def that_apply(figures: Iterable[Figure], record: RunRecord) -> Iterator[Figure]
 
 
 def _applicable(of_generating: Iterable[Selector], record: RunRecord) -> list[Selector]:
+    if record.config["scenario"].get("arrival") == "trace":
+        of_generating = (Selector(_FOR_A_TRACE.get(name, name), stat) for name, stat in of_generating)
     if not record.embeds:
         return list(of_generating)
     renamed = (Selector(_STAND_INS.get(name, name), stat) for name, stat in of_generating)

@@ -29,6 +29,7 @@ from llm_bench.store.baseline import (
     LostLaunch,
     StoredCheck,
     StoredFigure,
+    StoredSteps,
     StoredWork,
     packed_records,
     raw_digest,
@@ -78,7 +79,10 @@ def packed(name: str, raw: str, launches: Mapping[str, LaunchResult], lost: Mapp
             if key.part == WHOLE and not key.point.is_probe:
                 head = key.point.json, key.metric, key.stat, own.metric.unit, own.method, public(own.note)
                 alike = launch.record.variant_id, *head, own.flags
-                figures.setdefault(alike, StoredFigure(*head, {}, own.flags.value)).values[place] = _rounded(own.value)
+                stored = figures.setdefault(alike, StoredFigure(*head, {}, own.flags.value))
+                stored.values[place] = _rounded(own.value)
+                if own.band:
+                    stored.bands[place] = own.band
         for row in launch.checks:
             kind = row.run_id, row.check, row.severity
             checks.setdefault(kind, StoredCheck(*kind, public(row.detail)))
@@ -94,6 +98,11 @@ def packed(name: str, raw: str, launches: Mapping[str, LaunchResult], lost: Mapp
         checks=list(checks.values()),
         work=work,
         figures=list(figures.values()),
+        steps=[
+            StoredSteps(place, point.json, summary)
+            for place, launch in enumerate(launches.values())
+            for point, summary in launch.steps.items()
+        ],
     )
 
 
@@ -121,11 +130,14 @@ def unpacked(baseline: Baseline, folder: Path | None = None) -> dict[str, Launch
         launches[done.launch].work[Point.from_json(done.point)] = Work(
             done.served, done.failed, done.cached, prompts, replies
         )
+    for steps in baseline.steps:
+        launches[steps.launch].steps[Point.from_json(steps.point)] = steps.summary
     for figure in baseline.figures:
         key = FigureKey(Point.from_json(figure.point), figure.metric, figure.stat)
         for place, value in figure.values.items():
             metric = metric_named(launches[place].record, figure.metric, figure.unit)
             launches[place].set(key, metric, value, figure.method, figure.note, Flag(figure.flags))
+            launches[place].figures[key] = launches[place].figures[key]._replace(band=figure.bands.get(place))
     for row in baseline.checks:
         if row.run_id in by_id:
             by_id[row.run_id].checks.append(CheckRow(row.run_id, None, row.check, row.severity, row.detail))

@@ -52,15 +52,31 @@ class Cell:
         self.value = math.fsum(self.values) / len(self.values) if self.values else None
 
     @property
+    def band(self) -> tuple[float, float] | None:
+        """For a forecast, the interval that the errors of its calibration give."""
+        bands = [each.band for each in self.known if each.band]
+        if self.value is None or not bands:
+            return None
+        return math.fsum(low for low, _ in bands) / len(bands), math.fsum(high for _, high in bands) / len(bands)
+
+    @property
+    def _reaches(self) -> tuple[float, float] | None:
+        """How far its interval goes down, and up."""
+        reach = half_width(standard_error(self.values), len(self.values) - 1) if self.values[1:] else None
+        if self.value is None or not (band := self.band):
+            return None if reach is None else (reach, reach)
+        return math.hypot(reach or 0, self.value - band[0]), math.hypot(reach or 0, band[1] - self.value)
+
+    @property
     def half_width(self) -> float | None:
-        return half_width(standard_error(self.values), len(self.values) - 1) if self.values[1:] else None
+        return max(reaches) if (reaches := self._reaches) else None
 
     @property
     def interval(self) -> tuple[float, float] | None:
-        if self.value is None or (reach := self.half_width) is None:
+        if self.value is None or (reaches := self._reaches) is None:
             return None
-        high = (self.value + reach) * self.bracket
-        return max(0.0, self.value - reach), min(1.0, high) if self.metric.unit == "share" else high
+        high = (self.value + reaches[1]) * self.bracket
+        return max(0.0, self.value - reaches[0]), min(1.0, high) if self.metric.unit == "share" else high
 
     @property
     def bracket(self) -> float:

@@ -132,6 +132,8 @@ def _add_rows(series: CaseSeries, case: Case) -> None:
             continue
         cell = case.cell(key)
         if cell and cell.known and (cell.metric.show_phases or not part.phase):
+            if case.record.sweeps_speed:
+                point = Point({"speed": case.record.swept_value("workload.speed"), **point})
             row = series.rows.setdefault(point, Row(series, case, point))
             row.cells[Column(metric, stat, part.phase)] = cell
             if cell.metric is catalog.REQUESTS_OK:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -11,14 +11,17 @@ import numpy as np
 from llm_bench.analysis.metrics import catalog
 from llm_bench.analysis.metrics.launch import LaunchFigures
 from llm_bench.analysis.metrics.streams import came_in_one_piece
-from llm_bench.records import Point
+from llm_bench.records import Point, TrialKind
 from llm_bench.store.stored import Array, Run, Trial
+
+SOUGHT = {"rate": catalog.MAX_RATE, "speed": catalog.MAX_SPEED, "replicas": catalog.REPLICAS_NEEDED}
 
 
 class ProbeResult(NamedTuple):
     run_id: str
     search: Point  # the point under which the search's result is stored
-    rate: float
+    load: float
+    load_name: str  # a key of `SOUGHT`
     passed: bool
     reason: str  # why it missed
     tails_s: dict[str, float]  # for each metric with an SLO: what the required share of requests stayed within
@@ -27,19 +30,25 @@ class ProbeResult(NamedTuple):
 def probes_of(run: Run, figures: LaunchFigures) -> Iterator[ProbeResult]:
     limits = {name: limit for name, limit in run.record.slo_limits.items() if limit}
     share = run.record.config["scenario"].get("attainment")
-    for trial in (trial.measured for trial in run.trials):
-        outcome = next((fact for fact in trial.facts if fact.metric == catalog.PROBE_PASSED.name), None)
-        if not (outcome and trial.point.is_probe and trial.number in figures.streamed and "rate" in trial.point):
+    by_point: dict[Point, list[Trial]] = defaultdict(list)  # a trace's probe has a trial for each stretch
+    for trial in run.trials:
+        if trial.point.is_probe and trial.point.load_name and trial.kind != TrialKind.INVALID:
+            by_point[trial.point].append(trial)
+    for point, own in by_point.items():
+        outcome = next((fact for fact in own[-1].facts if fact.metric == catalog.PROBE_PASSED.name), None)
+        trials = [trial.measured for trial in own if trial.number in figures.streamed]
+        if not (outcome and trials) or figures.uncovered.keys() & {point, point.of_result}:
             continue
-        latencies_s = _latencies_s(trial, figures.streamed[trial.number].tpot_s)
-        reason = outcome.note
-        if trial.stopped:
-            reason = _commonest_miss(trial, latencies_s, limits) or reason
+        each = [_latencies_s(trial, figures.streamed[trial.number].tpot_s) for trial in trials]
+        latencies_s = {name: np.concatenate([own[name] for own in each]) for name in limits}
+        reason, was_stopped = outcome.note, any(trial.stopped for trial in trials)
+        if was_stopped:
+            reason = _commonest_miss(trials, latencies_s, limits, share) or reason
         tails_s = {}
-        if share and not trial.stopped:  # a stopped probe lacks its slowest requests
+        if share and not was_stopped:  # a stopped probe lacks its slowest requests
             known = {name: latencies_s[name][~np.isnan(latencies_s[name])] for name in limits}
             tails_s = {name: _tail(values, share) for name, values in known.items() if len(values)}
-        yield ProbeResult(run.id, trial.point.of_result, trial.point["rate"], bool(outcome.value), reason, tails_s)
+        yield ProbeResult(run.id, point.of_result, point.load, point.load_name, bool(outcome.value), reason, tails_s)
 
 
 def _tail(values: Array, share: float) -> float:
@@ -51,11 +60,15 @@ def _latencies_s(trial: Trial, tpot_s: Array) -> dict[str, Array]:
     return {"ttft": ok.since_due(ok.first_s), "tpot": tpot_s, "e2e_latency": ok.since_due(ok.end_s)}
 
 
-def _commonest_miss(trial: Trial, latencies_s: dict[str, Array], limits: dict[str, float]) -> str:
-    misses = Counter({f"{name} was over its limit": (latencies_s[name] > limits[name]).sum() for name in limits})
-    errors = Counter(trial.requests.error[~trial.ok & (trial.requests.status != "cancelled")])
-    if errors:
+def _commonest_miss(
+    trials: list[Trial], latencies_s: dict[str, Array], limits: dict[str, float], share: float | None
+) -> str:
+    stat = "" if not share else " max" if share == 1 else f" p{100 * share:g}"
+    misses = Counter({f"{name}{stat} was over its limit": (latencies_s[name] > limits[name]).sum() for name in limits})
+    failed = (trial.requests.error[~trial.ok & (trial.requests.status != "cancelled")] for trial in trials)
+    if errors := Counter(error for own in failed for error in own):
         misses[f"requests failed ({errors.most_common(1)[0][0]})"] = errors.total()
     if "tpot" in limits:
-        misses["replies came in one piece, so their tpot is unknown"] = came_in_one_piece(trial.served).sum()
+        in_one_piece = sum(came_in_one_piece(trial.served).sum() for trial in trials)
+        misses["replies came in one piece, so their tpot is unknown"] = in_one_piece
     return next((reason for reason, count in misses.most_common(1) if count), "")

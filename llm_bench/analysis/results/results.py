@@ -143,7 +143,7 @@ def read(output_dir: str | Path) -> Results:
     results.agreements = agreements_with_first(each.outputs for each in results.launches.values() if each.outputs)
     for found in results.agreements:
         for trial in found.by_trial:
-            trials.add_figure(found.run_id, trial, found.figure(trial))
+            trials.add_figure(found.run_id, results.records[found.run_id], trial, found.figure(trial))
         results.launches[found.run_id].add(found.point, [found.figure()])
         base = results.names[results.records[found.base_id].variant_id]
         results.check_rows.extend(agreement_findings(found, results.records, base.label))

@@ -11,6 +11,7 @@ import numpy as np
 from llm_bench.analysis.metrics import catalog
 from llm_bench.analysis.metrics.energy import ESTIMATED
 from llm_bench.analysis.metrics.figure import WHOLE, Figure
+from llm_bench.analysis.metrics.latency_parts import Spread
 from llm_bench.records import MeasureMemory, Point, TrialKind
 from llm_bench.store.stored import Array, Run, Series, StoredCommand, Trial
 
@@ -21,6 +22,8 @@ _LATENCIES = (catalog.TTFT, catalog.TPOT, catalog.E2E_LATENCY)
 _MOST_POINTS = 24
 _MOST_COMMANDS = 20
 _MOST_SAMPLES = 150
+_FEW_READINGS = 3
+_STATES = (catalog.REQUESTS_RUNNING, catalog.REQUESTS_WAITING, catalog.KV_CACHE_USAGE)
 
 
 class Timeline(NamedTuple):
@@ -44,6 +47,7 @@ class PointSketch(NamedTuple):
     point: Point
     quantiles: dict[str, Array]  # of each latency, at SHARES
     timeline: Timeline  # of the point's last trial
+    states: dict[str, Curve]  # the engine's gauges over that trial
 
 
 @dataclass
@@ -62,7 +66,8 @@ def sketch(run: Run, by_point: Mapping[Point, list[Figure]]) -> Sketch | None:
         return None
     drawn = Sketch(run.record.variant_id, points_left_out=max(0, len(trials) - _MOST_POINTS))
     for trial in trials[:_MOST_POINTS]:
-        drawn.points.append(PointSketch(trial.point, _quantiles(by_point.get(trial.point, ())), _timeline(trial)))
+        quantiles = _quantiles(by_point.get(trial.point, ()))
+        drawn.points.append(PointSketch(trial.point, quantiles, _timeline(trial), _states(run, trial)))
     for (meter, device), series in run.series.items():
         if not run.uses(meter, device):
             continue
@@ -118,6 +123,33 @@ def _timeline(trial: Trial) -> Timeline:
         if command.kind != MeasureMemory.kind
     ]
     return Timeline(rows, some.due_s - start, some.first_s - start, some.end_s - start, some.status, count, commands)
+
+
+def _states(run: Run, trial: Trial) -> dict[str, Curve]:
+    """Means over equal spans of time. Counts add up over the cores, and the fullest cache stands for all."""
+    edges = np.linspace(trial.start, max(trial.end, trial.requests.end_s.max()), _MOST_SAMPLES + 1)
+    middles, names = (edges[1:] + edges[:-1]) / 2, [metric.name for metric in _STATES]
+    found = []
+    if steps := trial.steps:
+        for own in (steps.only(steps["core"] == core) for core in np.unique(steps["core"])):
+            gap_s = np.nan_to_num(own["gap_s"])
+            starts, lengths_s = own["start_us"] / 1e6 - gap_s, own["model_s"] + gap_s
+            levels = np.array([own["prefill_requests"] + own["decode_requests"], own["waiting"], own["kv_cache_usage"]])
+            found.append(
+                np.diff(Spread(starts, lengths_s, levels * lengths_s).until(edges)) / np.diff(edges).clip(1e-9)
+            )
+    else:  # a running server's gauges, if several readings fell into the trial
+        for replica in {replica for meter, replica in run.series if meter in names}:
+            gauges = [gauge for name in names if (gauge := run.series.get((name, replica)))]
+            if (
+                len(gauges) == len(names)
+                and len(gauges[0].time[gauges[0].between(edges[0], edges[-1])]) > _FEW_READINGS
+            ):
+                found.append(np.array([np.interp(middles, gauge.time, gauge.value) for gauge in gauges]))
+    if not found:
+        return {}
+    values = [*np.sum(found, axis=0)[:2], np.max(found, axis=0)[2]]
+    return {name: Curve(middles - trial.start, own.round(6)) for name, own in zip(names, values, strict=True)}
 
 
 def _power(counter: Series) -> Curve:

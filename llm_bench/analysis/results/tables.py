@@ -11,8 +11,10 @@ import numpy as np
 import pandas as pd
 
 from llm_bench.analysis.findings.launch import CheckRow
+from llm_bench.analysis.metrics import catalog
 from llm_bench.analysis.metrics.figure import Breakdown, Figure
 from llm_bench.analysis.metrics.launch import LaunchFigures
+from llm_bench.analysis.metrics.steps import timed_requests, trial_steps
 from llm_bench.analysis.metrics.streams import Streamed
 from llm_bench.analysis.names import CaseName
 from llm_bench.analysis.results.cell import Case
@@ -36,7 +38,18 @@ _COUNTS = ("prompt_tokens", "output_tokens", "cached_tokens", "replica", "conver
 _TIMES = ("due_s", "sent_s", "first_s", "end_s")
 _WHOLE_NUMBERS = ("request", "source_line", *_COUNTS, *_OF_OUTPUTS)
 _LATENCIES = ("ttft", "tpot", "e2e_latency")
-_OWN_COLUMNS = ("request", "source_line", *_LATENCIES, *_TEXTS, *_COUNTS, *_TIMES, "trial_stopped", *_OF_OUTPUTS)
+_PARTS = tuple(metric.name for metric in catalog.LATENCY_PARTS)
+_OWN_COLUMNS = (
+    "request",
+    "source_line",
+    *_LATENCIES,
+    *_TEXTS,
+    *_COUNTS,
+    *_TIMES,
+    "trial_stopped",
+    *_OF_OUTPUTS,
+    *_PARTS,
+)
 _UNREAD = ("source_line", "finish_reason", "conversation", "request_hash", "output_hash")  # by the analysis
 
 
@@ -84,13 +97,13 @@ class TrialTables:
             own = labels | {"trial": trial.number, "kind": str(trial.kind)}
             own |= ({} if trial.round is None else {"round": trial.round}) | dict(trial.point)
             self._trial_labels[run.id, trial.number] = own
-            self._trials.add(own, _rows_of(of_trial, record.simulated))
+            self._trials.add(own, _rows_of(of_trial, record))
             for stretch in figures.over_time.get(trial.number, ()):
                 when = {"trial": trial.number, "start_s": round(stretch.start_s, 3), "end_s": round(stretch.end_s, 3)}
-                self._stretches.add(labels | when | dict(trial.point), _rows_of(stretch.figures, record.simulated))
+                self._stretches.add(labels | when | dict(trial.point), _rows_of(stretch.figures, record))
 
-    def add_figure(self, run_id: str, trial: int, figure: Figure) -> None:
-        self._trials.add(self._trial_labels[run_id, trial], _rows_of([figure], self.labels[run_id]["simulated"]))
+    def add_figure(self, run_id: str, record: RunRecord, trial: int, figure: Figure) -> None:
+        self._trials.add(self._trial_labels[run_id, trial], _rows_of([figure], record))
 
     def metrics(self) -> pd.DataFrame:
         return self._trials.frame()
@@ -99,9 +112,9 @@ class TrialTables:
         return self._stretches.frame().drop(columns=_BREAKDOWNS)
 
 
-def _rows_of(figures: Iterable[Figure], simulated: bool) -> Iterator[tuple[Any, ...]]:
+def _rows_of(figures: Iterable[Figure], record: RunRecord) -> Iterator[tuple[Any, ...]]:
     for figure in figures:
-        name, unit, method = figure.metric.name, figure.metric.unit, figure.method_on(simulated)
+        name, unit, method = figure.metric.name, figure.metric.unit, figure.method_in(record)
         for stat, value in figure.stats().items():
             yield *figure.part, name, stat, unit, value, 0 if value is None else figure.n, method, figure.remark(stat)
 
@@ -264,6 +277,7 @@ def _measured_trials(folder: Path, record: RunRecord) -> Iterator[tuple[Trial, d
         if trial.kind != TrialKind.MEASURE or not len(requests):
             continue
         columns = {name: unread.column(name, slice(end - len(requests), end)) for name in _UNREAD} | _latencies(trial)
+        columns |= _latency_parts(trial, record)
         columns["trial_stopped"] = np.full(len(requests), trial.stopped)
         columns |= {name: getattr(requests, name) for name in _OWN_COLUMNS if name not in columns}
         if record.embeds:
@@ -271,6 +285,15 @@ def _measured_trials(folder: Path, record: RunRecord) -> Iterator[tuple[Trial, d
         in_order = np.argsort(requests.request, kind="stable")
         rows = in_order[requests.is_measured[in_order]]
         yield trial, {name: values[rows] for name, values in columns.items()}
+
+
+def _latency_parts(trial: Trial, record: RunRecord) -> dict[str, Array]:
+    columns = {name: np.full(len(trial.requests), np.nan) for name in _PARTS}
+    if (steps := trial_steps(trial, record)) and len(served := timed_requests(trial)):
+        rows = np.isin(trial.requests.request, served.request)
+        for name, seconds in steps.split(served).parts_s.items():
+            columns[name][rows] = seconds.round(9).clip(min=0)
+    return columns
 
 
 def _latencies(trial: Trial) -> dict[str, Array]:

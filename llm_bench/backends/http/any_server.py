@@ -18,6 +18,7 @@ from llm_bench.backends.http.connection import Pool
 from llm_bench.backends.http.dialects import Dialect, may_be_a_refused_form, negotiate
 from llm_bench.backends.http.discovery import Listed
 from llm_bench.backends.http.exchange import CANCELLED, ApiCall
+from llm_bench.backends.http.scraping import GAUGES, REQUEST_TIMES
 from llm_bench.backends.options import BackendOptions
 from llm_bench.config.options import Text
 from llm_bench.config.secrets import Redactor, printable
@@ -155,6 +156,8 @@ class AnyServer(HttpBackend):
         """After `discover`. It returns the servers' settings."""
         self._ask_about_cache_salt()
         self._report_doubts()
+        if self.dialect.has_vllm_metrics:
+            self.scraper.start(self.pools, GAUGES | REQUEST_TIMES)
         settings = {"model": printable(self.served_name), "max_model_len": self.max_len, "replicas": len(self.pools)}
         told = {
             "model_root": [listed.root for listed in self._listed],

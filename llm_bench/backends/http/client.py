@@ -18,11 +18,12 @@ from llm_bench.backends.http.connection import Pool, fill_evenly, raise_file_lim
 from llm_bench.backends.http.counting import overcounts_prompt
 from llm_bench.backends.http.dialects import UNKNOWN, VLLM_FIELDS, Dialect, body_of, params_of
 from llm_bench.backends.http.exchange import CANCELLED, ApiCall
+from llm_bench.backends.http.scraping import Scraper
 from llm_bench.backends.http.stream import exchange_for
 from llm_bench.backends.loop import LoopBackend
 from llm_bench.config.secrets import Redactor
 from llm_bench.errors import UsageError
-from llm_bench.records import Cause, Command, Reply, Request
+from llm_bench.records import Cause, Command, Reading, Reply, Request
 
 Endpoint = Literal["completions", "chat"]
 Routing = Literal["round_robin", "least_in_flight", "sticky"]
@@ -49,6 +50,7 @@ class HttpBackend(LoopBackend, ClientHooks):
         self.served_name = ""
         self.redactor = Redactor({})
         self.pools: list[Pool] = []
+        self.scraper = Scraper(self)
         self.is_chat, self._routing = endpoint == "chat", routing
         self._vllm_fields, self._extra_body = vllm_fields, extra_body
         self.dialect = self.as_configured(UNKNOWN)
@@ -221,6 +223,12 @@ class HttpBackend(LoopBackend, ClientHooks):
         if self._clients:
             self._clients.expect(0)  # each obeys its orders in turn
         self._replies, self._fatal = [], None
+
+    def readings(self) -> list[Reading]:
+        return self.scraper.readings()
+
+    def gathered_readings(self) -> list[Reading]:
+        return self.scraper.gathered_readings()
 
     def clients_cpu_s(self) -> Sequence[float]:
         return self._clients.cpu_s() if self._clients else ()

@@ -45,6 +45,7 @@ class Dialect:
     left_out_of_chat: frozenset[str] = frozenset()
     chat_length_field: LengthField = "max_tokens"
     may_read_cache_salt: bool = False
+    has_vllm_metrics: bool = False  # on its page /metrics
     key_header: str | None = None  # that carries an API key, if a bearer token does not
     # How it is recognised, and what it says of itself
     is_known: bool = True  # if not, it may ignore any field without a word
@@ -84,7 +85,10 @@ _OF_LLAMA_CPP = OPENAI_PARAMS - CHAT_ROUTE_FIELDS - {"dimensions"} | {
 _OF_ENGINES = _OF_LLAMA_CPP | {"stop_token_ids", "min_tokens", "skip_special_tokens", "reasoning_effort", "dimensions"}
 _OF_TGI = _BASIC - {"presence_penalty", "dimensions"} | {"tool_choice"}
 _KNOWN = (
-    Dialect("vllm", params=ALL_FIELDS - {"functions", "function_call"}, may_read_cache_salt=True, owner="vllm"),
+    Dialect(
+        "vllm", params=ALL_FIELDS - {"functions", "function_call"}, may_read_cache_salt=True, owner="vllm",
+        has_vllm_metrics=True,
+    ),
     Dialect(
         "sglang", frozenset({"add_special_tokens"}), params=_OF_ENGINES,
         left_out_of_chat=frozenset({"return_token_ids"}), owner="sglang", version_place=("/server_info", "version"),

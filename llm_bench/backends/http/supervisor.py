@@ -163,8 +163,8 @@ class Supervisor:
                     return True
         return False
 
-    def stop(self, whole_family: bool = False) -> None:
-        """Ask each server to end, and kill what is left of it and its children after a while.
+    def stop(self, whole_family: bool = False, grace_s: float = _STOP_S) -> None:
+        """Ask each server to end, and kill what is left of it and its children after `grace_s`.
 
         With `whole_family`, its children are asked too, since a shell does not pass the signal on.
         """
@@ -177,7 +177,7 @@ class Supervisor:
                 for process in family if whole_family else family[:1]:
                     with contextlib.suppress(psutil.Error):
                         process.terminate()
-        _, survivors = psutil.wait_procs(everyone, timeout=_STOP_S)
+        _, survivors = psutil.wait_procs(everyone, timeout=grace_s)
         for process in survivors:
             with contextlib.suppress(psutil.Error):
                 process.kill()

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from llm_bench.backends.base import DEFAULT_MODEL
@@ -40,6 +41,8 @@ class Vllm(BackendOptions):
     step_ms: NonNegative = 0.0
     prefill_token_ms: NonNegative = 0.0
     sequence_ms: NonNegative = 0.0
+    step_model: Text | None = None
+    clock: Literal["real", "virtual"] = "real"
 
     def __post_init__(self) -> None:
         for key in self.engine_args:
@@ -57,8 +60,7 @@ class Vllm(BackendOptions):
             raise UsageError(f"backend.engine_args.{without_http[0]} is not allowed: the harness needs an HTTP server")
         if self.replicas > 1 and self.serving_mode != "server":
             raise UsageError(f"backend.replicas={self.replicas} needs backend.serving_mode=server")
-        if self.device != "simulated" and (self.step_ms or self.prefill_token_ms or self.sequence_ms):
-            raise UsageError("backend.step_ms, .prefill_token_ms and .sequence_ms need backend.device=simulated")
+        self._check_simulation()
         if self.engine_args.get("enforce_eager") is None:  # the choice is left to vLLM, which refuses a null
             self.engine_args.pop("enforce_eager", None)
         # A key that a mode cannot use is reset, so that a sweep over both runs that mode once.
@@ -67,7 +69,27 @@ class Vllm(BackendOptions):
         if self.serving_mode != "server":
             self.routing = "round_robin"
 
+    def _check_simulation(self) -> None:
+        has_constants = self.step_ms or self.prefill_token_ms or self.sequence_ms
+        if self.step_model:
+            if self.device not in ("auto", "simulated"):
+                raise UsageError("backend.step_model needs backend.device=simulated or auto")
+            if not Path(self.step_model).expanduser().exists():
+                raise UsageError(f"backend.step_model={self.step_model} is neither an experiment's folder nor a file")
+            self.device = "simulated"
+        if self.device != "simulated" and has_constants:
+            raise UsageError("backend.step_ms, .prefill_token_ms and .sequence_ms need backend.device=simulated")
+        if self.clock == "virtual" and not (self.step_model or self.step_ms or self.sequence_ms):
+            raise UsageError("backend.clock=virtual needs backend.step_model, or a simulated device with a step_ms")
+        sizes = (self.engine_args.get(f"{kind}_parallel_size", 1) for kind in ("data", "pipeline"))
+        if self.clock == "virtual" and max(self.replicas, *sizes) > 1:
+            raise UsageError("a virtual clock runs one core, so it takes no replicas, data or pipeline parallelism")
+
     def create(self) -> VllmBackend:
+        if self.clock == "virtual":
+            from llm_bench.backends.vllm.virtual import VirtualMode
+
+            return VirtualMode(self)
         from llm_bench.backends.vllm import offline, online, server  # checking a config needs none of the modes
 
         if self.serving_mode == "server":
@@ -80,7 +102,21 @@ class Vllm(BackendOptions):
 
     @classmethod
     def why_idle(cls, key: str, keys: Mapping[str, Any], vllm: str | None, settings: Mapping[str, Any]) -> str:
+        if keys.get("step_model"):
+            from llm_bench.backends.vllm.calibrated import why_fixed
+
+            return "" if settings else why_fixed(key, keys)
         return idle_keys.why_idle(key, keys, vllm, settings)
+
+    @classmethod
+    def real_keys(cls, keys: Mapping[str, Any]) -> dict[str, Any]:
+        if not keys.get("step_model"):
+            return {}
+        from llm_bench.backends.vllm.calibrated import calibrated_for
+
+        inherited = calibrated_for(keys).real_keys()
+        given = {f"engine_args.{key}" for key in keys["engine_args"]}
+        return {key: inherited[key] for key in inherited if key not in given} | {"step_model": None, "clock": "real"}
 
     @classmethod
     def abilities(cls) -> Iterable[Ability]:

@@ -1,30 +1,15 @@
-"""The engine's gauges as readings: from a stat logger in this process, or from a server's Prometheus page."""
+"""The engine's gauges as readings, from a stat logger in this process."""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from prometheus_client.parser import text_string_to_metric_families
-
+from llm_bench.backends.http.scraping import over_ranks
 from llm_bench.backends.vllm.compat import preempted
 from llm_bench.records import Reading, now
 
 _INTERVAL_S = 0.1
-# The Prometheus series of each gauge.
-_SERIES = {
-    "vllm:kv_cache_usage_perc": "kv_cache_usage",
-    "vllm:num_requests_running": "requests_running",
-    "vllm:num_requests_waiting": "requests_waiting",
-    "vllm:num_preemptions_total": "preemptions",
-    "vllm:spec_decode_num_drafts_total": "drafts",
-    "vllm:spec_decode_num_draft_tokens_total": "drafted_tokens",
-    "vllm:spec_decode_num_accepted_tokens_total": "accepted_tokens",
-}
-WHOLE_PAGE = "/metrics"
-# Without the slash, another route answers, which ignores the filter and renders every histogram.
-FILTERED_PAGE = "/metrics/?" + "&".join(f"name[]={name}" for name in _SERIES)
 
 
 class _Levels(NamedTuple):
@@ -35,15 +20,11 @@ class _Levels(NamedTuple):
     requests_waiting: float
 
 
-def _over_ranks(gauge: str, values: Iterable[float]) -> float:
-    """Counts add up over data-parallel ranks, and the fullest cache stands for all."""
-    return max(values) if gauge == "kv_cache_usage" else sum(values)
-
-
 class GaugeLogger:
     """A vLLM stat logger. It keeps ten readings per second and each new peak, so no peak falls between samples."""
 
-    def __init__(self, ranks: int = 1, speculative: bool = False) -> None:
+    def __init__(self, ranks: int = 1, speculative: bool = False, now: Callable[[], float] = now) -> None:
+        self._now = now
         self._ranks_expected = ranks
         self._ranks: dict[int, _Levels] = {}  # the latest of each data-parallel rank
         self._preemptions = 0
@@ -69,8 +50,8 @@ class GaugeLogger:
         running, waiting = scheduler_stats.num_running_reqs, scheduler_stats.num_waiting_reqs
         if self._ranks_expected > 1:
             self._ranks[engine_idx] = _Levels(usage, running, waiting)
-            usage, running, waiting = map(_over_ranks, _Levels._fields, zip(*self._ranks.values(), strict=True))
-        time, peak = now(), self._peak
+            usage, running, waiting = map(over_ranks, _Levels._fields, zip(*self._ranks.values(), strict=True))
+        time, peak = self._now(), self._peak
         is_peak = usage > peak.kv_cache_usage or running > peak.requests_running or waiting > peak.requests_waiting
         if is_peak or time >= self._next:
             levels = _Levels(usage, running, waiting)
@@ -89,22 +70,10 @@ class GaugeLogger:
         if self._speculative:
             counters["drafts"] = self._drafts
             counters |= {"drafted_tokens": self._drafted_tokens, "accepted_tokens": self._accepted_tokens}
-        return [*readings, *(Reading(now(), name, count, "engine") for name, count in counters.items())]
+        return [*readings, *(Reading(self._now(), name, count, "engine") for name, count in counters.items())]
 
     def log(self) -> None: ...
 
     def log_engine_initialized(self) -> None: ...
 
     def record_sleep_state(self, *_: Any, **__: Any) -> None: ...
-
-
-def scraped(page: str, time: float, replica: str) -> list[Reading]:
-    """The gauges on a server's /metrics page."""
-    # This runs on the loop that stamps tokens, and the page may hold hundreds of histogram lines.
-    wanted = "\n".join(line for line in page.splitlines() if line.startswith(tuple(_SERIES)))
-    found: dict[str, list[float]] = defaultdict(list)  # one value for each data-parallel engine
-    for family in text_string_to_metric_families(wanted):
-        for sample in family.samples:
-            if sample.name in _SERIES:
-                found[_SERIES[sample.name]].append(sample.value)
-    return [Reading(time, gauge, _over_ranks(gauge, values), "scraped", replica) for gauge, values in found.items()]

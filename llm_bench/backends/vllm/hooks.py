@@ -67,10 +67,12 @@ HOOKS: dict[str, dict[str, str]] = {
         "vllm:LLMEngine": "add_request step abort_request engine_core",
         "vllm:LLMEngine.from_engine_args": "usage_context stat_loggers enable_multiprocessing",
         "vllm.v1.engine.core_client:SyncMPClient": "outputs_queue utility_results resources",
+        "vllm.v1.engine.core_client:EngineCoreClient.shutdown": "timeout",
         "vllm.v1.engine.exceptions": "EngineDeadError",
     },
     "online": {
-        "vllm:AsyncLLMEngine": "generate encode errored shutdown",
+        "vllm:AsyncLLMEngine": "generate encode errored",
+        "vllm:AsyncLLMEngine.shutdown": "timeout",
         "vllm:AsyncLLMEngine.from_engine_args": "usage_context stat_loggers",
     },
     "server": {
@@ -90,6 +92,27 @@ HOOKS: dict[str, dict[str, str]] = {
         "finished_req_ids",
         f"{_SCHEDULED}:NewRequestData": "prompt_token_ids prefill_token_ids num_computed_tokens",
         f"{_SCHEDULED}:CachedRequestData": "req_ids num_computed_tokens num_output_tokens",
+    },
+    "virtual": {
+        "vllm:LLMEngine": "input_processor get_supported_tasks",
+        "vllm.v1.engine.input_processor:InputProcessor.process_inputs": "supported_tasks arrival_time",
+        "vllm.v1.engine.core:EngineCore": "step_fn batch_queue add_request abort_requests",
+        "vllm.v1.core.sched.scheduler:Scheduler": "has_requests has_unfinished_requests",
+        "vllm.v1.engine:EngineCoreRequest": "request_id external_req_id sampling_params",
+        "vllm.v1.engine:EngineCoreOutput": "request_id new_token_ids finish_reason prefill_stats",
+        f"{_STATS}:PrefillStats": "num_cached_tokens",
+    },
+    "steps": {  # without one of these, a launch records no steps, and loses nothing else
+        "vllm.v1.engine.core:EngineCore": "scheduler preprocess_add_request model_executor vllm_config",
+        "vllm.v1.engine.core:EngineCoreProc": "engine_index",
+        "vllm.v1.core.sched.scheduler:Scheduler": "schedule update_from_output requests finished_req_ids "
+        "get_request_counts get_kv_cache_usage",
+        "vllm.v1.executor.abstract:Executor": "execute_model sample_tokens",
+        "vllm.v1.request:Request": "num_tokens num_prompt_tokens num_computed_tokens",
+        f"{_SCHEDULED}:SchedulerOutput": "num_scheduled_tokens total_num_scheduled_tokens scheduled_new_reqs "
+        "scheduled_cached_reqs finished_req_ids preempted_req_ids",
+        f"{_SCHEDULED}:NewRequestData": "req_id num_computed_tokens",
+        f"{_SCHEDULED}:CachedRequestData": "req_ids num_computed_tokens",
     },
     "speculative": {
         "vllm.v1.spec_decode.metrics": "vllm:spec_decode_num_drafts vllm:spec_decode_num_draft_tokens "

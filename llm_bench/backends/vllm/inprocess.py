@@ -7,11 +7,12 @@ import os
 from collections.abc import Callable
 from typing import Any, Literal
 
-from llm_bench import records
+from llm_bench import plugin, records
 from llm_bench.backends.base import JobError, Needs
 from llm_bench.backends.vllm import arguments
 from llm_bench.backends.vllm.backend import VllmBackend
 from llm_bench.backends.vllm.gauges import GaugeLogger
+from llm_bench.backends.vllm.importing import import_quickly_if_asked
 from llm_bench.backends.vllm.renderer import CHAT_ARGS, Renderer
 from llm_bench.backends.vllm.requests import Inputs
 from llm_bench.backends.vllm.spec import IMPORTED_ENV, EngineSpec, WorkerCall, worker_call
@@ -27,8 +28,9 @@ class InProcessEngine:
     `LLMEngine` and `AsyncLLMEngine` have the same methods for commands. Those of the second return something to await.
     """
 
-    def __init__(self, spec: EngineSpec, needs: Needs, mode: Literal["offline", "online"]) -> None:
-        export(spec.environment())
+    def __init__(self, spec: EngineSpec, needs: Needs, mode: Literal["offline", "online"], env: dict[str, str]) -> None:
+        export(env)
+        import_quickly_if_asked("vllm.v1.engine.llm_engine" if mode == "offline" else "vllm.v1.engine.async_llm")
         import vllm
         from vllm.lora.request import LoRARequest
         from vllm.usage.usage_lib import UsageContext
@@ -39,6 +41,7 @@ class InProcessEngine:
             keywords["enable_multiprocessing"] = spec.options.core == "process"
         else:
             engine_class, args_class = vllm.AsyncLLMEngine, vllm.AsyncEngineArgs
+        plugin.record_steps()  # for an inline core, since vLLM loads its plugins only once in a process
         os.environ[IMPORTED_ENV] = repr(now())
         announce_phase("starting the engine's processes")
         args = spec.engine_args(needs)

@@ -44,9 +44,9 @@ class OfflineMode(InProcessMode):
         self._replies: list[Reply] = []
 
     def start_engine(self) -> None:
-        self.engine = InProcessEngine(self.spec, self.needs, "offline")
+        self.engine = InProcessEngine(self.spec, self.needs, "offline", self.engine_variables())
         self.is_running = True
-        if self.options.core == "process":
+        if self.spec.options.core == "process":
             threading.Thread(target=_fail_waiters_when_dead, args=(self.engine.llm.engine_core,), daemon=True).start()
 
     def call_workers(self, call: WorkerCall) -> list[Any]:
@@ -92,17 +92,18 @@ class OfflineMode(InProcessMode):
             detail = "" if _is_dead_core(error) else f": {describe(error)}"
             raise EngineError(f"the engine core died{detail}") from error
         stamp = now()
-        replies = []
+        replies, running = [], self._running
         for output in outputs:
-            deltas = self._running[output.request_id]
+            deltas = running[output.request_id]
             deltas.add(output, stamp)
             if output.finished:
-                del self._running[output.request_id]
+                del running[output.request_id]
                 try:
                     deltas.conclude(output)
                     replies.append(deltas.reply.finish())
                 except JobError as error:
                     replies.append(fail(deltas.reply, error))
+                deltas.reply.done = stamp  # what follows the step is the harness's time
         return replies
 
     def cancel(self, id: int) -> None:
@@ -115,7 +116,7 @@ class OfflineMode(InProcessMode):
             return
         self.is_running = False
         try:
-            self.engine.llm.engine_core.shutdown()
+            self.engine.llm.engine_core.shutdown(timeout=self.grace_s)
         except RuntimeError:
             # An inline core ends by emptying the accelerator's cache, and the simulated device has none.
             if not self.simulated:

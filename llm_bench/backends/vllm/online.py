@@ -21,7 +21,7 @@ class OnlineMode(InProcessMode, LoopBackend):
 
     def start_engine(self) -> None:
         async def build() -> InProcessEngine:  # inside the loop, since the engine binds to the first that it meets
-            return InProcessEngine(self.spec, self.needs, "online")
+            return InProcessEngine(self.spec, self.needs, "online", self.engine_variables())
 
         self.engine = self.wait(build())
         self.is_running = True
@@ -67,5 +67,5 @@ class OnlineMode(InProcessMode, LoopBackend):
     def stop(self) -> None:
         if self.is_running:
             self.is_running = False
-            self.engine.llm.shutdown()
+            self.engine.llm.shutdown(timeout=self.grace_s)
         super().stop()

@@ -134,6 +134,28 @@ class Deltas:
             raise JobError(f"the engine ended the request with finish reason {reply.finish_reason}")
 
 
+class PlainDeltas(Deltas):
+    """Of one sample, whose ids are not kept. Its time for a token counts against an engine that shares its thread."""
+
+    __slots__ = ("_add_count", "_add_text", "_add_time")
+
+    def __init__(self, id: int, request: Request) -> None:
+        self.reply = reply = Reply(id, sent=now())
+        self._texts = [[]]
+        self._add_text, self._add_time, self._add_count = self._texts[0].append, reply.times.append, reply.counts.append
+
+    def add(self, output: Any, time: float) -> None:
+        for sample in output.outputs:
+            self._add_text(sample.text)
+            if sample.token_ids:
+                self._add_time(time)
+                self._add_count(len(sample.token_ids))
+
+    def conclude(self, output: Any) -> None:
+        self.reply.cached_tokens = output.num_cached_tokens
+        super().conclude(output)
+
+
 class EmbeddingDeltas(Deltas):
     """An embedding comes whole."""
 
@@ -150,4 +172,6 @@ class EmbeddingDeltas(Deltas):
 
 
 def deltas_for(id: int, request: Request) -> Deltas:
-    return EmbeddingDeltas(id, request) if request.embeds else Deltas(id, request)
+    if request.embeds:
+        return EmbeddingDeltas(id, request)
+    return Deltas(id, request) if request.keep_output or request.sampling.n > 1 else PlainDeltas(id, request)

@@ -19,8 +19,9 @@ from llm_bench.backends.http.access import Access
 from llm_bench.backends.http.client import HttpBackend
 from llm_bench.backends.http.connection import Pool
 from llm_bench.backends.http.exchange import error_text
+from llm_bench.backends.http.scraping import GAUGES
 from llm_bench.backends.http.supervisor import Supervisor, free_ports
-from llm_bench.backends.vllm import Vllm, gauges
+from llm_bench.backends.vllm import Vllm
 from llm_bench.backends.vllm.backend import VllmBackend
 from llm_bench.backends.vllm.spec import REPLICA_ENV, EngineSpec, WorkerCall, worker_call
 from llm_bench.backends.vllm.worker import middleware
@@ -36,8 +37,6 @@ _ALL_RANKS_ROUTE = f"{middleware.__name__}.AllRanksRoute"
 _GUARD = f"{middleware.__name__}.OnlyTheLaunch"
 _SERVER_DEFAULTS = {"enable_prompt_tokens_details": True, "disable_uvicorn_access_log": True}
 _COMMAND = (sys.executable, "-P", "-m", "llm_bench.backends.vllm.worker.api_server")
-_SCRAPE_S = {gauges.FILTERED_PAGE: 0.25, gauges.WHOLE_PAGE: 1.0}  # the whole page costs the server more
-_ANSWER_S = 5
 
 
 def share_out(items: list[T], parts: int, size: int | None = None) -> list[list[T]]:
@@ -55,28 +54,14 @@ def server_args(spec: EngineSpec, engine_args: dict[str, Any], needs: Needs) -> 
     return args
 
 
-def _environment(spec: EngineSpec, needs: Needs, replica: int) -> dict[str, str]:
+def _environment(spec: EngineSpec, needs: Needs, replica: int, variables: dict[str, str]) -> dict[str, str]:
     admin_routes = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1" if needs.adapters else "0"}
-    env = os.environ | spec.environment() | admin_routes | {REPLICA_ENV: str(replica)}
+    env = os.environ | variables | admin_routes | {REPLICA_ENV: str(replica)}
     env.pop("VLLM_API_KEY", None)
     if spec.device == "cuda" and spec.options.replicas > 1:
         gpus = share_out(machine.visible_gpus(), spec.options.replicas, spec.workers_per_replica)[replica]
         env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
     return env
-
-
-def start_replicas(
-    supervisor: Supervisor, spec: EngineSpec, engine_args: dict[str, Any], needs: Needs, token: str
-) -> list[str]:
-    """Start the processes, and return their URLs. They do not answer yet, and later only to `token`."""
-    ports = free_ports(spec.options.replicas)
-    args = server_args(spec, engine_args, needs)
-    for replica, port in enumerate(ports):
-        cores = share_out(machine.cores(), len(ports))[replica] if spec.device == "cpu" else None
-        order = {"cores": cores, "args": args | {"host": "127.0.0.1", "port": port}}
-        env = _environment(spec, needs, replica) | {middleware.TOKEN_ENV: token}
-        supervisor.start(_COMMAND, env, json.dumps(order).encode())
-    return [f"http://127.0.0.1:{port}" for port in ports]
 
 
 async def _call(pool: Pool, method: str, route: str, body: Any) -> Any:
@@ -135,8 +120,6 @@ class ServerMode(VllmBackend, HttpBackend):
         VllmBackend.__init__(self, options)
         self.dialect = dialects.named("vllm", self.is_chat)
         self._supervisor = Supervisor(self)
-        self._readings: list[Reading] = []
-        self._gauge_page = gauges.FILTERED_PAGE
         self._commands: set[int] = set()  # the ids of those in flight
 
     def _params_of_mode(self) -> frozenset[str]:
@@ -164,17 +147,24 @@ class ServerMode(VllmBackend, HttpBackend):
             args["served_model_name"] = [args["served_model_name"]]
         self.served_name = args["served_model_name"][0]
         token = secrets.token_hex(16)
-        urls = start_replicas(self._supervisor, self.spec, args, self.needs, token)
+        urls = self._start_replicas(server_args(self.spec, args, self.needs), token)
         servers = [Access(url) for url in urls]
         for server in servers:
             server.headers = {middleware.HEADER: token}
         self.connect(servers)
         self._supervisor.wait_until_ready(self.pools)
         self._require_guard(urls[0])
-        self.wait(self._scrape())
-        if not self._readings:  # with several API servers, the filter lets nothing through
-            self._gauge_page = gauges.WHOLE_PAGE
-        self._scraper = self.loop.create_task(self._keep_scraping())
+        self.scraper.start(self.pools, GAUGES)
+
+    def _start_replicas(self, args: dict[str, Any], token: str) -> list[str]:
+        """Start the processes, and return their URLs. They do not answer yet, and later only to `token`."""
+        ports = free_ports(self.options.replicas)
+        for replica, port in enumerate(ports):
+            cores = share_out(machine.cores(), len(ports))[replica] if self.spec.device == "cpu" else None
+            order = {"cores": cores, "args": args | {"host": "127.0.0.1", "port": port}}
+            env = _environment(self.spec, self.needs, replica, self.engine_variables(replica))
+            self._supervisor.start(_COMMAND, env | {middleware.TOKEN_ENV: token}, json.dumps(order).encode())
+        return [f"http://127.0.0.1:{port}" for port in ports]
 
     def _require_guard(self, url: str) -> None:
         with contextlib.closing(Pool(Access(url), self.loop)) as without_token:
@@ -184,26 +174,9 @@ class ServerMode(VllmBackend, HttpBackend):
                     "Unset VLLM_USE_RUST_FRONTEND, or start the server with backend=command."
                 )
 
-    async def _keep_scraping(self) -> None:
-        while True:
-            await asyncio.sleep(_SCRAPE_S[self._gauge_page])
-            await self._scrape()
-
-    async def _scrape(self) -> None:
-        for index, pool in enumerate(self.pools):
-            replica = str(index) if len(self.pools) > 1 else ""
-            with contextlib.suppress(ConnectionError, TimeoutError):
-                _, page = await asyncio.wait_for(pool.call("GET", self._gauge_page), _ANSWER_S)
-                self._readings += gauges.scraped(page.decode(), now(), replica)
-
     def readings(self) -> list[Reading]:
         self._supervisor.confirm_alive()
-        self.wait(self._scrape())
-        return self.gathered_readings()
-
-    def gathered_readings(self) -> list[Reading]:
-        readings, self._readings = self._readings, []
-        return readings
+        return super().readings()
 
     def call_workers(self, call: WorkerCall) -> list[Any]:
         return self.wait(_call_workers(self.pools, call))
@@ -227,4 +200,4 @@ class ServerMode(VllmBackend, HttpBackend):
 
     def stop(self) -> None:
         super().stop()
-        self._supervisor.stop()
+        self._supervisor.stop(grace_s=self.grace_s)

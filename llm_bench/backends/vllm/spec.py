@@ -6,9 +6,12 @@ import contextlib
 import json
 import os
 import sys
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
+
+import msgspec
 
 from llm_bench import records
 from llm_bench.backends.base import EngineError, Needs, Traffic
@@ -16,10 +19,11 @@ from llm_bench.backends.vllm import Vllm
 from llm_bench.backends.vllm.files import Files, cache_of, needs_hub
 from llm_bench.backends.vllm.model_sizes import expert_count
 from llm_bench.errors import Unsupported, UsageError
+from llm_bench.forecast.step_model import StepModel
 from llm_bench.host import machine, memory
 from llm_bench.host.model import Model
 from llm_bench.host.tokenizer import Loader, Tokenizer, has_tokenizer
-from llm_bench.plugin import SIMULATED_ENV
+from llm_bench.plugin import SIMULATED_ENV, STEP_LOG_ENV
 from llm_bench.records import Command
 from llm_bench.weights.shapes import Architecture
 
@@ -59,6 +63,19 @@ def worker_call(command: Command) -> WorkerCall | None:
 
 class EngineSpec:
     def __init__(self, options: Vllm) -> None:
+        self.calibrated = None
+        if options.step_model:
+            from llm_bench.backends.vllm.calibrated import calibrated_for  # it brings pandas
+
+            self.calibrated = calibrated_for(vars(options))
+            self.step_model = self.calibrated.model
+            options = replace(options, engine_args=self.calibrated.engine_args(options.engine_args), threads=None)
+        else:
+            self.step_model = StepModel.of_constants(options.step_ms, options.prefill_token_ms, options.sequence_ms)
+        if options.clock == "virtual":  # whatever the mode, its cost is modelled, and its core is in this process
+            alone = {"tensor_parallel_size": 1, "distributed_executor_backend": "uni"}
+            args = options.engine_args | alone | {"disable_log_stats": True}
+            options = replace(options, engine_args=args, serving_mode="offline", core="inline")
         self.options = options
         self.simulated = options.device == "simulated"
         self.speculative = any(map(options.engine_args.get, ("speculative_config", "spec_model", "spec_method")))
@@ -107,6 +124,8 @@ class EngineSpec:
 
     @cached_property
     def commands(self) -> frozenset[type[Command]]:
+        if self.calibrated:
+            return frozenset({records.ResetCache})
         commands: set[type[Command]] = {records.ResetCache, *_WEIGHT_COMMANDS}
         if self.device != "simulated":
             commands |= {records.Profile, records.Reseed, *_ADAPTER_COMMANDS}
@@ -117,6 +136,8 @@ class EngineSpec:
         return frozenset(commands)
 
     def why_not(self, command: type[Command]) -> str:
+        if self.calibrated:
+            return f"a step model has no time for the {command.kind} command"
         if command is records.JoinGroup:
             return "a broadcast cannot reach data-parallel ranks. Set scenario.transport=checkpoint."
         if self.simulated:
@@ -222,7 +243,9 @@ class EngineSpec:
         }
         if not self.may_ask_hub:
             variables["HF_HUB_OFFLINE"] = "1"
-        if not self.distributed:
+        if self.distributed:
+            variables["VLLM_RAY_EXTRA_ENV_VARS_TO_COPY"] = STEP_LOG_ENV  # for a core that Ray starts on this machine
+        else:
             loopback = "lo" if sys.platform == "linux" else "lo0"
             variables |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
         if self.device == "cpu":
@@ -243,7 +266,7 @@ class EngineSpec:
             threads = options.threads or machine.default_threads(options.replicas * self.workers_per_replica)
             variables["OMP_NUM_THREADS"] = str(threads)
         if self.simulated:
-            variables[SIMULATED_ENV] = json.dumps([options.step_ms, options.prefill_token_ms, options.sequence_ms])
+            variables[SIMULATED_ENV] = msgspec.json.encode(self.step_model).decode()
             variables["VLLM_PLUGINS"] = "llm_bench_simulated"
             variables["VLLM_TARGET_DEVICE"] = "cuda"  # with "cpu", vLLM skips its platform plugins
         return variables

@@ -9,8 +9,9 @@ from llm_bench.analysis.metrics import catalog
 from llm_bench.analysis.results.outputs import Agreement, Total, all_of
 from llm_bench.analysis.results.overview import CaseSeries, Overview, point_names
 from llm_bench.reporting import phrases
-from llm_bench.reporting.answers import capacity, loads
-from llm_bench.reporting.answers.loads import slo_reach, slo_reach_of_many
+from llm_bench.reporting.answers import capacity, fleet, loads
+from llm_bench.reporting.answers.calibration import calibration_sentences
+from llm_bench.reporting.answers.modes import ModeCosts
 from llm_bench.reporting.answers.operations import operation_sentences
 from llm_bench.reporting.answers.ranking import ranking
 from llm_bench.reporting.figures import (
@@ -21,17 +22,23 @@ from llm_bench.store.manifest import are_repeats
 
 _MOST_CASES = 3
 _MOST_NAMES = 3
+_WIDE_OPEN = 0.25  # so wide an interval could hide a mode that slows the model's steps
 
 
 def answer(contrasts: Contrasts) -> list[str]:
     overview = contrasts.overview
-    rates, winner = capacity.sentences(contrasts), ranking(contrasts)
-    if rates:
+    rates, winner = [*fleet.sentences(overview), *capacity.sentences(contrasts)], ranking(contrasts)
+    whole = [series for series in overview.measured if series not in contrasts.doing_less] or overview.measured
+    calibrated = [own for each in overview.measured if (own := _named(overview, each, calibration_sentences(each)))]
+    if calibrated:
+        sentences = [*(text for own in calibrated[:_MOST_CASES] for text in own[:-1]), calibrated[0][-1]]
+    elif rates:
         sentences = [*rates, *winner]
     elif winner:
-        sentences = [*winner, *_beside_a_ranking(contrasts)]
+        sentences = [*_about_modes(contrasts, winner), *_named(overview, whole[0], operation_sentences(whole[0]))]
     else:
         sentences = _about_each_case(overview)
+    sentences = [*loads.slo_lead(whole, names_cases=len(overview.series) > 1), *sentences]
     if not sentences:
         return ["There is no answer, since the figures that it needs were not measured."]
     sentences += _about_outputs(overview)
@@ -40,15 +47,14 @@ def answer(contrasts: Contrasts) -> list[str]:
     return sentences
 
 
-def _beside_a_ranking(contrasts: Contrasts) -> list[str]:
-    """How far the cases reach within their SLO, or else what the first case's operations cost."""
-    overview = contrasts.overview
-    cases = [series for series in overview.measured if series not in contrasts.doing_less] or overview.measured
-    if len(cases) > _MOST_CASES:
-        reaches = slo_reach_of_many(cases)
-    else:
-        reaches = [text for series in cases for text in _named(overview, series, slo_reach(series))]
-    return reaches or _named(overview, cases[0], operation_sentences(cases[0]))
+def _about_modes(contrasts: Contrasts, ranked: list[str]) -> list[str]:
+    """The model's noise hides the modes' own costs from a ranking, so those stand in for one that shows nothing."""
+    modes, tests = ModeCosts(contrasts.overview), contrasts.tests
+    found = [each for series, base in contrasts.bases.items() for each in contrasts.against(series, base, tests)]
+    if modes.are_settled and not any(each.differs or each.why_not for each in found):
+        is_wide_open = any(each.reach > _WIDE_OPEN for each in found)
+        return [*modes.sentences(may_advise=True), *(ranked if is_wide_open else ())]
+    return [*ranked, *modes.sentences(may_advise=False)]
 
 
 def _about_each_case(overview: Overview) -> list[str]:

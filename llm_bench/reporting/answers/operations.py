@@ -13,7 +13,6 @@ from llm_bench.reporting.figures import (
     marked,
     number,
 )
-from llm_bench.reporting.numbers import show
 
 _MOST_POINTS = 2
 
@@ -87,14 +86,17 @@ def _jobs(rows: Sequence[Row]) -> Iterator[str]:
     for row in _having(rows, catalog.JOB_TIME):
         text = f"The job {format_cells(row, (catalog.JOB_TIME, 'takes {}'))}"
         load, work = (row.cells.get(Column(catalog.JOB_TIME.name, "value", phase)) for phase in ("load", "work"))
+        text += ", without the engine's start" if row.case.record.forecast else ""
         yield f"{text}: {number(load)} to load and {number(work)} to work." if load and work else f"{text}."
         counts = [(catalog.PROMPT_TOKENS, "prompt"), (catalog.OUTPUT_TOKENS, "output")]
         tokens = [f"{number(cell)} {side} tokens" for metric, side in counts if (cell := row.cell(metric))]
         parts = [f"has {' and '.join(tokens)}"] if tokens else []
+        cost, is_by_hour = row.cell(catalog.JOB_COST), row.case.record.keys.meters.price_per_hour
         if energy := row.cell(catalog.JOB_ENERGY):
-            cost = row.cell(catalog.JOB_COST)
-            price = f", which costs {show(cost.value, 'count')} at meters.price_per_kwh" if cost else ""
+            price = f", which costs {number(cost)} at meters.price_per_kwh" if cost and not is_by_hour else ""
             parts.append(f"uses {marked(energy)}{price}")
+        if cost and is_by_hour:
+            parts.append(f"costs {marked(cost)}")
         if parts:
             yield f"It {', and '.join(parts)}."
         if skipped := row.case.checks.get(ROWS_SKIPPED.name):

@@ -13,6 +13,7 @@ from llm_bench.analysis.metrics import selection
 from llm_bench.analysis.results.overview import CaseSeries, Overview, main_column, point_names
 from llm_bench.records import Point
 from llm_bench.reporting import phrases
+from llm_bench.reporting.answers.causes import cause_sentence
 
 _MOST_CLAUSES = 3
 _LONGEST_SENTENCE = 300  # characters
@@ -24,6 +25,8 @@ class _Clause(NamedTuple):
     gain: float | None = None  # the mean logarithm of its ratios, positive where the case is better
     more_launches: int = 0
     loses: bool = False  # it is worse at some point, and better at none
+    largest: Contrast | None = None  # of its real differences
+    at: str = ""  # the point of that one, if the case differs in both directions
 
 
 class _Winner(NamedTuple):
@@ -63,7 +66,17 @@ def ranking(contrasts: Contrasts) -> list[str]:
     is_short = len("; ".join(texts)) <= _LONGEST_SENTENCE
     names = [series.name for series in contrasts.overview.series]
     sentences = [phrases.sentence(text, names) for text in (["; ".join(texts)] if is_short else texts)]
-    return [*lead, *sentences, *_alone(contrasts)]
+    return [*lead, *sentences, *_causes(shown), *_alone(contrasts)]
+
+
+def _causes(clauses: Sequence[_Clause]) -> list[str]:
+    """For the largest difference of each."""
+    found = []
+    for clause in clauses:
+        if largest := clause.largest:
+            which = (f" for {largest.row.series.name}" if clauses[1:] else "") + (clause.at and f" at {clause.at}")
+            found += cause_sentence(largest.diagnosis, f"the gap{which}" if which else "that")
+    return found
 
 
 def _winner(contrasts: Contrasts, gains: dict[CaseSeries, float]) -> _Winner | None:
@@ -152,7 +165,11 @@ def _judged(contrasts: Sequence[Contrast], base: CaseSeries, tests: int, names: 
     gain = mean_gain(contrasts)
     if different := [each for each in contrasts if each.differs]:
         loses = all(each.standing == Standing.WORSE for each in different)
-        return _Clause(f"{candidate} is {_differences(different, len(contrasts), base, names)}", gain, loses=loses)
+        largest = max(different, key=lambda each: abs(each.gain))
+        at = names[largest.row.point] if len({each.standing for each in different}) > 1 else ""
+        return _Clause(
+            f"{candidate} is {_differences(different, len(contrasts), base, names)}", gain, 0, loses, largest, at
+        )
     reach = max(each.reach for each in contrasts)
     if reach <= _SAME:
         return _Clause(f"{candidate} is the same as {base.name} within {phrases.bound(reach)} in {metric}", gain)

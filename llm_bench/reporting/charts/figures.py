@@ -10,7 +10,7 @@ from llm_bench.analysis.comparison.contrasts import Contrasts
 from llm_bench.analysis.metrics import catalog, selection
 from llm_bench.analysis.results.overview import CaseSeries, Column, Overview, Row, main_column, point_names
 from llm_bench.records import Better, Metric, Point
-from llm_bench.reporting.answers import capacity
+from llm_bench.reporting.answers import capacity, loads
 from llm_bench.reporting.charts import parts
 from llm_bench.reporting.charts.parts import Chart, Json, Look, Mark, Panel
 from llm_bench.reporting.figures import (
@@ -24,7 +24,12 @@ from llm_bench.reporting.numbers import show
 MOST_SERIES = 48
 _MOST_MARKS = 48
 _MOST_PANELS = 12
-_LOADS = {"rate": "offered rate (requests/s)", "concurrency": "concurrency", "batch_size": "batch size"}
+_LOADS = {
+    "rate": "offered rate (requests/s)",
+    "concurrency": "concurrency",
+    "speed": "times the trace's speed",
+    "batch_size": "batch size",
+}
 _OF_A_LOOP = (
     (catalog.TTFT, "p99"), (catalog.TPOT, "p99"), (catalog.E2E_LATENCY, "p99"), (catalog.OUTPUT_THROUGHPUT, "value"),
     (catalog.PROMPT_THROUGHPUT, "value"), (catalog.SLO_ATTAINMENT, "value"), (catalog.TTFT, "p50"),
@@ -81,7 +86,7 @@ def ratios(contrasts: Contrasts) -> Chart | None:
 
 def _values(overview: Overview, column: Column) -> tuple[Panel, list[Row], str]:
     having = [row for row in overview.rows if column in row.cells]
-    if column.metric == catalog.MAX_RATE.name:
+    if column.metric in (catalog.MAX_RATE.name, catalog.MAX_SPEED.name):
         having.sort(key=lambda row: -capacity.max_rate(row))
     rows, left_out = parts.at_most(having, _MOST_MARKS, f"values of {column.name}")
     cells = [row.cells[column] for row in rows]
@@ -171,7 +176,12 @@ def over_load(overview: Overview) -> Chart | None:
             limited = {
                 name for series, _ in shown for name, limit in series.cases[0].record.slo_limits.items() if limit
             }
-            in_order = sorted(figures, key=lambda each: not (each[0].name in limited and each[1] == "p99"))
+            broken = {
+                cell.metric.name for own in named.values() for row in own for cell in loads.over_their_limits(row)
+            }
+            in_order = sorted(
+                figures, key=lambda each: [each[0].name not in own or each[1] != "p99" for own in (broken, limited)]
+            )
             panels = [panel for each in in_order if (panel := _curves(named, key, title, *each))]
             rows = [row for own in named.values() for row in own]
             caption = "Means over the launches, with 95% intervals where there are several."

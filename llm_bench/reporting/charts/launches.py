@@ -37,7 +37,7 @@ def _looks_by_variant(overview: Overview) -> dict[str, Look]:
     return {case.record.variant_id: look_of(series) for series in overview.series for case in series.cases}
 
 
-def _points(overview: Overview) -> tuple[list[_Drawn], str]:
+def drawn_points(overview: Overview) -> tuple[list[_Drawn], str]:
     sketches, looks = overview.results.sketches, _looks_by_variant(overview)
     names = point_names([each.point for sketch in sketches for each in sketch.points])
     every = [
@@ -59,7 +59,7 @@ def _cases_left_out(overview: Overview) -> str:
 
 def distributions(overview: Overview) -> Chart | None:
     """The cases stand together at each point. Each case has other probes, so those all stand together."""
-    drawn, left_out = _points(overview)
+    drawn, left_out = drawn_points(overview)
     names = point_names([each.sketch.point for each in drawn])
     panels: dict[tuple[str, str], Panel] = {}
     for look, name, sketch in drawn:
@@ -75,7 +75,7 @@ def distributions(overview: Overview) -> Chart | None:
 
 
 def timelines(overview: Overview) -> Chart | None:
-    drawn, left_out = _points(overview)
+    drawn, left_out = drawn_points(overview)
     if not drawn:
         return None
     most = min(MOST_REQUESTS, _MOST_DRAWN_REQUESTS // len(drawn))
@@ -219,6 +219,8 @@ def probes(overview: Overview) -> Chart | None:
         "The latency that the required share of a probe's requests stayed within. A cross is a miss. A probe that was "
         "stopped once it had missed has no such latency, and stands in the strip at the top."
     )
+    if any(probe.load_name != "rate" for own in by_series.values() for probe in own):
+        caption += " If only a trace's hardest stretches ran, one may be over the limit while the whole trace is not."
     looks = [look_of(series) for series in by_series]
     return (
         Chart("probes", "Capacity probes", caption + left_out + panels_left_out, list(drawn), looks) if panels else None
@@ -241,8 +243,9 @@ def _panel(by_series: dict[CaseSeries, list[ProbeResult]], metric: str, at: str)
             _trace(look, [probe for probe in own if metric not in probe.tails_s], metric, "markers") | {"yaxis": "y2"}
         )
     limits = sorted(filter(None, {_limits(series).get(metric) for series in by_series}))
+    name = next((probe.load_name for own in by_series.values() for probe in own), "rate")
     layout = {
-        "xaxis": parts.from_zero("offered rate (requests/s)"),
+        "xaxis": parts.from_zero("offered rate (requests/s)" if name == "rate" else capacity.LOAD_UNITS[name]),
         "yaxis": parts.from_zero("ms") | {"domain": [0, 0.84]},
         "yaxis2": {
             "domain": [0.9, 1],
@@ -261,12 +264,13 @@ def _trace(look: Look, own: Sequence[ProbeResult], metric: str, mode: str) -> Js
     texts = [
         parts.hover(
             look.name,
-            f"{probe.rate:g} requests/s: " + ("met" if probe.passed else f"missed, as {probe.reason}"),
+            f"{probe.load:g} {capacity.LOAD_UNITS[probe.load_name]}: "
+            + ("met" if probe.passed else f"missed, as {probe.reason}"),
             f"{metric} {show(probe.tails_s[metric], 's')}" if metric in probe.tails_s else "",
         )
         for probe in own
     ]
     tails_ms = [probe.tails_s.get(metric, 0) * 1000 for probe in own]
-    trace = look.trace([probe.rate for probe in own], tails_ms, mode, **parts.on_hover(texts))
+    trace = look.trace([probe.load for probe in own], tails_ms, mode, **parts.on_hover(texts))
     trace["marker"] |= {"symbol": [look.symbol if probe.passed else "x" for probe in own], "size": 9}
     return trace

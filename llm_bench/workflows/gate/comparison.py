@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from llm_bench.analysis.comparison import difference
-from llm_bench.analysis.comparison.difference import ONE_LOOK, ConfidenceLevel
+from llm_bench.analysis.comparison.causes import Diagnosis, diagnose
+from llm_bench.analysis.comparison.difference import ONE_LOOK, ConfidenceLevel, Standing
 from llm_bench.analysis.comparison.pairs import checked_across, pairs_across, pairs_within
 from llm_bench.analysis.comparison.rules import FAILURE_MARGIN, Kind, Obstacle, Pair
 from llm_bench.analysis.comparison.verdict import TAIL_TOLERANCE, FailedWork, Judgement, Verdict, judge, judge_agreement
@@ -32,7 +33,7 @@ from llm_bench.store.manifest import Criteria
 COLUMNS = (
     "case_id", "case", "point", "metric", "stat", "unit", "better", "base", "candidate", "ratio", "ci_low", "ci_high",
     "base_runs", "candidate_runs", "paired", "tolerance", "verdict", "more_launches", "reason", "differences", "method",
-    "rounds", "base_measured", "candidate_measured",
+    "rounds", "base_measured", "candidate_measured", "cause", "cause_share",
 )  # fmt: skip
 _AGREEMENT = catalog.OUTPUT_AGREEMENT  # it is about both sides at once, so it is no ratio
 _FAILED_SHARE = dataclasses.replace(catalog.REQUESTS_FAILED, unit="share")
@@ -61,10 +62,15 @@ class Line:
     method: str = ""
     agreement: Total | None = None
     run_id: str = ""  # of a launch that belongs to no known case
+    real_difference: difference.Difference | None = None
 
     @property
     def verdict(self) -> Verdict:
         return self.judgement.verdict
+
+    @cached_property
+    def diagnosis(self) -> Diagnosis | None:
+        return diagnose(self.real_difference, *self.pair.cases) if self.real_difference else None
 
     @property
     def figure(self) -> str:
@@ -124,12 +130,18 @@ class Line:
             return f"{self.values[1]:.1%} of the candidate's requests failed, and {self.values[0]:.1%} of the base's"
         return "" if self.verdict == Verdict.REGRESSION else self._why_open()
 
+    @property
+    def is_forecast(self) -> bool:
+        return bool(self.judgement.ratio and self.judgement.ratio.is_forecast)
+
     def _why_open(self) -> str:
         more, (_, largest) = self.judgement.more_launches, self.judgement.losses
         if math.isnan(largest):
             return f"one launch shows nothing of the noise: add about {more} launch(es) a side"
         why = "the noise hides the answer" + (f": add about {more} launch(es) a side" if more else "")
-        if self.lacks_precision:
+        if self.is_forecast:
+            why = "the calibration's errors hide the answer"
+        elif self.lacks_precision:
             why = "the searches' brackets are too wide: lower scenario.precision"
         elif self.sits_on_tolerance:
             why = "the ratio sits on the tolerance"
@@ -142,6 +154,9 @@ class Line:
         if self.key and self.metric:
             row |= {"point": self.key.point.name, "metric": self.key.metric, "stat": self.key.stat}
             row |= {"unit": self.metric.unit, "better": self.metric.better.value}
+        if self.diagnosis and (culprit := self.diagnosis.culprit):
+            share = self.diagnosis.shares.get(culprit)
+            row |= {"cause": culprit.value, "cause_share": share and min(1.0, share)}
         estimate = judgement.estimate
         return row | {
             **dict(zip(("base", "candidate"), self.values, strict=True)),
@@ -182,7 +197,7 @@ class Comparison:
         """comparison.csv."""
         table = pd.DataFrame([line.row() for line in self.lines], columns=list(COLUMNS))
         counts = dict.fromkeys(("base_runs", "candidate_runs", "more_launches", "rounds"), "Int64")
-        return table.astype(counts | dict.fromkeys(("base", "candidate", "ratio"), float))
+        return table.astype(counts | dict.fromkeys(("base", "candidate", "ratio", "cause_share"), float))
 
 
 def compare(
@@ -293,9 +308,15 @@ def _figure_line(pair: Pair, gated: _Gated, criteria: Criteria, tests: int, leve
         )
         cell = base or candidate
         return Line(topic, pair, judgement, tolerance, key, cell.metric if cell else None)
-    judgement = judge(difference.compare(base, candidate, pair), tolerance, tests, level, topic == LineTopic.TAILS)
+    found = difference.compare(base, candidate, pair)
+    judgement = judge(found, tolerance, tests, level, topic == LineTopic.TAILS)
     values, runs = (base.value, candidate.value), (len(base.values), len(candidate.values))
-    return Line(topic, pair, judgement, tolerance, key, base.metric, values, runs, candidate.method)
+    line = Line(topic, pair, judgement, tolerance, key, base.metric, values, runs, candidate.method)
+    standing = found.standing(level.tail, tests)
+    is_real = standing in (Standing.BETTER, Standing.WORSE) and not found.objections(standing)
+    if is_real or judgement.verdict == Verdict.REGRESSION:
+        line.real_difference = found
+    return line
 
 
 def _adds_to(tail: Line, lines: Sequence[Line]) -> bool:

@@ -13,6 +13,7 @@ from llm_bench.analysis.results.results import Results
 from llm_bench.errors import UsageError
 from llm_bench.records.findings import IDLE_NEIGHBOURS, RUN_FAILED
 from llm_bench.reporting import experiment
+from llm_bench.reporting.answers.causes import lack_of_steps
 from llm_bench.reporting.document import (
     Answer,
     ColumnRole,
@@ -90,6 +91,7 @@ def document(comparison: Comparison) -> Document:
     remarks = [
         *(f"Measured: {text}" for text in _when_measured(comparison)),
         *(f"Differs: {text}" for text in differences),
+        *lack_of_steps(line.diagnosis for line in comparison.lines),
         *(f"Warning: {text}" for text in _warnings(comparison)),
     ]
     answer, footer = Answer(sentences), Footer(f"Verdict: {comparison.verdict}")
@@ -103,6 +105,7 @@ def _in_words(comparison: Comparison) -> list[_Texts]:
 
 def _texts(line: Line) -> _Texts:
     judgement, unit = line.judgement, line.metric.unit if line.metric else ""
+    culprit = line.diagnosis.culprit if line.diagnosis else None
     has_interval = judgement.ratio and judgement.ratio.launches > 1  # without one, a ratio is no result
     return _Texts(
         verdict=line.verdict,
@@ -113,7 +116,7 @@ def _texts(line: Line) -> _Texts:
         candidate=show(line.values[1], unit),
         ratio=show_ratio(judgement.ratio.value, *judgement.interval) if judgement.ratio and has_interval else "",
         tolerance=f"{line.tolerance * 100:g}%",
-        note=line.reason,
+        note="; ".join(filter(None, [line.reason, culprit and f"cause: {culprit}"])),
     )
 
 

@@ -65,12 +65,13 @@ def compose_gate(
     if key in given or key in ("repeat", "output_dir"):
         raise UsageError(f"the sides of the gate cannot differ in {key}, or it is given twice")
     ours = {"interleave": "true", "resume": "false", "repeat": "0"}
-    if not any(Selector.parse(text).metric in catalog.ENERGY.names for text in criteria.metrics):
+    if not any(Selector.parse(text).metric in catalog.ENERGY.names | catalog.COST.names for text in criteria.metrics):
         ours["meters.energy"] = "false"  # its idle and repeated trials would take time from the rounds
     lines = [*overrides, f"{key}={values}", *(f"{name}={value}" for name, value in ours.items() if name not in given)]
     sweep = compose(config_name, config_dir, lines, multirun=True)
     # The ratio of two searches is only known to within both their brackets, which must leave room for a pass.
-    precision = criteria.tolerance_of(catalog.MAX_RATE.name, "value") / _BRACKETS_IN_A_TOLERANCE
+    searched = catalog.MAX_RATE, catalog.MAX_SPEED
+    precision = min(criteria.tolerance_of(metric.name, "value") for metric in searched) / _BRACKETS_IN_A_TOLERANCE
     scenarios = [launch.config["scenario"] for launch in sweep.launches]
     is_coarse = all(each["name"] == "capacity" and each.get("precision", 0) > precision > 0 for each in scenarios)
     if is_coarse and "scenario.precision" not in {key, *given}:

@@ -51,12 +51,22 @@ def _marks(score: Score) -> str:
 
 def answer(tuning: Tuning) -> list[str]:
     fresh = tuning.confirmation
-    if tuning.verdict == Conclusion.UNFINISHED:
+    if tuning.record.why_unconfirmed and tuning.winner and not fresh:
+        sentences = [
+            f"The best forecast is {setting_text(tuning, tuning.winner)}, with {figure_text(tuning.winner.score)}.",
+            f"It has not been confirmed, since {tuning.record.why_unconfirmed}, so there is no winner yet.",
+        ]
+    elif tuning.verdict == Conclusion.UNFINISHED:
         sentences = ["The search has not finished, so there is no answer yet. The same command resumes it."]
     elif fresh is None:
         sentences = [_why_no_winner(tuning)]
     else:
-        sentences = [*_about_winner(tuning, fresh), *_about_limits(tuning, fresh), *_about_other_work(tuning)]
+        sentences = [
+            *_about_winner(tuning, fresh),
+            *_about_forecast(tuning),
+            *_about_limits(tuning, fresh),
+            *_about_other_work(tuning),
+        ]
     sentences += _about_unsettled(tuning)
     if tuning.chosen is tuning.start:
         sentences.append("best.yaml keeps the starting settings.")
@@ -97,7 +107,7 @@ def _about_unsettled(tuning: Tuning) -> Iterator[str]:
 def _about_winner(tuning: Tuning, fresh: Confirmation) -> Iterator[str]:
     assert tuning.winner
     winner = setting_text(tuning, tuning.winner)
-    start = f"the starting settings ({setting_text(tuning, tuning.start)})".removesuffix(" ()")
+    start = f"the starting settings ({setting_text(tuning, tuning.as_measured(tuning.start))})".removesuffix(" ()")
     launches = len(tuning.record.confirming)
     if not fresh.winner.has_figures:
         yield f"The search's winner, {winner}, did not hold up: {phrases.in_short(fresh.winner.cause)}."
@@ -124,6 +134,20 @@ def _about_winner(tuning: Tuning, fresh: Confirmation) -> Iterator[str]:
         yield f"{claim}, as far as the noise shows: their ratio in {sought.key.name} is x{ratio} (95% interval)."
     new, old = (show(side.value, sought.metric.unit) for side in (fresh.winner, fresh.start))
     yield f"That is {new} against {old}{_marks(fresh.winner)}, on {launches} fresh launches of each."
+
+
+def _about_forecast(tuning: Tuning) -> Iterator[str]:
+    """The start's forecast has the calibration's limits, which need not be those that the config gets."""
+    if not (tuning.is_forecast and tuning.winner):
+        return
+    start, unit = tuning.start, tuning.winner.score.known(tuning.goal.selector).metric.unit
+    is_alike = start.score.has_figures and setting_text(tuning, start) == setting_text(
+        tuning, tuning.as_measured(start)
+    )
+    against = f" against {show(start.score.value, unit)}" if is_alike else " for the winner"
+    yield f"The forecast was {show(tuning.winner.score.value, unit)}{against}."
+    if passed_over := len(tuning.record.candidates) - 1:
+        yield f"{passed_over} with a better forecast failed or broke a limit when measured."
 
 
 def _about_limits(tuning: Tuning, fresh: Confirmation) -> Iterator[str]:

@@ -16,16 +16,18 @@ from llm_bench.config.choices import SCENARIO
 from llm_bench.config.hydra_api import plain_errors
 from llm_bench.config.limits import check_launches
 from llm_bench.config.options import flatten
-from llm_bench.config.overrides import value_of
+from llm_bench.config.overrides import spelled, value_of
 from llm_bench.config.space import Dimension, Setting, Space
 from llm_bench.errors import UsageError
 from llm_bench.experiment.sweep import Cases, Planned, config_flags, open_config, with_command
+from llm_bench.host import machine
 from llm_bench.launch.spawn import versions_in
 from llm_bench.records import Metric, Selector
 from llm_bench.workflows.tune.result import why_idle
 from llm_bench.workflows.tune.state import Goal, Limit, Question
 
-_REPEATS, _MOST_REPEATS = 4, 1000
+_REPEATS, _REPEATS_AFTER_FORECASTS, _MOST_REPEATS = 4, 3, 1000
+_LAUNCHES, _FORECASTS, _FORECASTS_AT_ONCE = 30, 200, 10
 _AT_ONCE_ON_A_CLUSTER = 4
 _CHOOSE_THE_DEVICE = ("backend", "backend.device", "backend.python", "backend.engine_args.kv_cache_memory_bytes")
 _COMPANIONS = 40  # settings in which a value is tried, before it is refused as invalid in all
@@ -38,18 +40,18 @@ class Options:
     maximize: str | None
     minimize: str | None
     limits: Sequence[str]
-    launches: int
+    launches: int | None
     parallel: int | None
     seed: int
 
     def __post_init__(self) -> None:
         if bool(self.maximize) == bool(self.minimize):
             raise UsageError("tune needs either --maximize METRIC or --minimize METRIC")
-        if self.launches < 2:
+        if self.launches is not None and self.launches < 2:
             raise UsageError("--launches must be at least 2: the first measures the starting settings")
         if self.seed < 0 or (self.parallel is not None and self.parallel < 1):
             raise UsageError("--parallel must be at least 1, and --seed at least 0")
-        check_launches(self.launches, "--launches")
+        check_launches(self.launches or 0, "--launches")
 
     @property
     def goal(self) -> Goal:
@@ -60,7 +62,7 @@ class Options:
     def flags(self) -> list[str]:
         flags = ["--maximize", self.maximize] if self.maximize else ["--minimize", str(self.minimize)]
         flags += [word for limit in self.limits for word in ("--limit", limit)]
-        flags += ["--launches", str(self.launches)]
+        flags += ["--launches", str(self.launches)] if self.launches else []
         flags += ["--parallel", str(self.parallel)] if self.parallel else []
         return [*flags, "--seed", str(self.seed)] if self.seed else flags
 
@@ -74,22 +76,31 @@ class TunePlan:
         self.composer = open_config(config_name, config_dir, overrides)
         with plain_errors(overrides):
             dimensions = self.composer.dimensions()
-        self.repeats = _repeats(dimensions.pop("repeat")[1]) if "repeat" in dimensions else _REPEATS
+        repeats = _repeats(dimensions.pop("repeat")[1]) if "repeat" in dimensions else None
         self.space: Space = {key: dimension for key, (_, dimension) in dimensions.items() if dimension.size > 1}
         self._starts = {key: start for key, (start, _) in dimensions.items()}
         self._axes = {
             key: [start + value for value in dict.fromkeys(each.examples)] for key, (start, each) in dimensions.items()
         }
         self._check_space()
-        self.cases = self.cases_with({"interleave": "false"})  # each setting runs alone
+        self._fixed = {"interleave": "false"}  # each setting runs alone
+        self.cases = self.cases_with(self._fixed)
         self._check_values()
+        example = self.plan(self._valid_setting_with({}, random.Random(0))).launch
+        self.is_forecast = bool(example.config["backend"].get("step_model"))
+        self._fixed |= {"backend.clock": "virtual"} if self.is_forecast else {}
+        self.launches = options.launches or (_FORECASTS if self.is_forecast else _LAUNCHES)
+        self.repeats = repeats or (_REPEATS_AFTER_FORECASTS if self.is_forecast else _REPEATS)
         self.left_out = self._leave_out_idle_keys()  # each with the reason
         self.start_setting = self._runnable_start()
         self.start = self.plan(self.start_setting)
+        self._real_keys = self.start.launch.backend_options.real_keys(self.start.launch.config["backend"])
         self._check_goal()
 
     @property
     def at_once(self) -> int:
+        if self.is_forecast:
+            return _FORECASTS_AT_ONCE
         if self.composer.launcher is None:
             return 1
         return self.options.parallel or self.composer.batch_size or _AT_ONCE_ON_A_CLUSTER
@@ -102,6 +113,19 @@ class TunePlan:
     def cases_with(self, fixed: Mapping[str, str]) -> Cases:
         with plain_errors(self._overrides):
             return Cases(self.composer, self._axes | {key: [f"++{key}={value}"] for key, value in fixed.items()}, True)
+
+    def real_cases(self, fixed: Mapping[str, str]) -> Cases:
+        """After a search of forecasts, they are of the engine that was calibrated."""
+        real = {f"backend.{key}": spelled(value) for key, value in self._real_keys.items()}
+        return self.cases_with({key: value for key, value in real.items() if key not in self.space} | dict(fixed))
+
+    def why_no_real_engine(self) -> str:
+        keys = self.plan(self.start_setting, self.real_cases({})).launch.config["backend"]
+        if keys["device"] == "simulated" and "device" not in self._real_keys:
+            return "a table names no engine to measure, and backend.device is simulated"
+        if keys["device"] == "cuda" and self.composer.launcher is None and not machine.visible_gpus():
+            return "this machine has no GPU"
+        return ""
 
     def plan(self, setting: Setting, cases: Cases | None = None, repeat: int = 0) -> Planned:
         """With no `setting`, the config's own values stand. Raises UsageError for one that is invalid."""
@@ -121,7 +145,14 @@ class TunePlan:
                 "tune needs a key with several values, as in 'backend.engine_args.max_num_seqs=range(8,513)', "
                 "or space=vllm_scheduler"
             )
-        if key := next((key for key in ("output_dir", "interleave", "resume") if key in self.space), None):
+        if key := next(
+            (
+                key
+                for key in ("output_dir", "interleave", "resume", "backend.step_model", "backend.clock")
+                if key in self.space
+            ),
+            None,
+        ):
             raise UsageError(f"{key} cannot be searched: it says how the whole search runs")
         if self.composer.launcher is None and (self.options.parallel or 1) > 1:
             raise UsageError(
@@ -146,7 +177,7 @@ class TunePlan:
             raise UsageError(f"there is nothing to search. Left out: {listed}")
         self.space = {key: dimension for key, dimension in self.space.items() if key not in idle}
         self._axes = {key: lines for key, lines in self._axes.items() if key not in idle}
-        self.cases = self.cases_with({"interleave": "false"})
+        self.cases = self.cases_with(self._fixed)
         return idle
 
     def _check_values(self) -> None:
@@ -203,10 +234,14 @@ def _what_it_needs(metric: Metric, config: Mapping[str, Any]) -> str:
     meters, scenario = config["meters"], config["scenario"]
     if metric.name in catalog.ENERGY.names and not meters["energy"]:
         return "meters.energy=true"
-    if metric.unit == "currency" and meters["price_per_kwh"] is None:
-        return "meters.price_per_kwh"
-    if metric is catalog.MAX_RATE and metric.name not in SCENARIO.options_class(scenario).gated_metrics:
+    if metric.unit == "currency" and not meters["price_per_hour"]:
+        is_by_energy = metric in (catalog.COST_PER_MILLION_TOKENS, catalog.JOB_COST)
+        if not (is_by_energy and meters["energy"] and meters["price_per_kwh"] is not None):
+            return "meters.price_per_hour" + ", or meters.price_per_kwh with meters.energy=true" * is_by_energy
+    if metric.bounded_by and catalog.MAX_RATE.name not in SCENARIO.options_class(scenario).gated_metrics:
         return "scenario=capacity, with an SLO such as scenario.slo.ttft=0.5"
+    if metric.bounded_by and (metric is catalog.MAX_SPEED) != (scenario.get("arrival") == "trace"):
+        return "a trace at its own times" if metric is catalog.MAX_SPEED else "scenario.arrival=poisson with a trace"
     if metric in (catalog.GOODPUT, catalog.SLO_ATTAINMENT) and not any((scenario.get("slo") or {}).values()):
         return "scenario=serve, with an SLO such as scenario.slo.ttft=0.5"
     return ""

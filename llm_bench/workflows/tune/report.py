@@ -53,6 +53,7 @@ from llm_bench.workflows.tune.state import TuningRecord
 
 _CONSOLE_ROWS = 5
 _PAGE_ROWS = 500
+_FORECASTS = "Each row is a forecast."
 _LUCK = "Each row is one launch, so the best of them are partly luck."
 
 
@@ -76,7 +77,7 @@ def write(search: Results) -> None:
 
 def _chosen_record(tuning: Tuning) -> RunRecord | None:
     """Its config lacks the searched keys that did nothing, and that might do something on another device."""
-    chosen = tuning.chosen
+    chosen = tuning.chosen and tuning.as_measured(tuning.chosen)
     if not (chosen and chosen.score.record):
         return None
     record = copy.deepcopy(chosen.score.record)
@@ -134,7 +135,7 @@ def _table(tuning: Tuning, entries: list[SettingResult], with_reasons: bool) -> 
             [role, *(value_text(entry, key) for key in tuning.keys), *(text(entry, each) for each in headings), remark]
         )
     names = ["", *short_keys(tuning.keys).values(), *headings.values(), ""]
-    return Table(list(map(Heading, names)), rows, notes=[_LUCK])
+    return Table(list(map(Heading, names)), rows, notes=[_FORECASTS if tuning.is_forecast else _LUCK])
 
 
 def _remarks(tuning: Tuning) -> list[Notice]:

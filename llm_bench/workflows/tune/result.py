@@ -152,8 +152,13 @@ class Tuning:
     @cached_property
     def winner(self) -> SettingResult | None:
         """The best of the search, whether or not the starting settings measured better."""
-        best = best_of([entry.score for entry in self.others])
+        scores = [entry.score for entry in self.others]
+        best = best_of([score for score in scores if score.run_id in self.record.candidates[-1:]] or scores)
         return next((entry for entry in self.others if entry.score is best), None)
+
+    @property
+    def is_forecast(self) -> bool:
+        return any(record.config["backend"].get("step_model") for record in self.search.records.values())
 
     def role_of(self, entry: SettingResult) -> str:
         if entry is self.start:
@@ -180,7 +185,7 @@ class Tuning:
     def chosen(self) -> SettingResult | None:
         """What best.yaml holds: the winner, unless its fresh launches speak for the starting settings."""
         fresh = self.confirmation
-        if self.verdict == Conclusion.UNFINISHED:
+        if self.verdict == Conclusion.UNFINISHED or (self.is_forecast and not fresh):
             return None
         has_better_mean = (
             self.verdict == Conclusion.NO_BETTER and fresh and fresh.difference and fresh.difference.gain > 0
@@ -191,7 +196,13 @@ class Tuning:
 
     @property
     def best(self) -> dict[str, Any] | None:
-        return {key: self.chosen.value_of(key) for key in self.keys} if self.chosen else None
+        return {key: self.as_measured(self.chosen).value_of(key) for key in self.keys} if self.chosen else None
+
+    def as_measured(self, entry: SettingResult) -> SettingResult:
+        """The start or the winner, with its fresh launches in place of its forecast."""
+        if not (self.is_forecast and (fresh := self.confirmation)):
+            return entry
+        return entry._replace(score=fresh.start if entry is self.start else fresh.winner)
 
     @property
     def ratio(self) -> float:
@@ -268,14 +279,16 @@ def read_tuning(search: Results) -> Tuning:
         settings.append(attempt.setting)
     start, *others = map(SettingResult, settings, held_to_one_work(scores))
     tuning = Tuning(search.output_dir, record, search, start, others)
-    fresh, winner = _confirmation(search.output_dir, record), tuning.winner
+    fresh, winner = read_confirmation(search.output_dir, record), tuning.winner
     # A corrected analysis may choose another winner than the one that was measured again.
-    if fresh and winner and len({each.record and each.record.variant_id for each in (fresh.winner, winner.score)}) == 1:
-        tuning.confirmation = fresh
+    if fresh and winner:
+        variants = {each.record and each.record.variant_id for each in (fresh.winner, winner.score)}
+        if len(variants) == 1 or winner.score.run_id in record.candidates[-1:]:
+            tuning.confirmation = fresh
     return tuning
 
 
-def _confirmation(folder: Path, record: TuningRecord) -> Confirmation | None:
+def read_confirmation(folder: Path, record: TuningRecord) -> Confirmation | None:
     """None until all its launches have ended."""
     if not (record.confirming and stored_run_ids(folder / CONFIRMATION)):
         return None

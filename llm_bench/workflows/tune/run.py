@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,21 +13,23 @@ import msgspec
 from llm_bench.analysis.results.results import read, read_launch
 from llm_bench.config.hydra_keys import environment_with
 from llm_bench.config.identity import digest
-from llm_bench.config.overrides import has_written_secret, spelled
+from llm_bench.config.overrides import has_written_secret
 from llm_bench.config.secrets import ENVIRONMENT, Redactor
 from llm_bench.errors import UsageError
 from llm_bench.experiment import folder as folders
 from llm_bench.experiment.cluster import run_on_cluster
 from llm_bench.experiment.folder import Changes
 from llm_bench.experiment.progress import ProgressDisplay
-from llm_bench.experiment.runner import raise_if_all_refused, report_interrupted, run_what_is_left, say_what_is_older
+from llm_bench.experiment.runner import report_interrupted, say_what_is_older
 from llm_bench.experiment.scheduler import Scheduler
 from llm_bench.experiment.sweep import Planned, Sweep
+from llm_bench.launch.spawn import WarmSpawner
 from llm_bench.reporting.files import rebuild
-from llm_bench.store.layout import BEST, CONFIRMATION, OF_A_SEARCH, is_tuning, stored_run_ids
+from llm_bench.store.layout import BEST, OF_A_SEARCH, is_tuning, stored_run_ids
 from llm_bench.store.run_record import RunStatus
 from llm_bench.workflows.tune import report, search
 from llm_bench.workflows.tune.answer import figure_text
+from llm_bench.workflows.tune.confirmation import Confirmer
 from llm_bench.workflows.tune.plan import TunePlan
 from llm_bench.workflows.tune.result import Tuning, read_tuning
 from llm_bench.workflows.tune.scores import Score, Status, best_of, held_to_one_work, score_of
@@ -38,7 +41,8 @@ _ALIKE_WITH_THE_START, _ALIKE_WITHOUT_IT = 3, 6
 
 
 def run_tune(plan: TunePlan, quiet: bool = False) -> Tuning:
-    search.require_optuna()
+    if not plan.is_forecast:
+        search.require_optuna()
     began = time.time()
     with environment_with(plan.cases.variables):
         folder = _choose_folder(plan)
@@ -54,12 +58,13 @@ def run_tune(plan: TunePlan, quiet: bool = False) -> Tuning:
             for key, why in plan.left_out.items():
                 progress.say(f"{key} is not searched, since {why}.")
             try:
-                searcher.run(progress)
+                with contextlib.closing(WarmSpawner()) as spawner:
+                    searcher.run(progress, spawner)
             except KeyboardInterrupt:
                 report_interrupted(folder, progress, lambda: report.summary(_written(folder)))
                 progress.say("The same command resumes the search, unless it has resume=false.")
                 raise
-            _confirm(plan, searcher, progress, quiet)
+            Confirmer(plan, folder, searcher.record, searcher.scores_of_others, progress).run()
             tuning = _written(folder)
     fresh = tuning.confirmation.results.records if tuning.confirmation else {}
     say_what_is_older([*tuning.search.records.values(), *fresh.values()], began)
@@ -132,12 +137,11 @@ class _Searcher:
 
     def launches_left(self) -> int:
         self._read_scores()
-        return max(self._plan.options.launches, len(self.planned)) - len(self._scores)
+        return max(self._plan.launches, len(self.planned)) - len(self._scores)
 
     @property
-    def winner(self) -> SettingAttempt | None:
-        best = best_of([score for run_id, score in self._scores.items() if run_id != self.record.question.start])
-        return next((attempt for attempt in self.record.attempts if best and attempt.run_id == best.run_id), None)
+    def scores_of_others(self) -> list[Score]:
+        return [score for run_id, score in self._scores.items() if run_id != self.record.question.start]
 
     def _read_scores(self, ended: Sequence[str] = ()) -> None:
         """One of those that have `ended` and cannot be read must not be launched for ever."""
@@ -151,17 +155,21 @@ class _Searcher:
         in_order = [own[run_id] for run_id in self.planned if run_id in own]
         self._scores = {score.run_id: score for score in held_to_one_work(in_order)}
 
-    def run(self, progress: ProgressDisplay) -> None:
+    def run(self, progress: ProgressDisplay, spawner: WarmSpawner) -> None:
         if self._scores:
             progress.say(f"{len(self._scores)} launch(es) of this search are in {self.folder}, and are kept.")
         while batch := self._next_batch():
             folders.move_aside(self.folder, BEST)  # of a shorter search
-            self.record.is_searched, self.record.confirming = False, []
+            self.record.is_searched, self.record.confirming, self.record.candidates = False, [], []
             self.record.write(self.folder)
             folders.plan_only(self.folder, [each.launch for each in self.planned.values()])
-            self._launch(batch, progress)
+            self._launch(batch, progress, spawner)
             self._read_scores(ended=[launch.run_id for launch, _ in batch])
-            for launch, _ in batch:
+            if self._plan.is_forecast:
+                best = best_of(list(self._scores.values()))
+                standing = f", the best with {figure_text(best)}" if best else ""
+                progress.say(f"{len(self._scores)} of {self._plan.launches} settings are forecast{standing}.")
+            for launch, _ in () if self._plan.is_forecast else batch:
                 self._tell(self._scores[launch.run_id], launch.label, progress)
             self._stop_if_the_config_is_at_fault()
         self.record.is_searched = True
@@ -169,7 +177,7 @@ class _Searcher:
 
     def _next_batch(self) -> list[Planned]:
         batch = [each for run_id, each in self.planned.items() if run_id not in self._scores][: self._plan.at_once]
-        while len(batch) < self._plan.at_once and len(self.planned) < self._plan.options.launches:
+        while len(batch) < self._plan.at_once and len(self.planned) < self._plan.launches:
             new = self._propose()
             self.record.is_exhausted = new is None
             if new is None:
@@ -179,7 +187,8 @@ class _Searcher:
 
     def _propose(self) -> Planned | None:
         for _ in range(_MOST_WITHOUT_A_LAUNCH):
-            setting = search.next_setting(self._plan.space, self._history(), self._plan.options.seed)
+            cheap = self._plan.launches if self._plan.is_forecast else 0
+            setting = search.next_setting(self._plan.space, self._history(), self._plan.options.seed, cheap)
             if setting is None:
                 break
             try:
@@ -202,9 +211,11 @@ class _Searcher:
                 history.append(search.Tried(attempt.setting, is_pending=not (score or attempt.refusal)))
         return history
 
-    def _launch(self, batch: list[Planned], progress: ProgressDisplay) -> None:
+    def _launch(self, batch: list[Planned], progress: ProgressDisplay, spawner: WarmSpawner) -> None:
         launches = [each.launch for each in batch]
-        if self._plan.composer.launcher is None:
+        if self._plan.is_forecast:
+            Scheduler(self.folder, progress).run_forecasts(launches, spawner)
+        elif self._plan.composer.launcher is None:
             Scheduler(self.folder, progress).run_repeat(launches)
         else:
             sweep = replace(Sweep.of(self._plan.cases, batch), batch_size=None)
@@ -228,26 +239,3 @@ class _Searcher:
             if len(scores) >= enough and len(reasons) == 1 and scores[0].status in (Status.REFUSED, Status.UNKNOWN):
                 _written(self.folder)
                 raise UsageError(f"the search stopped, since every setting has the same fault: {scores[0].why}")
-
-
-def _confirm(plan: TunePlan, searcher: _Searcher, progress: ProgressDisplay, quiet: bool) -> None:
-    """In an experiment of its own, so that the launch which was lucky enough to win counts in no figure."""
-    winner, record, folder = searcher.winner, searcher.record, searcher.folder
-    if winner is None:
-        return
-    cases = plan.cases_with({"output_dir": spelled(folder / CONFIRMATION), "resume": "true"})
-    pairs = [
-        (plan.plan(plan.start_setting, cases, repeat), plan.plan(winner.setting, cases, repeat))
-        for repeat in range(1, plan.repeats + 1)
-    ]
-    record.confirming = [(start.launch.run_id, won.launch.run_id) for start, won in pairs]
-    if set(stored_run_ids(folder / CONFIRMATION)) - {run_id for pair in record.confirming for run_id in pair}:
-        folders.move_aside(folder, CONFIRMATION)  # it is of an earlier winner
-    record.write(folder)
-    if _written(folder).confirmation:  # all have ended, and one that failed is part of the answer
-        return
-    progress.say(f"Measuring the winner against the starting settings, on {plan.repeats} fresh launches of each.")
-    # Each side goes first in every other repeat, so that neither gains from a drift.
-    in_order = [each for place, pair in enumerate(pairs) for each in (pair[::-1] if place % 2 else pair)]
-    sweep = replace(Sweep.of(cases, in_order), batch_size=1)  # on a cluster too, none disturbs another
-    raise_if_all_refused(run_what_is_left(sweep, quiet), sweep.launches)

@@ -17,9 +17,10 @@ from llm_bench.analysis.metrics.figure import WHOLE, Figure
 from llm_bench.analysis.results.cell import Case, Cell
 from llm_bench.analysis.results.launch import FigureKey, LaunchResult
 from llm_bench.analysis.results.outputs import Total, agreements_between
+from llm_bench.analysis.results.probes import SOUGHT
 from llm_bench.analysis.results.work import Work
 from llm_bench.records import Metric, Point, Pooling, Selector
-from llm_bench.records.findings import SHARED_DEVICE
+from llm_bench.records.findings import OUTSIDE_CALIBRATION, SHARED_DEVICE
 from llm_bench.store.run_record import Damaged, RunRecord, RunStatus
 from llm_bench.workflows.tune.state import Goal, Limit
 
@@ -127,7 +128,8 @@ class Score:
     def passed_rate(self) -> float:
         """The highest of its capacity probes."""
         launches = self.case.launches if self.case else []
-        return max((point["rate"] for launch in launches for point in _passed_probes(launch)), default=0.0)
+        probes = (point for launch in launches for point in _passed_probes(launch))
+        return max((point.load for point in probes if point.load_name == "rate"), default=0.0)
 
     def without_result(self, status: Status, why: str, cause: str = "") -> Score:
         return dataclasses.replace(self, status=status, why=why, cause=cause or why)
@@ -162,20 +164,26 @@ def _fault(launch: LaunchResult) -> tuple[Status, str, str] | None:
     record = launch.record
     if record.status != RunStatus.OK:
         return Status.REFUSED if record.bad_input else Status.FAILED, record.error or "", record.cause
+    if outside := next((row for row in launch.checks if row.check == OUTSIDE_CALIBRATION.name), None):
+        return Status.UNKNOWN, outside.detail, outside.detail
     return next(((Status.FAILED, row.detail, row.detail) for row in launch.checks if row.is_failure), None)
 
 
 def _passed_probes(launch: LaunchResult) -> list[Point]:
     name = catalog.PROBE_PASSED.name
-    return [key.point for key, own in launch.figures.items() if key.metric == name and key.point.is_probe and own.value]
+    return [
+        key.point
+        for key, own in launch.figures.items()
+        if key.metric == name and key.point.is_probe and key.point.load_name and own.value
+    ]
 
 
 def _for_a_search(launch: LaunchResult) -> LaunchResult:
     """The result of a capacity search also gets the figures of its probe at `max_rate`."""
     at_max_rate = {}
     for probe in _passed_probes(launch):
-        rate = launch.figures.get(FigureKey(probe.of_result, catalog.MAX_RATE.name, "value"))
-        if rate and rate.value and probe["rate"] == float(f"{rate.value:.4g}"):
+        rate = launch.figures.get(FigureKey(probe.of_result, SOUGHT[probe.load_name].name, "value"))
+        if rate and rate.value and probe.load == float(f"{rate.value:.4g}"):
             at_max_rate[probe.of_result] = probe
     own = {key: value for key, value in launch.figures.items() if key.part == WHOLE and key.metric != _AGREEMENT.name}
     borrowed = {

@@ -40,11 +40,12 @@ def require_optuna() -> None:
         raise UsageError("tune needs Optuna and torch. Run: pip install 'llm-bench[tune]'")
 
 
-def next_setting(space: Space, history: Sequence[Tried], seed: int) -> Setting | None:
-    """One that has not been tried. None if there is none."""
+def next_setting(space: Space, history: Sequence[Tried], seed: int, cheap: int = 0) -> Setting | None:
+    """One that has not been tried. None if there is none. `cheap` counts the tries, if each costs next to nothing."""
     tried = [each.setting for each in history]
     chance = random.Random(f"{seed} {len(history)}")
-    candidates = itertools.chain(_candidates(space, history, seed, chance), _any_settings(space, chance))
+    first = _cheaply(space, history, seed, chance, cheap) if cheap else _candidates(space, history, seed, chance)
+    candidates = itertools.chain(first, _any_settings(space, chance))
     return next((setting for setting in candidates if setting not in tried), None)
 
 
@@ -65,6 +66,18 @@ def _candidates(space: Space, history: Sequence[Tried], seed: int, chance: rando
             each for each in _steps_from_the_best(space, history) if not _lies_among_failures(space, history, each)
         )
     yield from promising
+
+
+def _cheaply(space: Space, history: Sequence[Tried], seed: int, chance: random.Random, tries: int) -> Iterator[Setting]:
+    """Half cover the space, and the rest lie near the best. A Gaussian process would take longer than trying them."""
+    if len(history) < tries / 2 or all(each.score is None for each in history):
+        yield _spread_out(space, len(history), seed)
+        return
+    if len(history) % 3 == 0:
+        yield from _steps_from_the_best(space, history)
+    best = _best(history)
+    for _ in range(_TRIES):
+        yield {key: _near(space[key], best[key], chance) if chance.random() < 0.5 else best[key] for key in space}
 
 
 def _is_far(space: Space, one: Setting, other: Setting) -> bool:

@@ -92,6 +92,9 @@ class TuningRecord(msgspec.Struct, kw_only=True):
     is_searched: bool = False  # the launches were used up, or the space was
     is_exhausted: bool = False
     confirming: list[tuple[str, str]] = []  # for each repeat, the run ids of the starting settings and of the winner
+    # After a search of forecasts: the run ids of those that were chosen to be measured. The last is the winner.
+    candidates: list[str] = []
+    why_unconfirmed: str = ""
     # What best.yaml needs beyond a launch's config.
     import_paths: list[str]
     variables: dict[str, str]

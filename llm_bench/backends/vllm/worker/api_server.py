@@ -7,6 +7,7 @@ import os
 import sys
 
 from llm_bench.backends.vllm import arguments
+from llm_bench.backends.vllm.importing import import_quickly_if_asked
 from llm_bench.backends.vllm.spec import IMPORTED_ENV
 from llm_bench.errors import UsageError
 from llm_bench.records import now
@@ -17,6 +18,7 @@ def main() -> None:
     order = json.load(sys.stdin)
     if order["cores"] and sys.platform == "linux":
         os.sched_setaffinity(0, order["cores"])
+    import_quickly_if_asked("vllm.entrypoints.cli.serve")
     from vllm.entrypoints.cli.serve import ServeSubcommand
 
     os.environ[IMPORTED_ENV] = repr(now())
@@ -30,3 +32,5 @@ def main() -> None:
 
 if __name__ == "__main__":
     main()
+elif __name__ == "__mp_main__":
+    import_quickly_if_asked()

@@ -1,24 +1,24 @@
-"""The worker of the simulated device: it takes a set time per step, and gives each running request one token."""
+"""The worker of the simulated device: it takes a step model's times, and gives each running request one token."""
 
 from __future__ import annotations
 
-import json
 import os
 from collections import deque
 from collections.abc import Iterable
 from typing import Any
 
+import msgspec
 import torch
 from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
-from llm_bench.backends.base import sleep_until
 from llm_bench.backends.vllm.compat import KvCacheHooks, is_sized_after_warm_up, step_output
 from llm_bench.backends.vllm.model_sizes import parameter_count
 from llm_bench.backends.vllm.spec import SIMULATED_CACHE_TOKENS
 from llm_bench.backends.vllm.worker.device import SimulatedDevice
+from llm_bench.forecast.step_model import StepModel, StepShape
 from llm_bench.plugin import SIMULATED_ENV
-from llm_bench.records import now
+from llm_bench.records import SYSTEM_CLOCK, Clock
 from llm_bench.weights.shapes import Architecture
 
 _IDS_SEARCHED_FOR_WORDS = 4096
@@ -29,12 +29,12 @@ _RESERVED_OVER_FINAL = 2  # of a cache that is cut to size after the warm-up
 class _RunningStep(AsyncModelRunnerOutput):
     """As on a GPU, the host is free until it asks for the step's tokens."""
 
-    def __init__(self, output: Any, end: float) -> None:
-        self._output, self._end = output, end
+    def __init__(self, output: Any, end: float, clock: Clock) -> None:
+        self._output, self._end, self._clock = output, end, clock
 
     def get_output(self) -> Any:
-        if now() < self._end:  # even a sleep of no length costs time, which would pass for vLLM's
-            sleep_until(self._end)
+        if (left_s := self._end - self._clock.now()) > 0:  # even a sleep of no length costs time
+            self._clock.sleep(left_s)
         return self._output
 
     def get_kv_connector_output(self) -> None:
@@ -44,13 +44,13 @@ class _RunningStep(AsyncModelRunnerOutput):
 class SimulatedWorker(KvCacheHooks, WorkerBase):
     def init_device(self) -> None:
         self.device = torch.device("cpu")
-        step_ms, prefill_token_ms, sequence_ms = json.loads(os.environ[SIMULATED_ENV])
-        self._step_s = step_ms / 1000
-        self._prefill_token_s = prefill_token_ms / 1000
-        self._sequence_s = sequence_ms / 1000
+        self.use(msgspec.json.decode(os.environ[SIMULATED_ENV], type=StepModel), SYSTEM_CLOCK)
         self._prompt_lengths: dict[str, int] = {}
         self._busy_until = 0.0
         self._step_ends: deque[float] = deque(maxlen=100_000)
+
+    def use(self, model: StepModel, clock: Clock) -> None:
+        self._step_model, self._clock = model, clock
 
     def load_model(self, **_: Any) -> None:
         from vllm.tokenizers import cached_tokenizer_from_config
@@ -129,26 +129,24 @@ class SimulatedWorker(KvCacheHooks, WorkerBase):
 
     def execute_model(self, step: Any) -> Any:
         """A step begins once the device has finished the one before, which asynchronous scheduling does not await."""
-        began = max(now(), self._busy_until)
+        began = max(self._clock.now(), self._busy_until)
         scheduled = step.num_scheduled_tokens
-        output = step_output(ModelRunnerOutput, list(scheduled), self._sample(step))
+        tokens, shape = self._sample(step)
+        output = step_output(ModelRunnerOutput, list(scheduled), tokens)
         if not scheduled:
             return output
         if self.simulated_device.asleep:
             raise RuntimeError("a step was scheduled while the device's memory was asleep")
-        # A request with one token scheduled is decoding.
-        prefill_tokens = sum(count for count in scheduled.values() if count > 1)
-        cost_s = self._step_s + prefill_tokens * self._prefill_token_s + len(scheduled) * self._sequence_s
-        self._busy_until = max(now(), began + cost_s)
+        self._busy_until = max(self._clock.now(), began + self._step_model.step_s(shape))
         self._step_ends.append(self._busy_until)
-        self._running = _RunningStep(output, self._busy_until)
+        self._running = _RunningStep(output, self._busy_until, self._clock)
         return None
 
     def sample_tokens(self, grammar_output: Any) -> _RunningStep:
         return self._running
 
-    def _sample(self, step: Any) -> list[list[int]]:
-        """The new tokens of each scheduled request: one, or none while its prefill is unfinished.
+    def _sample(self, step: Any) -> tuple[list[list[int]], StepShape]:
+        """The step's shape, and each request's new tokens: one, or none while its prefill is unfinished.
 
         The lengths are the scheduler's, since it may drop a token that was on its way when it preempted the request.
         """
@@ -161,12 +159,16 @@ class SimulatedWorker(KvCacheHooks, WorkerBase):
             prompts[new.req_id] = len(new.prompt_token_ids)
             progress[new.req_id] = new.num_computed_tokens, len(new.prefill_token_ids or new.prompt_token_ids)
         word_ids, weights = self._word_ids, self.simulated_device.weights_checksum()
-        sampled = []
+        sampled, prefilling, tokens, pairs, context = [], 0, 0, 0.0, 0
         for id, count in step.num_scheduled_tokens.items():
             computed, length = progress[id]
+            if count > 1:
+                prefilling, tokens, pairs = prefilling + 1, tokens + count, pairs + count * (computed + count / 2)
+            else:
+                context += computed
             # As with a real model, the same prompt gets the same reply until the weights change.
             sampled.append([word_ids[hash((weights, length)) % len(word_ids)]] if computed + count >= length else [])
-        return sampled
+        return sampled, StepShape(prefilling, tokens, pairs, len(sampled) - prefilling, context)
 
     def step_ends(self) -> list[float]:
         """When each step since the last call ended: ground truth for the harness's own stamps."""

@@ -60,6 +60,7 @@ class SimulatedGate:
         self.time = self._drift = self._spell_end = 0.0
         self._spell = 1.0
         self.launches = 0
+        self.followed: tuple[int, float] | None = None  # in a bisection, the only figure to judge, and its tolerance
         self._differences: list[Difference] = []
         self._values: dict[FigureKey, tuple[list[LaunchValue], list[LaunchValue]]] = defaultdict(lambda: ([], []))
 
@@ -111,6 +112,8 @@ class SimulatedGate:
                 self._values[FigureKey(point, metric.name, "p99")][side].append(launch)
 
     def judge(self, level: ConfidenceLevel) -> Sequence[Judgement]:
+        if self.followed:
+            return [judge(self._differences[self.followed[0]], self.followed[1], 1, level)]
         main, tails = self._differences[: len(_METRICS)], self._differences[len(_METRICS) :]
         return [
             *(judge(each, TOLERANCE, len(main), level) for each in main),
@@ -118,7 +121,8 @@ class SimulatedGate:
         ]
 
     def estimates(self) -> Sequence[tuple[Point, Estimate]]:
-        return [(each.base.key.point, each.estimate) for each in self._differences[: len(_METRICS)] if each.estimate]
+        judged = [self._differences[self.followed[0]]] if self.followed else self._differences[: len(_METRICS)]
+        return [(each.base.key.point, each.estimate) for each in judged if each.estimate]
 
     def run(self) -> Verdict:
         level = settle(self, Budget(self.machine.budget_s), lambda: self.time, began=0.0)

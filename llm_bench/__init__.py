@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from llm_bench.analysis.results.results import Results, read
-    from llm_bench.api import gate, run, tune
+    from llm_bench.api import bisect, gate, run, tune
     from llm_bench.backends.base import Backend, EngineError
     from llm_bench.errors import RunError, UsageError
     from llm_bench.records import Command, Reply, Request
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "Backend", "Command", "Comparison", "EngineError", "History", "Reply", "Request", "Results", "RunError",
-    "Tuning", "UsageError", "compare", "gate", "history", "read", "report", "run", "tune",
+    "Tuning", "UsageError", "bisect", "compare", "gate", "history", "read", "report", "run", "tune",
 ]  # fmt: skip
 _HOMES = {
     "Backend": "backends.base",
@@ -36,6 +36,7 @@ _HOMES = {
     "RunError": "errors",
     "Tuning": "workflows.tune.result",
     "UsageError": "errors",
+    "bisect": "api",
     "compare": "workflows.gate.comparison",
     "gate": "api",
     "history": "workflows.history.report",

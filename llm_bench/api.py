@@ -15,6 +15,7 @@ from llm_bench.store.manifest import Criteria
 
 if TYPE_CHECKING:
     from llm_bench.analysis.results.results import Results
+    from llm_bench.workflows.gate.bisect.report import Bisection
     from llm_bench.workflows.gate.comparison import Comparison
     from llm_bench.workflows.tune.result import Tuning
 
@@ -60,7 +61,31 @@ def gate(
 
     criteria = Criteria(tolerance, dict(tolerances or {}), tuple(metrics), tuple(across))
     composed = compose_gate(sides, config_name, config_dir, _lines(overrides, output_dir), criteria, budget_s)
-    return run_gate(composed, budget_s, began, quiet).comparison
+    return run_gate(composed, budget_s, began, quiet)
+
+
+def bisect(
+    values: str,
+    config_name: str = "default",
+    overrides: Sequence[str] | Mapping[str, Any] = (),
+    *,
+    prepare: str | None = None,
+    config_dir: str | Path | None = None,
+    output_dir: str | Path | None = None,
+    tolerance: float = 0.05,
+    tolerances: Mapping[str, float] | None = None,
+    metrics: Sequence[str] = (),
+    across: Sequence[str] = (),
+    budget_s: float = 600.0,
+    quiet: bool = False,
+) -> Bisection:
+    """Find the first bad one of `values`, written as KEY=V1,...,VN. The other arguments are for each of its gates."""
+    from llm_bench.workflows.gate.bisect.plan import BisectPlan
+    from llm_bench.workflows.gate.bisect.run import run_bisection
+
+    criteria = Criteria(tolerance, dict(tolerances or {}), tuple(metrics), tuple(across))
+    lines = _lines(overrides, output_dir)
+    return run_bisection(BisectPlan(values, config_name, config_dir, lines, criteria, budget_s, prepare), quiet)
 
 
 def tune(

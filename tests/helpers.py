@@ -116,6 +116,23 @@ def in_process(folder, *overrides, backend=None, config=None, swept=()):
     return llm_bench.read(folder)
 
 
+def launch_here(monkeypatch, backend_for):
+    """A command's launches that do not take turns run in this process, each on the backend that its spec is given."""
+
+    class Here(Launch):
+        def __init__(self, spec, *more, **keys):
+            self.here, self.made = ChildHere(), backend_for(spec)
+            super().__init__(spec, *more, **keys, spawn=self.here.spawn)
+
+        def run(self):
+            with ThreadPoolExecutor(1) as thread:
+                parent = thread.submit(super().run)
+                self.here.obey(self.made)
+                parent.result()
+
+    monkeypatch.setattr("llm_bench.experiment.scheduler.Launch", Here)
+
+
 def file_of(folder, *records):
     """Overrides for a workload of these records."""
     folder.mkdir(exist_ok=True)

@@ -205,3 +205,10 @@ class SlowToStart(SteadyBackend):
     def start(self):
         time.sleep(2.5)
         return super().start()
+
+
+class AsItsEnvironment(SteadyBackend):
+    """Its speed is that of the interpreter that runs it."""
+
+    def __init__(self, step_ms):
+        super().__init__(float(os.environ["STEP_MS"]))

@@ -98,7 +98,7 @@ def test_quickstart_runs_from_a_wheel_with_only_loopback_and_tries_no_other_addr
     assert "What each mode itself adds" in done.stdout
     progress = [line for line in done.stderr.splitlines() if not re.search(r"so far|\d s left", line)]
     assert len(progress) == 3 + 3 * 2  # the start, the load and the end, and each mode at each batch size
-    assert sum("batch_size=4" in line and "12 request(s)" in line for line in progress) == 3
+    assert sum("batch_size=4" in line and "12 requests" in line for line in progress) == 3
     results = llm_bench.read(tmp_path / "out")
     assert rows(results.summary, "output_tokens", batch_size=4)[["mode", "value"]].values.tolist() == [
         [mode, 3 * 4 * 16] for mode in ("offline", "online", "server")

@@ -82,11 +82,15 @@ def test_the_scenario_and_the_workload_are_selected_as_the_page_shows(tmp_path):
     results = llm_bench.run("mine", QUIET, config_dir=tmp_path, output_dir=tmp_path / "out", quiet=True)
     assert figure(results, "finish_spread") == 0  # this backend gives all its requests a token at once
     assert results.requests["prompt_tokens"].tolist() == [10, 20, 30, 40]
+    typed = shlex.split(blocks("backends.md", "sh")[0].replace("\\\n", ""))[1:]
+    (launch,) = compose("default", tmp_path, typed, multirun=False).launches
+    assert launch.config["scenario"] == {"_target_": "burst.Burst", "name": "Burst", "size": 4}
 
 
 @pytest.mark.slow
 def test_the_manuals_commands_select_a_backend_and_hold_it_to_the_contract(tmp_path):
     shutil.copy(ROOT / "examples/steady_backend.py", tmp_path)
+    (tmp_path / "burst.py").write_text(python_with("backends.md", "class Burst"))
     (tmp_path / "test_steady.py").write_text(python_with("backends.md", "(Contract)"))
     env = os.environ | {"PYTHONPATH": str(ROOT), "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     _, contract = (

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from llm_bench.config.choices import SCENARIO, WORKLOAD
 from llm_bench.config.options import each, flatten
+from llm_bench.records.words import counted
 from llm_bench.store.run_record import RunRecord
 
 _SPEED = "workload.speed"
-_NO_PART_OF_A_CASE = ("repeat", "output_dir", "resume", "tags.")
+_NO_PART_OF_A_CASE = ("repeat", "output_dir", "resume", "percentiles", "tags.")
 
 
 class CaseName(NamedTuple):
@@ -57,10 +59,15 @@ def _by_swept_keys(cases: Mapping[str, RunRecord]) -> dict[str, str]:
     backends = {variant: _backend_words(record, shown) for variant, record in cases.items()}
     names_backend = not keys or len(set(backends.values())) > 1
     short = short_keys(keys)
+    named = {
+        key: _named(key, short[key], {id: each.swept_value(key) for id, each in cases.items() if each.has_key(key)})
+        for key in keys
+    }
     names = {}
     for variant, record in cases.items():
         words = [backends[variant]] if names_backend else []
-        words += [f"{short[key]}={_shown(record.swept_value(key))}" for key in keys if record.has_key(key)]
+        words += [named[key][variant] for key in keys if record.has_key(key)]
+        words = words or [f"{backends[variant]} without {short[keys[0]]}"]
         if record.set_apart:
             words.append(f"({record.set_apart})")
         names[variant] = " ".join(words)
@@ -72,6 +79,28 @@ def _backend_words(record: RunRecord, keys: Sequence[str]) -> str:
     for key in keys:
         label = label.partition(f" {key.rpartition('.')[2]}=")[0]
     return label
+
+
+def _named(key: str, name: str, values: Mapping[str, Any]) -> dict[str, str]:
+    """Each case's words for one key, in the shortest form that still tells its values apart."""
+    whole = {variant: f"{name}={_shown(value)}" for variant, value in values.items()}
+    forms = [{variant: short_commits(text) for variant, text in whole.items()}]
+    if key == "backend.base_url":
+        servers = {variant: re.findall(r"//(?:[^/@\s]*@)?([^/?\"'\s]+)", text) for variant, text in whole.items()}
+        forms = [{variant: _servers(own) or whole[variant] for variant, own in servers.items()}]
+        if any(len(own) > 2 for own in servers.values()):
+            forms.insert(0, {variant: counted(len(own), "server") for variant, own in servers.items()})
+    return next((form for form in forms if len(set(form.values())) == len(set(whole.values()))), whole)
+
+
+def short_commits(text: str) -> str:
+    return re.sub(r"\b([\da-f]{12})(?:[\da-f]{28}|[\da-f]{52})\b", r"\1", text)
+
+
+def _servers(addresses: Sequence[str]) -> str:
+    """After the first, those on the same host are only their ports."""
+    host = addresses[0].rpartition(":")[0] if addresses else ""
+    return "+".join([*addresses[:1], *(each.removeprefix(f"{host}:") for each in addresses[1:])])
 
 
 def _shown(value: Any) -> str:
@@ -104,10 +133,14 @@ def _told_apart(name: str, cases: Mapping[str, RunRecord], is_alone: bool) -> di
     )
     is_one_series = of_points.issuperset(differing) and _share_no_point(list(configs.values()), differing)
     short = short_keys(differing)
+    named = {
+        key: _named(key, short[key], {variant: config.get(key) for variant, config in configs.items()})
+        for key in differing
+    }
     names = {}
-    for variant, config in configs.items():
+    for variant in configs:
         words = [] if is_alone and differing else [name]
-        label = " ".join([*words, *(f"{short[key]}={_shown(config.get(key))}" for key in differing)])
+        label = " ".join([*words, *(named[key][variant] for key in differing)])
         names[variant] = CaseName(label, name if is_one_series else label)
     return names
 

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from llm_bench.errors import UsageError
 from llm_bench.experiment.screen import write_or_discard
 
-_SUBCOMMANDS = "gate, tune, report, history, compare, workload, doctor"
+if TYPE_CHECKING:
+    from llm_bench.reporting.document import Document
+
+_SUBCOMMANDS = "gate, bisect, tune, report, history, compare, workload, doctor"
 
 
 def add_run_arguments(parser: argparse.ArgumentParser) -> None:
@@ -61,14 +65,23 @@ def _refuse_stray_word(word: str, earlier: str) -> NoReturn:
         raise UsageError(f"the shell has split the value of {key}. Put quotes around all of it: '{key}={value[0]}...'")
     if is_secret(key, word):
         raise UsageError(f"the word after {key} is not KEY=VALUE. A value with spaces needs quotes: \"{key}='...'\"")
-    if word.endswith((".yaml", ".yml")):
-        file = Path(word)
-        rename = f"rename it to {file.stem}.yaml, and " if file.suffix == ".yml" else ""
-        raise UsageError(f"to run {word}, {rename}use --config-dir {file.parent} --config-name {file.stem}")
+    if word.lower().endswith((".yaml", ".yml")):
+        raise UsageError(f"to run {word}, use --config-dir {Path(word).parent} --config-name {Path(word).stem}")
     start = re.sub(r"(?s)([:\s]).+", r"\1...", word)
     raise UsageError(f"{start} is neither KEY=VALUE nor one of the subcommands {_SUBCOMMANDS}")
 
 
-def print_at_end(text: str) -> None:
-    """After a long run, whose exit status must not depend on its terminal still being there."""
-    write_or_discard(sys.stdout, f"{text}\n")
+def add_json_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print the answer and the figures as JSON")
+
+
+def print_answer(args: argparse.Namespace, content: Document, **fields: Any) -> None:
+    """`fields` are for --json. After a long run, the exit status must not depend on the terminal still being there."""
+    from llm_bench.reporting.json_output import as_json
+    from llm_bench.reporting.text import as_text
+
+    write_or_discard(sys.stdout, f"{as_json(content, fields) if args.json else as_text(content)}\n")
+
+
+def only_json_on_stdout(args: argparse.Namespace) -> contextlib.AbstractContextManager[object]:
+    return contextlib.redirect_stdout(sys.stderr) if args.json else contextlib.nullcontext()

@@ -7,14 +7,33 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from llm_bench import __version__
-from llm_bench.cli.arguments import add_cfg_arguments, add_run_arguments, parse_run_arguments, print_at_end
+from llm_bench.cli.arguments import (
+    add_cfg_arguments,
+    add_json_argument,
+    add_run_arguments,
+    only_json_on_stdout,
+    parse_run_arguments,
+    print_answer,
+)
 from llm_bench.errors import UsageError
 
 if TYPE_CHECKING:
     from llm_bench.experiment.sweep import Sweep
 
 _INFO_TOPICS = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
-_MORE = """\
+_COMMANDS = """\
+Compare vLLM's engine modes, and catch performance regressions. With no command, it measures a config or a sweep.
+
+commands (each has --help):
+  gate KEY=BASE,CANDIDATE   measure both until it is settled whether the candidate is slower
+  bisect KEY=V1,...,VN      find the first slower one of some commits, versions or environments
+  tune KEY=VALUES...        search for the best settings, and measure their gain over the starting ones
+  compare BASE CANDIDATE    the gate's verdict on stored results; or: compare DIR --by KEY
+  history DIR...            each gated figure over many experiments, and its lasting steps
+  report DIR...             rebuild the tables and report.html; with --output, several experiments on one page
+  workload FILE [KEY=VALUE] print a dataset's or trace's requests as CSV
+  doctor                    what this machine can run and measure
+
 examples:
   llm-bench --config-name quickstart             vLLM's three modes, on a CPU or a GPU
   llm-bench --config-name modes                  the same, with five launches each
@@ -24,15 +43,6 @@ examples:
 
 groups (see their keys with --cfg job):
 {groups}
-
-subcommands (each has --help):
-  gate KEY=BASE,CANDIDATE   measure both until it is settled whether the candidate is slower
-  tune KEY=VALUES...        search for the best settings, and measure their gain over the starting ones
-  report DIR...             rebuild the tables and report.html; with --output, several experiments on one page
-  history DIR...            each gated figure over many experiments, and its lasting steps
-  compare BASE CANDIDATE    the same verdict on stored results; or: compare DIR --by KEY
-  workload FILE [KEY=VALUE] print a dataset's or trace's requests as CSV
-  doctor                    what this machine can run and measure
 
 exit status: 0 done, 1 a failed run or a regression, 2 bad usage or input, 3 inconclusive
 """
@@ -44,16 +54,14 @@ class _RunParser(argparse.ArgumentParser):
         from llm_bench.config.choices import GROUPS
 
         groups = "\n".join(f"  {group.name:10} {', '.join(group.choices)}" for group in GROUPS)
-        return f"{super().format_help()}\n{_MORE.format(groups=groups)}"
+        usage, _, options = super().format_help().partition("\n\n")
+        return f"{usage}\n\n{_COMMANDS.format(groups=groups)}\n{options}"
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _RunParser(
-        "llm-bench",
-        description="Compare vLLM's engine modes, and catch performance regressions. A Hydra application.",
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
+    parser = _RunParser("llm-bench", usage="%(prog)s [COMMAND] [KEY=VALUE ...] [options]")
     add_run_arguments(parser)
+    add_json_argument(parser)
     add_cfg_arguments(parser, "the config")
     parser.add_argument("--run", "-r", action="store_true", help="run, which is the default")
     parser.add_argument("--info", "-i", nargs="?", const="all", choices=_INFO_TOPICS, help="how the config is composed")
@@ -79,11 +87,11 @@ def run(argv: Sequence[str]) -> int:
         return 0
     from llm_bench.experiment.runner import run_sweep
 
-    results = run_sweep(sweep, causes=False)
+    with only_json_on_stdout(args):
+        results = run_sweep(sweep, causes=False)
     from llm_bench.reporting.experiment import summary
-    from llm_bench.reporting.text import as_text
 
-    print_at_end(as_text(summary(results)))
+    print_answer(args, summary(results), ok=results.ok, output_dir=results.output_dir, rows=results.wide)
     # The folder may also hold launches of earlier commands, which are not this one's to judge.
     records = [results.records.get(launch.run_id) for launch in sweep.launches]
     return 0 if all(record and record.status.is_complete for record in records) else 1

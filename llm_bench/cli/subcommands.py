@@ -9,24 +9,50 @@ import re
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from llm_bench.cli.arguments import add_cfg_arguments, add_run_arguments, parse_run_arguments, print_at_end
+from llm_bench.cli.arguments import (
+    add_cfg_arguments,
+    add_json_argument,
+    add_run_arguments,
+    only_json_on_stdout,
+    parse_run_arguments,
+    print_answer,
+)
 from llm_bench.cli.run import config_yaml
 from llm_bench.errors import UsageError
+
+if TYPE_CHECKING:
+    from llm_bench.reporting.document import Document
+    from llm_bench.workflows.gate.bisect.report import Bisection
+    from llm_bench.workflows.gate.comparison import Comparison
 
 _EXIT_STATUS = {"pass": 0, "regression": 1, "inconclusive": 3}
 
 
 def _report(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
     """Rebuild an experiment's tables and report.html from its raw files, or show several side by side."""
-    parser.add_argument("folders", metavar="DIR", nargs="+")
+    parser.add_argument("folders", metavar="DIR", nargs="+", help="and percentiles=[50,75,99.9] for other statistics")
     parser.add_argument("--output", metavar="DIR", help="write one page and one set of tables for all of them here")
     _add_across(parser)
+    add_json_argument(parser)
     args = parser.parse_intermixed_args(argv)
-    from llm_bench.reporting.text import as_text
+    from llm_bench.config.hydra_api import plain_errors
+    from llm_bench.config.hydra_grammar import parsed_override
+    from llm_bench.store.layout import BISECTION
+    from llm_bench.workflows.gate.bisect.report import write_bisection
     from llm_bench.workflows.report import report, summary
 
-    print(as_text(summary(report(*args.folders, output=args.output, across=args.across))))
+    chosen = [word for word in args.folders if word.startswith("percentiles=")]
+    if not (folders := [word for word in args.folders if word not in chosen]):
+        parser.error("give a DIR")
+    if not (folders[1:] or args.output) and Path(folders[0], BISECTION).is_file():
+        _print_bisection(args, write_bisection(Path(folders[0])))
+        return 0
+    with plain_errors(chosen):
+        percentiles = parsed_override(chosen[-1]).value() if chosen else None
+    results = report(*folders, output=args.output, across=args.across, percentiles=percentiles)
+    print_answer(args, summary(results), ok=results.ok, output_dir=results.output_dir, rows=results.wide)
     return 0
 
 
@@ -35,11 +61,12 @@ def _history(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
     parser.add_argument("paths", metavar="DIR", nargs="+", help="an experiment, a baseline file, or a folder of them")
     parser.add_argument("--metric", action="append", default=[], metavar="NAME[:STAT]", help="follow these instead")
     parser.add_argument("--output", metavar="DIR", help="default: the folder of experiments, or else this one")
+    add_json_argument(parser)
     args = parser.parse_intermixed_args(argv)
-    from llm_bench.reporting.text import as_text
     from llm_bench.workflows.history.report import history, summary
 
-    print(as_text(summary(history(*args.paths, output=args.output, metrics=args.metric))))
+    found = history(*args.paths, output=args.output, metrics=args.metric)
+    print_answer(args, summary(found), output_dir=found.output_dir, rows=found.table, changes=found.changes)
     return 0
 
 
@@ -55,7 +82,15 @@ def _add_across(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--across", action="append", default=[], metavar="WHAT", help=meaning)
 
 
+def _seconds(text: str) -> float:
+    from llm_bench.config.times import in_unit
+
+    seconds = in_unit(text, "s", "--budget-s")
+    return float(text) if seconds is None else seconds
+
+
 def _add_criteria(parser: argparse.ArgumentParser) -> None:
+    add_json_argument(parser)
     _add_across(parser)
     parser.add_argument("--tolerance", action="append", default=[], metavar="[METRIC=]SHARE", help="default: 5%%")
     parser.add_argument("--metric", action="append", default=[], metavar="NAME[:STAT]", help="gate these instead")
@@ -73,12 +108,11 @@ def _gate(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
     parser.add_argument("sides", metavar="KEY=BASE,CANDIDATE", help="the key that the two differ in, and its values")
     add_run_arguments(parser)
     _add_criteria(parser)
-    parser.add_argument("--budget-s", type=float, default=600.0, metavar="SECONDS", help="default: 600")
+    parser.add_argument("--budget-s", type=_seconds, default=600.0, metavar="TIME", help="default: 10min")
     add_cfg_arguments(parser, "the base's config")
     args = parse_run_arguments(parser, argv)
-    from llm_bench.reporting.text import as_text
     from llm_bench.store.manifest import Criteria
-    from llm_bench.workflows.gate.report import document
+    from llm_bench.workflows.gate.report import summary
     from llm_bench.workflows.gate.run import compose_gate, run_gate
 
     criteria = Criteria(*_tolerances(args.tolerance), tuple(args.metric), tuple(args.across))
@@ -86,9 +120,47 @@ def _gate(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
     if args.cfg:
         print(config_yaml(gate.sweep, args.cfg, args.package), end="")
         return 0
-    comparison, folder = run_gate(gate, args.budget_s, began, causes=False)
-    print_at_end(f"{as_text(document(comparison))}\nResults: {folder} (comparison.md, report.html)")
+    comparison = run_gate(gate, args.budget_s, began, causes=False)
+    return _print_comparison(args, summary(comparison), comparison, comparison.experiments[0].output_dir)
+
+
+def _print_comparison(args: argparse.Namespace, content: Document, comparison: Comparison, folder: Path) -> int:
+    """Returns the exit status. The rows are those of the candidate's experiment."""
+    tables = {"rows": comparison.experiments[-1].wide, "comparison": comparison.table}
+    print_answer(args, content, verdict=comparison.verdict, output_dir=folder, **tables)
     return _EXIT_STATUS[comparison.verdict]
+
+
+def _bisect(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
+    """Find the first slower one of an ordered list of values: exit 0 if it is confirmed, and 3 if none is named."""
+    parser.add_argument("values", metavar="KEY=V1,...,VN", help="from a good value to a bad one")
+    add_run_arguments(parser)
+    parser.add_argument("--prepare", metavar="'COMMAND {}'", help="builds a value when it is first needed")
+    _add_criteria(parser)
+    parser.add_argument(
+        "--budget-s", type=_seconds, default=600.0, metavar="TIME", help="of each gate (default: 10min)"
+    )
+    add_cfg_arguments(parser, "the first value's config")
+    args = parse_run_arguments(parser, argv)
+    from llm_bench.store.manifest import Criteria
+    from llm_bench.workflows.gate.bisect.plan import BisectPlan
+    from llm_bench.workflows.gate.bisect.run import run_bisection
+
+    criteria = Criteria(*_tolerances(args.tolerance), tuple(args.metric), tuple(args.across))
+    config = args.config_name, args.config_dir, args.overrides
+    plan = BisectPlan(args.values, *config, criteria, args.budget_s, args.prepare)
+    if args.cfg:
+        print(config_yaml(plan.sweep(0), args.cfg, args.package), end="")
+        return 0
+    _print_bisection(args, found := run_bisection(plan))
+    return _EXIT_STATUS["inconclusive"] if found.first_bad is None else 0
+
+
+def _print_bisection(args: argparse.Namespace, found: Bisection) -> None:
+    from llm_bench.workflows.gate.bisect.report import summary
+
+    fields = {"first_bad": found.first_bad, "suspects": found.suspects}
+    print_answer(args, summary(found), **fields, output_dir=found.output_dir, rows=found.table)
 
 
 def _tune(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
@@ -102,10 +174,10 @@ def _tune(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
     )
     parser.add_argument("--parallel", type=int, metavar="N", help="launches at once on a cluster (default: 4)")
     parser.add_argument("--seed", type=int, default=0, metavar="N", help="of the search (default: 0)")
+    add_json_argument(parser)
     add_cfg_arguments(parser, "the starting config")
     args = parse_run_arguments(parser, argv)
     from llm_bench.experiment.sweep import Sweep
-    from llm_bench.reporting.text import as_text
     from llm_bench.workflows.tune.plan import Options, TunePlan
     from llm_bench.workflows.tune.report import summary
     from llm_bench.workflows.tune.run import run_tune
@@ -115,8 +187,10 @@ def _tune(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
     if args.cfg:
         print(config_yaml(Sweep.of(plan.cases, [plan.start]), args.cfg, args.package), end="")
         return 0
-    tuning = run_tune(plan)
-    print_at_end(as_text(summary(tuning)))
+    with only_json_on_stdout(args):
+        tuning = run_tune(plan)
+    fields = {"verdict": tuning.verdict, "best": tuning.best, "output_dir": tuning.output_dir}
+    print_answer(args, summary(tuning), **fields, rows=tuning.experiments[-1].wide, settings=tuning.table)
     return 0 if tuning.chosen and any(entry.score.is_measured for entry in tuning.others) else 1
 
 
@@ -130,7 +204,6 @@ def _compare(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
     parser.add_argument("--output", metavar="DIR", help="for comparison.csv, .md and .xml (default: the candidate)")
     args = parser.parse_intermixed_args(argv)
     tolerance, tolerances = _tolerances(args.tolerance)
-    from llm_bench.reporting.text import as_text
     from llm_bench.workflows.gate.comparison import compare
     from llm_bench.workflows.gate.report import document, write_comparison
 
@@ -144,10 +217,11 @@ def _compare(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
         metrics=args.metric,
         across=args.across,
     )
-    print(as_text(document(comparison)))
     last = Path(args.candidate or args.base)
-    write_comparison(comparison, Path(args.output or (last.parent if last.is_file() else last)))
-    return _EXIT_STATUS[comparison.verdict]
+    folder = Path(args.output or (last.parent if last.is_file() else last))
+    status = _print_comparison(args, document(comparison), comparison, folder)
+    write_comparison(comparison, folder)
+    return status
 
 
 def _workload(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
@@ -197,6 +271,7 @@ def _doctor(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
 
 SUBCOMMANDS = {
     "gate": _gate,
+    "bisect": _bisect,
     "tune": _tune,
     "report": _report,
     "history": _history,

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable
+import difflib
+from collections.abc import Iterable, Sequence
+from typing import NoReturn
 
 from llm_bench.config.choices import GROUPS, Choice, Group
 from llm_bench.config.meters import Meters
@@ -14,7 +16,8 @@ _OF_OTHER_TOOLS = {
     "num_prompts request_count max_requests": "scenario=serve scenario.num_requests=N",
     "request_rate": "scenario=serve scenario.rate=N",
     "max_concurrency": "scenario=serve scenario.concurrency=N",
-    "goodput": "scenario=serve scenario.slo.ttft=SECONDS",
+    "goodput slo": "scenario=serve scenario.slo.ttft=500ms",
+    "metric_percentiles": "percentiles=[50,99]",
     "duration max_seconds": "scenario.duration_s=SECONDS",
     "num_iters": "scenario.iterations=N",
     "num_iters_warmup num_warmups warmup_runs": "scenario.warmup=N",
@@ -52,7 +55,7 @@ def instead_of(name: str) -> str:
             return f"{chosen}{group.name}.{name}=VALUE"
     if name in {field.name for field in dataclasses.fields(Meters)}:
         return f"meters.{name}=VALUE"
-    return f"{name}=VALUE" if name in ("output_dir", "repeat", "interleave", "resume") else ""
+    return f"{name}=VALUE" if name in ("output_dir", "repeat", "interleave", "resume", "percentiles") else ""
 
 
 def _likeliest(choices: list[str]) -> str:
@@ -90,3 +93,12 @@ def refuse_misplaced(group: Group, choice: Choice, keys: Iterable[str]) -> None:
             raise UsageError(f"{unknown}: {group.name}={choice.name} does not have it. {remedy}")
         if instead and not (is_of_engine and group.name == "backend" and "engine_args" not in own):
             raise UsageError(f"{unknown}. Write {instead}")
+
+
+def refuse_choice(group: Group, name: str, choices: Sequence[str]) -> NoReturn:
+    """`choices` has the user's own configs of that group too."""
+    close = difflib.get_close_matches(name, choices, n=1)
+    hints = [f"Did you mean {group.name}={close[0]}?"] if close else []
+    if name in ("offline", "online", "server"):
+        hints.append(f"For vLLM's mode, write backend.serving_mode={name}.")
+    raise UsageError(" ".join([f"there is no {group.name}={name}.", *hints, f"The choices are: {', '.join(choices)}."]))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import glob
 import itertools
 import os
 import re
@@ -30,7 +31,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from llm_bench.config import expansion, hints, hydra_keys
-from llm_bench.config.choices import GROUPS
+from llm_bench.config.choices import GROUPS, Group
 from llm_bench.config.hydra_grammar import dimension_of, in_grammar, parsed_override, values_of
 from llm_bench.config.limits import MOST_LEVELS
 from llm_bench.config.options import defaults, flatten, refuse_unknown
@@ -41,29 +42,40 @@ from llm_bench.config.space import Dimension
 from llm_bench.errors import UsageError
 
 PACKAGED = Path(__file__).parent.parent / "conf"
+_ENDING = re.compile(r"\.ya?ml$", re.IGNORECASE)
 _HYDRA_ERRORS = (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError, AssertionError)
 _ONLY_BASIC_SWEEPER = "only Hydra's basic sweeper is supported. To search for the best settings, use `llm-bench tune`."
 
 
-def check_config_name(config_name: str, config_dir: str | Path | None) -> None:
-    file = Path(config_name.removesuffix(".yaml").removesuffix(".yml") + ".yaml")
-    other_spelling = Path(config_dir or "", file.with_suffix(".yml"))
-    has_yaml = Path(config_dir or "", file).is_file() or (PACKAGED / file).is_file()
-    if config_name.endswith(".yml") or (other_spelling.is_file() and not has_yaml):
-        flags = f"--config-dir {other_spelling.parent} --config-name {file.stem}"
-        raise UsageError(f"Hydra reads only .yaml files. Rename {other_spelling} to {file.name}, and use {flags}")
-    is_packaged = not file.is_absolute() and (PACKAGED / file).is_file()
-    if file.is_absolute() or (file.is_file() and not config_dir and not is_packaged):
-        raise UsageError(f"--config-name takes no path. Use --config-dir {file.parent} --config-name {file.stem}")
+def found_config(config_name: str, config_dir: str | Path | None) -> str:
+    """The name under which Hydra finds it."""
+    stem = _ENDING.sub("", config_name)
+    packaged = PACKAGED / f"{stem}.yaml"
+    is_packaged = not Path(stem).is_absolute() and packaged.is_file()
+    if Path(stem).is_absolute() or (not config_dir and not is_packaged and _files_named(Path(stem))):
+        raise UsageError(
+            f"--config-name takes no path. Use --config-dir {Path(stem).parent} --config-name {Path(stem).name}"
+        )
     if config_dir is not None and not Path(config_dir).is_dir():
         raise UsageError(f"--config-dir {config_dir} is not a folder")
-    own = Path(config_dir, file) if config_dir and Path(config_dir, file).is_file() else None
+    files = _files_named(Path(config_dir, stem)) if config_dir else []
+    named = (Path(config_name).name, packaged.name)
+    own = next((file for name in named for file in files if file.name == name), files[0] if files else None)
     if not is_packaged and own is None:
-        packaged = ", ".join(sorted(path.stem for path in PACKAGED.glob("*.yaml")))
+        names = ", ".join(sorted(path.stem for path in PACKAGED.glob("*.yaml")))
         where = f"{config_dir} or the package" if config_dir else "the package"
-        raise UsageError(f"no config {file} is in {where} ({packaged}). Name your folder with --config-dir.")
-    if is_packaged and own is not None and own.resolve() != (PACKAGED / file).resolve():
-        raise UsageError(f"{own} would be hidden by the packaged config {file.stem}. Rename it.")
+        raise UsageError(f"no config {stem}.yaml is in {where} ({names}). Name your folder with --config-dir.")
+    if is_packaged and own is not None and own.resolve() != packaged.resolve():
+        raise UsageError(f"{own} would be hidden by the packaged config {packaged.stem}. Rename it.")
+    if own is None or own.suffix == ".yaml":
+        return stem if config_name == stem else f"{stem}.yaml"
+    ConfigStore.instance().store(own.name, OmegaConf.load(own))  # Hydra itself opens only .yaml
+    return own.name
+
+
+def _files_named(stem: Path) -> list[Path]:
+    files = stem.parent.glob(f"{glob.escape(stem.name)}.*")
+    return sorted(file for file in files if _ENDING.sub("", file.name) == stem.name and file.is_file())
 
 
 @functools.cache
@@ -97,6 +109,9 @@ def plain_errors(overrides: Sequence[str]) -> Iterator[None]:
         if unknown := re.match(r"Could not override '(\w+)'", message):
             hints.refuse_misplaced_at_top({unknown[1]} - defaults(Root).keys())
             refuse_unknown([unknown[1]], defaults(Root), "")
+        for group in GROUPS:
+            if missing := re.search(rf"Could not find '{group.name}/(.*)'", message):
+                hints.refuse_choice(group, missing[1], message.partition("Available options")[2].split()[2:])
         if "hydra/sweeper/" in message:
             raise UsageError(_ONLY_BASIC_SWEEPER) from None
         if launcher := re.search(r"Could not find 'hydra/launcher/(ray|submitit)", message):
@@ -166,6 +181,9 @@ class Composer:
         self.loader = ConfigLoaderImpl(search_path)
         try:
             self.master = self._load(self.overrides, RunMode.MULTIRUN)
+            if replaced := [f"~{group.name}" for group in GROUPS if self._is_replaced(group)]:
+                self.overrides = [*replaced, *self.overrides]
+                self.master = self._load(self.overrides, RunMode.MULTIRUN)
         except KeyError as error:
             if isinstance(error, OmegaConfBaseException):
                 raise
@@ -184,6 +202,16 @@ class Composer:
         for name in config.hydra.job.env_copy:  # Hydra copies the value, which a launcher would then store
             config.hydra.job.env_set[name] = f"${{oc.env:{name}}}"
         return config
+
+    def _is_replaced(self, group: Group) -> bool:
+        """Whether a user's class stands over the default choice, whose keys nobody has typed and it need not take."""
+        given = {key_of(line).lstrip("~"): line for line in self.overrides}
+        if group.name in given or self.master.hydra.runtime.choices.get(group.name) != group.default:
+            return False
+        line = given.get(f"{group.name}._target_")
+        written = written_keys(self.master).get(f"{group.name}._target_")
+        targets = value_of(line).split(",") if line else [written]
+        return not any(group.with_target(str(target).strip("'\"")) for target in targets)
 
     def _is_changed(self, group: str) -> bool:
         hydra = self.master.hydra

@@ -47,6 +47,8 @@ def lenient(override: str) -> str:
     """Lets a key be set whether or not the config file lists it. `validate` knows which keys exist."""
     key = key_of(override)
     deletes = key.startswith("~") or "=" not in override
+    if key.startswith("hydra.job.env_set.") and "=" in override:
+        return f"++{override.lstrip('+')}"
     if key == "space":  # no config lists this group among its defaults
         return f"+{override.lstrip('+')}"
     chooses_group = "/" in key or "@" in key or ("." not in key and key not in _PLAIN_TOP_KEYS)

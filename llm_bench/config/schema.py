@@ -10,7 +10,9 @@ import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+import msgspec
 
 from llm_bench.config import hints
 from llm_bench.config.choices import GROUPS, Group
@@ -18,13 +20,19 @@ from llm_bench.config.limits import check_override, check_tokens_at_once, check_
 from llm_bench.config.meters import Meters
 from llm_bench.config.options import LABELS, Positive, Text, Whole, convert, flatten, instantiate
 from llm_bench.config.secrets import printable
+from llm_bench.config.times import without_units
 from llm_bench.errors import UsageError
+from llm_bench.records.metrics import PERCENTILES, Metric
 
 # The keys whose values are mappings. The values in the first three may be mappings or lists in their turn.
 _OF_ANY_VALUES = ("backend.engine_args", "backend.extra_body", "workload.params")
 _MAPPINGS = (*_OF_ANY_VALUES, "backend.headers", "workload.columns", "scenario.slo")
 # The ends of names whose value may look like JSON.
 _TEXTS = ("template", "regex", "grammar", "structural_tag", "prompt")
+Percentiles = Annotated[
+    list[Annotated[int, msgspec.Meta(ge=1, le=99)] | Annotated[float, msgspec.Meta(ge=1, le=99.9999)]],
+    msgspec.Meta(min_length=1, max_length=100),
+]
 
 
 @dataclass
@@ -47,6 +55,18 @@ class Root:
     resume: bool = True
     output_dir: Text | None = None
     tags: dict[str, Any] = field(default_factory=dict)
+    percentiles: Percentiles = field(default_factory=lambda: list(PERCENTILES))
+
+
+def checked_percentiles(percentiles: Any) -> list[float]:
+    listed = list(percentiles) if isinstance(percentiles, tuple) else percentiles
+    return convert({"percentiles": listed}, Root).percentiles
+
+
+def refuse_unknown_stat(metric: Metric, stat: str, config: Mapping[str, Any]) -> None:
+    if stat not in ("", *(stats := metric.stats(config["percentiles"]))):
+        more = " The key percentiles adds others." if stats[1:] else ""
+        raise UsageError(f"{metric.name} has no statistic {stat}. It has: {', '.join(stats)}.{more}")
 
 
 def _with_target(group: Group, node: dict[str, Any]) -> dict[str, Any]:
@@ -98,7 +118,7 @@ def validate(keys: Mapping[str, Any]) -> dict[str, Any]:
     hints.refuse_misplaced_at_top(key for key in keys if key not in Root.__dataclass_fields__)
     keys = json_in_config(keys)
     check_tree(keys, "the config")
-    config = dataclasses.asdict(convert(keys, Root))
+    config = dataclasses.asdict(convert(without_units(keys), Root))
     for group in GROUPS:
         config[group.name] = _complete(group, config[group.name])
     config["tags"] = _tags(config["tags"])

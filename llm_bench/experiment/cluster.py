@@ -27,6 +27,7 @@ from llm_bench.launch.messages import Freshness
 from llm_bench.launch.parent import Launch
 from llm_bench.launch.recorder import Recorder
 from llm_bench.launch.spec import LaunchSpec
+from llm_bench.records.words import counted
 from llm_bench.store.layout import run_folder
 from llm_bench.store.manifest import read_manifest
 
@@ -114,7 +115,7 @@ def run_on_cluster(sweep: Sweep, launches: Sequence[LaunchSpec], folder: Path, p
     causes: dict[str, str] = {}
     size = sweep.batch_size or len(launches)
     for batch in (launches[start : start + size] for start in range(0, len(launches), size)):
-        progress.say(f"Sending {len(batch)} job(s) to {sweep.composer.launcher}")
+        progress.say(f"Sending {counted(len(batch), 'job')} to {sweep.composer.launcher}")
         causes |= _launch_all(sweep, batch, folder, freshness)
     for launch in launches:
         if not (home := run_folder(folder, launch.run_id)).exists():

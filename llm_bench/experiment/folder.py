@@ -23,7 +23,7 @@ from llm_bench.store.layout import BASELINE, MANIFEST, OF_A_SEARCH, is_tuning, r
 from llm_bench.store.manifest import GateRecord, Manifest, read_manifest
 from llm_bench.store.run_record import Damaged, Hardware, RunRecord, read_record
 
-_OUR_NAMES = ("runs", "summary.csv", "metrics.csv", "runs.csv", "checks.csv", "report.html")
+_OUR_NAMES = ("runs", "wide.csv", "summary.csv", "metrics.csv", "runs.csv", "checks.csv", "report.html")
 _IN_NAME = ("llm_bench", "python", "vllm", "torch", "transformers")  # the versions that a default name depends on
 _DERIVED_FILES = (*_OUR_NAMES[1:], "over_time.csv", BASELINE, "comparison.csv", "comparison.md", "comparison.xml")
 
@@ -139,25 +139,38 @@ def claim(
     folder: Path, launches: Sequence[LaunchSpec], changes: Changes | None = None, afresh: bool = False
 ) -> Iterator[list[LaunchSpec]]:
     """Lock the folder, and give the launches that are left to run."""
-    with contextlib.ExitStack() as stack:
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            _refuse_foreign_files(folder)
-            # The system lets go of the lock when the command dies, so none is ever stale.
-            fcntl.flock(stack.enter_context((folder / ".lock").open("a")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+    with locked(folder, before=_refuse_foreign_files):
+        with _plain_errors(folder):
             if afresh or not launches[0].resume:
                 _start_afresh(folder)
             changes = changes or Changes(launches)
             stale = outdated(folder, changes)
             left = _left_to_run(folder, launches, stale)
             _adopt(folder, launches, left, changes, stale)
-        except BlockingIOError:
-            raise UsageError(
-                f"another llm-bench command is writing to {folder}. Wait, or set another output_dir."
-            ) from None
-        except OSError as error:
-            raise UsageError(f"cannot write to output_dir {folder}: {error.strerror}") from None
         yield left
+
+
+@contextlib.contextmanager
+def locked(folder: Path, before: Callable[[Path], None]) -> Iterator[None]:
+    """`before` may refuse the folder. The system lets go of the lock when the command dies, so none is ever stale."""
+    with contextlib.ExitStack() as stack:
+        with _plain_errors(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            before(folder)
+            fcntl.flock(stack.enter_context((folder / ".lock").open("a")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield
+
+
+@contextlib.contextmanager
+def _plain_errors(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except BlockingIOError:
+        raise UsageError(
+            f"another llm-bench command is writing to {folder}. Wait, or set another output_dir."
+        ) from None
+    except OSError as error:
+        raise UsageError(f"cannot write to output_dir {folder}: {error.strerror}") from None
 
 
 def _refuse_foreign_files(folder: Path) -> None:

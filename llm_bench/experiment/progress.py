@@ -11,6 +11,7 @@ from llm_bench.launch.spec import LaunchSpec
 from llm_bench.load.tally import LiveStats
 from llm_bench.records import TrialKind, now
 from llm_bench.records.clock import show_duration
+from llm_bench.records.words import counted
 from llm_bench.reporting.numbers import show
 from llm_bench.store.run_record import RunRecord, RunStatus
 
@@ -69,7 +70,7 @@ class LaunchStatus:
         if result is None or not result.stats.requests:
             return None
         stats = result.stats
-        words = [f"{stats.requests:,} request(s)", *_figures(stats)]
+        words = [counted(stats.requests, "request"), *_figures(stats)]
         if not stats.is_exact:
             words[-1] += " (medians of a sample)"
         remark = f"{result.remark}; " if result.remark else ""
@@ -108,7 +109,7 @@ class LaunchStatus:
 def announce_size(launches: int, cases: int) -> None:
     """Composing and checking a large sweep takes a while, and its size may be a slip."""
     if launches >= _LARGE_SWEEP:
-        Screen().say(f"This sweep is {launches:,} launches of {cases:,} case(s).")
+        Screen().say(f"This sweep is {launches:,} launches of {counted(cases, 'case')}.")
 
 
 def announce_left_out(keys: Mapping[str, Iterable[str]]) -> None:

@@ -21,6 +21,7 @@ from llm_bench.experiment.sweep import Sweep
 from llm_bench.host.machine import device_of_build
 from llm_bench.launch.spawn import versions_in
 from llm_bench.launch.spec import LaunchSpec
+from llm_bench.records.words import counted
 from llm_bench.reporting.numbers import show_time
 from llm_bench.store.layout import is_tuning
 from llm_bench.store.run_record import RunRecord
@@ -74,7 +75,12 @@ def run_what_is_left(sweep: Sweep, quiet: bool, causes: bool = True) -> Results:
     with folders.claim(folder, sweep.launches, changes) as left:
         progress = ProgressDisplay(len(left), quiet, causes)
         if skipped := len(sweep.launches) - len(left):
-            progress.say(f"{skipped} of {len(sweep.launches)} run(s) are complete in {folder}, and are skipped.")
+            progress.say(f"Skipping {skipped} of {counted(len(sweep.launches), 'launch')}, complete in {folder}.")
+        if {launch.repeat for launch in sweep.launches} == {repeat := sweep.launches[0].repeat} and repeat > 1:
+            progress.say(
+                f"repeat={repeat} is one launch, with that number. For {repeat} launches, add -m and write "
+                f"repeat='range({repeat})'."
+            )
         try:
             if sweep.composer.launcher is None:
                 scheduler = Scheduler(folder, progress)
@@ -90,7 +96,7 @@ def run_what_is_left(sweep: Sweep, quiet: bool, causes: bool = True) -> Results:
         # Imported late: pandas would delay the first request.
         from llm_bench.reporting.files import rebuild
 
-        return rebuild(folder)
+        return rebuild(folder, percentiles=sweep.launches[0].config["percentiles"])
 
 
 def report_interrupted(folder: Path, progress: ProgressDisplay, write: Callable[[], Document] | None = None) -> None:

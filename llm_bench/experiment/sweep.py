@@ -16,7 +16,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from llm_bench.config import hydra_keys
 from llm_bench.config.choices import GROUPS, Mix
-from llm_bench.config.hydra_api import Composer, Configs, check_config_name, plain_errors, resolved_keys, written_keys
+from llm_bench.config.hydra_api import Composer, Configs, found_config, plain_errors, resolved_keys, written_keys
 from llm_bench.config.limits import check_launches
 from llm_bench.config.options import flatten
 from llm_bench.config.overrides import is_for_hydra, key_of, masked_override, spelled
@@ -66,7 +66,7 @@ class Cases:
         self.mix = Mix()
         self.left_out: dict[str, dict[str, None]] = {}  # for a choice such as backend=vllm, the others' keys
         for group in (group.name for group in GROUPS if group.name in self.swept):
-            configs = (self._keys(list((firsts | {group: line}).values()), "", 0)[1] for line in axes[group])
+            configs = (self.keys(list((firsts | {group: line}).values())) for line in axes[group])
             self.mix = Mix(self.mix.keys | Mix.of(group, configs).keys)
 
     def plan(self, chosen: Sequence[str], repeat: str = "") -> Planned:
@@ -86,6 +86,10 @@ class Cases:
             flat |= keys.get(ENVIRONMENT, {}).get("named", {})  # the launcher stores these overrides
             own += [f"++{key}={spelled(flat[key])}" for key in flat if hydra_keys.is_mentioned(str(written.get(key)))]
         return Planned(launch, own)
+
+    def keys(self, chosen: Sequence[str]) -> dict[str, Any]:
+        """The config that `plan` would validate."""
+        return self._keys(list(chosen), "", 0)[1]
 
     def _keys(self, chosen: list[str], repeat: str, number: int) -> tuple[DictConfig, dict[str, Any]]:
         config = self._configs.of(chosen)
@@ -128,12 +132,11 @@ class Sweep:
 
 
 def open_config(config_name: str, config_dir: str | Path | None, overrides: Sequence[str]) -> Composer:
-    check_config_name(config_name, config_dir)
     OmegaConf.register_new_resolver("cpu_or_gpu", _cpu_or_gpu, replace=True)
     OmegaConf.register_new_resolver("eager_by_default", _eager_by_default, replace=True)
     versions_in.cache_clear()  # a notebook may have changed its packages since its last experiment
     with plain_errors(overrides):
-        return Composer(config_name, config_dir, overrides)
+        return Composer(found_config(config_name, config_dir), config_dir, overrides)
 
 
 def compose(
@@ -181,8 +184,8 @@ def _expand(composer: Composer, multirun: bool, announce: bool) -> Sweep:
     has_time = any(part in output_dir for part in ("${now:", "${hydra:run.dir}", "${hydra:sweep.dir}"))
     if len({launch.output_dir for launch in sweep.launches}) > 1 and not has_time:
         raise UsageError("output_dir must be the same for every launch: a sweep is one experiment")
-    for key in ("interleave", "resume"):
-        if len({launch.config[key] for launch in sweep.launches}) > 1:
+    for key in ("interleave", "resume", "percentiles"):
+        if len({str(launch.config[key]) for launch in sweep.launches}) > 1:
             raise UsageError(f"{key} cannot be swept or differ between cases: it says how the whole experiment runs")
     return sweep
 

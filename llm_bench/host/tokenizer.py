@@ -35,7 +35,7 @@ KNOWN_BY_ID = (
     "google/umt5-small", "naver-clova-ix/donut-*", "salesforce/blip2-opt-*", "salesforce/blip2-flan-t5-*",
     "salesforce/instructblip-flan-t5-*", "stepfun-ai/step-3.7-*",
 )  # fmt: skip
-_NO_TEMPLATE = "the workload holds messages, but the model has no chat template. Use `prompt` rows."
+_NO_TEMPLATE = "the workload holds messages, but the model has no chat template. Use rows with a prompt."
 
 
 class RefusedConversation(UsageError):

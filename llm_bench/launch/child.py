@@ -59,8 +59,8 @@ def declared_metrics(scenario: type) -> ScenarioMetrics:
         metric = catalog.find(name, metrics.own)
         if metric is None:
             raise UsageError(f"{scenario.__name__} names the unknown metric {name}. Declare it in own_metrics.")
-        if stat and stat not in metric.stats:
-            raise UsageError(f"{scenario.__name__} names {text}, but {name} has only {', '.join(metric.stats)}")
+        if stat and stat not in metric.stats():
+            raise UsageError(f"{scenario.__name__} names {text}, but {name} has only {', '.join(metric.stats())}")
     return metrics
 
 

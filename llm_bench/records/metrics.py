@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import IntFlag, StrEnum
 from typing import NamedTuple
@@ -47,6 +50,19 @@ class Flag(IntFlag):
     LONG = 32  # of a loop that began idle and drained, but ran for so long that neither matters
 
 
+PERCENTILES = (50, 90, 95, 99)  # the default, which the answers and the gate use whatever the tables show
+
+
+def stat_name(percentile: float) -> str:
+    return f"p{percentile:.10g}"
+
+
+@functools.cache
+def percentile_of(stat: str) -> float | None:
+    """None if it is no percentile."""
+    return float(stat[1:]) if re.fullmatch(r"p\d\d?(\.\d+)?", stat) else None
+
+
 _MAIN_STATS = {Pooling.DISTRIBUTION: "p50", Pooling.PEAK: "max", Pooling.MEAN: "mean"}
 
 
@@ -70,9 +86,11 @@ class Metric:
         """The statistic that is meant where none is named."""
         return _MAIN_STATS.get(self.pooling, "value")
 
-    @property
-    def stats(self) -> tuple[str, ...]:
-        return ("mean", "p50", "p90", "p99", "max") if self.pooling == Pooling.DISTRIBUTION else (self.main_stat,)
+    def stats(self, percentiles: Iterable[float] = ()) -> tuple[str, ...]:
+        """With these beside the default ones."""
+        if self.pooling != Pooling.DISTRIBUTION:
+            return (self.main_stat,)
+        return "mean", *map(stat_name, sorted({*PERCENTILES, *percentiles})), "max"
 
     def fact(self, value: float | None, phase: str = "", note: str = "") -> Fact:
         if self.pooling != Pooling.VALUE:

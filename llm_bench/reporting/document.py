@@ -5,10 +5,13 @@ Every string is plain text, which the renderer escapes. A `style` is a class of 
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
+from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import quote
 
 from llm_bench.records import Metric
 from llm_bench.reporting.charts.parts import Chart
@@ -95,6 +98,7 @@ class Entry:
     spread: str = ""
     tip: str = ""
     below: Entry | None = None
+    link: str = ""
 
     def __str__(self) -> str:
         return f"{self.text} ({', '.join(self.marks)})" if self.marks else self.text
@@ -139,3 +143,9 @@ class Document:
     title: str
     blocks: Sequence[Block]
     sections: Sequence[PageSection] = field(default=())
+
+
+def link_to(file: Path, page_folder: Path) -> str:
+    """Nothing if there is no such file."""
+    path = os.path.relpath(file.resolve(), page_folder.resolve())
+    return "./" + quote(path, errors="surrogateescape") if file.exists() else ""

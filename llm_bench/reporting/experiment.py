@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
-import os
-from collections.abc import Sequence
-from pathlib import Path
-from urllib.parse import quote
 
 from llm_bench.analysis.comparison.contrasts import Contrasts
 from llm_bench.analysis.metrics import catalog
-from llm_bench.analysis.results.overview import Overview, point_names
+from llm_bench.analysis.names import short_commits
+from llm_bench.analysis.results.overview import Column, Overview, point_names
 from llm_bench.analysis.results.results import Results
 from llm_bench.records import Metric
+from llm_bench.records.words import counted
 from llm_bench.reporting import notices, setup
 from llm_bench.reporting.answers import capacity
 from llm_bench.reporting.answers.experiment import about_base, answer
+from llm_bench.reporting.answers.loads import over_their_limits
 from llm_bench.reporting.answers.modes import ModeCosts
 from llm_bench.reporting.charts import figures, launches, steps
 from llm_bench.reporting.charts.launches import probes
@@ -35,6 +34,7 @@ from llm_bench.reporting.document import (
     PageSection,
     Paragraph,
     Table,
+    link_to,
 )
 from llm_bench.reporting.numbers import show, show_time
 from llm_bench.reporting.tables import brief_table, point_tables
@@ -45,42 +45,49 @@ _CHARTED = (catalog.TTFT, catalog.TPOT, catalog.E2E_LATENCY)
 _SIMULATED = "Simulated device: these figures show the engine's own cost, and no model's."
 
 
-def summary(results: Results, verdict: Sequence[str] = ()) -> Document:
-    """For about one screen. A gate's `verdict` stands in place of the answer."""
+def summary(results: Results) -> Document:
+    """For about one screen."""
     overview = Overview(results)
     contrasts = Contrasts(overview)
     blocks: list[Block] = [
         Failures(notices.failures(overview)),
-        Answer([*(verdict or answer(contrasts)), *about_base(overview)]),
-        *([] if verdict else ModeCosts(overview).table()),
+        Answer([*answer(contrasts), *about_base(overview)]),
+        *ModeCosts(overview).table(),
         brief_table(contrasts, for_page=False),
         *_probes_in_brief(overview),
         Findings(notices.remarks(overview)),
-        Footer(f"Results: {results.output_dir} (summary.csv, report.html)"),
+        Footer(f"Results: {results.output_dir} (wide.csv, summary.csv, report.html)"),
     ]
     return Document(_name(results), blocks)
 
 
-def page(results: Results, verdict: Sequence[str] = ()) -> Document:
-    """It opens with the answer and the chart that shows it. Everything else is folded away below."""
+def page(results: Results, gate: Document | None = None) -> Document:
+    """It opens with the answer and the chart that shows it, or with a gate's. Everything else is folded away below."""
     overview = Overview(results)
-    contrasts = Contrasts(overview)
+    contrasts = Contrasts(overview, are_judged=gate is not None)
     charts, failures, remarks = _charts(contrasts), notices.failures(overview), notices.remarks(overview)
     table, searches = brief_table(contrasts, for_page=True), _probe_tables(overview)
+    if gate:
+        *said, lead = gate.blocks
+        shown: list[Block] = [lead]
+    else:
+        said = [Answer([*answer(contrasts), *about_base(overview)])]
+        shown, charts = _with_lead(charts, overview)
+        shown[:0] = ModeCosts(overview).table()
     blocks: list[Block] = [
         Paragraph(_subtitle(results), "quiet"),
         Failures(failures),
-        Answer([*(verdict or answer(contrasts)), *about_base(overview)]),
+        *said,
         Paragraph(_banner(results), "banner"),
         notices.pointer_to_warnings(remarks),
-        *([] if verdict else ModeCosts(overview).table()),
-        *charts[:1],
+        *shown,
     ]
     sections = [
-        PageSection("results", "Results", [table if table.rows else Paragraph("Nothing was measured.")], is_open=True),
+        *(gate.sections if gate else ()),
+        PageSection("results", "Results", [table if table.rows else Paragraph("Nothing was measured.")], not gate),
         *([PageSection("probe-list", "Probes by rate", searches)] if searches else []),
         PageSection("findings", "Findings", [Findings([*failures, *remarks])]),
-        *map(PageSection.of_chart, charts[1:]),
+        *map(PageSection.of_chart, charts),
         PageSection("figures", "All headline figures", point_tables(contrasts)),
         PageSection("settings", "Settings", setup.settings(results)),
         PageSection("reproduce", "Hardware and command", [*setup.hardware(results), *setup.commands(results)]),
@@ -107,17 +114,17 @@ def _subtitle(results: Results) -> str:
     began = [show_time(min(record.started_at for record in records))] if records else []
     models = list(dict.fromkeys(str(record.model) for record in records if record.model))
     tags = list(dict.fromkeys(f"{key}={value}" for record in records for key, value in record.keys.tags.items()))
-    return " · ".join([f"{count} {'launch' if count == 1 else 'launches'}", *began, *models[:3], *tags[:6]])
+    return " · ".join([counted(count, "launch"), *began, *models[:3], *map(short_commits, tags[:6])])
 
 
 def _charts(contrasts: Contrasts) -> list[Chart]:
-    """The first is the one panel that shows the answer. If its chart has others, that also comes whole."""
     overview = contrasts.overview
     every = [
         figures.failed_requests(overview),
         probes(overview),
         figures.ratios(contrasts),
         figures.over_load(overview),
+        figures.against_slo(overview),
         trade_off(contrasts),
         figures.values(overview),
         figures.phases(overview),
@@ -129,12 +136,18 @@ def _charts(contrasts: Contrasts) -> list[Chart]:
         figures.resources(overview),
         launches.meters(overview),
     ]
-    charts = {chart.id: chart for chart in every if chart}
-    lead = next((charts[id] for id in (*_preferred(overview), *charts) if id in charts), None)
-    if lead is None:
-        return []
+    return [chart for chart in every if chart]
+
+
+def _with_lead(charts: list[Chart], overview: Overview) -> tuple[list[Block], list[Chart]]:
+    """The one panel that shows the answer, and the other charts. If its chart has more panels, that stays whole."""
+    by_id = {chart.id: chart for chart in charts}
+    lead = next((by_id[id] for id in (*_preferred(overview), *by_id) if id in by_id), None)
+    has_failures_only = all(series.has_failed for series in overview.series)
+    if lead is None or (has_failures_only and lead.id != "failed"):
+        return [], charts
     first = dataclasses.replace(lead, id="answer", panels=lead.panels[:1])
-    return [first, *(chart for chart in charts.values() if chart is not lead or lead.panels[1:])]
+    return [first], [chart for chart in charts if chart is not lead or lead.panels[1:]]
 
 
 def _preferred(overview: Overview) -> list[str]:
@@ -142,6 +155,9 @@ def _preferred(overview: Overview) -> list[str]:
     rows = overview.rows
     if any(row.work.failed for row in rows):
         return []
+    if (with_slo := [row for row in rows if row.cell(catalog.SLO_ATTAINMENT)]) and not overview.results.probes:
+        broken = (row.cells.get(Column(*cell.key[1:3])) for row in with_slo for cell in over_their_limits(row))
+        return ["load", "slo"] if all(broken) else ["slo"]  # a curve has only the p99
     if ModeCosts(overview).are_settled:
         return ["time"]
     if len(overview.measured) > 1:
@@ -202,14 +218,11 @@ def _metrics(overview: Overview) -> list[Metric]:
 
 def _files(results: Results) -> dict[str, str]:
     """Each link's text, and its address from the page."""
-    names = ["summary.csv", "metrics.csv", "runs.csv", "checks.csv"]
+    names = ["wide.csv", "summary.csv", "metrics.csv", "runs.csv", "checks.csv"]
     if len(results.over_time):
         names.append("over_time.csv")
-    if results.gate and (results.output_dir / "comparison.csv").exists():
-        names.append("comparison.csv")
-    files = {name: name for name in names}
+    files = {name: name for name in (*(["comparison.md", "comparison.csv"] if results.gate else []), *names)}
     for name, part in results.parts.items():
-        path = os.path.relpath(part.output_dir.resolve() / "report.html", results.output_dir.resolve())
-        if Path(results.output_dir.resolve(), path).exists():
-            files[f"the report of {name}"] = "./" + quote(path, errors="surrogateescape")
+        if link := link_to(part.output_dir / "report.html", results.output_dir):
+            files[f"the report of {name}"] = link
     return files

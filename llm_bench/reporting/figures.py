@@ -7,13 +7,13 @@ from collections.abc import Sequence
 
 from llm_bench.analysis.comparison.contrasts import Contrast
 from llm_bench.analysis.comparison.difference import Standing
-from llm_bench.analysis.results.cell import Cell
+from llm_bench.analysis.results.cell import MARKED_METHODS, Cell
 from llm_bench.analysis.results.overview import Row
-from llm_bench.records import Flag, Metric
+from llm_bench.records import Metric
 from llm_bench.reporting import phrases
 from llm_bench.reporting.numbers import percent, show, show_ratio
 
-MARKED_METHODS = ("forecast", "simulated", "estimated", "chunks", "work_only")  # those that a reader must be told
+_EXACT = 1e-6  # launches that differ by less differ only in their rounding
 _WIDEST = 1000  # an interval beyond this says nothing
 
 
@@ -21,20 +21,6 @@ def number(cell: Cell) -> str:
     if cell.value is None:
         return f"unknown in {len(cell.gaps)} of {len(cell.launches)} launches"
     return show(cell.value, cell.metric.unit)
-
-
-def marks(cell: Cell) -> list[str]:
-    if cell.value is None:
-        return []
-    count = len(cell.known)
-    every = {
-        cell.method: cell.method in MARKED_METHODS,
-        "partial": Flag.PARTIAL in cell.flags,
-        "successes only": Flag.SURVIVORS in cell.flags,
-        f"{count} of {count + cell.lost} launches": bool(cell.lost),
-        "with idle engines": Flag.IDLE_NEIGHBOURS in cell.flags,
-    }
-    return [mark for mark, applies in every.items() if applies]
 
 
 def method_marks(cells: Sequence[Cell]) -> list[str]:
@@ -47,7 +33,7 @@ def in_brackets(remarks: Sequence[str]) -> str:
 
 
 def marked(cell: Cell) -> str:
-    return number(cell) + in_brackets(marks(cell))
+    return number(cell) + in_brackets(cell.marks)
 
 
 def in_full(cell: Cell) -> str:
@@ -55,14 +41,17 @@ def in_full(cell: Cell) -> str:
     if not cell.interval:
         return marked(cell)
     low, high = (show(edge, cell.metric.unit) for edge in cell.interval)
-    return number(cell) + in_brackets([*marks(cell), f"95% interval {low} to {high}"])
+    return number(cell) + in_brackets([*cell.marks, f"95% interval {low} to {high}"])
 
 
 def spread(cell: Cell) -> str:
     """Its interval in short, or nothing."""
     if not cell.value or (reach := cell.half_width) is None or (not reach and cell.bracket == 1):
         return ""
-    return f"±{percent(max(reach / abs(cell.value) + cell.bracket - 1, 0.001))}"
+    if cell.metric.unit == "share" and cell.interval:  # beside a percentage, ±3% would read as points
+        return f"[{', '.join(show(edge, 'share') for edge in cell.interval)}]"
+    share = reach / abs(cell.value) + cell.bracket - 1
+    return f"±{percent(max(share, 0.001))}" if share > _EXACT else ""
 
 
 def has_useful_interval(contrast: Contrast) -> bool:

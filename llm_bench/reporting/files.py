@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from llm_bench.analysis.results.results import Results, read
@@ -34,11 +34,13 @@ def write_usual_page(results: Results) -> None:
     write_page(page(results), results.output_dir / "report.html")
 
 
-def rebuild(folder: Path, write_rest: Callable[[Results], None] = write_usual_page) -> Results:
+def rebuild(
+    folder: Path, write_rest: Callable[[Results], None] = write_usual_page, percentiles: Sequence[float] | None = None
+) -> Results:
     """The tables from the raw files, and then the page and whatever else the folder's command writes."""
     try:
         with seldom_collecting():
-            results = read(folder)
+            results = read(folder, percentiles=percentiles)
             results.write()
             write_rest(results)
             return results

@@ -29,7 +29,7 @@ def _row(cells: Iterable[str]) -> str:
 
 
 def _cell(entry: Entry) -> str:
-    return f"**{_escaped(str(entry))}**" if entry.style == "worse" else _escaped(str(entry))
+    return f"**{_escaped(str(entry))}**" if entry.style in ("worse", "warning") else _escaped(str(entry))
 
 
 def _lines(block: Block) -> list[str]:

@@ -15,6 +15,7 @@ from llm_bench.reporting.document import Notice, Paragraph
 from llm_bench.reporting.numbers import percent
 
 _RANKS = {"error": 0, "warning": 1, "info": 2}
+_COUNTS = re.compile(r"[\d.,]+|\b(is|are|was|were)\b|s\b")  # and the words that follow a count's number
 _MOST_LABELS = 3
 _LONGEST_LABELS = 50
 _FAILED_REQUESTS = REQUESTS_FAILED.name
@@ -85,7 +86,7 @@ def _kind(row: CheckRow) -> str:
         return ""
     is_of_setup = row.trial is None and row.extent is None and row.check != BUSY_WHILE_WAITING.name
     text = _without_run_id(row)
-    return text if is_of_setup else re.sub(r"[\d.,]+", "", text)
+    return text if is_of_setup else _COUNTS.sub("", text)
 
 
 def _notice(results: Results, group: Sequence[CheckRow], points: Mapping[Point, str]) -> Notice:

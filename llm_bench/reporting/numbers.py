@@ -6,6 +6,7 @@ import math
 import time
 
 _MIB, _GIB = 1 << 20, 1 << 30
+_SMALL_SHARE = 0.0995  # a smaller one gets a further decimal
 
 
 def show(value: float | None, unit: str) -> str:
@@ -26,16 +27,21 @@ def percent_of_whole(share: float) -> str:
 def percent(share: float) -> str:
     if 0 < share < 0.0005:
         return "<0.1%"
-    return f"{share:.1%}" if abs(share) < 0.0995 else f"{share:,.0%}"
+    return f"{share:.1%}" if abs(share) < _SMALL_SHARE else f"{share:,.0%}"
+
+
+def rounded_ratio(ratio: float, low: float, high: float) -> tuple[int, float, float]:
+    """The decimals, and the interval rounded outwards to them. A sentence and a table must show the same one."""
+    decimals = max(2, 1 - math.floor(math.log10(ratio))) if 0 < ratio < math.inf else 2
+    decimals += abs(ratio - 1) < _SMALL_SHARE
+    scale = 10**decimals
+    bottom = math.floor(low * scale + 1e-6) / scale if low < math.inf else math.inf
+    return decimals, bottom, math.ceil(high * scale - 1e-6) / scale if high < 1e6 else math.inf
 
 
 def show_ratio(ratio: float, low: float, high: float) -> str:
-    """All three have the same decimals, and the interval is rounded outwards."""
-    decimals = max(2, 1 - math.floor(math.log10(ratio))) if 0 < ratio < math.inf else 2
-    scale = 10**decimals
-    top = f"{math.ceil(high * scale - 1e-6) / scale:.{decimals}f}" if high < 1e6 else "inf"
-    bottom = f"{math.floor(low * scale + 1e-6) / scale:.{decimals}f}" if low < math.inf else "inf"
-    return f"{ratio:.{decimals}f} [{bottom}, {top}]"
+    decimals, low, high = rounded_ratio(ratio, low, high)
+    return f"{ratio:.{decimals}f} [{low:.{decimals}f}, {high:.{decimals}f}]"
 
 
 def show_time(unix_time: float) -> str:

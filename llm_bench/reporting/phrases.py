@@ -6,7 +6,8 @@ import math
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 
-from llm_bench.reporting.numbers import percent, show
+from llm_bench.records.words import counted
+from llm_bench.reporting.numbers import percent, rounded_ratio, show
 
 BUSY_HOST = "Other processes kept the host busy, so the answer may be different on an idle one."
 SPEED_UNITS = ("s", "tokens/s", "requests/s", "bytes/s", "times")
@@ -31,9 +32,10 @@ def word_for(unit: str | None, is_worse: bool) -> str:
 def change(ratio: float, low: float, high: float, point: str = "") -> str:
     if math.isinf(ratio):
         return f"above 0{' at ' + point if point else ''}, where it was 0"
-    near, far = sorted(abs(edge - 1) for edge in (low, high))
-    size = f"{percent(abs(ratio - 1))} {'higher' if ratio > 1 else 'lower'}"
-    return f"{size}{' at ' + point if point else ''} (95% interval {percent(near)} to {percent(far)})"
+    decimals, *edges = rounded_ratio(ratio, low, high)
+    shares = abs(round(ratio, decimals) - 1), *sorted(abs(edge - 1) for edge in edges)
+    size, near, far = (f"{share:,.{decimals - 2}%}" if share < math.inf else "any size" for share in shares)
+    return f"{size} {'higher' if ratio > 1 else 'lower'}{point and ' at '}{point} (95% interval {near} to {far})"
 
 
 def slo(limits: Mapping[str, float | None]) -> str:
@@ -53,14 +55,11 @@ def in_short(reason: str) -> str:
 
 def others_in_the_table(count: int, what: str) -> list[str]:
     """The sentence that says what an answer leaves out, if it does."""
-    if count < 1:
-        return []
-    plural = "es" if what.endswith("ch") else "s"
-    return [f"The table has {count} more {what}{plural if count > 1 else ''}."]
+    return [f"The table has {counted(count, f'more {what}')}."] if count > 0 else []
 
 
 def more_launches(count: int) -> str:
-    return f"about {count} more {'launch' if count == 1 else 'launches'} of each case would settle it"
+    return f"about {counted(count, 'more launch')} of each case would settle it"
 
 
 def sentence(text: str, names: Iterable[str]) -> str:

@@ -19,7 +19,7 @@ from llm_bench.store.run_record import RunRecord
 _MOST_ROWS = 500
 _GROUPS = ("backend", "scenario", "workload")
 _PLACES = ("backend.base_url", "backend.python", "backend.model")
-_NO_SETTINGS = ("repeat", "output_dir", "resume")
+_NO_SETTINGS = ("repeat", "output_dir", "resume", "percentiles")
 
 
 def _first_records(results: Results) -> dict[str, RunRecord]:
@@ -104,13 +104,13 @@ def commands(results: Results) -> list[Block]:
         records = list(part.records.values())
         found += [record.command for record in records if record.command]
         if unrecorded := [record for record in records if not record.command]:
-            found.append(_rebuilt(unrecorded))
+            found.append(shlex.join(["llm-bench", "-m", *overrides_of(unrecorded)]))
     advice = "Run it where the experiment was run, with the same config and input files. Secrets are left out."
     return [*map(Code, list(dict.fromkeys(found))[:_MOST_ROWS]), Paragraph(advice, "quiet")]
 
 
-def _rebuilt(records: Sequence[RunRecord]) -> str:
-    """The first release stored no command, but it did store which keys were not at their defaults."""
+def overrides_of(records: Sequence[RunRecord]) -> list[str]:
+    """A baseline and the first release store no command, but they do store which keys were not at their defaults."""
     configs = [flatten(record.config) | {name: record.config[name]["name"] for name in _GROUPS} for record in records]
     chosen = [key for record in records for key in (*record.case, *record.swept) if not key.endswith(".name")]
     words = []
@@ -119,4 +119,4 @@ def _rebuilt(records: Sequence[RunRecord]) -> str:
         if values and (key in chosen or any(values)):
             texts = dict.fromkeys(str(value) if key in _GROUPS else spelled(value) for value in values)
             words.append(f"{key}={','.join(texts)}")
-    return shlex.join(["llm-bench", "-m", *words])
+    return words

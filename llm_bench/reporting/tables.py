@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from llm_bench.analysis.comparison.contrasts import Contrast, Contrasts
+from llm_bench.analysis.comparison.difference import Standing
 from llm_bench.analysis.metrics import catalog
 from llm_bench.analysis.results.cell import Cell
 from llm_bench.analysis.results.overview import CaseSeries, Column, Overview, Row, label, main_column, telling_labels
 from llm_bench.records import Point
+from llm_bench.records.words import counted
 from llm_bench.reporting.answers import capacity
 from llm_bench.reporting.answers.causes import lack_of_steps
+from llm_bench.reporting.answers.modes import about_modes
 from llm_bench.reporting.document import Block, ColumnRole, Entry, Heading, Paragraph, Table
 from llm_bench.reporting.figures import (
-    marks,
     number,
     ratio_text,
     spread,
@@ -25,6 +27,13 @@ from llm_bench.reporting.figures import (
 _CONSOLE_ROWS, _PAGE_ROWS, _DETAILED_ROWS = 24, 500, 200
 _LONGEST_REMARK = 44
 _MOST_REASONS = 5
+_CASES_ABREAST = 4
+_SOME_BY_CHANCE = "Among so many figures, a few may be called better or worse by chance."
+_SPREADS = {"±": "after ±, as a share of the figure", "[": "in brackets"}
+_STANDINGS = {
+    Standing.NEGLIGIBLE: "A difference is negligible if it is under 1% and its interval stays within 2%.",
+    Standing.CHANCE: '"May be chance" means that the interval leaves out 1, as one in 20 does among so many ratios.',
+}
 
 
 def brief_table(contrasts: Contrasts, for_page: bool) -> Table:
@@ -69,10 +78,11 @@ def brief_table(contrasts: Contrasts, for_page: bool) -> Table:
     title = " ".join(f"{name}={label(value)}" for name, value in shared.items())
     notes = [_about_ratios(contrasts)] if compared else []
     notes += lack_of_steps(each.diagnosis for each in list(filter(None, ratios.values()))[:_CONSOLE_ROWS])
-    if for_page and compared:
-        notes.append("A difference is called negligible if it is under 1% and its interval stays within 2%.")
-    if any(isinstance(entry, Entry) and entry.spread for line in shown for entry in line):
-        notes.append(f"± gives the 95% interval from {_source_of_intervals(overview)}.")
+    notes += _about_standings(ratios.values())
+    spreads = {entry.spread[:1] for line in shown for entry in line if isinstance(entry, Entry)}
+    if forms := [words for sign, words in _SPREADS.items() if sign in spreads]:
+        notes.append(f"The 95% interval from {_source_of_intervals(overview)} is given {' or '.join(forms)}.")
+    notes += about_modes(overview.results.records.values())
     if for_page:
         reasons = list(dict.fromkeys(each.why_not for each in ratios.values() if each and each.why_not))
         notes += [f"Not compared: {reason.rstrip('.')}." for reason in reasons[:_MOST_REASONS]]
@@ -85,28 +95,30 @@ def brief_table(contrasts: Contrasts, for_page: bool) -> Table:
 
 
 def point_tables(contrasts: Contrasts) -> list[Block]:
-    """Every headline figure, with a table for each point."""
+    """Every headline figure, with a table for each point. There are too many figures to stand abreast."""
     overview = contrasts.overview
     by_point: dict[Point, list[Row]] = {}
-    for row in overview.rows[:_DETAILED_ROWS]:
+    for row in (shown := overview.rows[:_DETAILED_ROWS]):
         by_point.setdefault(row.point, []).append(row)
 
-    def with_ratio(row: Row, column: Column) -> Entry:
-        return _figure(row.cells.get(column), below=_ratio(contrasts.to_base(row, column)))
-
+    ratios = {(row, column): contrasts.to_base(row, column) for row in shown for column in row.cells}
     tables: list[Block] = []
-    for point, rows in by_point.items():
-        if columns := overview.columns(rows):
-            lines: list[list[Entry | str]] = [
-                [row.series.name, *(with_ratio(row, column) for column in columns)] for row in rows
+    for point, every in by_point.items():
+        for start in range(0, len(every), _CASES_ABREAST):
+            rows = every[start : start + _CASES_ABREAST]
+            columns = overview.columns(rows)
+            lines = [
+                [
+                    Entry(heading.text, link=f"#metric-{column.metric}"),
+                    *(_figure(row.cells.get(column), below=_ratio(ratios.get((row, column)))) for row in rows),
+                ]
+                for column, heading in zip(columns, _headings(columns, rows), strict=True)
             ]
-            headings = [Heading("case"), *_headings(columns, rows)]
-            tables.append(Table(headings, lines, title=point.name or "The whole launch"))
-    notes = []
-    if contrasts.bases:
-        notes += [_about_ratios(contrasts), "Among so many figures, a few may be called better or worse by chance."]
+            headings = [Heading("figure"), *(Heading(row.series.name) for row in rows)]
+            tables += [Table(headings, lines, title=point.name or "The whole launch")] if lines else []
+    notes = [_about_ratios(contrasts), _SOME_BY_CHANCE, *_about_standings(ratios.values())] if contrasts.bases else []
     if left_out := len(overview.rows[_DETAILED_ROWS:]):
-        notes.append(f"{left_out} more rows are left out.")
+        notes.append(f"{counted(left_out, 'more row is', 'more rows are')} left out.")
     notes.append("summary.csv has every figure, and the reason for each empty one.")
     return [*tables, Paragraph(" ".join(notes), "quiet")]
 
@@ -119,7 +131,7 @@ def _headings(columns: Sequence[Column], rows: Sequence[Row]) -> list[Heading]:
 def _figure(cell: Cell | None, with_spread: bool = True, below: Entry | None = None) -> Entry:
     if cell is None:
         return Entry()
-    return Entry(number(cell), marks=marks(cell), spread=spread(cell) if with_spread else "", below=below)
+    return Entry(number(cell), marks=cell.marks, spread=spread(cell) if with_spread else "", below=below)
 
 
 def _ratio(contrast: Contrast | None, with_reason: bool = True) -> Entry:
@@ -160,6 +172,11 @@ def _evenly_spaced(rows: Sequence[Row], most: int) -> list[Row]:
 def _why_empty(series: CaseSeries) -> str:
     statuses = dict.fromkeys(record.status for case in series.cases for record in case.records.values())
     return f"no result: {', '.join(statuses)}" if set(statuses) != {"ok"} else "no result"
+
+
+def _about_standings(contrasts: Iterable[Contrast | None]) -> list[str]:
+    shown = {each.standing for each in contrasts if each}
+    return [text for standing, text in _STANDINGS.items() if standing in shown]
 
 
 def _about_ratios(contrasts: Contrasts) -> str:

@@ -6,6 +6,7 @@ import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 
 from llm_bench.config.secrets import printable
+from llm_bench.records.words import counted
 from llm_bench.reporting import document
 from llm_bench.reporting.document import Block, ColumnRole, Document, Entry, Heading, Notice, Table
 from llm_bench.reporting.phrases import listed
@@ -23,7 +24,7 @@ def as_text(content: Document) -> str:
     for block in content.blocks:
         if own := _lines(block):
             ends_a_list = isinstance(block, document.Footer) and isinstance(
-                before, document.Findings | document.Remarks
+                before, document.Findings | document.Remarks | document.Footer
             )
             follows_closely = ends_a_list or isinstance(block, document.Remarks) or before is None
             lines += own if follows_closely else ["", *own]
@@ -40,11 +41,11 @@ def _lines(block: Block) -> list[str]:
         case document.Footer(text):
             return [printable(text)]
         case document.Code(text, introduction):
-            return [introduction, f"  {printable(text)}"]
+            return [*wrapped([introduction]), f"  {printable(text)}"]
         case document.Failures(items):
-            return _at_most(items, _FAILURE_LINES, "failure(s)")
+            return _at_most(items, _FAILURE_LINES, "more failure")
         case document.Findings(items):
-            return _at_most(items, _FINDING_LINES, "finding(s)")
+            return _at_most(items, _FINDING_LINES, "more finding")
         case Table():
             return _table(block)
     raise TypeError(f"the console cannot show {type(block).__name__}")
@@ -66,7 +67,7 @@ def _at_most(items: Sequence[Notice | str], most_lines: int, kind: str) -> list[
         own = wrapped([str(item)], "  ")
         if lines and len(lines) + len(own) > most_lines:
             names = ", ".join(dict.fromkeys(each.check for each in items[place:] if isinstance(each, Notice)))
-            return lines + wrapped([f"The page has {len(items) - place} more {kind}{names and ': '}{names}."], "  ")
+            return lines + wrapped([f"The page has {counted(len(items) - place, kind)}{names and ': '}{names}."], "  ")
         lines += own
     return lines
 
@@ -88,7 +89,7 @@ def _table(table: Table) -> list[str]:
         return []
     lines, signs, dropped = _fitted(columns)
     legend.append("; ".join(f"{sign} {mark}" for mark, sign in signs.items()))
-    left_out = dropped + ([f"{table.rows_left_out} more row(s)"] if table.rows_left_out else [])
+    left_out = dropped + ([counted(table.rows_left_out, "more row")] if table.rows_left_out else [])
     notes = [*table.notes, f"{table.rest_in} also has {listed(left_out)}." if left_out else ""]
     return [*wrapped([table.title]), *_in_groups(table, lines), *wrapped([*legend, " ".join(notes)], "  ")]
 

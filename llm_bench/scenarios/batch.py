@@ -17,6 +17,7 @@ from llm_bench.load.backlog import Task
 from llm_bench.load.plan import Plan
 from llm_bench.records import Load, Point, TrialKind, Window
 from llm_bench.records.findings import FIRST_TURNS_ONLY, ROWS_UNUSED
+from llm_bench.records.words import counted
 from llm_bench.scenarios.base import (
     BATCH_HEADLINE,
     ENGINE_HEADLINE,
@@ -102,13 +103,15 @@ def _batches(bench: Bench, shape: Shape, size: int) -> Iterator[list[Task]]:
         tasks = bench.tasks(shape, size, index, draw=index)
         batch = single_turns(tasks, size)
         if len(batch) < size:
-            raise UsageError(f"the workload file has {len(batch)} usable row(s), too few for a batch of {size}")
+            raise UsageError(
+                f"the workload file has {counted(len(batch), 'usable row')}, too few for a batch of {size}"
+            )
         yield batch
         if bench.workload.outline.size:
             while len(batch := single_turns(tasks, size)) == size:
                 yield batch
             if batch:
-                detail = f"the file's last {len(batch)} row(s) do not fill a batch of {size}, and are not sent in one"
+                detail = f"the file ends with {counted(len(batch), 'row')}, too few to be sent as a batch of {size}"
                 bench.finding(*ROWS_UNUSED(detail))
 
 

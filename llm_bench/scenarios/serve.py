@@ -21,6 +21,7 @@ from llm_bench.load.plan import Attempt, Plan
 from llm_bench.records import Load, unused_key
 from llm_bench.records.clock import show_duration
 from llm_bench.records.findings import TOO_FEW_ROWS
+from llm_bench.records.words import counted
 from llm_bench.scenarios.base import ENGINE_HEADLINE, REQUEST_HEADLINE, Scenario, check_waits, needs_clients
 from llm_bench.scenarios.cache_room import Demand, demands
 from llm_bench.scenarios.lasting_load import TAIL_REQUESTS, LastingLoad, Level, Size
@@ -212,5 +213,5 @@ class Serve(Scenario):
         lacks_time = self.duration_s is None or lasted_s < 0.9 * self.duration_s
         if bench.workload.outline.size and (self.num_requests or self.duration_s) and lacks_requests and lacks_time:
             asked = f"{self.num_requests} requests" if self.num_requests else f"{self.duration_s:g} s"
-            detail = f"the file gave {sent} request(s), fewer than the {asked} asked for"
+            detail = f"the file gave {counted(sent, 'request')}, fewer than the {asked} asked for"
             bench.finding(*TOO_FEW_ROWS(detail))

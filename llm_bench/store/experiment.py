@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from llm_bench.errors import UsageError
-from llm_bench.store.layout import run_folder, stored_run_ids
+from llm_bench.store.layout import BISECTION, run_folder, stored_run_ids
 from llm_bench.store.manifest import read_manifest
 from llm_bench.store.reader import read_run
 from llm_bench.store.run_record import Damaged, RunRecord, RunStatus, read_record
@@ -20,10 +20,14 @@ class LaunchOutcome(NamedTuple):
 
 
 class StoredExperiment:
-    def __init__(self, folder: Path) -> None:
+    """All its launches get the same `percentiles`, by default those of the latest."""
+
+    def __init__(self, folder: Path, percentiles: Sequence[float] | None = None) -> None:
         present = stored_run_ids(folder)
         if folder.is_file():
             raise UsageError(f"{folder} is a file, and this needs an experiment's folder")
+        if (folder / BISECTION).is_file():
+            raise UsageError(f"{folder} holds a bisection, and each of its gates is an experiment under gates/")
         if not present:
             raise UsageError(f"{folder} holds no llm-bench experiment: it has no runs/ folder with a run in it")
         manifest = read_manifest(folder)
@@ -34,6 +38,10 @@ class StoredExperiment:
         self.lost: dict[str, LaunchOutcome] = {}  # the launches with no record that can be read
         for run_id in self.run_ids:
             self._read_record(run_id)
+        latest_first = sorted(self.records.values(), key=lambda record: -record.started_at)
+        for record in latest_first:
+            if list(record.percentiles) != (wanted := list(percentiles or latest_first[0].percentiles)):
+                record.config["percentiles"] = wanted
 
     def _read_record(self, run_id: str) -> None:
         folder = run_folder(self.folder, run_id)

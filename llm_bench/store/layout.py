@@ -17,6 +17,9 @@ BEST = "best.yaml"
 SERVE_SCRIPT = "serve.sh"
 CONFIRMATION = "confirmation"  # an experiment of its own
 OF_A_SEARCH = (TUNING, TUNING_TABLE, BEST, SERVE_SCRIPT, CONFIRMATION)
+# The folder of a bisection holds these, and an experiment for each of its gates.
+BISECTION = "bisect.json"
+BISECTION_TABLE = "bisect.csv"
 # Those of each launch.
 RECORD = "run.json"
 LOG = "engine.log"

@@ -21,6 +21,7 @@ class Criteria(msgspec.Struct, frozen=True):
     tolerances: dict[str, float] = {}  # by NAME or NAME:STAT
     metrics: tuple[str, ...] = ()
     across: tuple[str, ...] = ()  # what the user means the sides to differ in
+    point: str | None = None  # as JSON: in a bisection, the only one at which the figures are judged
 
     def __post_init__(self) -> None:
         if not all(0 <= share < 1 for share in (self.tolerance, *self.tolerances.values())):

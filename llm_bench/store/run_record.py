@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from enum import StrEnum
 from functools import cached_property
 from pathlib import Path
@@ -14,6 +14,7 @@ import msgspec
 
 from llm_bench.errors import describe
 from llm_bench.records import Metric
+from llm_bench.records.metrics import PERCENTILES, stat_name
 from llm_bench.store.layout import RECORD, SCHEMA_VERSION
 from llm_bench.store.text_files import write_json
 
@@ -134,6 +135,7 @@ class _KnownKeys(msgspec.Struct):
     meters: _Meters
     repeat: int
     tags: dict[str, str] = {}
+    percentiles: list[Annotated[float, msgspec.Meta(gt=0, lt=100)]] = []
 
 
 class RunRecord(msgspec.Struct, kw_only=True, dict=True):
@@ -200,6 +202,15 @@ class RunRecord(msgspec.Struct, kw_only=True, dict=True):
     def slo_limits(self) -> dict[str, float | None]:
         slo = self.keys.scenario.slo
         return msgspec.structs.asdict(slo) if isinstance(slo, _Slo) else {}
+
+    @property
+    def percentiles(self) -> Sequence[float]:
+        return self.config.get("percentiles") or PERCENTILES
+
+    @cached_property
+    def unwanted_stats(self) -> set[str]:
+        """Those that are always computed, and that the user has left out of the tables."""
+        return {stat_name(each) for each in PERCENTILES if each not in self.percentiles}
 
     @property
     def model(self) -> Any:
@@ -291,10 +302,14 @@ class RunRecord(msgspec.Struct, kw_only=True, dict=True):
             return self.config[key]["name"]
         if key.startswith("tags."):
             return self.keys.tags.get(key.removeprefix("tags."))
+        value = self.value_of(key)
+        return json.dumps(value) if isinstance(value, dict | list) else value
+
+    def value_of(self, key: str) -> Any:
         value: Any = self.config
         for part in key.split("."):
             value = value.get(part) if isinstance(value, dict) else None
-        return json.dumps(value) if isinstance(value, dict | list) else value
+        return value
 
     def as_dict(self) -> dict[str, Any]:
         """The contents of run.json."""

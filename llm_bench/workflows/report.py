@@ -18,18 +18,22 @@ from llm_bench.workflows.tune.result import read_tuning
 
 
 def report(
-    output_dir: str | Path, *others: str | Path, output: str | Path | None = None, across: Sequence[str] = ()
+    output_dir: str | Path,
+    *others: str | Path,
+    output: str | Path | None = None,
+    across: Sequence[str] = (),
+    percentiles: Sequence[float] | None = None,
 ) -> Results:
     """Rebuild the tables and the report from the raw files.
 
     With `output`, they are written there instead, and show this experiment and the `others` side by side.
-    `across` is as for `compare`.
+    `across` is as for `compare`, and `percentiles` replaces those of the config.
     """
     if output is not None and (others or Path(output).resolve() != Path(output_dir).resolve()):
-        return _report_together([output_dir, *others], Path(output), across)
+        return _report_together([output_dir, *others], Path(output), across, percentiles)
     if others:
         raise UsageError("a report of several experiments needs --output DIR")
-    return rebuild(Path(output_dir), lambda results: _write_own_files(results, across))
+    return rebuild(Path(output_dir), lambda results: _write_own_files(results, across), percentiles)
 
 
 def _write_own_files(results: Results, across: Sequence[str]) -> None:
@@ -37,16 +41,18 @@ def _write_own_files(results: Results, across: Sequence[str]) -> None:
     if is_tuning(results.output_dir):
         tune.write(results)
     elif results.gate:
-        gate.write_gates_page(results)
+        gate.write_gate(results)
     else:
         write_usual_page(results)
 
 
-def _report_together(folders: list[str | Path], output: Path, across: Sequence[str]) -> Results:
+def _report_together(
+    folders: list[str | Path], output: Path, across: Sequence[str], percentiles: Sequence[float] | None
+) -> Results:
     if is_experiment(output):
         raise UsageError(f"--output {output} holds an experiment, whose tables would be overwritten. Choose another.")
     with seldom_collecting():
-        results = read_together(folders, output)
+        results = read_together(folders, output, percentiles)
         results.across = checked_across(across, results.records.values())
         try:
             output.mkdir(parents=True, exist_ok=True)
@@ -60,4 +66,4 @@ def _report_together(folders: list[str | Path], output: Path, across: Sequence[s
 def summary(results: Results) -> Document:
     if is_tuning(results.output_dir):
         return tune.summary(read_tuning(results))
-    return experiment.summary(results, gate.verdict_of(results) if results.gate else ())
+    return gate.summary(gate.comparison_of(results)) if results.gate else experiment.summary(results)

@@ -18,6 +18,7 @@ from llm_bench.load.backlog import Task
 from llm_bench.records import Finding, unused_key
 from llm_bench.records.findings import FIELDS_NOT_SENT, ROWS_SKIPPED, ROWS_UNUSED, WORKLOAD_FILE
 from llm_bench.records.params import forces_a_call
+from llm_bench.records.words import counted
 from llm_bench.workloads.base import Outline, Shape, Target, Workload
 from llm_bench.workloads.conversation import Conversation
 from llm_bench.workloads.extras import Extras
@@ -304,7 +305,9 @@ class File(Workload):
         for cause, count in self.drawn.skipped.items():
             first = min(index for index, skip in skips.items() if skip.cause == cause)
             line = self.rows.line[first]
-            yield ROWS_SKIPPED(f"skipped {count} request(s) that {skips[first].why} (the first on line {line})")
+            verb, _, rest = skips[first].why.partition(" ")
+            verb = {"are": "is", "have": "has", "hold": "holds"}.get(verb, verb) if count == 1 else verb
+            yield ROWS_SKIPPED(f"skipped {counted(count, 'request')} that {verb} {rest} (the first on line {line})")
 
     def unmeasured(self, requests: int) -> Finding | None:
         """If a launch that measured this many requests has not reached all of the rows."""

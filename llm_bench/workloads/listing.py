@@ -16,6 +16,7 @@ from llm_bench.errors import RunError, UsageError
 from llm_bench.host.download import Hub
 from llm_bench.host.model import Model
 from llm_bench.records import Finding
+from llm_bench.records.words import counted
 from llm_bench.store.text_files import as_text
 from llm_bench.workloads.base import Target
 from llm_bench.workloads.file import File
@@ -129,8 +130,9 @@ class _Listing:
 
     def notes(self) -> Iterator[str]:
         if waits_s := [wait_s for _, wait_s in self._file.later_waits_s if wait_s]:
-            yield f"{len(waits_s):,} later turn(s) wait as the file says, for up to {max(waits_s):g} s"
+            waiting = counted(len(waits_s), "later turn waits", "later turns wait")
+            yield f"{waiting} as the file says, for up to {max(waits_s):g} s"
         if count := self._input_lens.count(None):
-            yield f"{count:,} request(s) have text whose tokens are not counted without --model"
+            yield f"{counted(count, 'request has', 'requests have')} text whose tokens are not counted without --model"
         elif count := self._output_lens.count(None):  # Without a tokenizer, the file's replies may still give a length.
-            yield f"{count:,} request(s) give no output length, and take workload.output_len"
+            yield f"workload.output_len stands for the output length of {counted(count, 'request')} with none"

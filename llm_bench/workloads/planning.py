@@ -34,7 +34,7 @@ class Planned(NamedTuple):
 
 class Skip(NamedTuple):
     cause: str  # as run.json stores it. Equal causes leave out the same requests.
-    why: str  # completes "skipped 3 request(s) that ..."
+    why: str  # completes "skipped 3 requests that ..."
     requests: int
 
 

@@ -128,7 +128,7 @@ def test_a_call_counts_by_its_name_and_arguments_and_is_not_compared_with_plain_
         (echo, [], 0, "for all 10 requests"),
         (wrong_at(3), [], 1, "9 of 10 requests, which is beyond the tolerance of 5%"),
         (wrong_at(3), ["--tolerance", "output_agreement=10%"], 0, "first that of line 3"),
-        (wrong_at(3, instead=None), [], 3, "1 request(s) that the base served failed"),
+        (wrong_at(3, instead=None), [], 3, "1 request that the base served failed"),
     ],
 )
 def test_the_gate_across_two_folders(sides, capsys, tmp_path, answer, flags, status, words):
@@ -161,7 +161,7 @@ def test_one_call_leaves_the_other_outputs_compared_but_cannot_pass(sides, capsy
         return call if body["messages"][0]["content"] == "row 2" else echo(body)
 
     results = sides(echo, one_call, keys=["backend.endpoint=chat"])
-    assert figure(results, "output_agreement") == 1 and "without 1 output(s)" in agreement(results)["note"].item()
+    assert figure(results, "output_agreement") == 1 and "without 1 output " in agreement(results)["note"].item()
     assert gate(capsys, tmp_path / "out", "--by", "tags.side")[0] == 3
     assert gate(capsys, tmp_path / "out", "--by", "tags.side", "--tolerance", "10%")[0] == 0
 

@@ -40,7 +40,7 @@ def unpack(folder):
 
 
 def _words_of_page(page):
-    body = re.sub(r"(?s)<(script|style)\b.*?</\1>", "", page)
+    body = re.sub(r"(?s)<(script|style)\b.*?</\1>", "", re.sub("</?(wbr|code)>", "", page))
     lines = re.sub(r"</?(p|tr|h\d|dt|li|figcaption|pre|nav)\b[^>]*>", "\n", " ".join(body.split())).splitlines()
     texts = (" ".join(html.unescape(re.sub(r"<[^>]*>", " ", line)).split()) for line in lines)
     return "".join(f"{text}\n" for text in texts if text)

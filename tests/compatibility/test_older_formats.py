@@ -67,6 +67,9 @@ def test_skipped_rows_are_recovered_from_a_launch_that_only_named_them(tmp_path,
     file = file_of(tmp_path, *({"input_len": length, "output_len": 2} for length in (8, 80, 90)))
     (record,) = in_process(tmp_path / "out", "scenario=job", *file, backend=Limited(model=str(model))).records.values()
     edit_info(tmp_path / "out/runs" / record.run_id, lambda info: info.pop("skipped"))
+    findings = tmp_path / "out/runs" / record.run_id / "findings.csv"
+    findings.write_text(findings.read_text().replace("2 requests", "2 request(s)"))  # as it was worded then
+    edit_info(findings.parent, lambda info: info["sizes"].update({findings.name: findings.stat().st_size}))
     assert llm_bench.read(tmp_path / "out").records[record.run_id].skipped == record.skipped == {"max_len=60": 2}
 
 

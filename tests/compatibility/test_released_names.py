@@ -22,6 +22,7 @@ from tests.helpers import DATA
 
 VERSION_1 = DATA / "experiment_v1"
 VERSION_2 = DATA / "experiment_v2"
+RELEASED_PERCENTILES = [50, 90, 99]
 PINNED = json.loads((DATA / "public_names.json").read_text())
 
 
@@ -62,13 +63,13 @@ def test_no_public_name_has_gone(capsys):
 
 @pytest.mark.parametrize("table", ["summary", "metrics", "runs", "checks"])
 def test_an_experiment_of_version_1_gives_the_tables_that_it_stored(table, tmp_path):
-    llm_bench.report(shutil.copytree(VERSION_1, tmp_path / "copy"))
+    llm_bench.report(shutil.copytree(VERSION_1, tmp_path / "copy"), percentiles=RELEASED_PERCENTILES)
     assert_same_table(table, VERSION_1, tmp_path / "copy")
 
 
 def test_an_experiment_of_version_2_gives_the_tables_that_it_stored(tmp_path):
     """It has two clients. One launch is whole, and the other was killed after a pause."""
-    llm_bench.report(shutil.copytree(VERSION_2, tmp_path / "copy"))
+    llm_bench.report(shutil.copytree(VERSION_2, tmp_path / "copy"), percentiles=RELEASED_PERCENTILES)
     for table in ("summary", "metrics", "runs", "checks", "over_time"):
         assert_same_table(table, VERSION_2, tmp_path / "copy")
 
@@ -77,6 +78,8 @@ def assert_same_table(table, *folders):
     stored, rebuilt = (pd.read_csv(folder / f"{table}.csv") for folder in folders)
     if "metric" in stored:  # a later release may add metrics
         rebuilt = rebuilt[rebuilt["metric"].isin(stored["metric"])].reset_index(drop=True)
+    if "detail" in stored:  # a count now has its plural
+        stored["detail"] = stored["detail"].replace(r"request\(s\)", "requests", regex=True)
     pd.testing.assert_frame_equal(rebuilt[stored.columns], stored, rtol=1e-9, atol=0)
 
 

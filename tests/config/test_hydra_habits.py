@@ -11,6 +11,10 @@ from hypothesis import strategies as st
 import llm_bench
 from llm_bench import UsageError
 from llm_bench.cli import execute
+from llm_bench.config.choices import GROUPS
+from llm_bench.config.options import defaults, flatten
+from llm_bench.config.schema import Root
+from llm_bench.config.times import without_units
 from llm_bench.experiment import folder
 from llm_bench.experiment.sweep import compose
 from tests.helpers import QUIET, ROOT, cli, found, in_process, need_module, own
@@ -49,9 +53,14 @@ def printed(capsys, *words):
         ("backend.base_url=x", "Add backend=openai"),
         ("-m backend=vllm,transformers backend.base_url=x", "backend=vllm does not have it"),
         ("-m backend=vllm,transformers backend.modle=x", "Did you mean backend.model"),
-        ("--config-dir . --config-name mine.yml", "Rename mine.yml to mine.yaml"),
-        ("--config-name mine", "Rename mine.yml to mine.yaml"),
-        ("mine.yml", "rename it to mine.yaml, and use --config-dir . --config-name mine"),
+        ("--config-name mine", "Use --config-dir . --config-name mine"),
+        ("mine.yml", "use --config-dir . --config-name mine"),
+        ("scenario=server", "Did you mean scenario=serve? For vLLM's mode, write backend.serving_mode=server."),
+        ("workload=files", "Did you mean workload=file? The choices are: file, synthetic."),
+        ("slo.ttft=500ms", "Write scenario=serve scenario.slo.ttft=500ms"),
+        ("scenario.duration_s=5weeks", "scenario.duration_s=5weeks: the units of time are"),
+        ("percentiles=[50,100]", "bad value percentiles"),
+        ("gate engine_args.seed=1,2 repeat=3", "Write repeat='range(3)'"),
         ("backend.extra_body={top_k: 5}", "the shell has split"),
         ('backend=openai backend.extra_body={"ü":1}', "Put it in a config file"),
         ("hydra.job.chdir=true", "set output_dir"),
@@ -234,5 +243,57 @@ def test_a_cluster_runs_a_mixed_sweep_in_batches(tmp_path):
     done = cli(
         "-cd", ".", "-cn", "mine", *keys, *cluster, "workload.output_len=2", "scenario.duration_s=0", cwd=tmp_path
     )
-    assert done.returncode == 0 and done.stderr.count("Sending 1 job(s)") == 2, done.stderr
+    assert done.returncode == 0 and done.stderr.count("Sending 1 job ") == 2, done.stderr
     assert llm_bench.read(tmp_path / "out").runs["tags.job"].tolist() == ["0", "1"]
+
+
+@pytest.mark.parametrize("file, name", [("cfg.YAML", "cfg.YAML"), ("cfg.YAML", "cfg"), ("cfg.yml", "cfg.yaml")])
+def test_a_config_is_found_with_any_spelling_of_its_ending(file, name, tmp_path):
+    text = "defaults: [default, override scenario: serve, _self_]\nscenario: {rate: 7}\n"
+    (tmp_path / file).write_text(text)
+    (tmp_path / "clean.yaml").write_text(text)
+    own, clean = (compose(each, tmp_path, [], False) for each in (name, "clean"))
+    assert own.name == "cfg" and own.launches[0].config == clean.launches[0].config
+
+
+def test_a_variable_needs_no_plus():
+    assert compose("default", None, ["hydra.job.env_set.X=1"], False).cases.variables == {"X": "1"}
+
+
+def test_every_key_that_holds_a_time_takes_a_unit_and_keeps_its_id():
+    def ids(*overrides):
+        return compose("default", None, overrides, False).launches[0].variant_id
+
+    simulated = "backend.device=simulated", "scenario=serve"
+    with_units = "scenario.slo.ttft=9ms", "scenario.duration_s=2min", "backend.step_ms=0.5s", "meters.idle_s=1500us"
+    plain = "scenario.slo.ttft=0.009", "scenario.duration_s=120", "backend.step_ms=500", "meters.idle_s=0.0015"
+    assert ids(*simulated, *with_units) == ids(*simulated, *plain) != ids(*simulated)
+    nodes = [{group.name: defaults(choice.options)} for group in GROUPS for choice in group.choices.values()]
+    times = {key for node in (defaults(Root), *nodes) for key in flatten(node) if key.endswith(("_s", "_ms"))}
+    assert len(times) > 12 and {without_units("1h", key) for key in times} == {3600, 3_600_000}
+    theirs = {"backend": {"engine_args": {"wait_s": "5s"}}, "tags": {"age_s": "5s"}}
+    assert without_units(theirs) == theirs
+
+
+def test_a_repeat_that_looks_like_a_count_is_explained(capsys, tmp_path):
+    assert (
+        execute(
+            [
+                *map(str, own()),
+                *QUIET,
+                "scenario.duration_s=0",
+                "workload.output_len=2",
+                "repeat=3",
+                f"output_dir={tmp_path}",
+            ]
+        )
+        == 0
+    )
+    assert "For 3 launches, add -m and write repeat='range(3)'" in capsys.readouterr().err
+
+
+def test_the_help_begins_with_the_commands(capsys):
+    with pytest.raises(SystemExit):
+        execute(["--help"])
+    text = capsys.readouterr().out
+    assert text.index("  bisect ") < text.index("--multirun")

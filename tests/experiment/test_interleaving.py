@@ -192,7 +192,8 @@ def test_a_neighbours_work_does_not_count_as_a_busy_host():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("load", [pytest.param("scenario.rate=40", marks=pytest.mark.timing), "scenario.concurrency=2"])
+@pytest.mark.timing  # a round in which the client stalls runs again, with other prompts
+@pytest.mark.parametrize("load", ["scenario.rate=40", "scenario.concurrency=2"])
 def test_two_servers_get_the_same_prompts_and_arrivals_in_rounds(tmp_path, paced, load):
     servers = [paced("--ttft-ms", ttft_ms, "--log-requests") for ttft_ms in (10, 30)]
     urls = f"backend.base_url={servers[0].url},{servers[1].url}"

@@ -23,7 +23,7 @@ def test_a_log_gets_a_line_every_30_s_and_each_point_as_it_finishes(monkeypatch,
     assert capsys.readouterr().err.splitlines() == [
         "  measuring rate=10: 300 of 1,000 done, 1 min 10 s left, 3 failed, 320 tokens/s, TTFT 50 ms, TPOT 10 ms",
         "  measuring rate=10: 600 of 1,000 done, 40 s left, 3 failed, 320 tokens/s, TTFT 50 ms, TPOT 10 ms",
-        "  rate=10: 1,000 request(s), 3 failed, 321 tokens/s, TTFT 51 ms, TPOT 10 ms",
+        "  rate=10: 1,000 requests, 3 failed, 321 tokens/s, TTFT 51 ms, TPOT 10 ms",
     ]
 
 
@@ -44,7 +44,7 @@ def test_a_large_sweep_says_its_size_and_each_case_is_what_it_would_be_alone(cap
     fixed = ["workload.output_len=${workload.input_len}", "backend.engine_args={a:1}"]
     swept = ["scenario=batch,serve", "workload.input_len=8,16", "backend.engine_args.b=x,null", "repeat=0,1"]
     launches = compose("default", None, [*fixed, *swept], multirun=True, announce=True).launches
-    assert capsys.readouterr().err == "This sweep is 16 launches of 8 case(s).\n"
+    assert capsys.readouterr().err == "This sweep is 16 launches of 8 cases.\n"
     assert len({launch.run_id for launch in launches}) == 16
     chosen = ["scenario=serve", "workload.input_len=16", "backend.engine_args.b=null", "repeat=1"]
     assert launches[-1].config == compose("default", None, [*fixed, *chosen], multirun=False).launches[0].config

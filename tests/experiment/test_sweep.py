@@ -43,7 +43,7 @@ def test_a_failed_job_is_a_row_the_rest_go_on_and_the_same_command_resumes(tmp_p
     assert "the engine's noise, and <redacted>" in (out / "runs" / runs["run_id"][1] / "engine.log").read_text()
     complete = snapshot(out / "runs" / runs["run_id"][1])
     second = cli(*args, cwd=tmp_path, env=os.environ | {"STAND_IN_TROUBLE": "none"})
-    assert second.returncode == 0 and "1 of 2 run(s) are complete" in second.stderr
+    assert second.returncode == 0 and "Skipping 1 of 2 launches" in second.stderr
     assert snapshot(out / "runs" / runs["run_id"][1]) == complete
     assert len(list(out.glob("attempts/*/engine.log"))) == 1
 

@@ -23,8 +23,8 @@ def answer(results):
     "candidate, sentence",
     [
         (launches(1.0), "b is the same as a within 0.6% in output_throughput."),
-        (launches(1.25), "b is slower than a, with output_throughput 20% lower (95% interval 20% to 20%)."),
-        (launches(0.95), "b is faster than a, with output_throughput 5.3% higher (95% interval 4.7% to 5.8%)."),
+        (launches(1.25), "b is slower than a, with output_throughput 20% lower (95% interval 19% to 21%)."),
+        (launches(0.95), "b is faster than a, with output_throughput 5.3% higher (95% interval 4.7% to 5.9%)."),
         (
             launches(1.0, NOISY),
             "Whether b is faster or slower than a is not known yet, as its output_throughput may differ by up to 14%; "
@@ -105,7 +105,7 @@ def test_a_busy_host_qualifies_the_answer_on_the_console_the_page_and_in_markdow
         ),
         (
             launches(1.03),
-            "b is slower than a, with decode_latency 3.0% higher (95% interval 2.5% to 3.5%), "
+            "b is slower than a, with decode_latency 3.0% higher (95% interval 2.4% to 3.6%), "
             "which is within the tolerance of 5%.",
         ),
         (

@@ -112,7 +112,7 @@ def test_a_job_that_skipped_rows_is_not_called_faster(tmp_path):
     assert "the jobs are not the same" in said(results) and "%" not in said(results).partition("not the same")[0]
     comparison = llm_bench.compare(tmp_path / "out", by="tags.limit", baseline="200")
     assert comparison.verdict == "inconclusive"
-    assert "the candidate has 1 request(s), and the base 6" in comparison.table["reason"].item()
+    assert "the candidate has 1 request, and the base 6" in comparison.table["reason"].item()
 
 
 def test_more_requests_than_the_file_has_are_said_to_be_unused(tmp_path):

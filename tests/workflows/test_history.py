@@ -182,7 +182,7 @@ def test_another_value_of_a_swept_key_is_another_case_and_no_step(tmp_path, temp
 
 def test_new_hardware_says_that_no_step_can_show_yet(tmp_path, template):
     text = history_says(nights(tmp_path, template, USUAL * 2 + SLOW, lambda night, info: night > 7 and other_cpu(info)))
-    assert "For 3 figure(s) a step cannot show yet" in text and "and there are 4." in text
+    assert "For 3 figures a step cannot show yet" in text and "and there are 4." in text
 
 
 def test_runners_that_take_turns_are_told_once(tmp_path, template):

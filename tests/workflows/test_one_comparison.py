@@ -283,7 +283,7 @@ def test_a_capacity_that_skips_rows_leads_no_ranking(tmp_path, model):
     ]
     keys = "scenario=capacity", "scenario.slo.ttft=0.3", "scenario.duration_s=2", "scenario.num_requests=40"
     text = said(measured(tmp_path / "out", engines, *keys, *texts(tmp_path, model, 0.5), repeats=1))
-    assert "reached by seed=0" in text and "seed=1 skipped 20 more request(s)" in text
+    assert "reached by seed=0" in text and "seed=1 skipped 20 more requests" in text
 
 
 def with_tails(folder, *tails, keys=()):

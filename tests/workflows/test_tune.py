@@ -5,7 +5,6 @@ import math
 import shlex
 import signal
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
 
 import pandas as pd
 import pytest
@@ -17,16 +16,15 @@ from llm_bench import UsageError
 from llm_bench.analysis.metrics import catalog
 from llm_bench.cli import execute
 from llm_bench.config.space import Between, OneOf
-from llm_bench.experiment import scheduler
 from llm_bench.experiment.sweep import compose
-from llm_bench.launch.parent import Launch
+from llm_bench.reporting.charts.parts import GOOD
 from llm_bench.reporting.text import as_text
 from llm_bench.workflows.tune import search
 from llm_bench.workflows.tune.plan import Options, TunePlan
 from llm_bench.workflows.tune.report import summary
 from llm_bench.workflows.tune.result import key_effects
 from llm_bench.workflows.tune.scores import over_points
-from tests.helpers import COMMAND, QUIET, ChildHere, cli, file_of, need_module, own, snapshot, wait_for
+from tests.helpers import COMMAND, QUIET, cli, file_of, launch_here, need_module, own, snapshot, wait_for
 from tests.virtual import VirtualEngine
 
 SEQS = "backend.engine_args.max_num_seqs"
@@ -58,19 +56,11 @@ def tune(monkeypatch, tmp_path):
     launched = []
 
     def run(*overrides, engine=waves, load=BATCH, **options):
-        class Here(Launch):
-            def __init__(self, spec, *more, **keys):
-                self.here, self.made = ChildHere(), engine(spec.config["backend"].get("engine_args", {}), spec.repeat)
-                launched.append(spec)
-                super().__init__(spec, *more, **keys, spawn=self.here.spawn)
+        def made(spec):
+            launched.append(spec)
+            return engine(spec.config["backend"].get("engine_args", {}), spec.repeat)
 
-            def run(self):
-                with ThreadPoolExecutor(1) as thread:
-                    parent = thread.submit(super().run)
-                    self.here.obey(self.made)
-                    parent.result()
-
-        monkeypatch.setattr(scheduler, "Launch", Here)
+        launch_here(monkeypatch, made)
         goal = {} if "minimize" in options else {"maximize": "output_throughput"}
         keys = ["backend.device=cuda", *load, *overrides]  # there, the starting settings have no engine arguments
         return llm_bench.tune("default", keys, output_dir=tmp_path / "out", quiet=True, **goal | options)
@@ -213,7 +203,10 @@ class TestSearch:
         llm_bench.report(tuning.output_dir)
         browser.open(tuning.output_dir / "report.html")
         assert "389% higher" in browser.text("#answer") and "--max-num-seqs 8" in browser.text("#serve")
-        assert "Throughput against latency" in browser.text("nav")
+        assert "Throughput against latency" in browser.text("nav") and browser.layout_faults_at_all_widths() == []
+        assert "settings failed" in browser.text("#failures") and "out of memory" in browser.text("#findings")
+        ticks = browser.texts("#chart-by-key .xtick")
+        assert list(map(float, ticks)) == sorted(map(float, ticks))
 
     def test_a_switch_that_the_engine_overrules_is_not_named_in_the_winner(self, tune):
         def never_caching(args, repeat):
@@ -240,14 +233,19 @@ class TestSearch:
         (launch,) = compose("best", tuning.output_dir, [], False).launches
         assert launch.config["backend"]["engine_args"] == {"max_num_seqs": 8}
 
-    def test_a_lucky_winner_is_no_better_and_its_luck_is_in_no_figure(self, tune):
+    def test_a_lucky_winner_is_no_better_and_its_luck_is_in_no_figure(self, tune, browser):
         def lucky(args, repeat):
             step_s = 0.005 if args and not repeat else 0.010 + 0.001 * ((repeat + bool(args)) % 2)
             return VirtualEngine(ttft_s=step_s, tpot_s=step_s)
 
         tuning = tune(f"{SEQS}=2,3", engine=lucky)
         assert tuning.verdict == "no better" and tuning.ratio == pytest.approx(1) and tuning.ci_low < 0.9
-        assert "is no better than the starting settings" in said(tuning) and "and found no other" in said(tuning)
+        assert said(tuning).startswith("The search found nothing that is shown to be better than the starting settings")
+        assert "and found no other" in said(tuning)
+        browser.open(tuning.output_dir / "report.html")
+        assert browser.texts("#lead .annotation-text")[0].startswith("start: max_num_seqs=default")
+        assert GOOD.colour not in [trace["marker"]["color"] for trace in browser.traces("fresh")]
+        assert browser.layout_faults_at_all_widths() == []
         # The logarithms are +-ln(1.1) in turn, and Student's t for 3 degrees of freedom is 3.182.
         assert tuning.ci_high == pytest.approx(math.exp(3.182 * math.log(1.1) / math.sqrt(3)), rel=1e-3)
 
@@ -257,7 +255,7 @@ class TestSearch:
             maximize="tpot",
             engine=lambda args, _: waves(args or {"max_num_seqs": 9}, 0),
         )
-        assert "is worse than the starting settings" in said(tuning) and "keeps the starting settings" in said(tuning)
+        assert "is worse than they are" in said(tuning) and "keeps the starting settings" in said(tuning)
         assert "engine_args" not in yaml.safe_load((tuning.output_dir / "best.yaml").read_text())["backend"]
 
     def test_a_limit_holds_the_winner_back(self, tune):
@@ -290,9 +288,12 @@ class TestSearch:
         assert "output_throughput (partly simulated)" in text and "167 tokens/s (simulated)" in text
         assert "286 tokens/s" in text and "286 tokens/s (" not in text
 
-    def test_with_nothing_within_the_limits_there_is_no_config(self, tune):
+    def test_with_nothing_within_the_limits_there_is_no_config(self, tune, browser):
         tuning = tune(f"{SEQS}=2,4", limits=["tpot<=1ms"])
         assert (tuning.verdict, tuning.best) == ("no winner", None) and not (tuning.output_dir / "best.yaml").exists()
+        browser.open(tuning.output_dir / "report.html")
+        assert browser.text("#lead figcaption") == "tpot p50" and "limit 1 ms" in browser.text("#lead")
+        assert browser.layout_faults_at_all_widths() == []
 
     @pytest.mark.parametrize(
         "fails, words, best",
@@ -438,7 +439,7 @@ class TestSearch:
             wait_for(lambda: len(list(tmp_path.glob("out/runs/*/run.json"))) >= 3, 60)
             first.send_signal(signal.SIGKILL)
         done = cli(*args, cwd=tmp_path)
-        assert done.returncode == 0 and "launch(es) of this search are in out" in done.stderr, done.stderr
+        assert done.returncode == 0 and "of this search in out" in done.stderr, done.stderr
         assert pd.read_csv(tmp_path / "out/tuning.csv")["status"].tolist().count("ok") == 3
         assert len(list(tmp_path.glob("out/attempts/*"))) <= 1
         assert cli("--config-dir", "out", "--config-name", "best", "output_dir=again", cwd=tmp_path).returncode == 0
@@ -451,6 +452,6 @@ class TestSearch:
         on_cluster = "hydra/launcher=submitit_local", "--parallel", "2", "output_dir=out"
         done = cli("tune", *REAL, "backend.size=3,6,9", *on_cluster, cwd=tmp_path)
         assert done.returncode == 0, done.stderr
-        assert [done.stderr.count(f"Sending {count} job(s)") for count in (2, 1)] == [2, 4]
+        assert [done.stderr.count(f"Sending {jobs} to") for jobs in ("2 jobs", "1 job")] == [2, 4]
         assert yaml.safe_load((tmp_path / "out/best.yaml").read_text())["backend"]["size"] == 6
         assert "shared_device" not in set(llm_bench.read(tmp_path / "out/confirmation").checks["check"])

@@ -89,7 +89,7 @@ def test_token_ids_are_sent_as_they_are_unless_the_model_or_the_backend_cannot_t
     ids = Model(model).encode("ba da")
     path = written(tmp_path, {"input_ids": ids}, {"input_ids": [512]})
     (task,), notes = drawn(path, model)
-    assert task.job.prompt == ids and "skipped 1 request(s) that hold token ids beyond" in notes
+    assert task.job.prompt == ids and "skipped 1 request that holds token ids beyond" in notes
     (task,), notes = drawn(path, model, "text")
     assert task.job.prompt == "ba da" and "sent as text" in notes
 
@@ -98,7 +98,7 @@ def test_token_ids_are_sent_as_they_are_unless_the_model_or_the_backend_cannot_t
     "keys, words",
     [
         ((), ["first 5 of the file's 40 rows"]),
-        (("scenario.batch_size=16",), ["last 8 row(s)"]),
+        (("scenario.batch_size=16",), ["ends with 8 rows"]),
         (("scenario=serve", "scenario.num_requests=7"), ["first 7 of the file's 40 rows"]),
         (("scenario.batch_size=8",), []),
     ],

@@ -94,8 +94,8 @@ def test_long_rows_and_a_short_file_are_counted_and_never_cut_or_reused(paced, t
         tmp_path, *REPLAY, f"workload.path={tmp_path}/t.jsonl", "scenario.num_requests=5", backend=Limited(0)
     )
     assert measured_requests(results)["prompt_tokens"].tolist() == [10, 98]
-    assert "skipped 1 request(s) that are too long" in found(results, "rows_skipped")["detail"].iloc[0]
-    assert "2 request(s), fewer than the 5" in found(results, "too_few_rows")["detail"].iloc[0]
+    assert "skipped 1 request that is too long" in found(results, "rows_skipped")["detail"].iloc[0]
+    assert "2 requests, fewer than the 5" in found(results, "too_few_rows")["detail"].iloc[0]
 
 
 def test_a_batch_goes_through_its_rows_again_and_refuses_too_few(tmp_path):

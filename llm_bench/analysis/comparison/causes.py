@@ -17,6 +17,7 @@ from llm_bench.analysis.metrics.steps import TAIL
 from llm_bench.analysis.results.cell import Case, half_width, standard_error
 from llm_bench.analysis.results.launch import FigureKey
 from llm_bench.records import Point
+from llm_bench.records.metrics import percentile_of
 from llm_bench.store import step_summary
 from llm_bench.store.step_summary import DECODE_STEP, GAP, IN_MODEL, PREFILL_STEP, StepSummary
 from llm_bench.store.stored import Array
@@ -294,7 +295,8 @@ def _stretch(key: FigureKey, difference: Difference, slower: CaseSteps, faster: 
         names = [TAIL + name for name, limit in slower.case.record.slo_limits.items() if limit]
         names = [name for name in names if slower.has(name) and faster.has(name) and faster.total_s(name) > 0]
         return max(names, key=lambda name: slower.total_s(name) / faster.total_s(name), default="")
-    names = [(TAIL if key.stat in ("p90", "p99", "max") else "") + each.name for each in _STRETCHES[metric]]
+    is_tail = key.stat == "max" or (percentile_of(key.stat) or 0) >= 90
+    names = [(TAIL if is_tail else "") + each.name for each in _STRETCHES[metric]]
     return next((name for name in names if slower.has(name) and faster.has(name)), "")
 
 

@@ -66,15 +66,19 @@ def launches_to_settle(contrasts: Sequence[Contrast], tests: int) -> int:
 
 
 class Contrasts:
-    """A case stands against the first with which it shares a point, or against its like in the first experiment."""
+    """A case stands against the first with which it shares a point, or against its like in the first experiment.
 
-    def __init__(self, overview: Overview) -> None:
+    Cases that `are_judged` by a gate get no ratios here, which could only contradict its verdicts.
+    """
+
+    def __init__(self, overview: Overview, are_judged: bool = False) -> None:
         self.overview = overview
         results = overview.results
         self._tail = min(ConfidenceLevel.after(part.gate).tail for part in (results, *results.parts.values()))
         self._across = results.across.union(results.gate.criteria.across if results.gate else ())
         self._pairs: dict[tuple[Case, Case], Pair] = {}
-        self.bases = {series: base for series in overview.measured[1:] if (base := self._base_of(series))}
+        later = [] if are_judged else overview.measured[1:]
+        self.bases = {series: base for series in later if (base := self._base_of(series))}
         # Among this many, some would seem to differ by chance.
         self.tests = max(1, sum(len(self._shared_rows(series, base)) for series, base in self.bases.items()))
 

@@ -23,9 +23,10 @@ from llm_bench.config.options import each
 from llm_bench.config.secrets import is_same
 from llm_bench.records import ROUTED_BY_WEIGHTS, Better, Flag, Follows, Pooling
 from llm_bench.records.findings import BUSY_WHILE_WAITING, FIELDS_NOT_SENT
+from llm_bench.records.metrics import percentile_of
+from llm_bench.records.words import counted
 
 FAILURE_MARGIN = 0.01  # of all requests
-_TAIL_MARGINS = {"p99": 0.001, "max": 0.0}
 # By how much a length may differ: if the figure follows it closely, if it does so loosely, and by the luck of a draw.
 _CLOSE, _LOOSE, _MOST_LUCK = 0.02, 0.10, 0.25
 _WHOLE = 0.99  # of the tokens that were asked for. A server's own count of a text may be a little lower than ours.
@@ -289,10 +290,10 @@ def _less_work(own: Cell, other: Cell, side: Side, pair: Pair) -> Iterator[Obsta
     requests, others = (max(launch.work.requests for launch in cell.launches) for cell in (own, other))
     is_job, skipped = pair.case(side).record.is_job, pair.skipped_by(side)
     if is_job and 0 < requests < others and (skipped or not pair.asks_otherwise):
-        detail = f"the jobs are not the same: {{side}} has {requests:,} request(s), and {{other}} {others:,}"
+        detail = f"the jobs are not the same: {{side}} has {counted(requests, 'request')}, and {{other}} {others:,}"
         yield Obstacle(Kind.SKIPPED, detail, side)
     elif skipped and requests:
-        detail = f"{{side}} skipped {skipped:,} more request(s) of the file than {{other}}"
+        detail = f"{{side}} skipped {counted(skipped, 'more request')} of the file than {{other}}"
         yield from _if_many(skipped / max(requests, others), own, Obstacle(Kind.SKIPPED, detail, side))
 
     shares = own.work.failed_share, other.work.failed_share
@@ -313,9 +314,10 @@ def _less_work(own: Cell, other: Cell, side: Side, pair: Pair) -> Iterator[Obsta
 
 def _if_many(share: float, cell: Cell, obstacle: Obstacle) -> Iterator[Obstacle]:
     """For this share of the requests. A tail is a small share itself, so fewer can hide it."""
+    percentile = 100 if cell.key.stat == "max" else percentile_of(cell.key.stat) or 0
     if share > FAILURE_MARGIN:
         yield obstacle
-    elif share > _TAIL_MARGINS.get(cell.key.stat, FAILURE_MARGIN):
+    elif share > (100 - percentile) / 1000:  # a tenth of the tail
         yield obstacle._replace(leaves_ratio=True)
 
 

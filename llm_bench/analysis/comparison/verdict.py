@@ -20,6 +20,7 @@ from llm_bench.analysis.results.cell import Case
 from llm_bench.analysis.results.outputs import OTHER_FORMS, Agreement, Total, agreements_between
 from llm_bench.analysis.results.work import Work
 from llm_bench.records import Point
+from llm_bench.records.words import counted
 from llm_bench.store.run_record import Damaged
 
 TAIL_TOLERANCE = 0.25
@@ -93,6 +94,7 @@ class Judgement:
     more_launches: int | None = None
     estimate: Estimate | None = field(default=None, repr=False)
     is_open: bool = False  # more launches could change it
+    loss: float = math.nan  # the share by which it seems to be worse
 
 
 def judge(
@@ -122,9 +124,8 @@ def judge(
     if doubts:
         return Judgement(Verdict.INCONCLUSIVE, doubts)
     more = rule.more_launches(ratio) if verdict == Verdict.INCONCLUSIVE else None
-    return Judgement(
-        verdict, (), ratio, ratio.interval(level.tail), rule.losses(ratio, level.tail), more, estimate, is_open
-    )
+    interval, losses = ratio.interval(level.tail), rule.losses(ratio, level.tail)
+    return Judgement(verdict, (), ratio, interval, losses, more, estimate, is_open, rule.loss(ratio.value))
 
 
 class FailedWork(NamedTuple):
@@ -217,8 +218,8 @@ def _is_beyond(count: int, among: int, tolerance: float) -> bool:
 
 def _why_no_pass(total: Total, tolerance: float) -> str:
     if total.failed > FAILURE_MARGIN * total.compared:
-        return f"{total.failed:,} request(s) that the base served failed, and have no output"
+        return f"{counted(total.failed, 'request')} that the base served failed, and left no output"
     served = total.compared + total.unlike
     if total.unlike and _is_beyond(served - total.agreed, served, tolerance):
-        return f"for {total.unlike:,} request(s), {OTHER_FORMS}"
+        return f"for {counted(total.unlike, 'request')}, {OTHER_FORMS}"
     return total.why_too_few

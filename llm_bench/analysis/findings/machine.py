@@ -18,6 +18,7 @@ from llm_bench.records.findings import (
     METER_FAULT,
     PREEMPTED,
 )
+from llm_bench.records.words import counted
 from llm_bench.store.run_record import RunRecord
 from llm_bench.store.stored import Run, Series
 
@@ -70,7 +71,7 @@ def meter_findings(
         before = series.value[max(rows.start - 1, 0)]
         if len(values) and values[-1] > before:
             count = values[-1] - before
-            yield PREEMPTED(f"the engine preempted requests {count:.0f} time(s)").sized(count)
+            yield PREEMPTED(f"the engine preempted requests {counted(count, 'time')}").sized(count)
     else:
         # A meter that died before the window counts too. But an engine is not on its GPU until it has loaded.
         rows = rows if meter == "gpu_process_memory" else slice(0, rows.stop)

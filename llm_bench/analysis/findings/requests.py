@@ -23,6 +23,7 @@ from llm_bench.records.findings import (
     UNPLANNED_CACHE_HITS,
     WRONG_LENGTH,
 )
+from llm_bench.records.words import counted
 from llm_bench.store.run_record import RunRecord
 from llm_bench.store.stored import Array, Trial
 
@@ -74,7 +75,8 @@ def _batch_split(batch: Trial, streamed: Streamed) -> Iterator[Finding | Sized]:
 def _arrival(trial: Trial) -> Iterator[Finding | Sized]:
     ok = trial.served.requests
     if resent := (trial.requests.resent == 1).sum():
-        detail = f"{resent} request(s) were sent again, because a reused connection dropped them unanswered"
+        count = counted(resent, "request was", "requests were")
+        detail = f"{count} sent again, because a reused connection dropped without an answer"
         yield REQUESTS_RESENT(detail).sized(resent)
     if one_piece := came_in_one_piece(trial.served).sum():
         detail = (

@@ -8,6 +8,7 @@ import numpy as np
 
 from llm_bench.records import Finding, Sized
 from llm_bench.records.findings import CLIENT_LIMITED, CLIENT_STALLED, PARTIAL, SUSPENDED
+from llm_bench.records.words import counted
 from llm_bench.store.run_record import RunRecord
 from llm_bench.store.stored import Trial
 
@@ -25,8 +26,9 @@ def _interruptions(trial: Trial) -> Iterator[Finding | Sized]:
     at = f" at {trial.point.name}" if trial.point.name else ""
     if trial.is_partial:
         detail = (
-            f"the figures{at} are partial: they are of the {len(trial.requests):,} request(s) that had finished when "
-            f"the trial was cut off after {trial.length_s:,.1f} s. Those in flight are absent, and may be the slowest."
+            f"the figures{at} are partial: they are of the {counted(len(trial.requests), 'request')} that had "
+            f"finished when the trial was cut off after {trial.length_s:,.1f} s. Those in flight are absent, and may "
+            "be the slowest."
         )
         yield PARTIAL(detail)
     if trial.paused_s is not None:
@@ -37,8 +39,9 @@ def _interruptions(trial: Trial) -> Iterator[Finding | Sized]:
         yield SUSPENDED(detail)
     if stalled := trial.requests.stalled.sum():
         lasted_s = sum(ended - began for began, ended in trial.stalls)
-        detail = f"the client stood still{at}, so {stalled:,} request(s) are left out of the latencies" + (
-            f", and {lasted_s:,.1f} s are left out of the throughput" if lasted_s and trial.is_loop else ""
+        detail = (
+            f"the client stood still{at}, so {counted(stalled, 'request is', 'requests are')} left out of the latencies"
+            + (f", and {lasted_s:,.1f} s are left out of the throughput" if lasted_s and trial.is_loop else "")
         )
         yield CLIENT_STALLED(detail).sized(lasted_s)
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,6 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from llm_bench.records import Flag, Metric, Pooling
+from llm_bench.records.metrics import PERCENTILES, percentile_of, stat_name
+from llm_bench.records.words import counted
 from llm_bench.store.run_record import RunRecord
 from llm_bench.store.stored import Array
 
@@ -19,7 +23,6 @@ _PARTIAL = "partial: only of the requests that had finished when the launch was 
 # On the simulated device, a figure with one of these methods says `simulated` instead. Host memory is real there.
 _FROM_THE_ENGINE = ("", "engine", "scraped")
 _MOST_SAMPLES_APART = 20_000
-_QUANTILES = {"p50": 0.5, "p90": 0.9, "p99": 0.99}
 
 
 class Breakdown(NamedTuple):
@@ -66,14 +69,22 @@ class Figure:
 
     def remark(self, stat: str) -> str:
         """Its cell in the `note` column."""
-        note = self.why_no_p99 if stat == "p99" and self.n else ""
         note = (
-            note
+            self._why_withheld(percentile_of(stat) or 0)
             or self.note
             or (self.why_empty if not self.over else "")
             or (_SURVIVORS if self.is_of_survivors else "")
         )
         return "; ".join(filter(None, [_PARTIAL, note])) if self.is_partial else note
+
+    def _why_withheld(self, percentile: float) -> str:
+        """A percentile needs a sample beyond it. Up to p99, that is asked only of a lasting load."""
+        if percentile <= 90 or not self.n:
+            return ""
+        needed = math.ceil(round(100 / (100 - percentile), 6))
+        if percentile != 99 and self.n < needed and (percentile > 99 or self.why_no_p99):
+            return f"{stat_name(percentile)} rests on {counted(self.n, 'sample')}, and needs {needed:,} or more"
+        return self.why_no_p99 if percentile >= 99 or (percentile > 95 and self.n >= 100) else ""
 
     @property
     def flags(self) -> Flag:
@@ -85,7 +96,7 @@ class Figure:
             return FORECAST
         return "simulated" if record.simulated and self.method in _FROM_THE_ENGINE else self.method
 
-    def stats(self) -> dict[str, float | None]:
+    def stats(self, percentiles: Sequence[float] = ()) -> dict[str, float | None]:
         """Its rows in the tables, by `stat`."""
         if self.known_stats:
             return self.known_stats
@@ -93,12 +104,19 @@ class Figure:
             value = float(self.amount) / float(self.over) if self.amount is not None and self.over > 0 else None
             return {self.metric.main_stat: value}
         if not self.n:
-            return dict.fromkeys(self.metric.stats)
+            return dict.fromkeys(self.metric.stats(percentiles))
         ranks = None if self.repeats is None else self.repeats.cumsum()
-        quantiles = {stat: _quantile(self.samples, ranks, self.n, share) for stat, share in _QUANTILES.items()}
+        quantiles = {
+            stat: None if self._why_withheld(each) else _quantile(self.samples, ranks, self.n, each / 100)
+            for stat, each in _named(tuple(percentiles)).items()
+        }
         total = self.samples.sum() if self.repeats is None else self.samples @ self.repeats
-        stats = {"mean": float(total) / self.n, **quantiles, "max": float(self.samples[-1])}
-        return {**stats, "p99": None} if self.why_no_p99 else {**stats}
+        return {"mean": float(total) / self.n, **quantiles, "max": float(self.samples[-1])}
+
+
+@functools.cache
+def _named(percentiles: tuple[float, ...]) -> dict[str, float]:
+    return {stat_name(each): each for each in sorted({*PERCENTILES, *percentiles})}
 
 
 def _quantile(ordered: Array, ranks: Array | None, count: int, share: float) -> float:
@@ -118,9 +136,9 @@ def distribution(
     return Figure(metric, samples=known, n=len(known), method=method, note="" if len(known) else why_empty, part=part)
 
 
-def summarised(figure: Figure) -> Figure:
+def summarised(figure: Figure, percentiles: Sequence[float]) -> Figure:
     """A distribution without its samples."""
-    return dataclasses.replace(figure, samples=None, known_stats=figure.stats())
+    return dataclasses.replace(figure, samples=None, known_stats=figure.stats(percentiles))
 
 
 def with_repeats_counted(gaps: Figure) -> Figure:

@@ -93,7 +93,7 @@ def stretches(trial: Trial, streamed: Streamed, record: RunRecord) -> list[Stret
         found.append(Stretch(start - load.start, end - load.start, figures, offered[place]))
     for place, figure in _latencies(load.served, streamed, served_due_in, len(spans)):
         figure.is_of_survivors = bool(failed[place])
-        found[place].figures.append(figure)
+        found[place].figures.append(summarised(figure, record.percentiles))
     for stretch in found:
         stretch.figures[:] = map(without_uncounted, list(selection.that_apply(stretch.figures, record)))
         for figure in stretch.figures:
@@ -123,4 +123,4 @@ def _latencies(served: Trial, streamed: Streamed, due_in: Array, count: int) -> 
         for place in range(count):
             own = values[due_in == place]
             why_empty = "no reply of this stretch shows it" if len(own) else _NONE_SERVED
-            yield place, summarised(distribution(metric, own, why_empty, method))
+            yield place, distribution(metric, own, why_empty, method)

@@ -112,7 +112,7 @@ def _with_names(record: RunRecord, folder: Path) -> RunRecord:
         own = read_record(folder)
     except Damaged:
         return record
-    names = {name: getattr(own, name) for name in ("case", "config", "settings", "environment", "hardware")}
+    names = {name: getattr(own, name) for name in ("case", "config", "settings", "environment", "hardware", "command")}
     return msgspec.structs.replace(record, **names, label=record.label if record.set_apart else own.label)
 
 

@@ -20,6 +20,8 @@ from llm_bench.analysis.results.work import Work
 from llm_bench.records import Flag, Metric, Point, Selector
 from llm_bench.store.run_record import RunRecord, RunStatus
 
+MARKED_METHODS = ("forecast", "simulated", "estimated", "chunks", "work_only")  # those that a reader must be told
+
 
 @functools.lru_cache(4096)
 def _student(freedom: float, tail: float) -> float:
@@ -104,6 +106,21 @@ class Cell:
     @property
     def method(self) -> str:
         return ESTIMATED if any(each.method == ESTIMATED for each in self.launches) else self._most_telling.method
+
+    @property
+    def marks(self) -> list[str]:
+        """What must stand beside its value."""
+        if self.value is None:
+            return []
+        count, method, flags = len(self.known), self.method, self.flags
+        every = {
+            method: method in MARKED_METHODS,
+            "partial": Flag.PARTIAL in flags,
+            "successes only": Flag.SURVIVORS in flags,
+            f"{count} of {count + self.lost} launches": bool(self.lost),
+            "with idle engines": Flag.IDLE_NEIGHBOURS in flags,
+        }
+        return [mark for mark, applies in every.items() if applies]
 
     @property
     def note(self) -> str:

@@ -81,7 +81,7 @@ class LaunchResult:
         self, point: Point, figures: Iterable[Figure], rounds: Mapping[FigureKey, dict[int, float | None]] | None = None
     ) -> None:
         for figure in figures:
-            for stat, value in figure.stats().items():
+            for stat, value in figure.stats(self.record.percentiles).items():
                 how = figure.method_in(self.record), figure.remark(stat), figure.flags
                 key = FigureKey(point, figure.metric.name, stat, figure.part)
                 self.set(key, figure.metric, value, *how, rounds.get(key, _NO_ROUNDS) if rounds else _NO_ROUNDS)

@@ -18,6 +18,7 @@ from llm_bench.records import Point, Severity
 from llm_bench.records.findings import OUTPUTS_DIFFER, OUTPUTS_NOT_COMPARED
 from llm_bench.records.observations import draws_experts
 from llm_bench.records.outputs import EMPTY_TEXT_HASH
+from llm_bench.records.words import counted
 from llm_bench.store.output_hashes import Hashes, LaunchOutputs
 from llm_bench.store.run_record import Damaged, RunRecord
 from llm_bench.store.table import Array
@@ -75,7 +76,7 @@ class Agreement:
         if why_unknown := self.why_unknown or Total.of([self]).why_too_few:
             return Figure(catalog.OUTPUT_AGREEMENT, note=why_unknown)
         agreed, compared = (self.agreed, self.compared) if trial is None else self.by_trial[trial]
-        note = f"without {self.unlike:,} output(s) for which {OTHER_FORMS}" if self.unlike else ""
+        note = f"without {counted(self.unlike, 'output')} for which {OTHER_FORMS}" if self.unlike else ""
         return Figure(
             catalog.OUTPUT_AGREEMENT, agreed, over=compared, n=compared, note=note, is_of_survivors=self.failed > 0
         )

@@ -12,6 +12,7 @@ from llm_bench.analysis.results.results import Results
 from llm_bench.analysis.results.work import Work
 from llm_bench.records import Metric, Point, Selector
 from llm_bench.store.manifest import are_repeats
+from llm_bench.store.run_record import RunStatus
 
 _COUNTS = (Selector(catalog.REQUESTS_OK.name, "value"), Selector(catalog.REQUESTS_FAILED.name, "value"))
 
@@ -35,6 +36,11 @@ class CaseSeries:
     experiment: str  # empty unless several are shown together
     cases: list[Case] = field(default_factory=list)
     rows: dict[Point, Row] = field(default_factory=dict)
+
+    @property
+    def has_failed(self) -> bool:
+        """In every launch."""
+        return all(record.status == RunStatus.FAILED for case in self.cases for record in case.records.values())
 
 
 @dataclass(eq=False)

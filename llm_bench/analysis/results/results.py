@@ -24,6 +24,8 @@ from llm_bench.analysis.results.outputs import Agreement, agreement_findings, ag
 from llm_bench.analysis.results.probes import ProbeResult, probes_of
 from llm_bench.analysis.results.sketch import MOST_SKETCHES, Sketch, sketch
 from llm_bench.analysis.results.tables import request_table
+from llm_bench.analysis.results.wide import wide_table
+from llm_bench.config.schema import checked_percentiles
 from llm_bench.config.secrets import printable
 from llm_bench.errors import UsageError
 from llm_bench.records.findings import BUSY_HOST
@@ -36,12 +38,12 @@ from llm_bench.store.reader import read_run
 from llm_bench.store.run_record import Damaged, RunRecord, read_record
 from llm_bench.store.stored import Run
 
-_TABLES = ("summary", "metrics", "runs", "checks", "over_time")
+_TABLES = ("wide", "summary", "metrics", "runs", "checks", "over_time")
 
 
 @dataclass(eq=False, repr=False)
 class Results:
-    """`summary`, `metrics`, `runs`, `checks` and `over_time` are its CSV files."""
+    """`wide`, `summary`, `metrics`, `runs`, `checks` and `over_time` are its CSV files."""
 
     output_dir: Path
     run_ids: list[str]  # as they were planned
@@ -79,6 +81,11 @@ class Results:
         return list(cases.values())
 
     @cached_property
+    def wide(self) -> pd.DataFrame:
+        """A row for each case and point, with a column for each overall figure."""
+        return wide_table(self.cases, tables.swept_columns(self.records.values()))
+
+    @cached_property
     def summary(self) -> pd.DataFrame:
         return tables.summary_table(self.cases, tables.swept_columns(self.records.values()))
 
@@ -113,7 +120,7 @@ class Results:
         return any(row.check == BUSY_HOST.name for row in self.check_rows)
 
     def write(self) -> None:
-        for name in ("summary", "metrics", "runs", "checks"):
+        for name in ("wide", "summary", "metrics", "runs", "checks"):
             write_csv(getattr(self, name), self.output_dir / f"{name}.csv")
         if len(self.over_time):
             write_csv(self.over_time, self.output_dir / "over_time.csv")
@@ -124,9 +131,9 @@ class Results:
             baseline.packed(name, self.raw, self.launches, self.lost).write(self.output_dir / layout.BASELINE)
 
 
-def read(output_dir: str | Path) -> Results:
-    """The tables of a stored experiment. Nothing is written."""
-    experiment = StoredExperiment(Path(output_dir))
+def read(output_dir: str | Path, *, percentiles: Sequence[float] | None = None) -> Results:
+    """The tables of a stored experiment, by default with the `percentiles` of its config. Nothing is written."""
+    experiment = StoredExperiment(Path(output_dir), None if percentiles is None else checked_percentiles(percentiles))
     results = _unread(experiment)
     trials = results.trials = tables.TrialTables(tables.swept_columns(experiment.records.values()))
     sketches: dict[str, Sketch] = {}  # of the first launch of each case
@@ -192,8 +199,8 @@ def _read_launches(
             results.launches[row.run_id].checks.append(row)
 
 
-def read_folder_or_baseline(path: Path) -> Results:
-    return _baseline_results(path, read_baseline(path)) if path.is_file() else read(path)
+def read_folder_or_baseline(path: Path, percentiles: Sequence[float] | None = None) -> Results:
+    return _baseline_results(path, read_baseline(path)) if path.is_file() else read(path, percentiles=percentiles)
 
 
 def _baseline_results(path: Path, stored: Baseline) -> Results:
@@ -227,12 +234,14 @@ def short_names(paths: Sequence[Path]) -> list[str]:
     return [str(Path(*each)) for each in parts]
 
 
-def read_together(folders: Sequence[str | Path], output_dir: Path) -> Results:
+def read_together(
+    folders: Sequence[str | Path], output_dir: Path, percentiles: Sequence[float] | None = None
+) -> Results:
     """Nothing is pooled: each `run_id`, `variant_id` and label starts with the name of its experiment."""
     paths = [Path(folder) for folder in folders]
     if len({path.resolve() for path in paths}) < len(paths):
         raise UsageError("a folder is given twice")
-    parts = {name: read(path) for name, path in zip(short_names(paths), paths, strict=True)}
+    parts = {name: read(path, percentiles=percentiles) for name, path in zip(short_names(paths), paths, strict=True)}
     same_series = len({name.series for part in parts.values() for name in part.names.values()}) == 1
     own = [_as_part(name, part, same_series) for name, part in parts.items()]
 

@@ -115,8 +115,10 @@ class TrialTables:
 def _rows_of(figures: Iterable[Figure], record: RunRecord) -> Iterator[tuple[Any, ...]]:
     for figure in figures:
         name, unit, method = figure.metric.name, figure.metric.unit, figure.method_in(record)
-        for stat, value in figure.stats().items():
-            yield *figure.part, name, stat, unit, value, 0 if value is None else figure.n, method, figure.remark(stat)
+        for stat, value in figure.stats(record.percentiles).items():
+            if stat not in record.unwanted_stats:
+                count = 0 if value is None else figure.n
+                yield *figure.part, name, stat, unit, value, count, method, figure.remark(stat)
 
 
 def summary_table(cases: Sequence[Case], swept: Sequence[str]) -> pd.DataFrame:
@@ -124,7 +126,7 @@ def summary_table(cases: Sequence[Case], swept: Sequence[str]) -> pd.DataFrame:
     table = _TidyTable([*CASE_COLUMNS, *swept], last)
     for case in cases:
         record, groups = case.record, defaultdict(list)
-        for cell in filter(None, map(case.cell, case.keys)):
+        for cell in filter(None, (case.cell(key) for key in case.keys if key.stat not in record.unwanted_stats)):
             point, name, stat, part = cell.key
             figure = *part, name, stat, cell.metric.unit, cell.value, *(cell.interval or (None, None)), len(cell.values)
             groups[point, record.adapters.get(part.adapter)].append(

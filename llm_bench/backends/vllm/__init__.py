@@ -21,6 +21,7 @@ from llm_bench.config.limits import Processes
 from llm_bench.config.options import Count, NonNegative, Text
 from llm_bench.errors import UsageError
 from llm_bench.host import machine
+from llm_bench.records.words import counted
 
 if TYPE_CHECKING:
     from llm_bench.backends.vllm.backend import VllmBackend
@@ -126,7 +127,7 @@ class Vllm(BackendOptions):
             yield Ability("backend=vllm", False, remedy)
             return
         on_cpu = machine.device_of_build(version) == "cpu"
-        where = "the CPU" if on_cpu else f"{gpus} visible GPU(s)"
+        where = "the CPU" if on_cpu else counted(gpus, "visible GPU")
         detail = f"vLLM {version} on {where}. {finding.detail if (finding := untested(version)) else ''}"
         yield Ability("backend=vllm", on_cpu or gpus > 0, detail.strip())
         yield Ability("backend.device=simulated", True, "needs no GPU")

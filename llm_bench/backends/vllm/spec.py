@@ -25,6 +25,7 @@ from llm_bench.host.model import Model
 from llm_bench.host.tokenizer import Loader, Tokenizer, has_tokenizer
 from llm_bench.plugin import SIMULATED_ENV, STEP_LOG_ENV
 from llm_bench.records import Command
+from llm_bench.records.words import counted
 from llm_bench.weights.shapes import Architecture
 
 Device = Literal["cuda", "cpu", "simulated"]
@@ -185,8 +186,9 @@ class EngineSpec:
             needed, found = replicas * self.workers_per_replica, len(machine.visible_gpus())
             if needed > found:
                 raise EngineError(
-                    f"{replicas} replica(s) of {self.workers_per_replica} GPU(s) need {needed} GPUs, but {found} "
-                    "are visible. Lower backend.replicas or the parallel sizes in backend.engine_args."
+                    f"{counted(replicas, 'replica')} of {counted(self.workers_per_replica, 'GPU')} would need {needed} "
+                    f"GPUs, but {found} are visible. Lower backend.replicas or the parallel sizes in "
+                    "backend.engine_args."
                 )
         if self.device == "cpu" and replicas > len(machine.cores()):
             raise EngineError(f"backend.replicas={replicas} needs a core each, of {len(machine.cores())}")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from llm_bench.analysis.metrics import catalog
 from llm_bench.analysis.results.overview import Row
 from llm_bench.reporting import phrases
-from llm_bench.reporting.figures import in_brackets, marks
+from llm_bench.reporting.figures import in_brackets
 from llm_bench.reporting.numbers import show
 
 
@@ -25,5 +25,5 @@ def cost_sentence(row: Row, subject: str = "That") -> list[str]:
     value_of = (lambda cell: max(cell.values)) if row.cell(catalog.COST_PER_MONTH) else (lambda cell: cell.value)
     costs = phrases.listed([f"{show(value_of(cell), 'currency')} {unit}" for cell, unit in cells])
     first = cells[0][0]
-    remarks = in_brackets([*marks(first), *filter(None, [first.note])])
+    remarks = in_brackets([*first.marks, *filter(None, [first.note])])
     return [f"{subject} costs {costs}{remarks}, at {price:g} an hour for a replica."]

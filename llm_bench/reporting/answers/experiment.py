@@ -8,6 +8,7 @@ from llm_bench.analysis.comparison.contrasts import Contrasts
 from llm_bench.analysis.metrics import catalog
 from llm_bench.analysis.results.outputs import Agreement, Total, all_of
 from llm_bench.analysis.results.overview import CaseSeries, Overview, point_names
+from llm_bench.records.words import counted
 from llm_bench.reporting import phrases
 from llm_bench.reporting.answers import capacity, fleet, loads
 from llm_bench.reporting.answers.calibration import calibration_sentences
@@ -27,6 +28,9 @@ _WIDE_OPEN = 0.25  # so wide an interval could hide a mode that slows the model'
 
 def answer(contrasts: Contrasts) -> list[str]:
     overview = contrasts.overview
+    if overview.series and all(series.has_failed for series in overview.series):
+        before = " The figures are of what ran before that." if overview.measured else ""
+        return [f"Every launch failed, so there is no answer.{before}"]
     rates, winner = [*fleet.sentences(overview), *capacity.sentences(contrasts)], ranking(contrasts)
     whole = [series for series in overview.measured if series not in contrasts.doing_less] or overview.measured
     calibrated = [own for each in overview.measured if (own := _named(overview, each, calibration_sentences(each)))]
@@ -58,12 +62,12 @@ def _about_modes(contrasts: Contrasts, ranked: list[str]) -> list[str]:
 
 
 def _about_each_case(overview: Overview) -> list[str]:
-    found = []
-    for series in overview.measured[:_MOST_CASES]:
+    found, sound = [], [series for series in overview.measured if not series.has_failed]
+    for series in sound[:_MOST_CASES]:
         found += _named(overview, series, operation_sentences(series) or loads.load_sentences(series))
     if not found:
         return []
-    return [*found, *phrases.others_in_the_table(len(overview.measured) - _MOST_CASES, "case")]
+    return [*found, *phrases.others_in_the_table(len(sound) - _MOST_CASES, "case")]
 
 
 def _named(overview: Overview, series: CaseSeries, sentences: list[str]) -> list[str]:
@@ -102,7 +106,11 @@ def _agreement(overview: Overview) -> list[str]:
     found = []
     if differing:
         (name, base), total = differing[0], known[differing[0]]
-        others = f", and {len(differing) - 1} more case(s) differ too" if differing[1:] else ""
+        others = (
+            f", and {counted(len(differing) - 1, 'more case differs', 'more cases differ')} too"
+            if differing[1:]
+            else ""
+        )
         found.append(
             f"{name} gave the same output as {base} for {total.agreed:,} of {total.compared:,} requests{others}."
         )

@@ -5,10 +5,11 @@ from __future__ import annotations
 from llm_bench.analysis.metrics import catalog
 from llm_bench.analysis.results.overview import Overview, Row, label, point_names
 from llm_bench.records.findings import NO_FLEET
+from llm_bench.records.words import counted
 from llm_bench.reporting import phrases
 from llm_bench.reporting.answers import capacity
 from llm_bench.reporting.answers.costs import cost_sentence
-from llm_bench.reporting.figures import in_brackets, marks
+from llm_bench.reporting.figures import in_brackets
 from llm_bench.reporting.numbers import show
 
 _MOST_ROWS = 3
@@ -51,12 +52,12 @@ def _about(overview: Overview, row: Row) -> list[str]:
     rate, speed = record.config["scenario"].get("rate"), record.config["workload"].get("speed")
     traffic = "The trace" if speed in (1, None) else f"The trace at {label(speed)} times its speed"
     traffic = f"A rate of {show(rate, 'requests/s')}" if rate else traffic
-    remarks = marks(cell)
+    remarks = cell.marks
     if (band := cell.band) and band[0] < band[1]:
         remarks.append(f"95% interval {band[0]:.0f} to {band[1]:.0f}")
     if min(cell.values) < needed:
         remarks.append(f"and only {min(cell.values):.0f} in another launch")
-    replicas = f"{needed} replica{'s' * (needed > 1)}{in_brackets(remarks)}"
+    replicas = counted(needed, "replica") + in_brackets(remarks)
     found = [f"{traffic} needs {replicas} to meet the SLO ({capacity.slo_of(record)})."]
     run_ids = row.case.records
     fewer = [each for each in overview.results.probes if each.run_id in run_ids and each.search == row.point]

@@ -128,12 +128,17 @@ def load_of(row: Row) -> str:
     return next((f"{key}={label(row.point[key])}" for key in _LOADS if key in row.point), row.point.name)
 
 
+def latency_of(row: Row, metric: str, stat: str) -> Cell | None:
+    """Whether or not it is a headline figure."""
+    of_case = Point({name: value for name, value in row.point.items() if name != "speed"})
+    return row.case.cell(FigureKey(of_case, metric, stat))
+
+
 def over_their_limits(row: Row) -> list[Cell]:
     """For each SLO that a row has broken, its p99. The slowest request stands in where that does not show it."""
-    of_case = Point({name: value for name, value in row.point.items() if name != "speed"})
     for stat in () if is_within_slo(row) else ("p99", "max"):
         limits = {name: limit for name, limit in row.case.record.slo_limits.items() if limit}
-        cells = filter(None, (row.case.cell(FigureKey(of_case, name, stat)) for name in limits))
+        cells = filter(None, (latency_of(row, name, stat) for name in limits))
         if over := [cell for cell in cells if (cell.value or 0) > limits[cell.metric.name]]:
             return over
     return []

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from llm_bench.analysis.metrics import catalog
 from llm_bench.analysis.results.cell import Cell
@@ -12,12 +12,24 @@ from llm_bench.analysis.results.overview import Overview, Row, point_names
 from llm_bench.analysis.setup import changed_keys
 from llm_bench.reporting import phrases
 from llm_bench.reporting.document import ColumnRole, Entry, Heading, Table
-from llm_bench.reporting.figures import marks
+from llm_bench.store.run_record import RunRecord
 
+_MODES = {
+    "offline": "calls LLMEngine.step() in your process",
+    "online": "streams from AsyncLLMEngine in your process",
+    "server": "streams over HTTP",
+}
 _MODE_KEYS = {"backend.serving_mode", "backend.core"}
 _COSTS = (catalog.TTFT_OVERHEAD, catalog.TPOT_OVERHEAD, catalog.OVERHEAD_SHARE)
 _SMALL = 0.05  # of a request's time: the gate's tolerance
 _MOST_ROWS = 24
+
+
+def about_modes(records: Iterable[RunRecord]) -> list[str]:
+    """What the modes are, if these launches have several."""
+    present = {str(record.keys.backend.serving_mode) for record in records}
+    meanings = [f"{mode} {meaning}" for mode, meaning in _MODES.items() if mode in present]
+    return [f"Of vLLM's modes, {phrases.listed(meanings)}."] if meanings[1:] else []
 
 
 def _costs(row: Row) -> list[Cell | None]:
@@ -108,4 +120,4 @@ def _entry(cell: Cell | None) -> Entry:
             end(edge * factor * scale) / scale for end, edge in zip((math.floor, math.ceil), cell.interval, strict=True)
         )
         text += f" [{low:,.{decimals}f}, {high:,.{decimals}f}]"
-    return Entry(text, marks=marks(cell))
+    return Entry(text, marks=cell.marks)

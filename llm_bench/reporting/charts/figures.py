@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from llm_bench.analysis.comparison.contrasts import Contrasts
 from llm_bench.analysis.metrics import catalog, selection
+from llm_bench.analysis.results.cell import Cell
 from llm_bench.analysis.results.overview import CaseSeries, Column, Overview, Row, main_column, point_names
 from llm_bench.records import Better, Metric, Point
 from llm_bench.reporting.answers import capacity, loads
@@ -73,13 +74,8 @@ def ratios(contrasts: Contrasts) -> Chart | None:
         value = each.ratio.value if each.ratio and has_useful_interval(each) else None
         text = ratio_text(each) or "not compared"
         marks.append(Mark(look_of(each.row.series), labels[each.row], text, value, (each.low, each.high)))
-    edges = [edge for mark in marks if mark.value and mark.interval for edge in mark.interval]
-    low, high = min([0.95, *edges]), max([1.05, *edges])
     better = found[0].row.cells[column].metric.better
-    x_axis = parts.axis(f"ratio ({better} is better)", range=[low - 0.05 * (high - low), high + 0.05 * (high - low)])
-    panel = parts.listed(f"{column.name} over that of {contrasts.base_name}", marks, x_axis, as_bars=False)
-    line = {"color": parts.GREY, "width": 1.5, "dash": "dot"}
-    panel.layout["shapes"] = [{"type": "line", "yref": "paper", "y0": 0, "y1": 1, "x0": 1, "x1": 1, "line": line}]
+    panel = parts.ratios(f"{column.name} over that of {contrasts.base_name}", marks, better)
     caption = f"Each bar is a 95% interval. One that crosses 1 shows no difference.{left_out}"
     return Chart("ratios", "Ratios", caption, [panel], _looks(rows))
 
@@ -119,6 +115,32 @@ def values(overview: Overview) -> Chart | None:
     gated = [each for record in records for each in selection.with_stats(record, selection.gated(record))]
     mains = [main_column(series) for series in overview.measured]
     return _bars(overview, [*mains, *(Column(*selector) for selector in gated)], "values", "Main figures")
+
+
+def against_slo(overview: Overview) -> Chart | None:
+    """A panel for each latency that has a limit, beginning with those that broke it."""
+    rows, left_out = parts.at_most(
+        [row for row in overview.rows if row.cell(catalog.SLO_ATTAINMENT)], _MOST_MARKS, "rows"
+    )
+    limited = dict.fromkeys(name for row in rows for name, limit in row.case.record.slo_limits.items() if limit)
+    broken = {cell.metric.name: cell.key.stat for row in rows for cell in loads.over_their_limits(row)}
+    panels, labels = [], _labels(overview, rows)
+    for name in sorted(limited, key=lambda name: name not in broken):
+        for stat in broken.get(name, "p99"), "max":
+            cells = {row: cell for row in rows if (cell := loads.latency_of(row, name, stat)) and cell.value}
+            if len(cells) == len(rows):
+                break
+        marks = [Mark(look_of(row.series), labels[row], marked(cell), *_in_ms(cell)) for row, cell in cells.items()]
+        limits = filter(None, (row.case.record.slo_limits.get(name) for row in rows))
+        panel = parts.listed(f"{name} {stat}", marks, parts.from_zero("ms"), as_bars=True)
+        if marks:
+            panels.append(parts.with_limits(panel, marks, {each * 1000: f"SLO {show(each, 's')}" for each in limits}))
+    caption = f"Means over the launches, with 95% intervals where there are several.{left_out}"
+    return Chart("slo", "Tail latency against the SLO", caption, panels, _looks(rows)) if panels else None
+
+
+def _in_ms(cell: Cell) -> tuple[float, tuple[float, float] | None]:
+    return (cell.value or 0) * 1000, cell.interval and (cell.interval[0] * 1000, cell.interval[1] * 1000)
 
 
 def failed_requests(overview: Overview) -> Chart | None:
@@ -205,7 +227,7 @@ def _curves(
     lines = [parts.level_line(limit * factor, f"SLO {show(limit, 's')}") for limit in sorted(filter(None, limits))]
     y_axis = parts.from_zero(unit)
     if metric.unit == "s" and min(known) > 0 and max(known) > 20 * min(known):
-        y_axis = parts.axis(f"{unit} (log scale)", type="log", dtick="D2", minorloglabels="complete")
+        y_axis = parts.logarithmic(f"{unit} (log scale)", [value * factor for value in known])
     return Panel(column.name, data, {"xaxis": parts.from_zero(x_title), "yaxis": y_axis, "shapes": lines})
 
 

@@ -12,6 +12,7 @@ from llm_bench.analysis.results.overview import CaseSeries, Overview, point_name
 from llm_bench.analysis.results.probes import ProbeResult
 from llm_bench.analysis.results.sketch import MOST_REQUESTS, SHARES, PointSketch, Timeline
 from llm_bench.records import Point
+from llm_bench.records.words import counted
 from llm_bench.reporting.answers import capacity
 from llm_bench.reporting.charts import parts
 from llm_bench.reporting.charts.figures import MOST_SERIES, look_of
@@ -54,7 +55,7 @@ def drawn_points(overview: Overview) -> tuple[list[_Drawn], str]:
 def _cases_left_out(overview: Overview) -> str:
     measured = {case.record.variant_id for series in overview.measured for case in series.cases}
     count = len(measured - {sketch.variant_id for sketch in overview.results.sketches})
-    return f" {count} more case(s) are not drawn." if count else ""
+    return f" {counted(count, 'more case is', 'more cases are')} not drawn." if count else ""
 
 
 def distributions(overview: Overview) -> Chart | None:
@@ -80,7 +81,7 @@ def timelines(overview: Overview) -> Chart | None:
         return None
     most = min(MOST_REQUESTS, _MOST_DRAWN_REQUESTS // len(drawn))
     caption = (
-        "The last trial of each point, in the first launch of each case. Drag to zoom, and double-click to go back. "
+        "The last trial of each point, in the first launch of each case. "
         f"Of over {most} requests, an even sample is drawn.{left_out}"
     )
     panels = [_timeline(each.name, each.sketch.timeline, most) for each in drawn]

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import html
 import math
-from collections.abc import Iterable, Sequence
+import textwrap
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -18,7 +19,8 @@ _SYMBOLS = ("circle", "square", "diamond", "triangle-up")
 _GLYPHS = "●■◆▲"
 MISSED = "#e5484d"
 GREY = "#8a8f98"
-_LONGEST_LABEL = 46
+_LONGEST_LABEL = 40  # which a phone of 320 px still holds
+_HOVER = 34  # characters in a line
 _BAR_HEIGHT = 40
 
 
@@ -58,6 +60,9 @@ class Look(NamedTuple):
         } | more
 
 
+GOOD, UNSURE, BAD = Look(2, "good"), Look(5, "unsure"), Look(3, "bad")  # green, ochre and red
+
+
 @dataclass
 class Panel:
     title: str
@@ -85,7 +90,9 @@ def plain(text: str) -> str:
 
 
 def hover(*lines: str) -> str:
-    return "<br>".join(plain(shortened(line, 2 * _LONGEST_LABEL)) for line in lines if line)
+    """Its lines are short enough for a phone."""
+    texts = (shortened(line, 2 * _LONGEST_LABEL) for line in lines)
+    return "<br>".join(plain(part) for text in texts for part in textwrap.wrap(text, _HOVER, drop_whitespace=False))
 
 
 def on_hover(texts: Sequence[str]) -> Json:
@@ -96,7 +103,7 @@ def on_hover(texts: Sequence[str]) -> Json:
 def values_on_hover(name: str, values: str) -> Json:
     """`values` is a template of Plotly's. The name stays out of it, so that it cannot be read as one."""
     return {
-        "name": plain(shortened(name, 2 * _LONGEST_LABEL)),
+        "name": hover(name),
         "hovertemplate": "%{fullData.name}<br>" + values + "<extra></extra>",
     }
 
@@ -137,6 +144,13 @@ def from_zero(title: str) -> Json:
     return axis(title, rangemode="tozero")
 
 
+def logarithmic(title: str, values: Sequence[float]) -> Json:
+    """Each tick has its whole number. Plotly's own would read 9, 10, 2, 3."""
+    low, high = (math.floor(math.log10(pick(values))) for pick in (min, max))
+    ticks = [digit * 10.0**power for power in range(low, high + 2) for digit in ((1, 2, 5) if high - low < 3 else (1,))]
+    return axis(title, type="log", tickvals=ticks, ticktext=[f"{tick:,.10g}" for tick in ticks])
+
+
 def scale_of(unit: str, largest: float = 0.0) -> tuple[float, str]:
     """The factor and the unit in which an axis shows such values."""
     if unit == "s" and largest < 10:
@@ -151,6 +165,13 @@ def level_line(value: float, text: str) -> Json:
     label = {"text": plain(text), "textposition": "start", "yanchor": "top", "font": {"color": MISSED}}
     line = {"color": MISSED, "dash": "dash", "width": 1.5}
     return {"type": "line", "xref": "paper", "x0": 0, "x1": 1, "y0": value, "y1": value, "line": line, "label": label}
+
+
+def upright_line(value: float, text: str, colour: str = MISSED, dash: str = "dash") -> Json:
+    """Its label stands above the panel."""
+    label = {"text": plain(text), "textposition": "end", "textangle": 0, "yanchor": "bottom", "font": {"color": colour}}
+    where = {"type": "line", "yref": "paper", "y0": 0, "y1": 1, "x0": value, "x1": value}
+    return where | {"line": {"color": colour, "dash": dash, "width": 1.5}, "label": label}
 
 
 def error_bars(values: Sequence[float], intervals: Sequence[tuple[float, float] | None], colour: str) -> Json:
@@ -197,6 +218,35 @@ def listed(title: str, marks: Sequence[Mark], x_axis: Json, as_bars: bool) -> Pa
     y_axis = {"range": [len(marks) - 0.6, -0.8], "visible": False, "fixedrange": True}
     layout = {"xaxis": x_axis, "yaxis": y_axis, "annotations": labels, "barmode": "overlay", "margin": {"l": 10}}
     return Panel(title, data, layout, 70 + height * len(marks))
+
+
+def with_limits(panel: Panel, marks: Sequence[Mark], limits: Mapping[float, str]) -> Panel:
+    """For a `listed` panel of bars. The axis leaves room for each limit's label."""
+    top = max(*limits, *((mark.interval or (0, mark.value or 0))[1] for mark in marks))
+    panel.layout["xaxis"]["range"] = [0, max(1.03 * top, 1.25 * max(limits))]
+    panel.layout["shapes"] = [upright_line(value, text) for value, text in limits.items()]
+    for shape in panel.layout["shapes"]:
+        shape["label"]["xanchor"] = "left" if shape["x0"] < top / 4 else "center"
+    return panel
+
+
+def ratios(title: str, marks: Sequence[Mark], better: str, limit: tuple[float, str] | None = None) -> Panel:
+    """An interval that reaches far beyond every value runs off the panel."""
+    widest = 3 * max([1.0, *(mark.value or 0 for mark in marks)])
+    marks = [
+        mark._replace(interval=mark.interval and (mark.interval[0], min(mark.interval[1], 2 * widest)))
+        for mark in marks
+    ]
+    edges = [edge for mark in marks if mark.value is not None for edge in mark.interval or [mark.value]]
+    edges += [0.95, 1.05, *(limit[:1] if limit else ())]
+    low, high = min(edges), min(max(edges), widest)
+    x_axis = axis(f"ratio ({better} is better)", range=[low - 0.05 * (high - low), high + 0.05 * (high - low)])
+    panel = listed(title, marks, x_axis, as_bars=False)
+    panel.layout["shapes"] = [upright_line(1, "", GREY, "dot")]
+    if limit:
+        panel.layout["shapes"].append(line := upright_line(*limit))
+        line["label"]["xanchor"] = "left" if limit[0] < (low + high) / 2 else "right"
+    return panel
 
 
 def at_most(items: list[T], most: int, what: str) -> tuple[list[T], str]:

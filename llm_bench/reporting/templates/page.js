@@ -1,68 +1,97 @@
-// Draws each chart when it first has a width, since most start out folded away.
+// Draws each chart and fits each table when it first has a width, since most start out folded away.
+// The controls are the only state, so a browser that restores them cannot make them disagree with the charts.
 (function () {
   "use strict";
   const panels = JSON.parse(document.getElementById("chart-data").textContent);
-  const hiddenCases = new Set();
-  const widths = new Map();
-  const config = {
-    displaylogo: false,
-    typesetMath: false,
-    modeBarButtons: [["zoom2d", "pan2d", "resetScale2d"]],
-  };
+  const config = { displayModeBar: false, typesetMath: false };
+  const all = (selector, root = document) => [...root.querySelectorAll(selector)];
+  const isVisible = (element) => element.clientWidth && !element.closest("details:not([open])");
+  const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(name).trim();
 
-  function colour(name) {
-    return getComputedStyle(document.documentElement).getPropertyValue(name).trim();
+  function hiddenCases(chart) {
+    return new Set(all("[data-case]:not(:checked)", chart).map((box) => Number(box.dataset.case)));
   }
 
   function draw(plot) {
+    const chart = plot.closest(".chart");
     const panel = structuredClone(panels[plot.dataset.panel]);
-    const isShown = (item) => !hiddenCases.has(item.case);
+    const hidden = hiddenCases(chart);
+    const isShown = (item) => !hidden.has(item.case);
+    // On a touch screen, a finger scrolls the page unless the reader has asked to zoom.
+    const zooms = !matchMedia("(pointer: coarse)").matches || chart.querySelector(".zoom input").checked;
     const axis = { gridcolor: colour("--rule"), zerolinecolor: colour("--rule"), automargin: true, title: { standoff: 8 } };
     const look = {
       font: { family: "system-ui, sans-serif", size: 12, color: colour("--text") },
       paper_bgcolor: "rgba(0,0,0,0)",
       plot_bgcolor: "rgba(0,0,0,0)",
       margin: { l: 50, r: 10, t: 22, b: 40 },
-      hoverlabel: { bgcolor: colour("--shade"), font: { color: colour("--text") }, namelength: -1 },
-      modebar: { bgcolor: "rgba(0,0,0,0)", color: colour("--quiet"), activecolor: colour("--text") },
+      hoverlabel: { bgcolor: colour("--shade"), font: { color: colour("--text"), size: 12 }, namelength: -1 },
       legend: { orientation: "h", y: 1, yanchor: "bottom" },
+      annotationdefaults: { bgcolor: colour("--page") },
       xaxis: axis,
       yaxis: axis,
     };
     const layout = {
       showlegend: false,
       hovermode: "closest",
-      // On a touch screen, a finger must scroll the page. The buttons above a chart turn zooming on.
-      dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom",
+      dragmode: zooms && "zoom",
       ...panel.layout,
       annotations: (panel.layout.annotations || []).filter(isShown),
       template: { layout: look },
-      width: widths.get(plot),
+      width: plot.clientWidth,
       height: plot.clientHeight,
-      uirevision: "kept",
+      uirevision: String(zooms), // turning the zoom off undoes it
     };
+    const isNew = !plot.data;
     Plotly.react(plot, panel.data.map((trace) => ({ ...trace, visible: isShown(trace) })), layout, config);
+    if (isNew) plot.on("plotly_hover", () => keepTipsInside(plot));
   }
 
-  function drawAll() {
-    for (const plot of widths.keys()) if (plot.clientHeight) draw(plot);
+  function keepTipsInside(plot) {
+    const frame = plot.getBoundingClientRect();
+    for (const tip of all(".hovertext", plot)) {
+      tip.style.translate = "";
+      const box = tip.getBoundingClientRect();
+      const shift = (start, end) => Math.max(frame[start] - box[start], Math.min(0, frame[end] - box[end]));
+      tip.style.translate = `${shift("left", "right")}px ${shift("top", "bottom")}px`;
+    }
   }
 
-  const resized = new ResizeObserver((entries) => {
-    for (const { target } of entries) {
-      const isFolded = target.closest("details:not([open])");
-      if (target.clientWidth && !isFolded) {
-        widths.set(target, target.clientWidth);
-        draw(target);
-      }
+  function fit(frame) {
+    const table = frame.firstElementChild;
+    for (const classes of ["", "tight", "cards"]) {
+      table.className = classes;
+      if (table.offsetWidth <= frame.clientWidth) break;
     }
-  });
+  }
 
-  function watch(root) {
-    for (const plot of root.querySelectorAll(".plot")) {
-      resized.unobserve(plot);
-      resized.observe(plot);
+  // Shows the chosen group's panels, but for those with nothing left. The last case that they show cannot be hidden.
+  function follow(chart) {
+    const group = chart.querySelector("select")?.selectedIndex ?? 0;
+    const casesOf = (figure) => panels[figure.querySelector(".plot").dataset.panel].data.map((trace) => trace.case);
+    const chosen = all(`figure[data-group="${group}"]`, chart);
+    const cases = new Set(chosen.flatMap(casesOf));
+    const boxes = all("[data-case]", chart);
+    for (const box of boxes) box.parentElement.hidden = !cases.has(Number(box.dataset.case));
+    const own = boxes.filter((box) => !box.parentElement.hidden);
+    if (!own.some((box) => box.checked)) for (const box of own) box.checked = true;
+    const checked = own.filter((box) => box.checked);
+    for (const box of own) box.disabled = box.checked && checked.length === 1;
+    const hidden = hiddenCases(chart);
+    for (const figure of all("figure", chart)) {
+      const isEmptied = casesOf(figure).length > 0 && casesOf(figure).every((each) => hidden.has(each));
+      figure.hidden = !chosen.includes(figure) || isEmptied;
     }
+  }
+
+  function layOut(root = document) {
+    all(".scroll", root).filter(isVisible).forEach(fit);
+    all(".plot", root).filter(isVisible).forEach(draw);
+  }
+
+  function followAll() {
+    all(".chart").forEach(follow);
+    layOut();
   }
 
   function unfoldTarget() {
@@ -74,20 +103,34 @@
     }
   }
 
-  document.addEventListener("change", ({ target }) => {
-    if (target.matches("select")) {
-      const figures = target.parentElement.querySelectorAll("figure");
-      for (const figure of figures) figure.hidden = Number(figure.dataset.group) !== target.selectedIndex;
-    } else if (target.dataset.case) {
-      hiddenCases[target.checked ? "delete" : "add"](Number(target.dataset.case));
-      for (const box of document.querySelectorAll(`[data-case="${target.dataset.case}"]`)) box.checked = target.checked;
-      drawAll();
-    }
+  let width = document.body.clientWidth;
+  new ResizeObserver(() => {
+    if (width !== (width = document.body.clientWidth)) requestAnimationFrame(() => layOut());
+  }).observe(document.body);
+
+  let folded = [];
+  addEventListener("beforeprint", () => {
+    folded = all("details:not([open])");
+    for (const section of folded) section.open = true;
+    document.body.classList.add("printed");
+    layOut();
   });
-  document.addEventListener("toggle", ({ target }) => watch(target), true);
+  addEventListener("afterprint", () => {
+    for (const section of folded) section.open = false;
+    document.body.classList.remove("printed");
+    layOut();
+  });
+
+  document.addEventListener("change", ({ target }) => {
+    const chart = target.closest(".chart");
+    follow(chart);
+    layOut(chart);
+  });
+  document.addEventListener("toggle", ({ target }) => layOut(target), true);
   document.addEventListener("click", ({ target }) => target.hash === location.hash && unfoldTarget());
-  matchMedia("(prefers-color-scheme: dark)").addEventListener("change", drawAll);
+  matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => layOut());
   addEventListener("hashchange", unfoldTarget);
-  watch(document);
+  addEventListener("pageshow", followAll);
+  followAll();
   unfoldTarget();
 })();

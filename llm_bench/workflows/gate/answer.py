@@ -59,6 +59,17 @@ def gate_answer(comparison: Comparison) -> list[str]:
     return sentences
 
 
+def deciding_line(comparison: Comparison) -> Line | None:
+    """The one that the answer opens with, or else the one that comes nearest to its tolerance."""
+    worst = [line for line in comparison.lines if line.verdict == comparison.verdict]
+    topic = next((topic for topic in LineTopic if any(line.topic == topic for line in worst)), None)
+    lines = [line for line in worst if line.topic == topic]
+    if topic is None or any(line.judgement.obstacles for line in lines):
+        return None
+    nearest = max(lines, key=lambda line: line.judgement.losses[1] - line.tolerance)
+    return _SENTENCES[topic](lines, comparison).about or nearest
+
+
 def _names(*lines: Line) -> tuple[str, str]:
     """Of the base and the candidate."""
     names = {line.names for line in lines}

@@ -27,6 +27,8 @@ from llm_bench.analysis.results.outputs import Total
 from llm_bench.analysis.results.results import Results, read_folder_or_baseline
 from llm_bench.errors import UsageError
 from llm_bench.records import Better, Metric, Selector
+from llm_bench.records.metrics import PERCENTILES, percentile_of
+from llm_bench.records.words import counted
 from llm_bench.reporting import phrases
 from llm_bench.store.manifest import Criteria
 
@@ -71,6 +73,11 @@ class Line:
     @cached_property
     def diagnosis(self) -> Diagnosis | None:
         return diagnose(self.real_difference, *self.pair.cases) if self.real_difference else None
+
+    @property
+    def has_interval(self) -> bool:
+        """Without one, a ratio is no result."""
+        return bool(self.judgement.ratio and self.judgement.ratio.launches > 1)
 
     @property
     def figure(self) -> str:
@@ -137,8 +144,8 @@ class Line:
     def _why_open(self) -> str:
         more, (_, largest) = self.judgement.more_launches, self.judgement.losses
         if math.isnan(largest):
-            return f"one launch shows nothing of the noise: add about {more} launch(es) a side"
-        why = "the noise hides the answer" + (f": add about {more} launch(es) a side" if more else "")
+            return f"one launch shows nothing of the noise: add about {counted(more or 1, 'launch')} a side"
+        why = "the noise hides the answer" + (f": add about {counted(more, 'launch')} a side" if more else "")
         if self.is_forecast:
             why = "the calibration's errors hide the answer"
         elif self.lacks_precision:
@@ -219,7 +226,9 @@ def compare(
     if (candidate is None) == (by is None) or (baseline and not by):
         raise UsageError("compare takes BASE CANDIDATE, or DIR --by KEY [--baseline VALUE]")
     criteria = Criteria(tolerance, dict(tolerances or {}), tuple(metrics), tuple(across))
-    sides = [read_folder_or_baseline(Path(folder)) for folder in (base, candidate) if folder is not None]
+    asked = {percentile_of(Selector.parse(text).stat) for text in metrics}.difference([None, *PERCENTILES])
+    percentiles = [*PERCENTILES, *filter(None, asked)] if asked else None
+    sides = [read_folder_or_baseline(Path(folder), percentiles) for folder in (base, candidate) if folder is not None]
     if by and Path(base).is_file():
         raise UsageError("--by needs the experiment's folder, since a baseline lacks its rounds and its gate's level")
     if by:
@@ -255,7 +264,10 @@ def _comparison(
     asked = [Selector.parse(text) for text in criteria.metrics]
     ratios = [selector for selector in asked if selector.metric != _AGREEMENT.name]
     has_ratios = bool(ratios or not asked)
-    gated = {pair: list(_gated(pair, ratios)) if has_ratios else [] for pair in pairs}
+    gated = {
+        pair: [each for each in _gated(pair, ratios) if has_ratios and criteria.point in (None, each.key.point.json)]
+        for pair in pairs
+    }
     every = [figure for figures in gated.values() for figure in figures]
     if any(launch.figures for side in sides for launch in side.launches.values()):
         _refuse_unknown_names([figure.key for figure in every], criteria)

@@ -9,11 +9,13 @@ from xml.etree import ElementTree
 
 from llm_bench.analysis.comparison.difference import ConfidenceLevel
 from llm_bench.analysis.comparison.verdict import Verdict
+from llm_bench.analysis.results.cell import MARKED_METHODS
 from llm_bench.analysis.results.results import Results
 from llm_bench.errors import UsageError
 from llm_bench.records.findings import IDLE_NEIGHBOURS, RUN_FAILED
 from llm_bench.reporting import experiment
 from llm_bench.reporting.answers.causes import lack_of_steps
+from llm_bench.reporting.answers.modes import about_modes
 from llm_bench.reporting.document import (
     Answer,
     ColumnRole,
@@ -21,10 +23,12 @@ from llm_bench.reporting.document import (
     Entry,
     Footer,
     Heading,
+    Links,
+    PageSection,
+    Paragraph,
     Remarks,
     Table,
 )
-from llm_bench.reporting.figures import MARKED_METHODS
 from llm_bench.reporting.files import write_page
 from llm_bench.reporting.markdown import as_markdown
 from llm_bench.reporting.notices import notices
@@ -32,6 +36,7 @@ from llm_bench.reporting.numbers import show, show_ratio, show_time
 from llm_bench.store.csv_file import write_csv
 from llm_bench.store.text_files import write_atomically
 from llm_bench.workflows.gate.answer import gate_answer
+from llm_bench.workflows.gate.charts import charts
 from llm_bench.workflows.gate.comparison import Comparison, Line, compare_within
 
 _HEADINGS = (
@@ -41,7 +46,12 @@ _HEADINGS = (
     *map(Heading, ("Figure", "Base", "Candidate", "Ratio [95%]", "Tolerance")),
     Heading("Note", ColumnRole.NOTE),
 )
+_STYLES = {Verdict.PASS: "better", Verdict.INCONCLUSIVE: "warning", Verdict.REGRESSION: "worse"}
 _MOST_WARNINGS = 8
+_WIDER = (
+    "A gate looks at its figures after every launch, and stops when they are clear. Its intervals allow for that, so "
+    "they are wider than those of a run with as many launches."
+)
 _NOT_IN_XML = re.compile(r"[\x00-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
@@ -57,16 +67,30 @@ class _Texts(NamedTuple):
     note: str
 
 
-def verdict_of(results: Results) -> list[str]:
-    """The answer of the gate that ran this experiment."""
+def comparison_of(results: Results) -> Comparison:
+    """That of the gate which ran this experiment."""
     assert results.gate
-    return gate_answer(
-        compare_within(results, results.gate.key, results.gate.criteria, ConfidenceLevel.after(results.gate))
-    )
+    return compare_within(results, results.gate.key, results.gate.criteria, ConfidenceLevel.after(results.gate))
 
 
-def write_gates_page(results: Results) -> None:
-    write_page(experiment.page(results, verdict_of(results)), results.output_dir / "report.html")
+def write_gate(results: Results) -> None:
+    """The comparison is written again with the page, so that the two cannot disagree."""
+    comparison = comparison_of(results)
+    write_comparison(comparison, results.output_dir)
+    answer, table, remarks, _ = document(comparison).blocks
+    lead, others = charts(comparison)
+    style = _STYLES[Verdict(comparison.verdict)]
+    link = Links({"comparison.md has this for a pull request": "comparison.md"})
+    sections = [PageSection("verdicts", "Verdicts", [table, Paragraph(_WIDER, "quiet"), remarks, link], is_open=True)]
+    opening = [Paragraph(f"Verdict: {comparison.verdict}", f"verdict {style}"), answer, lead or Paragraph("")]
+    gate = Document("", opening, sections + ([PageSection.of_chart(others)] if others else []))
+    write_page(experiment.page(results, gate), results.output_dir / "report.html")
+
+
+def summary(comparison: Comparison) -> Document:
+    """What a gate prints."""
+    footer = Footer(f"Results: {comparison.experiments[0].output_dir} (comparison.md, report.html)")
+    return Document(comparison.verdict, [*document(comparison).blocks, footer])
 
 
 def write_comparison(comparison: Comparison, folder: Path) -> None:
@@ -86,11 +110,12 @@ def document(comparison: Comparison) -> Document:
     failure = firsts[0].told() if firsts and firsts[0].check == RUN_FAILED.name else ""  # the answer has it in full
     for texts in _in_words(comparison):
         note = texts.note.replace(failure, "the failure above") if failure else texts.note
-        rows.append([Entry(texts.verdict, "" if texts.verdict == Verdict.PASS else "worse"), *texts[1:-1], note])
+        rows.append([Entry(texts.verdict, _STYLES[Verdict(texts.verdict)]), *texts[1:-1], note])
     differences = dict.fromkeys(line.differences for line in comparison.lines if line.differences)
     remarks = [
         *(f"Measured: {text}" for text in _when_measured(comparison)),
         *(f"Differs: {text}" for text in differences),
+        *about_modes(record for results in comparison.experiments for record in results.records.values()),
         *lack_of_steps(line.diagnosis for line in comparison.lines),
         *(f"Warning: {text}" for text in _warnings(comparison)),
     ]
@@ -106,7 +131,6 @@ def _in_words(comparison: Comparison) -> list[_Texts]:
 def _texts(line: Line) -> _Texts:
     judgement, unit = line.judgement, line.metric.unit if line.metric else ""
     culprit = line.diagnosis.culprit if line.diagnosis else None
-    has_interval = judgement.ratio and judgement.ratio.launches > 1  # without one, a ratio is no result
     return _Texts(
         verdict=line.verdict,
         case=" against ".join(reversed(line.names)) if line.names else line.case,
@@ -114,7 +138,7 @@ def _texts(line: Line) -> _Texts:
         figure=f"{line.figure} ({line.method})" if line.method in MARKED_METHODS else line.figure,
         base=show(line.values[0], unit),
         candidate=show(line.values[1], unit),
-        ratio=show_ratio(judgement.ratio.value, *judgement.interval) if judgement.ratio and has_interval else "",
+        ratio=show_ratio(judgement.ratio.value, *judgement.interval) if judgement.ratio and line.has_interval else "",
         tolerance=f"{line.tolerance * 100:g}%",
         note="; ".join(filter(None, [line.reason, culprit and f"cause: {culprit}"])),
     )

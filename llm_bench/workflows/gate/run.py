@@ -17,6 +17,7 @@ from llm_bench.config.choices import SCENARIO
 from llm_bench.config.hydra_keys import environment_with
 from llm_bench.config.options import each
 from llm_bench.config.overrides import in_full, key_of, value_of
+from llm_bench.config.schema import refuse_unknown_stat
 from llm_bench.errors import UsageError
 from llm_bench.experiment import folder as folders
 from llm_bench.experiment.interleaving import Allowance, RoundTimer
@@ -31,7 +32,7 @@ from llm_bench.scenarios.loops import TIME_LIMIT_S
 from llm_bench.store.manifest import Criteria, GateRecord
 from llm_bench.workflows.gate.comparison import Comparison, Line, LineTopic, compare_within
 from llm_bench.workflows.gate.loop import Budget, settle
-from llm_bench.workflows.gate.report import write_comparison, write_gates_page
+from llm_bench.workflows.gate.report import comparison_of, write_gate
 
 _BRACKETS_IN_A_TOLERANCE = 4
 _POINTS_IN_A_BUDGET = 20  # five launches of two sides, whose leads take as long as their measured requests
@@ -44,11 +45,6 @@ class Gate(NamedTuple):
     launch_limit: int | None  # per side, if the user gave repeats
 
 
-class GateOutcome(NamedTuple):
-    comparison: Comparison
-    folder: Path
-
-
 def compose_gate(
     sides: str,
     config_name: str,
@@ -58,6 +54,7 @@ def compose_gate(
     budget_s: float,
 ) -> Gate:
     """`sides` is KEY=BASE,CANDIDATE."""
+    check_budget(budget_s)
     key, values = in_full(key_of(sides)), value_of(sides)
     if not key or not values:
         raise UsageError("gate needs KEY=BASE,CANDIDATE first, as in backend.python=old/bin/python,new/bin/python")
@@ -76,13 +73,15 @@ def compose_gate(
     is_coarse = all(each["name"] == "capacity" and each.get("precision", 0) > precision > 0 for each in scenarios)
     if is_coarse and "scenario.precision" not in {key, *given}:
         sweep = compose(config_name, config_dir, [*lines, f"scenario.precision={precision:g}"], multirun=True)
-    if all(_sizes_itself(launch) for launch in sweep.launches) and 0 < budget_s < math.inf:
+    if all(_sizes_itself(launch) for launch in sweep.launches):
         limit_s = min(TIME_LIMIT_S, budget_s / _POINTS_IN_A_BUDGET / _points(sweep.launches[0]))
         sweep = compose(config_name, config_dir, [*lines, f"scenario.time_limit_s={limit_s:.3g}"], multirun=True)
     _check(key, sweep, criteria)
     flags = [*config_flags(config_name, config_dir), *_criteria_flags(criteria)]
     sweep = sweep.run_by(["gate", f"{key}={values}", *flags, *overrides])
     repeats = {launch.repeat for launch in sweep.launches}
+    if len(repeats) == 1 and (repeat := min(repeats)) > 1:
+        raise UsageError(f"repeat={repeat} is one launch, which settles nothing. Write repeat='range({repeat})'.")
     return Gate(key, sweep, criteria, len(repeats) if "repeat" in given else None)
 
 
@@ -126,11 +125,21 @@ def _check(key: str, sweep: Sweep, criteria: Criteria) -> None:
         raise UsageError(f"--across {min(unknown)}: a gate takes hardware or model, since it sweeps its own key")
     if first.resume:
         raise UsageError("gate always measures afresh, so it cannot take resume=true")
+    check_metrics(first, criteria)
+
+
+def check_budget(budget_s: float) -> None:
+    if not 0 < budget_s < math.inf:
+        raise UsageError(f"the budget must be a positive number of seconds, not {budget_s:g}")
+
+
+def check_metrics(first: LaunchSpec, criteria: Criteria) -> None:
     if SCENARIO.with_target(first.config["scenario"]["_target_"]):  # a user's own may have any metric
         for text in (*criteria.metrics, *criteria.tolerances):
             name, stat = Selector.parse(text)
-            if (metric := catalog.find(name)) is None or stat not in ("", *metric.stats):
-                raise UsageError(f"{text} is not a metric, or a statistic of one. docs/metric-reference.md lists them.")
+            if (metric := catalog.find(name)) is None:
+                raise UsageError(f"{name} is not a metric. docs/metric-reference.md lists them.")
+            refuse_unknown_stat(metric, stat, first.config)
 
 
 class _Measured:
@@ -167,10 +176,8 @@ class _Measured:
         folders.plan_only(self._folder, self._launched, GateRecord(self._key, self._criteria, *level))
 
 
-def run_gate(gate: Gate, budget_s: float, began: float, quiet: bool = False, causes: bool = True) -> GateOutcome:
+def run_gate(gate: Gate, budget_s: float, began: float, quiet: bool = False, causes: bool = True) -> Comparison:
     """`began` is when the budget started to run."""
-    if not 0 < budget_s < math.inf:
-        raise UsageError(f"the budget must be a positive number of seconds, not {budget_s:g}")
     budget = Budget(budget_s, gate.launch_limit)
     folder = folders.choose_new(f"{gate.sweep.name}-gate", gate.sweep.launches)
     progress = ProgressDisplay(None, quiet, causes)
@@ -182,6 +189,4 @@ def run_gate(gate: Gate, budget_s: float, began: float, quiet: bool = False, cau
             report_interrupted(folder, progress)
             raise
         measured.record(level)
-        comparison = compare_within(rebuild(folder, write_gates_page), gate.key, gate.criteria, level)
-        write_comparison(comparison, folder)
-    return GateOutcome(comparison, folder)
+        return comparison_of(rebuild(folder, write_gate))

@@ -7,7 +7,9 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 
+from llm_bench.analysis.names import short_commits
 from llm_bench.analysis.results.overview import point_names
+from llm_bench.records.words import counted
 from llm_bench.reporting import phrases
 from llm_bench.reporting.numbers import percent
 from llm_bench.workflows.history.change_points import LASTING, ChangeKind
@@ -16,15 +18,12 @@ from llm_bench.workflows.history.series import Change, FigureHistory, Trends
 
 _MOST_TOLD = 3
 _NEEDED = 2 * LASTING  # experiments, to show a step
-_LONGEST_COMMIT = 12
 _OF_SETUPS = (ChangeKind.HARDWARE, ChangeKind.WORKLOAD, ChangeKind.WORK, ChangeKind.METHOD)
 
 
 def with_commit(observation: Observation) -> str:
     commit, name = observation.commit, observation.experiment.name
-    if commit and len(commit) == 40:
-        commit = commit[:_LONGEST_COMMIT]
-    return f"{name} (commit {commit})" if commit else name
+    return short_commits(f"{name} (commit {commit})" if commit else name)
 
 
 def figure_names(trends: Trends) -> dict[FigureHistory, str]:
@@ -71,7 +70,7 @@ def failures(trends: Trends) -> list[str]:
             )
             found.append(text + (f" {before} was {with_commit(spell.before)}." if spell.before else ""))
         elif gone:
-            others = f" and {len(gone) - 1} more figure(s) have" if gone[1:] else " has"
+            others = f" and {counted(len(gone) - 1, 'more figure')} have" if gone[1:] else " has"
             found.append(f"{names[gone[0]]}{others} no value in {with_commit(last)}.")
     return found
 
@@ -91,23 +90,36 @@ def _has_vanished(figure: FigureHistory, last: Observation) -> bool:
     return known is not last and known.case.record.case == last.case.record.case
 
 
-def answer(trends: Trends) -> list[str]:
-    """The latest first. What only the last experiment shows comes last."""
-    names = figure_names(trends)
+def _together(trends: Trends) -> list[list[Change]]:
+    """The changes in the values that began in one experiment, with the latest first."""
     together: dict[tuple[ChangeKind, int], list[Change]] = defaultdict(list)
     for change in trends.changes:
         if change.step:  # where a drift began is too vague to tell two apart by
             together[change.kind, 0 if change.kind == ChangeKind.DRIFT else change.first.experiment.place].append(
                 change
             )
-    groups = sorted(together.values(), key=lambda changes: -changes[0].observations[-1].experiment.place)
+    return sorted(together.values(), key=lambda changes: -changes[0].observations[-1].experiment.place)
+
+
+def leading_changes(trends: Trends) -> list[Change]:
+    """Of those that began together, the one that the answer names. The lasting ones come first."""
+    return sorted(map(_largest, _together(trends)), key=lambda change: change.kind == ChangeKind.UNCONFIRMED)
+
+
+def _largest(changes: Sequence[Change]) -> Change:
+    return max(changes, key=lambda change: (change.is_worse, _size(change)))
+
+
+def answer(trends: Trends) -> list[str]:
+    """The latest first. What only the last experiment shows comes last."""
+    names, groups = figure_names(trends), _together(trends)
     single = [
         changes for changes in groups if changes[0].kind == ChangeKind.UNCONFIRMED and not changes[0].observations[1:]
     ]
     lasting = [changes for changes in groups if changes not in single]
     sentences = [_about_step(changes, trends, names) for changes in lasting[:_MOST_TOLD]]
     if lasting[_MOST_TOLD:]:
-        sentences.append(f"changes.csv has {len(lasting) - _MOST_TOLD} earlier change(s).")
+        sentences.append(f"changes.csv has {counted(len(lasting) - _MOST_TOLD, 'earlier change')}.")
     setups, others = _setups(trends), [*_past_failures(trends), *_too_young(trends), *_ended(trends)]
     newest = [_about_step(changes, trends, names) for changes in single[:1]]
     if not sentences and any(change.kind == ChangeKind.WORK for change in trends.changes):
@@ -122,13 +134,13 @@ def _size(change: Change) -> float:
 
 
 def _about_step(changes: Sequence[Change], trends: Trends, names: dict[FigureHistory, str]) -> str:
-    largest = max(changes, key=lambda change: (change.is_worse, _size(change)))
+    largest = _largest(changes)
     figure, step, count = largest.figure, largest.step, len(largest.observations)
     assert figure and step
     word, first = phrases.word_for(figure.metric.unit, largest.is_worse), with_commit(largest.first)
     others = len({change.figure for change in changes}) - 1
     with_it = (
-        f", and {others} more figure(s) {'drifted' if largest.kind == ChangeKind.DRIFT else 'stepped'} with it"
+        f", and {counted(others, 'more figure')} {'drifted' if largest.kind == ChangeKind.DRIFT else 'stepped'} with it"
         if others
         else ""
     )
@@ -177,7 +189,8 @@ def _no_step(trends: Trends) -> str:
             f"Whether there is a lasting step is not known yet: that takes {_NEEDED} experiments with the same "
             f"hardware and work, and there {'is' if longest == 1 else 'are'} {longest}."
         )
-    text = f"No lasting step was found in {len(trends.figures)} figure(s) over {len(trends.experiments):,} experiments."
+    figures = counted(len(trends.figures), "figure")
+    text = f"No lasting step was found in {figures} over {len(trends.experiments):,} experiments."
     told = {each for change in trends.changes for each in change.observations}
     odd = {each.observation for figure in trends.figures for each in figure.samples if each.is_odd} - told
     names = list(dict.fromkeys(map(with_commit, sorted(odd, key=lambda each: each.experiment.place))))
@@ -192,8 +205,9 @@ def _too_young(trends: Trends) -> list[str]:
     if not counts or _longest_run(trends) < _NEEDED:
         return []
     return [
-        f"For {len(counts)} figure(s) a step cannot show yet: that takes {_NEEDED} experiments with the present "
-        f"hardware, work and method of measuring, and there {'is' if max(counts) == 1 else 'are'} {max(counts)}."
+        f"For {counted(len(counts), 'figure')} a step cannot show yet: that takes {_NEEDED} experiments with the "
+        f"present hardware, work and method of measuring, and there {'is' if max(counts) == 1 else 'are'} "
+        f"{max(counts)}."
     ]
 
 
@@ -212,7 +226,7 @@ def _ended(trends: Trends) -> list[str]:
     if not ended:
         return []
     case = max(ended, key=lambda case: case.observations[-1].experiment.place)
-    others = f", and {len(ended) - 1} more case(s) have ended" if ended[1:] else ""
+    others = f", and {counted(len(ended) - 1, 'more case')} have ended" if ended[1:] else ""
     return [f"{case.label} was last measured in {with_commit(case.observations[-1])}{others}."]
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from llm_bench.reporting.charts import parts
 from llm_bench.reporting.charts.parts import Chart, Json, Look, Panel
 from llm_bench.reporting.numbers import show_time
-from llm_bench.workflows.history.answer import figure_names, with_commit
+from llm_bench.workflows.history.answer import figure_names, leading_changes, with_commit
 from llm_bench.workflows.history.change_points import ChangeKind
 from llm_bench.workflows.history.series import FigureHistory, FigureSample, Trends
 
@@ -15,6 +15,8 @@ _MOST_VALUES = 30_000  # on the page
 _MOST_PANELS = 120
 _MOST_LEADING = 6
 _MOST_MARKS = 12
+_MOST_TICKS = 2.3  # gaps along an axis, so that a phone has room for each date
+_LONGEST_COMMIT = 9
 _CAPTION = (
     "A dot for each experiment, and a line for the usual level. A ring stands out without lasting, and a "
     "cross does not count. A dashed upright marks a step, and a dotted one other hardware, work or failures."
@@ -23,7 +25,7 @@ _CAPTION = (
 
 def charts(trends: Trends) -> list[Chart]:
     """The first has the figures that stepped last, or else the first figures."""
-    stepped = [change.figure for change in reversed(trends.changes) if change.figure]
+    stepped = [change.figure for change in (*leading_changes(trends), *reversed(trends.changes)) if change.figure]
     figures = list(dict.fromkeys([*stepped, *trends.figures]))
     longest = max((len(figure.samples) for figure in figures), default=1)
     shown, left_out = parts.at_most(figures, max(1, min(_MOST_PANELS, _MOST_VALUES // longest)), "figures")
@@ -63,15 +65,34 @@ def _panel(trends: Trends, figure: FigureHistory, name: str) -> Panel:
     ]
     marks = []
     for change in trends.changes:
-        place = change.first.experiment.place + 1
+        place = change.first.experiment.place + 0.5
         if change.figure is figure and change.step and change.kind == ChangeKind.STEP:
             marks.append(
-                _upright(place, f"{change.step.ratio - 1:+.1%}", "dash", parts.MISSED if change.is_worse else "#1fa187")
+                parts.upright_line(
+                    place, f"{change.step.ratio - 1:+.1%}", parts.MISSED if change.is_worse else "#1fa187"
+                )
             )
     others = [change for change in trends.changes if change.case is figure.case and not change.figure][-_MOST_MARKS:]
-    marks += [_upright(each.first.experiment.place + 1, each.kind.value, "dot", parts.GREY) for each in others]
-    x_axis = parts.axis("experiment", range=[0, len(trends.experiments) + 1], tickformat="d")
-    return Panel(name, data, {"xaxis": x_axis, "yaxis": parts.axis(unit), "shapes": marks})
+    marks += [
+        parts.upright_line(each.first.experiment.place + 0.5, each.kind.value, parts.GREY, "dot") for each in others
+    ]
+    for mark in marks:
+        mark["label"]["xanchor"] = "left" if mark["x0"] < len(trends.experiments) / 2 else "right"
+    return Panel(name, data, {"xaxis": _dates(trends, figure), "yaxis": parts.axis(unit), "shapes": marks})
+
+
+def _dates(trends: Trends, figure: FigureHistory) -> Json:
+    """The experiments are evenly spaced. A few have their date and commit, and among them is the latest step."""
+    count, observations = len(trends.experiments), figure.case.observations
+    steps = [each.first for each in trends.changes if each.figure is figure and each.kind == ChangeKind.STEP]
+    ticks: dict[int, str] = {}
+    for each in (*steps[::-1], observations[-1], *observations):
+        if all(abs(each.experiment.place + 1 - other) >= count / _MOST_TICKS for other in ticks):
+            date = show_time(each.experiment.started_at).partition(" ")[0]
+            ticks[each.experiment.place + 1] = parts.hover(date, (each.commit or "")[:_LONGEST_COMMIT])
+    reach = max(0.5, count / 8)  # for the outer labels
+    ends = [1 - reach, count + reach]
+    return {"range": ends, "tickvals": list(ticks), "ticktext": list(ticks.values()), "tickangle": 0}
 
 
 def _levels(look: Look, samples: Sequence[FigureSample], factor: float) -> Json:
@@ -84,9 +105,3 @@ def _levels(look: Look, samples: Sequence[FigureSample], factor: float) -> Json:
         xs.append(sample.observation.experiment.place + 1)
         ys.append((sample.level or 0.0) * factor)
     return look.trace(xs, ys, hoverinfo="skip")
-
-
-def _upright(place: int, text: str, dash: str, colour: str) -> Json:
-    label = {"text": text, "textposition": "end", "textangle": 0, "yanchor": "bottom", "font": {"color": colour}}
-    where = {"type": "line", "yref": "paper", "y0": 0, "y1": 1, "x0": place - 0.5, "x1": place - 0.5}
-    return where | {"line": {"color": colour, "dash": dash, "width": 1.5}, "label": label}

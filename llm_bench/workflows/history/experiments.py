@@ -15,6 +15,7 @@ from llm_bench.analysis.results.results import read_overall, short_names
 from llm_bench.analysis.setup import changed_keys
 from llm_bench.config.secrets import is_same
 from llm_bench.errors import UsageError
+from llm_bench.records.words import counted
 from llm_bench.store import layout
 from llm_bench.store.baseline import is_baseline
 
@@ -22,6 +23,7 @@ from llm_bench.store.baseline import is_baseline
 @dataclass(eq=False)
 class Experiment:
     name: str
+    path: Path  # its folder, or its baseline
     started_at: float
     tags: list[tuple[str, str]]  # a swept tag has several values
     cases: list[Case]
@@ -89,10 +91,11 @@ def _read(name: str, path: Path) -> Experiment:
         raise UsageError(f"none of the launches in {path} can be read")
     tags = list(dict.fromkeys(tag for record in records for tag in record.keys.tags.items()))
     firsts = (
-        f"{len(results.lost)} launch(es) have no results ({id}: {error})" for id, (_, error) in results.lost.items()
+        f"{counted(len(results.lost), 'launch has', 'launches have')} no results ({id}: {error})"
+        for id, (_, error) in results.lost.items()
     )
     return Experiment(
-        name, min(record.started_at for record in records), tags, results.cases, results.raw, next(firsts, "")
+        name, path, min(record.started_at for record in records), tags, results.cases, results.raw, next(firsts, "")
     )
 
 

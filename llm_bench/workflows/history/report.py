@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
+from llm_bench.analysis.names import short_commits
 from llm_bench.errors import UsageError
+from llm_bench.records.words import counted
 from llm_bench.reporting import setup
 from llm_bench.reporting.document import (
     Answer,
@@ -28,12 +30,14 @@ from llm_bench.reporting.document import (
     Paragraph,
     Remarks,
     Table,
+    link_to,
 )
 from llm_bench.reporting.files import write_page
 from llm_bench.reporting.numbers import show, show_ratio, show_time
 from llm_bench.store.csv_file import write_csv
 from llm_bench.store.layout import is_experiment
 from llm_bench.workflows.history.answer import answer, failures, figure_names, with_commit
+from llm_bench.workflows.history.bisect_lines import bisect_lines
 from llm_bench.workflows.history.change_points import ChangeKind
 from llm_bench.workflows.history.charts import charts
 from llm_bench.workflows.history.experiments import CaseHistory, Observation
@@ -84,7 +88,7 @@ def history(*paths: str | Path, output: str | Path | None = None, metrics: Seque
         folder.mkdir(parents=True, exist_ok=True)
         write_csv(found.table, folder / "history.csv")
         write_csv(found.changes, folder / "changes.csv")
-        write_page(_page(trends), folder / "history.html")
+        write_page(_page(trends, folder), folder / "history.html")
     except OSError as error:
         raise UsageError(f"cannot write the history to {folder}: {error.strerror}. Set --output.") from None
     return found
@@ -95,6 +99,7 @@ def _in_words(found: Trends) -> list[_Words]:
     names, texts = figure_names(found), []
     for change in reversed(found.changes):
         since, last = with_commit(change.first), change.observations[-1].experiment.name
+        detail = short_commits(change.detail)
         if change.kind == ChangeKind.DRIFT:
             since = f"{change.first.experiment.name} to {last}, as a drift"
         elif change.kind in (ChangeKind.UNCONFIRMED, ChangeKind.INTERMITTENT):
@@ -103,9 +108,9 @@ def _in_words(found: Trends) -> list[_Words]:
             before, after = (show(value, change.figure.metric.unit) for value in (step.before, step.after))
             ratio = f"{step.ratio:.2f}" if math.isnan(step.low) else show_ratio(step.ratio, step.low, step.high)
             direction = "worse" if change.is_worse else "better"
-            texts.append(_Words(since, names[change.figure], before, after, f"x{ratio}", direction, change.detail))
+            texts.append(_Words(since, names[change.figure], before, after, f"x{ratio}", direction, detail))
         else:
-            texts.append(_Words(since, f"the {change.kind} of {change.case.label}", detail=change.detail))
+            texts.append(_Words(since, f"the {change.kind} of {change.case.label}", detail=detail))
     return texts
 
 
@@ -123,25 +128,27 @@ def summary(history: History) -> Document:
         Answer(answer(found)),
         Table(headings, rows[:_CONSOLE_ROWS], rows_left_out=len(rows[_CONSOLE_ROWS:]), rest_in="changes.csv"),
         Remarks(notes),
+        *bisect_lines(found),
         Footer(f"Results: {history.output_dir} (history.csv, changes.csv, history.html)"),
     ]
     return Document("history", blocks)
 
 
-def _page(found: Trends) -> Document:
+def _page(found: Trends, folder: Path) -> Document:
     drawn = charts(found)
     first, last = (show_time(each.started_at) for each in (found.experiments[0], found.experiments[-1]))
     blocks: list[Block] = [
-        Paragraph(f"{len(found.experiments)} experiment(s), from {first} to {last}", "quiet"),
+        Paragraph(f"{counted(len(found.experiments), 'experiment')}, from {first} to {last}", "quiet"),
         Failures(failures(found)),
         Answer(answer(found)),
         *drawn[:1],
+        *bisect_lines(found),
     ]
     metrics = list({each.metric.name: each.metric for each in found.figures}.values())
     sections = [
         PageSection("changes", "Changes", [_table_of_changes(found)], is_open=True),
         *map(PageSection.of_chart, drawn[1:]),
-        PageSection("experiments", "Experiments", [Remarks(found.notes), _table_of_experiments(found)]),
+        PageSection("experiments", "Experiments", [Remarks(found.notes), _table_of_experiments(found, folder)]),
         PageSection("definitions", "Definitions", [Definitions(metrics)]),
         PageSection("files", "Files", [Links({name: name for name in ("history.csv", "changes.csv")})]),
     ]
@@ -164,16 +171,17 @@ def _table_of_changes(found: Trends) -> Block:
     return Table(headings, rows[:_PAGE_ROWS], notes=notes, rows_left_out=len(rows[_PAGE_ROWS:]), rest_in="changes.csv")
 
 
-def _table_of_experiments(found: Trends) -> Table:
-    rows = [
+def _table_of_experiments(found: Trends, folder: Path) -> Table:
+    rows: list[list[Entry | str]] = [
         [
-            f"{place}. {each.name}",
+            Entry(f"{place}. {short_commits(each.name)}", link=link_to(each.path / "report.html", folder)),
             show_time(each.started_at),
-            " ".join(f"{key}={value}" for key, value in each.tags),
+            " ".join(short_commits(f"{key}={value}") for key, value in each.tags),
             setup.machine_of(each.cases[0].record),
         ]
         for place, each in enumerate(found.experiments, 1)
-    ][::-1]
+    ]
+    rows.reverse()
     headings = [Heading("experiment"), Heading("started"), Heading("tags", ColumnRole.NOTE), Heading("hardware")]
     return Table(headings, rows[:_PAGE_ROWS], rows_left_out=len(rows[_PAGE_ROWS:]), rest_in="history.csv")
 

@@ -8,9 +8,11 @@ from collections.abc import Iterator
 from llm_bench.analysis.comparison.difference import Standing
 from llm_bench.analysis.names import short_keys
 from llm_bench.records.findings import ROWS_SKIPPED, SHARED_DEVICE
+from llm_bench.records.words import counted
 from llm_bench.reporting import phrases
 from llm_bench.reporting.figures import in_brackets, method_marks
 from llm_bench.reporting.numbers import percent, show, show_ratio
+from llm_bench.store.run_record import RunStatus
 from llm_bench.workflows.tune.result import Conclusion, Confirmation, Effect, SettingResult, Tuning
 from llm_bench.workflows.tune.scores import Score, Status, pooled_as
 
@@ -71,7 +73,7 @@ def answer(tuning: Tuning) -> list[str]:
     if tuning.chosen is tuning.start:
         sentences.append("best.yaml keeps the starting settings.")
     elif tuning.chosen and tuning.verdict == Conclusion.NO_BETTER:
-        sentences.append("best.yaml holds the winner, whose mean was the better.")
+        sentences.append("best.yaml holds that one, whose mean was the better.")
     if fresh and fresh.results.host_was_busy:
         sentences.append(phrases.BUSY_HOST)
     return sentences
@@ -125,7 +127,10 @@ def _about_winner(tuning: Tuning, fresh: Confirmation) -> Iterator[str]:
         yield f"The search's winner, {winner}, breaks a limit when it is measured again."
     elif tuning.verdict == Conclusion.NEEDED:
         yield f"{winner} is the best setting found within the limits."
-    subjects = {Conclusion.BETTER: winner, Conclusion.NO_BETTER: f"The search's winner, {winner},"}
+    elif tuning.verdict == Conclusion.NO_BETTER:
+        yield f"The search found nothing that is shown to be better than {start}."
+        start = "they are"
+    subjects = {Conclusion.BETTER: winner, Conclusion.NO_BETTER: f"The best that it tried, {winner},"}
     claim = f"{subjects.get(tuning.verdict, 'Limits aside, it')} is {standing} {start}"
     if differs:
         yield f"{claim}, with {sought.key.name} {phrases.change(tuning.ratio, tuning.ci_low, tuning.ci_high)}."
@@ -171,11 +176,22 @@ def _about_limits(tuning: Tuning, fresh: Confirmation) -> Iterator[str]:
                 )
 
 
+def failures(tuning: Tuning) -> list[str]:
+    """The settings whose launches failed, in one line. In a search, some are expected to."""
+    failed = [each for each in tuning.entries if each.score.record and each.score.record.status == RunStatus.FAILED]
+    if not failed:
+        return []
+    cause, count = Counter(phrases.in_short(each.score.cause) for each in failed).most_common(1)[0]
+    among = ", among them the starting ones" if tuning.start in failed else ""
+    most = f" For {count} of them, the" if count < len(failed) else " The"
+    return [f"{len(failed)} of {len(tuning.entries)} settings failed{among}.{most} cause is: {cause}."]
+
+
 def about_the_search(tuning: Tuning) -> list[str]:
     counts = Counter(entry.score.status for entry in tuning.others)
     bad = [f"{counts[status]} {words}" for status, words in _STATUS_WORDS.items() if counts[status]]
     left = ", and found no other" if tuning.record.is_exhausted else ""
-    sentences = [f"The search tried {len(tuning.others)} setting(s){left}."]
+    sentences = [f"The search tried {counted(len(tuning.others), 'setting')}{left}."]
     sentences += [f"Of these, {phrases.listed(bad)}. tuning.csv says why."] if bad else []
     if tuning.record.start_setting:
         sentences.append("The config cannot run without the searched keys, so it starts from the first value of each.")

@@ -1,4 +1,4 @@
-"""The charts of a search. Only the first is of the fresh launches: in the others, each mark is one launch."""
+"""The charts of a search. But for that of the fresh launches, each mark is one launch."""
 
 from __future__ import annotations
 
@@ -19,25 +19,29 @@ from llm_bench.workflows.tune.answer import (
     setting_text,
     value_text,
 )
-from llm_bench.workflows.tune.result import SettingResult, Tuning
+from llm_bench.workflows.tune.result import Conclusion, SettingResult, Tuning
 from llm_bench.workflows.tune.scores import Score, Status
+from llm_bench.workflows.tune.state import Limit
 
+_MOST_NEAREST = 5
 _TRIED, _START, _WINNER = Look(0, "tried"), Look(9, "starting settings"), Look(18, "winner")
+_BEST_TRIED = Look(20, "best tried")  # not in the winner's green
 _OVER, _FAILED = Look(7, "broke a limit"), Look(27, "no result")
 
 
 def charts(tuning: Tuning) -> list[Chart]:
+    """The first shows the answer."""
     measured = [entry for entry in tuning.entries if entry.score.is_measured]
     if not measured:
         return []
     drawn = [
-        _fresh(tuning),
+        _fresh(tuning) or _nearest_to_limits(tuning, measured) or _course(tuning, measured),
         _effects(tuning),
         _trade_off(tuning, measured),
         _by_key(tuning, measured),
         _course(tuning, measured),
     ]
-    return [chart for chart in drawn if chart]
+    return list({chart.id: chart for chart in drawn if chart}.values())
 
 
 def _scale(cells: Sequence[Cell]) -> tuple[float, str]:
@@ -54,14 +58,14 @@ def _look(tuning: Tuning, entry: SettingResult) -> Look:
     if not entry.score.is_measured:
         return _FAILED
     if entry is tuning.start or entry is tuning.winner:
-        return _START if entry is tuning.start else _WINNER
+        return _START if entry is tuning.start else _WINNER if tuning.has_won else _BEST_TRIED
     return _OVER if entry.score.status == Status.OVER_LIMIT else _TRIED
 
 
 def _looks(tuning: Tuning, entries: Sequence[SettingResult]) -> list[Look]:
     """The starting settings and the winner come last, and so lie on top."""
     present = {_look(tuning, entry) for entry in entries}
-    return [look for look in (_TRIED, _OVER, _FAILED, _START, _WINNER) if look in present]
+    return [look for look in (_TRIED, _OVER, _FAILED, _START, _BEST_TRIED, _WINNER) if look in present]
 
 
 def _marks(
@@ -82,24 +86,54 @@ def _marks(
             for entry in own
         ]
         traces.append(look.trace(map(x, own), map(y, own), "markers", cliponaxis=False, **parts.on_hover(texts)))
-        traces[-1]["marker"]["size"] = 12 if look in (_START, _WINNER) else 8
+        traces[-1]["marker"]["size"] = 12 if look in (_START, _BEST_TRIED, _WINNER) else 8
     return traces
 
 
 def _fresh(tuning: Tuning) -> Chart | None:
-    fresh = tuning.confirmation
-    sides = [(_START, fresh.start), (_WINNER, fresh.winner)] if fresh else []
-    sides = [(look, side) for look, side in sides if side.has_figures]
+    """The figure that is sought, and each that has a limit. The one that decided the verdict comes first."""
+    if not (tuning.confirmation and tuning.winner):
+        return None
+    both = (tuning.start, tuning.confirmation.start), (tuning.winner, tuning.confirmation.winner)
+    sides = [(entry, score) for entry, score in both if score.has_figures]
     if not sides:
         return None
-    factor, title = _sought(tuning, [side for _, side in sides])
+    broken = [limit for limit in tuning.goal.limits if _excess(limit, [score for _, score in sides]) > 0]
+    decided = broken if tuning.verdict in (Conclusion.NEEDED, Conclusion.NO_WINNER) else []
+    panels = [_sides(tuning, sides, limit) for limit in dict.fromkeys([*decided, None, *tuning.goal.limits])]
+    return Chart("fresh", "The gain", "On fresh launches. Each line goes from the lowest to the highest.", panels)
+
+
+def _nearest_to_limits(tuning: Tuning, measured: Sequence[SettingResult]) -> Chart | None:
+    """For a search in which no setting kept them."""
+    if tuning.winner or not tuning.goal.limits:
+        return None
+    others = [entry for entry in measured if entry is not tuning.start]
+    nearest = sorted(others, key=lambda entry: max(entry.score.excess))[:_MOST_NEAREST]
+    sides = [(entry, entry.score) for entry in measured if entry is tuning.start or entry in nearest]
+    limits = sorted(tuning.goal.limits, key=lambda limit: -_excess(limit, [score for _, score in sides]))
+    caption = "The settings that came nearest to the limits, on one launch each."
+    return Chart("limits", "The limits", caption, [_sides(tuning, sides, limit) for limit in limits])
+
+
+def _excess(limit: Limit, scores: Sequence[Score]) -> float:
+    return max(limit.excess(score.value_of(limit.selector, limit)) for score in scores)
+
+
+def _sides(tuning: Tuning, sides: Sequence[tuple[SettingResult, Score]], limit: Limit | None) -> Panel:
+    """With no `limit`, in the figure that is sought."""
+    cells = [score.known(limit.selector, limit) if limit else score.known(tuning.goal.selector) for _, score in sides]
+    (factor, title), unit = _scale(cells), cells[0].metric.unit
     marks = []
-    for look, side in sides:
-        cell = side.known(tuning.goal.selector)
+    for (entry, score), cell in zip(sides, cells, strict=True):
+        look, setting = _look(tuning, entry), setting_text(tuning, entry._replace(score=score))
+        role = {_START: "start: ", _WINNER: "winner: ", _BEST_TRIED: "best tried: "}.get(look, "")
         extremes = min(cell.values) * factor, max(cell.values) * factor
-        marks.append(Mark(look, look.name, show(side.value, cell.metric.unit), side.value * factor, extremes))
-    panel = parts.listed("On fresh launches", marks, parts.from_zero(title), as_bars=True)
-    return Chart("fresh", "The gain", "Each line goes from the lowest launch to the highest.", [panel])
+        marks.append(Mark(look, role + setting, show(cell.value, unit), (cell.value or 0) * factor, extremes))
+    panel = parts.listed(cells[0].key.name, marks, parts.from_zero(title), as_bars=True)
+    return (
+        parts.with_limits(panel, marks, {limit.value * factor: f"limit {show(limit.value, unit)}"}) if limit else panel
+    )
 
 
 def _effects(tuning: Tuning) -> Chart | None:
@@ -154,13 +188,15 @@ def _by_key(tuning: Tuning, measured: Sequence[SettingResult]) -> Chart:
         entries = [entry for entry in tuning.entries if entry.value_of(key) is not None]
         numbers = [value for entry in entries if type(value := entry.value_of(key)) in (int, float)]
         is_numeric = bool(numbers) and len(numbers) == len(entries)
-        kind = "category" if not is_numeric else "log" if 0 < 16 * min(numbers) < max(numbers) else "linear"
+        x_axis = parts.axis(name, type="linear" if is_numeric else "category")
+        if is_numeric and 0 < 16 * min(numbers) < max(numbers):
+            x_axis = parts.logarithmic(name, numbers)
 
         def x(entry: SettingResult, key: str = key, is_numeric: bool = is_numeric) -> Any:
             return entry.value_of(key) if is_numeric else parts.plain(parts.shortened(value_text(entry, key)))
 
         data = _marks(tuning, entries, x, lambda entry: entry.score.value * factor if entry.score.is_measured else 0)
-        panels.append(Panel(name, data, {"xaxis": parts.axis(name, type=kind), "yaxis": parts.from_zero(title)}))
+        panels.append(Panel(name, data, {"xaxis": x_axis, "yaxis": parts.from_zero(title)}))
     caption = "The other keys differ from mark to mark. A setting with no result lies on the axis."
     return Chart("by-key", "Each key", caption, panels, _looks(tuning, tuning.entries))
 

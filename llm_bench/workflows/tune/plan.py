@@ -17,6 +17,7 @@ from llm_bench.config.hydra_api import plain_errors
 from llm_bench.config.limits import check_launches
 from llm_bench.config.options import flatten
 from llm_bench.config.overrides import spelled, value_of
+from llm_bench.config.schema import refuse_unknown_stat
 from llm_bench.config.space import Dimension, Setting, Space
 from llm_bench.errors import UsageError
 from llm_bench.experiment.sweep import Cases, Planned, config_flags, open_config, with_command
@@ -220,8 +221,7 @@ class TunePlan:
             metric = catalog.find(name)
             if metric is None:
                 raise UsageError(f"{name} is not a metric. docs/metric-reference.md lists them.")
-            if stat not in ("", *metric.stats):
-                raise UsageError(f"{name} has no statistic {stat}. It has: {', '.join(metric.stats)}")
+            refuse_unknown_stat(metric, stat, config)
             if need := _what_it_needs(metric, config):
                 raise UsageError(f"{name} needs {need}")
         for limit in self.goal.limits:

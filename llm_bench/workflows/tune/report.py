@@ -29,6 +29,7 @@ from llm_bench.reporting.document import (
     Code,
     Definitions,
     Document,
+    Failures,
     Findings,
     Footer,
     Heading,
@@ -46,7 +47,7 @@ from llm_bench.store.csv_file import write_csv
 from llm_bench.store.layout import BEST, CONFIRMATION, SERVE_SCRIPT, TUNING_TABLE
 from llm_bench.store.run_record import RunRecord
 from llm_bench.store.text_files import write_atomically
-from llm_bench.workflows.tune.answer import about_the_search, answer, value_text
+from llm_bench.workflows.tune.answer import about_the_search, answer, failures, value_text
 from llm_bench.workflows.tune.charts import charts
 from llm_bench.workflows.tune.result import SettingResult, Tuning, read_tuning
 from llm_bench.workflows.tune.state import TuningRecord
@@ -128,7 +129,7 @@ def _table(tuning: Tuning, entries: list[SettingResult], with_reasons: bool) -> 
 
     rows = []
     for entry in entries:
-        role = tuning.role_of(entry)
+        role = "best tried" if entry is tuning.winner and not tuning.has_won else tuning.role_of(entry)
         status = entry.score.status.replace("_", " ") if entry.score.why else ""
         remark = f"{status}: {entry.score.why}" if status and with_reasons else status
         rows.append(
@@ -140,7 +141,7 @@ def _table(tuning: Tuning, entries: list[SettingResult], with_reasons: bool) -> 
 
 def _remarks(tuning: Tuning) -> list[Notice]:
     """Of the launches that the answer rests on."""
-    return notices.remarks(Overview(tuning.confirmation.results if tuning.confirmation else tuning.search))
+    return notices.remarks(Overview(tuning.experiments[-1]))
 
 
 def _serving(tuning: Tuning) -> list[Block]:
@@ -167,9 +168,10 @@ def _page(tuning: Tuning) -> Document:
     models = ", ".join(dict.fromkeys(str(record.model) for record in tuning.search.records.values() if record.model))
     blocks: list[Block] = [
         Paragraph(f"A search for the best settings{models and ' of '}{models}", "quiet"),
+        Failures(failures(tuning)),
         Answer(answer(tuning)),
         notices.pointer_to_warnings(remarks),
-        *(chart for chart in drawn if chart.id == "fresh"),
+        *drawn[:1],
         *_serving(tuning),
         Paragraph(" ".join(about_the_search(tuning))),
     ]
@@ -178,10 +180,11 @@ def _page(tuning: Tuning) -> Document:
     names = [TUNING_TABLE, BEST, SERVE_SCRIPT, f"{CONFIRMATION}/report.html", "runs.csv", "summary.csv", "checks.csv"]
     files = Links({name: name for name in names if (tuning.output_dir / name).exists()})
     every_finding = Paragraph("checks.csv has those of every launch of the search.", "quiet")
+    failed = [notice for results in tuning.experiments for notice in notices.failures(Overview(results))]
     sections = [
-        *(PageSection.of_chart(chart, chart.id in ("effects", "trade-off")) for chart in drawn if chart.id != "fresh"),
+        *(PageSection.of_chart(chart, chart.id in ("effects", "trade-off")) for chart in drawn[1:]),
         PageSection("settings", "Settings tried", [_table(tuning, _ranked(tuning)[:_PAGE_ROWS], with_reasons=True)]),
-        PageSection("findings", "Findings", [Findings(remarks), every_finding]),
+        PageSection("findings", "Findings", [Findings([*failed, *remarks]), every_finding]),
         PageSection("definitions", "Definitions", [Definitions(list(dict.fromkeys(shown)))]),
         PageSection("files", "Files and command", [files, *setup.commands(tuning.search)]),
     ]

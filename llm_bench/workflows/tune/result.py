@@ -149,6 +149,11 @@ class Tuning:
     def entries(self) -> list[SettingResult]:
         return [self.start, *self.others]
 
+    @property
+    def experiments(self) -> list[Results]:
+        """The search's launches, and then any fresh ones."""
+        return [self.search, *([self.confirmation.results] if self.confirmation else [])]
+
     @cached_property
     def winner(self) -> SettingResult | None:
         """The best of the search, whether or not the starting settings measured better."""
@@ -181,6 +186,11 @@ class Tuning:
             return Conclusion.BETTER
         return Conclusion.NO_BETTER if fresh.start.status == Status.OK else Conclusion.NEEDED
 
+    @property
+    def has_won(self) -> bool:
+        """Whether fresh launches show that the search's best is to be preferred."""
+        return self.verdict in (Conclusion.BETTER, Conclusion.NEEDED)
+
     @cached_property
     def chosen(self) -> SettingResult | None:
         """What best.yaml holds: the winner, unless its fresh launches speak for the starting settings."""
@@ -190,7 +200,7 @@ class Tuning:
         has_better_mean = (
             self.verdict == Conclusion.NO_BETTER and fresh and fresh.difference and fresh.difference.gain > 0
         )
-        if has_better_mean or self.verdict in (Conclusion.BETTER, Conclusion.NEEDED):
+        if has_better_mean or self.has_won:
             return self.winner
         return self.start if (fresh.start if fresh else self.start.score).status == Status.OK else None
 

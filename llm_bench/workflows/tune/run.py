@@ -24,6 +24,7 @@ from llm_bench.experiment.runner import report_interrupted, say_what_is_older
 from llm_bench.experiment.scheduler import Scheduler
 from llm_bench.experiment.sweep import Planned, Sweep
 from llm_bench.launch.spawn import WarmSpawner
+from llm_bench.records.words import counted
 from llm_bench.reporting.files import rebuild
 from llm_bench.store.layout import BEST, OF_A_SEARCH, is_tuning, stored_run_ids
 from llm_bench.store.run_record import RunStatus
@@ -157,7 +158,7 @@ class _Searcher:
 
     def run(self, progress: ProgressDisplay, spawner: WarmSpawner) -> None:
         if self._scores:
-            progress.say(f"{len(self._scores)} launch(es) of this search are in {self.folder}, and are kept.")
+            progress.say(f"Keeping {counted(len(self._scores), 'launch')} of this search in {self.folder}.")
         while batch := self._next_batch():
             folders.move_aside(self.folder, BEST)  # of a shorter search
             self.record.is_searched, self.record.confirming, self.record.candidates = False, [], []

@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 
+from llm_bench.config.times import SECONDS
 from llm_bench.errors import UsageError
 from llm_bench.records import Selector
 from llm_bench.store.layout import TUNING
@@ -18,8 +19,7 @@ from llm_bench.store.text_files import write_json
 FORMAT = 1
 # For each unit that a limit may have, the metric's own and the factor.
 _UNITS = {
-    "s": ("s", 1.0),
-    "ms": ("s", 1e-3),
+    **{unit: ("s", float(factor)) for unit, factor in SECONDS.items()},
     "%": ("share", 1e-2),
     "MiB": ("bytes", 2.0**20),
     "GiB": ("bytes", 2.0**30),
@@ -35,7 +35,7 @@ class Limit(msgspec.Struct, frozen=True):
     @classmethod
     def parse(cls, text: str) -> Limit:
         """From `NAME[:STAT]<=VALUE` or `>=VALUE`."""
-        match = re.fullmatch(rf"\s*([\w:]+)\s*([<>])=\s*([\d.e+-]+)\s*({'|'.join(_UNITS)})?\s*", text)
+        match = re.fullmatch(rf"\s*([\w:.]+)\s*([<>])=\s*([\d.e+-]+)\s*({'|'.join(_UNITS)})?\s*", text)
         try:
             if match and math.isfinite(number := float(match[3])):
                 unit, factor = _UNITS.get(match[4], ("", 1.0))

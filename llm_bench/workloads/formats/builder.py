@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from llm_bench.records.words import counted
 from llm_bench.workloads.formats.blocks import BlockCounts
 from llm_bench.workloads.formats.catalog import (
     FORMATS,
@@ -172,7 +173,7 @@ class RowsBuilder:
         return turns
 
     def skip(self, line: int, why: str) -> None:
-        """`why` completes the note "skipped 3 row(s) with ..."."""
+        """`why` completes the note "skipped 3 rows with ..."."""
         self._skipped.setdefault(why, [line, 0])[1] += 1
 
     def time_column(self, name: str, format: Format | None = None) -> TimeColumn:
@@ -186,7 +187,7 @@ class RowsBuilder:
     def build(self) -> Rows:
         self.column_map.refuse_missing(self.names)
         skipped = [
-            f"skipped {count} row(s) with {why} (the first on line {line})"
+            f"skipped {counted(count, 'row')} with {why} (the first on line {line})"
             for why, (line, count) in self._skipped.items()
         ]
         self._note_names()

@@ -27,7 +27,7 @@ def read_parquet(path: Path, rows: RowsBuilder) -> None:
         import pyarrow.parquet
     except ImportError:
         raise FileError(
-            "is a Parquet file, which needs the extra `parquet`: pip install 'llm-bench[parquet]', or pyarrow"
+            "is a Parquet file, which needs an extra: pip install 'llm-bench[parquet]', or pyarrow"
         ) from None
 
     if rows.column_map.records:

@@ -127,7 +127,7 @@ class FileError(Exception):
 
 
 class SkippedRow(Exception):
-    """A record is left out, and the rest of the file is read. The text completes "skipped 3 row(s) with ..."."""
+    """A record is left out, and the rest of the file is read. The text completes "skipped 3 rows with ..."."""
 
 
 def listed(names: Iterable[str], most: int = 20) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 
+from llm_bench.records.words import counted
 from llm_bench.workloads.formats.builder import Lengths, RowsBuilder
 from llm_bench.workloads.formats.catalog import Role
 from llm_bench.workloads.formats.cells import is_number
@@ -87,7 +88,7 @@ class _Table:
     def add_row(self, cells: list[str], line: int, *, spans_lines: bool) -> None:
         width = len(self._names)
         if len(cells) < self._cells_needed or (len(cells) > width and not _are_blank(cells[width:])):
-            raise FileError(f"the row has {len(cells)} cell(s), but the header has {width}", line)
+            raise FileError(f"the row has {counted(len(cells), 'cell')}, but the header has {width}", line)
         if spans_lines and self._has_lengths:
             self._refuse_swallowed_rows(cells, line)
         if self._lengths:

@@ -49,6 +49,8 @@ def _report(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
     if not (folders[1:] or args.output) and Path(folders[0], BISECTION).is_file():
         _print_bisection(args, write_bisection(Path(folders[0])))
         return 0
+    if chosen and not chosen[-1].endswith("]"):
+        parser.error("write the percentiles as a list, such as percentiles=[50,99]")
     with plain_errors(chosen):
         percentiles = parsed_override(chosen[-1]).value() if chosen else None
     results = report(*folders, output=args.output, across=args.across, percentiles=percentiles)

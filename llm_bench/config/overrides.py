@@ -14,6 +14,7 @@ from llm_bench.config.secret_names import is_secret, spans
 from llm_bench.config.secrets import MASK, Redactor, only_names
 
 _PLAIN_TOP_KEYS = {field.name for field in dataclasses.fields(Root)} - {group.name for group in GROUPS}
+_ITEM = r"""\s*'(?:\\.|[^'\\])*'\s*|\s*"(?:\\.|[^"\\])*"\s*|[^,'"\\(\[{$]*"""
 
 
 def key_of(override: str) -> str:
@@ -61,9 +62,19 @@ def lenient(override: str) -> str:
 
 def _as_text(value: str) -> str:
     """Hydra would read the commit 0123456 as 123456, and 12e3456 as infinity."""
-    if value == "null" or re.search(r"['\"\\(\[{$]", value):
+    if value == "null" or not (items := items_of(value)):
         return value
-    return ",".join(map(spelled, value.split(",")))
+    return ",".join(item if is_quoted(item) else spelled(item) for item in items)
+
+
+def items_of(value: str) -> list[str]:
+    """A sweep's values as they were typed. It is empty unless each is a bare word or is quoted."""
+    is_plain = re.fullmatch(rf"(?:{_ITEM})(?:,(?:{_ITEM}))*", value)
+    return re.findall(rf"(?:\A|,)({_ITEM})(?=,|\Z)", value) if is_plain else []
+
+
+def is_quoted(item: str) -> bool:
+    return item.lstrip().startswith(("'", '"'))
 
 
 def spelled(value: Any) -> str:

@@ -109,3 +109,8 @@ class Selector(NamedTuple):
         """From `NAME` or `NAME:STAT`."""
         metric, _, stat = text.partition(":")
         return cls(metric, stat)
+
+
+def further_percentiles(selectors: Iterable[Selector]) -> list[float]:
+    """Those that are computed only on demand."""
+    return sorted(filter(None, {percentile_of(each.stat) for each in selectors}.difference(PERCENTILES)))

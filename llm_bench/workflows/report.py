@@ -7,14 +7,19 @@ from pathlib import Path
 
 from llm_bench.analysis.comparison.pairs import checked_across
 from llm_bench.analysis.results.results import Results, read_together
+from llm_bench.config.schema import checked_percentiles
 from llm_bench.errors import UsageError
+from llm_bench.records import Selector
+from llm_bench.records.metrics import further_percentiles
 from llm_bench.reporting import experiment
 from llm_bench.reporting.document import Document
 from llm_bench.reporting.files import rebuild, seldom_collecting, write_usual_page
 from llm_bench.store.layout import is_experiment, is_tuning
+from llm_bench.store.manifest import read_manifest
 from llm_bench.workflows.gate import report as gate
 from llm_bench.workflows.tune import report as tune
 from llm_bench.workflows.tune.result import read_tuning
+from llm_bench.workflows.tune.state import read_tuning_record
 
 
 def report(
@@ -33,7 +38,17 @@ def report(
         return _report_together([output_dir, *others], Path(output), across, percentiles)
     if others:
         raise UsageError("a report of several experiments needs --output DIR")
+    if percentiles is not None:
+        percentiles = sorted({*checked_percentiles(percentiles), *further_percentiles(_judged(Path(output_dir)))})
     return rebuild(Path(output_dir), lambda results: _write_own_files(results, across), percentiles)
+
+
+def _judged(folder: Path) -> list[Selector]:
+    """The figures without which a search or a gate cannot give its answer again."""
+    if is_tuning(folder):
+        return read_tuning_record(folder).question.goal.selectors
+    manifest = read_manifest(folder) if is_experiment(folder) else None
+    return list(map(Selector.parse, manifest.gate.criteria.metrics)) if manifest and manifest.gate else []
 
 
 def _write_own_files(results: Results, across: Sequence[str]) -> None:

@@ -8,7 +8,9 @@ import pytest
 
 import llm_bench
 from llm_bench.cli import execute
+from llm_bench.store.manifest import Criteria, GateRecord, Manifest
 from tests.helpers import QUIET, edit_info, figure, in_process, own, planted, rows, said
+from tests.nights import nights
 from tests.reporting.experiments import STEADY, capacity_sweep, lossy_sweep, rate_curve, swept
 from tests.virtual import VirtualEngine
 
@@ -53,6 +55,33 @@ def test_compare_computes_the_percentile_that_it_is_asked_to_judge(tmp_path, tem
     planted(tmp_path, template, {5: [1, 1.01, 0.99], 6: [2, 2.02, 1.98]})
     table = llm_bench.compare(tmp_path, by="backend.step_ms", metrics=["e2e_latency:p75"]).table
     assert table[["stat", "ratio", "verdict"]].values.tolist() == [["p75", pytest.approx(2, rel=1e-3), "regression"]]
+
+
+def test_a_history_computes_the_percentile_that_it_is_asked_to_follow(tmp_path, template):
+    found = llm_bench.history(nights(tmp_path, template, [1, 1.01]), metrics=["e2e_latency:p75"])
+    assert set(found.table["stat"]) == {"p75"} and found.table["value"].notna().all()
+
+
+def test_other_percentiles_leave_a_gate_the_one_that_it_judged(tmp_path, template):
+    planted(tmp_path, template, {5: [1, 1.01, 0.99], 6: [2, 2.02, 1.98]})
+    gate = GateRecord("backend.step_ms", Criteria(metrics=("e2e_latency:p75",)), 0.025, 0.05)
+    Manifest(id="a", runs=sorted(run.name for run in tmp_path.glob("runs/*")), gate=gate).write(tmp_path)
+    assert {"ttft_p60", "ttft_p75"} < set(llm_bench.report(tmp_path, percentiles=[60]).wide)
+    assert pd.read_csv(tmp_path / "comparison.csv")[["stat", "verdict"]].values.tolist() == [["p75", "regression"]]
+
+
+def test_a_baseline_may_have_a_unit(tmp_path, template):
+    planted(tmp_path, template, {5: [1, 1.01, 0.99], 6: [2, 2.02, 1.98]})
+    table = llm_bench.compare(tmp_path, by="backend.step_ms", baseline="6ms", metrics=["e2e_latency"]).table
+    assert table["ratio"].tolist() == [pytest.approx(0.5, rel=1e-3)]
+
+
+def test_a_launch_that_cannot_be_read_shows_in_the_status(tmp_path, template):
+    planted(tmp_path, template, {5: [1, 1.01], 6: [2, 2.02], 7: [3]})
+    for run_id in ("6-r1", "7-r0"):
+        (tmp_path / "runs" / run_id / "run.json").write_text("{")
+    wide = llm_bench.read(tmp_path).wide
+    assert wide[["status", "runs"]].values.tolist() == [["ok", 2], ["damaged", 1], ["damaged", 0]]
 
 
 def test_json_is_all_that_a_command_prints_and_other_percentiles_measure_nothing_again(tmp_path, capsys):

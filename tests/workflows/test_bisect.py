@@ -15,6 +15,8 @@ from benchmarks.bisection import outcomes
 from benchmarks.gate_power import MACHINES
 from llm_bench.analysis.comparison.verdict import Verdict
 from llm_bench.cli import execute
+from llm_bench.store.manifest import Criteria
+from llm_bench.workflows.gate.bisect.plan import BisectPlan
 from llm_bench.workflows.gate.bisect.report import answer
 from llm_bench.workflows.gate.bisect.search import Search
 from llm_bench.workflows.gate.bisect.state import GateResult, Purpose
@@ -96,6 +98,11 @@ def test_a_tenth_among_64_noisy_values_is_found_and_no_other_is_named():
         (["backend.step_ms"], "KEY=V1,V2"),
         (["backend.step_ms=5"], "two or more values"),
         (["backend.step_ms=5,6,5"], "each only once"),
+        (["backend.step_ms=0.1,0.10"], "each only once"),
+        (["tags.commit=a,"], "one is empty"),
+        (["tags.commit=OLDEST,...,NEWEST"], "written out"),
+        (["backend.python=a,12e4567"], "reads 12e4567 as a number"),
+        (["backend.python=a,'b;touch c'", "--prepare", "sh -c 'echo {}'"], "outside any quotes"),
         (["backend.step_ms=5,6", "backend.step_ms=7"], "given twice"),
         (["backend.step_ms=5,6", "workload.input_len=8,16"], "workload.input_len cannot have several"),
         (["backend.step_ms=5,6", "--prepare", "make"], "needs {}"),
@@ -109,6 +116,13 @@ def test_bad_input_is_refused_before_anything_is_built(args, words, capsys, tmp_
     monkeypatch.chdir(tmp_path)
     assert execute(["bisect", *args, *map(str, own())]) == 2
     assert words in capsys.readouterr().err and os.listdir() == []
+
+
+def test_a_quoted_tag_leaves_the_others_as_they_were_typed():
+    keys = ["backend.engine_args.revision=r${tags.v}"]
+    plan = BisectPlan("tags.v=0.1,0.10,12e4567,'a, b'", "default", None, keys, Criteria(), 60, None)
+    tags = [plan.sweep(place).launches[0].config["tags"]["v"] for place in range(4)]
+    assert plan.values == tags == ["0.1", "0.10", "12e4567", "a, b"]
 
 
 class Broken(VirtualEngine):
@@ -179,7 +193,21 @@ def test_ends_that_are_alike_or_both_broken_end_the_search_at_once(bisect):
     assert answer(found)[0].startswith("There is no bad value to find between a and c") and found.suspects == []
     assert found.table["verdict"].fillna("").tolist() == ["good", "", "good"]
     with pytest.raises(llm_bench.RunError, match="neither end can be measured"):
-        bisect({"a": Broken, "b": 0.01, "c": Broken})
+        bisect({"a": Broken, "b": Broken}, prepare="true {}")
+    assert bisect({"a": 0.01, "b": 0.02}, prepare="touch {}").first_bad == "b" and {"a", "b"} < set(os.listdir())
+
+
+@pytest.mark.slow
+def test_without_the_good_end_no_value_is_called_good(bisect):
+    found = bisect({"a": Broken, "b": 0.02, "c": 0.02})
+    assert answer(found)[1] == "If there is a slowdown, it comes at or before b."
+    assert found.table["verdict"].tolist() == ["skipped", "inconclusive", "inconclusive"]
+
+
+@pytest.mark.slow
+def test_a_smaller_slowdown_before_the_culprit_is_named_too(bisect):
+    found = bisect({"a": 0.01, "b": 0.011, "c": 0.02})
+    assert found.first_bad == "c" and answer(found)[-1].startswith("That is not all: from a to b, decode_latency is 10")
 
 
 @pytest.mark.slow

@@ -12,6 +12,7 @@ from llm_bench.analysis.setup import changed_keys
 from llm_bench.config.options import flatten
 from llm_bench.config.overrides import in_full
 from llm_bench.config.secrets import is_same
+from llm_bench.config.times import without_units
 from llm_bench.errors import UsageError
 from llm_bench.store.run_record import RunRecord
 
@@ -97,10 +98,13 @@ def _varied_keys(records: Sequence[RunRecord]) -> list[str]:
 
 
 def _base_value(key: str, values: Sequence[str], baseline: str | None) -> str:
-    """A user may write `true` for True, and `5` for 5.0."""
+    """A user may write `true` for True, and `5` or `5ms` for 5.0."""
     if baseline is None:
         return values[0]
+    if baseline in values:
+        return baseline
+    meant = str(without_units(baseline, key)).lower().removesuffix(".0")
     for value in values:
-        if baseline.lower() in (value.lower(), value.removesuffix(".0")):
+        if meant == value.lower().removesuffix(".0"):
             return value
     raise UsageError(f"--baseline {baseline}: {key} takes the values {', '.join(values)}")

@@ -84,7 +84,9 @@ class Figure:
         needed = math.ceil(round(100 / (100 - percentile), 6))
         if percentile != 99 and self.n < needed and (percentile > 99 or self.why_no_p99):
             return f"{stat_name(percentile)} rests on {counted(self.n, 'sample')}, and needs {needed:,} or more"
-        return self.why_no_p99 if percentile >= 99 or (percentile > 95 and self.n >= 100) else ""
+        if self.why_no_p99 and percentile > 95 and percentile != 99 and self.n >= 100:
+            return f"{stat_name(percentile)} is empty for the same reason as p99: {self.why_no_p99}"
+        return self.why_no_p99 if percentile >= 99 else ""
 
     @property
     def flags(self) -> Flag:

@@ -83,7 +83,7 @@ class Results:
     @cached_property
     def wide(self) -> pd.DataFrame:
         """A row for each case and point, with a column for each overall figure."""
-        return wide_table(self.cases, tables.swept_columns(self.records.values()))
+        return wide_table(self.cases, self.lost, tables.swept_columns(self.records.values()))
 
     @cached_property
     def summary(self) -> pd.DataFrame:
@@ -211,15 +211,18 @@ def _baseline_results(path: Path, stored: Baseline) -> Results:
     return Results(path, [*launches, *lost], launches, lost, checks, stored.raw)
 
 
-def read_overall(path: Path) -> Results:
-    """What a baseline holds. A folder's own is used, unless the raw files or the analysis have changed since."""
+def read_overall(path: Path, further: Sequence[float] = ()) -> Results:
+    """What a baseline holds. A folder's own is used, unless the raw files or the analysis have changed since.
+
+    `further` percentiles come from the raw files, where there are any.
+    """
     if path.is_file():
         return read_folder_or_baseline(path)
     with contextlib.suppress(UsageError):
         stored = read_baseline(path / layout.BASELINE)
-        if not layout.stored_run_ids(path) or baseline.is_current(stored, path):
+        if not layout.stored_run_ids(path) or (not further and baseline.is_current(stored, path)):
             return _baseline_results(path, stored)
-    experiment = StoredExperiment(path)
+    experiment = StoredExperiment(path, further)
     _read_launches(experiment, results := _unread(experiment))
     return results
 

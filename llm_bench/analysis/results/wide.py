@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import pandas as pd
 
@@ -11,18 +11,29 @@ from llm_bench.analysis.metrics.figure import WHOLE
 from llm_bench.analysis.results.cell import Case, Cell
 from llm_bench.analysis.results.tables import CASE_COLUMNS, case_cells, label_frame
 from llm_bench.records import Point
+from llm_bench.store.experiment import LaunchOutcome
+from llm_bench.store.manifest import are_repeats
 
 
-def wide_table(cases: Sequence[Case], swept: Sequence[str]) -> pd.DataFrame:
+def wide_table(cases: Sequence[Case], lost: Mapping[str, LaunchOutcome], swept: Sequence[str]) -> pd.DataFrame:
     labels, figures, notes = [], [], []
+    unclaimed = dict(lost)
     for case in cases:
         failed = [record.status.value for record in case.records.values() if not record.status.is_complete]
+        failed += [unclaimed.pop(id).status.value for id in list(unclaimed) if are_repeats(id, case.launches[0].run_id)]
         own = {"label": case.label, "variant_id": case.record.variant_id, **case_cells(case.record, swept)}
-        own |= {"status": (*failed, case.record.status.value)[0], "runs": len(case.launches)}
+        own |= {
+            "status": (*failed, case.record.status.value)[0],
+            "runs": sum(bool(each.figures) for each in case.launches),
+        }
         for point, cells in _by_point(case).items():
             labels.append(own | dict(point))
             figures.append({name: cell.value for name, cell in cells.items()})
             notes.append(_note(cells.values()))
+    for run_id, outcome in unclaimed.items():  # all that is known of its case is this id
+        labels.append({"label": run_id, "status": outcome.status.value, "runs": 0})
+        figures.append({})
+        notes.append(outcome.error)
     names = label_frame(["label", "variant_id", *CASE_COLUMNS, *swept, "status", "runs"], labels)
     # A scenario may give a figure the name of a key of its points.
     values = pd.DataFrame(figures, dtype=float).rename(columns=lambda name: f"{name}_value" if name in names else name)

@@ -27,7 +27,7 @@ from llm_bench.analysis.results.outputs import Total
 from llm_bench.analysis.results.results import Results, read_folder_or_baseline
 from llm_bench.errors import UsageError
 from llm_bench.records import Better, Metric, Selector
-from llm_bench.records.metrics import PERCENTILES, percentile_of
+from llm_bench.records.metrics import PERCENTILES, further_percentiles
 from llm_bench.records.words import counted
 from llm_bench.reporting import phrases
 from llm_bench.store.manifest import Criteria
@@ -226,8 +226,8 @@ def compare(
     if (candidate is None) == (by is None) or (baseline and not by):
         raise UsageError("compare takes BASE CANDIDATE, or DIR --by KEY [--baseline VALUE]")
     criteria = Criteria(tolerance, dict(tolerances or {}), tuple(metrics), tuple(across))
-    asked = {percentile_of(Selector.parse(text).stat) for text in metrics}.difference([None, *PERCENTILES])
-    percentiles = [*PERCENTILES, *filter(None, asked)] if asked else None
+    further = further_percentiles(map(Selector.parse, metrics))
+    percentiles = [*PERCENTILES, *further] if further else None
     sides = [read_folder_or_baseline(Path(folder), percentiles) for folder in (base, candidate) if folder is not None]
     if by and Path(base).is_file():
         raise UsageError("--by needs the experiment's folder, since a baseline lacks its rounds and its gate's level")

@@ -40,7 +40,8 @@ def _line(change: Change) -> Code:
     words += ["--metric", f"{key.metric}:{key.stat}".removesuffix(":value")]
     if (tolerance := abs(change.step.ratio - 1) / 2) < Criteria().tolerance:
         words += ["--tolerance", f"{tolerance * 100:.2g}%"]
-    introduction = f"To find the commit behind {change.first.experiment.name}, {how}, and run:"
+    where = " this in the checkout that has the commits" if "$(git" in values else ""
+    introduction = f"To find the commit behind {change.first.experiment.name}, {how}, and run{where}:"
     return Code(f"llm-bench bisect {values} {shlex.join(words)}", introduction)
 
 

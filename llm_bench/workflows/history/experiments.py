@@ -32,7 +32,7 @@ class Experiment:
     place: int = 0  # among those of its history
 
 
-def read_experiments(paths: Sequence[Path]) -> tuple[list[Experiment], list[str]]:
+def read_experiments(paths: Sequence[Path], percentiles: Sequence[float] = ()) -> tuple[list[Experiment], list[str]]:
     """In the order in which they were measured, and with a note on each that is left out."""
     found = list(dict.fromkeys(each for path in paths for each in _experiments_in(path)))
     strangers = [path for path in found if path not in paths and path.is_file() and not is_baseline(path)]
@@ -44,7 +44,7 @@ def read_experiments(paths: Sequence[Path]) -> tuple[list[Experiment], list[str]
     by_digest: dict[str, Experiment] = {}
     for name, path in zip(names, found, strict=True):
         try:
-            experiment = _read(name.removesuffix(".json"), path)
+            experiment = _read(name.removesuffix(".json"), path, percentiles)
         except UsageError as error:
             if path in paths:
                 raise
@@ -84,8 +84,8 @@ def _experiments_in(path: Path) -> Iterator[Path]:
                 yield inner
 
 
-def _read(name: str, path: Path) -> Experiment:
-    results = read_overall(path)
+def _read(name: str, path: Path, percentiles: Sequence[float]) -> Experiment:
+    results = read_overall(path, percentiles)
     records = results.records.values()
     if not records:
         raise UsageError(f"none of the launches in {path} can be read")

@@ -20,6 +20,7 @@ from llm_bench.analysis.results.work import Work
 from llm_bench.analysis.setup import SetupChange, shown
 from llm_bench.errors import UsageError
 from llm_bench.records import Better, Metric, Selector
+from llm_bench.records.metrics import further_percentiles
 from llm_bench.workflows.history.change_points import LASTING, SMALLEST_STEP, ChangeKind, Step, runs_of, segment
 from llm_bench.workflows.history.experiments import (
     CaseHistory,
@@ -109,7 +110,7 @@ class Trends:
 
 def follow(paths: Sequence[Path], metrics: Sequence[str]) -> Trends:
     asked = [Selector.parse(text) for text in metrics]
-    experiments, notes = read_experiments(paths)
+    experiments, notes = read_experiments(paths, further_percentiles(asked))
     cases = case_histories(experiments)
     figures = [figure for case in cases for figure in _figures_of(case, asked)]
     for text, (name, stat) in zip(metrics, asked, strict=True):

@@ -4,19 +4,32 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import shlex
 import signal
 import subprocess
+from collections.abc import Iterable
 from pathlib import Path
 
 from llm_bench.config.secrets import Redactor
+from llm_bench.errors import UsageError
 
-PLACEHOLDER = "{}"
+_PLACEHOLDER = "{}"
+_QUOTED = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\"""", re.DOTALL)
+
+
+def check_command(template: str, values: Iterable[str]) -> None:
+    """Within the user's quotes, ours would not keep a value from the shell."""
+    if _PLACEHOLDER not in template:
+        raise UsageError("--prepare needs {} where the value goes, as in './build.sh {}'")
+    is_in_quotes = any(_PLACEHOLDER in part for part in _QUOTED.findall(template))
+    if is_in_quotes and any(shlex.quote(value) != value for value in values):
+        raise UsageError("--prepare must have {} outside any quotes, since a value has a character that needs quoting")
 
 
 def build(template: str, value: str, log: Path, redactor: Redactor) -> str:
     """Returns why it failed, or nothing. If this is interrupted, so is all that the command has started."""
-    command, last = template.replace(PLACEHOLDER, shlex.quote(value)), ""
+    command, last = template.replace(_PLACEHOLDER, shlex.quote(value)), ""
     log.parent.mkdir(exist_ok=True)
     with (
         log.open("w", encoding="utf-8", buffering=1) as file,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-import re
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,14 +13,14 @@ from llm_bench.config.hydra_api import plain_errors, written_keys
 from llm_bench.config.hydra_grammar import parsed_override
 from llm_bench.config.identity import digest
 from llm_bench.config.options import flatten
-from llm_bench.config.overrides import in_full, key_of, spelled, value_of
+from llm_bench.config.overrides import in_full, is_quoted, items_of, key_of, spelled, value_of
 from llm_bench.config.secrets import ENVIRONMENT, Redactor
 from llm_bench.errors import UsageError
 from llm_bench.experiment.sweep import Cases, Sweep, compose, open_config
 from llm_bench.launch.spawn import versions_in
 from llm_bench.store.layout import BISECTION
 from llm_bench.store.manifest import Criteria
-from llm_bench.workflows.gate.bisect.building import PLACEHOLDER
+from llm_bench.workflows.gate.bisect.building import check_command
 from llm_bench.workflows.gate.bisect.state import read_bisect_record
 from llm_bench.workflows.gate.run import Gate, check_budget, check_metrics, compose_gate
 
@@ -48,8 +48,6 @@ class BisectPlan:
             raise UsageError("bisect needs KEY=V1,V2,...,VN first, with the good value first and the bad one last")
         if self.key in ("repeat", *_OF_THE_FOLDER, *map(key_of, overrides)):
             raise UsageError(f"the values of a bisection cannot be those of {self.key}, or it is given twice")
-        if prepare is not None and PLACEHOLDER not in prepare:
-            raise UsageError(f"--prepare needs {PLACEHOLDER} where the value goes, as in './build.sh {PLACEHOLDER}'")
         lines = [*overrides, f"{self.key}={value_of(values)}"]
         composer = open_config(config_name, config_dir, lines)
         with plain_errors(lines):
@@ -61,6 +59,8 @@ class BisectPlan:
                 raise UsageError(f"bisect follows one case, so {min(others)} cannot have several values too")
             first, last = (cases.keys([own[end] for own in axes.values()]) for end in (0, -1))
             written = {key: each for key, each in written_keys(composer.master).items() if key not in _OF_THE_FOLDER}
+        if prepare is not None:
+            check_command(prepare, self.values)
         self._refuse_alike(flatten(first), flatten(last))
         self.variables, self.resume, self._output_dir = cases.variables, first.get("resume", True), first["output_dir"]
         self.redactor = Redactor({**first, "prepare": {"command": prepare}, "values": self.values})
@@ -72,14 +72,19 @@ class BisectPlan:
 
     def _read_values(self, typed: str, lines: Sequence[str]) -> None:
         """As they were typed, where Hydra would make 0.1 of the version 0.10."""
-        if re.search(r"""['"\\(\[{$]""", typed):
-            self._spellings = list(map(value_of, lines))
-            parsed = (parsed_override(line).value() for line in lines)
-            self.values = [each if isinstance(each, str) else spelled(each) for each in parsed]
-        else:
-            self.values = self._spellings = [each.strip() for each in typed.split(",")]
-        if len(self.values) < 2 or len(set(self.values)) < len(self.values):
+        items = [each.strip() for each in items_of(typed)]
+        self._spellings = items or list(map(value_of, lines))
+        parsed = [parsed_override(line).value() for line in lines]
+        self.values = [
+            spelling if items and not is_quoted(spelling) else each if isinstance(each, str) else spelled(each)
+            for spelling, each in zip(self._spellings, parsed, strict=True)
+        ]
+        if {"", "..."} & set(self.values):
+            raise UsageError(f"bisect needs every value of {self.key} written out, but one is empty or ...")
+        if len(self.values) < 2 or min(len(set(self.values)), len(set(lines))) < len(self.values):
             raise UsageError(f"bisect needs two or more values of {self.key}, and each only once")
+        if math.inf in parsed and (text := self.values[parsed.index(math.inf)]) != "inf":
+            raise UsageError(f"Hydra reads {text} as a number. Quote it, as in \"{self.key}='{text}',...\".")
 
     def _refuse_alike(self, first: dict[str, object], last: dict[str, object]) -> None:
         """The two sides of a gate are loaded together, so a build cannot replace the one before it."""

@@ -82,7 +82,8 @@ class Bisection:
             return "skipped"
         if place in (proven := self.search.proven):
             return "bad" if proven[place] else "good"
-        return "inconclusive" if self.against_first(place) else None
+        is_base = self.search.ends and place == self.search.first
+        return "inconclusive" if is_base or self.against_first(place) else None
 
     @cached_property
     def table(self) -> pd.DataFrame:
@@ -128,15 +129,7 @@ def answer(found: Bisection) -> list[str]:
     if search.ends is None:
         return [f"There is no answer, since no value but {name(search.first)} could be built and started."]
     if not search.ends_differ:
-        ends = f"{name(search.first)} and {name(search.last)}"
-        if search.ends.verdict == Verdict.PASS:
-            lead = f"There is no bad value to find between {ends}, since the last is within the tolerance."
-        else:
-            lead = f"Nothing was searched, since {ends} are not shown to differ."
-        outer = (
-            [f"{counted(len(search.skipped), 'value')} beyond them could not be measured."] if search.skipped else []
-        )
-        return [lead, *outer, *search.ends.answer]
+        return [*_no_search(found), *search.ends.answer]
     if search.first_bad is not None:
         return [f"The first bad value of {found.record.key} is {name(search.first_bad)}.", *_confirmed(found)]
     if len(search.suspects) == 1:
@@ -146,6 +139,20 @@ def answer(found: Bisection) -> list[str]:
     skipped = [place for place in search.suspects if place in search.skipped]
     why = [f"Of these, {len(skipped)} could not be measured."] if skipped else []
     return [lead, *why, *(_confirmed(found) if search.is_confirmed else _unconfirmed(found))]
+
+
+def _no_search(found: Bisection) -> list[str]:
+    search, first, last = found.search, found.name(found.search.first), found.name(found.search.last)
+    assert search.ends
+    skipped = f"{counted(len(search.skipped), 'value')} at the ends of the list could not be measured"
+    if search.ends.verdict != Verdict.PASS:
+        lead = f"Nothing was searched, since {first} and {last} are not shown to differ."
+        return [lead, f"{skipped}."] if search.skipped else [lead]
+    if not search.skipped:
+        return [f"There is no bad value to find between {first} and {last}, since the last is within the tolerance."]
+    places = {f"at or before {first}": search.first > 0, f"after {last}": search.last + 1 in search.skipped}
+    where = ", or ".join(words for words, is_open in places.items() if is_open)
+    return [f"No value is named, since {skipped}.", f"If there is a slowdown, it comes {where}."]
 
 
 def _one_of(found: Bisection) -> str:
@@ -172,10 +179,27 @@ def _confirmed(found: Bisection) -> list[str]:
         return gate.answer
     pair = f"from {found.name(gate.base)} to {found.name(gate.candidate)}"
     sentences = [f"On fresh launches, {_change(found, gate)} {pair}.", *gate.cause]
-    if _size(gate) < _MOST_OF_IT * _size(ends):
+    if earlier := _earlier_loss(found):
+        sentences.append(
+            f"That is not all: from {found.name(earlier.base)} to {found.name(earlier.candidate)}, "
+            f"{_change(found, earlier)} already. To find that too, bisect those values."
+        )
+    elif _size(gate) < _MOST_OF_IT * _size(ends):
         whole = f"the ends differ by {percent(abs(ends.ratio[0] - 1))}"
         sentences.append(f"That may not be all, since {whole}. To find more, bisect the values before it or after it.")
     return sentences
+
+
+def _earlier_loss(found: Bisection) -> GateResult | None:
+    """That of the first value that is nearer to the good end, and yet beyond the user's tolerance."""
+    assert found.search.ends and found.search.ends.followed
+    followed = found.search.ends.followed
+    for place in range(found.search.suspects[0]):
+        if (gate := found.against_first(place)) and gate.ratio:
+            least_loss = 1 - gate.ratio[2] if followed.better == Better.HIGHER else gate.ratio[1] - 1
+            if least_loss > followed.tolerance:
+                return gate
+    return None
 
 
 def _size(gate: GateResult) -> float:

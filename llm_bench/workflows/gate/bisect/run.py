@@ -96,6 +96,8 @@ class _Runner:
         has_run = {place for each in self.record.gates if not each.unusable for place in (each.base, each.candidate)}
         for _ in range(2):
             result = self._measure(GateResult(purpose, base, candidate), tolerance)
+            self.record.built = [place for place in self.record.built if place not in result.unusable]
+            self.record.write(self._folder)
             if not (broken := has_run & result.unusable.keys()):
                 break
         if broken or len(result.unusable) > 1:
@@ -156,7 +158,7 @@ def _of_the_ends(result: GateResult, comparison: Comparison, tolerance: float) -
     assert chosen.key and chosen.metric
     key, has_points = chosen.key, len({line.key.point for line in comparison.lines if line.key}) > 1
     name = f"{key.name} at {key.point.name}" if has_points and key.point else key.name
-    followed = Followed(key.metric, key.stat, key.point.json, name, chosen.metric.better)
+    followed = Followed(key.metric, key.stat, key.point.json, name, chosen.metric.better, chosen.tolerance)
     return msgspec.structs.replace(_with_ratio(result, chosen), differs=True, followed=followed)
 
 

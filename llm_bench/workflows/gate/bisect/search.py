@@ -110,7 +110,7 @@ class Search:
     def proven(self) -> dict[int, bool]:
         """Whether each is bad. Two steps that put a difference where a confirmation found none prove nothing."""
         if not self.ends_differ:
-            is_same = self.ends and self.ends.verdict == Verdict.PASS
+            is_same = self.first == 0 and self.ends and self.ends.verdict == Verdict.PASS
             return dict.fromkeys((self.first, self.last), False) if is_same else {}
         sure = self._sure()
         if self.confirmation and self.is_confirmed:

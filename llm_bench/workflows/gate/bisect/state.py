@@ -30,6 +30,7 @@ class Followed(msgspec.Struct, frozen=True):
     point: str  # as JSON
     name: str  # in words
     better: Better
+    tolerance: float = 0.05  # the user's
 
 
 class GateResult(msgspec.Struct):

@@ -251,3 +251,12 @@ def test_a_history_without_a_step_says_what_it_has(browser, tmp_path, template, 
     browser.open(tmp_path / "history.html")
     assert words in browser.text(place) and browser.find(place).location["y"] <= browser.find("#answer").location["y"]
     assert not browser.texts(".command") and browser.layout_faults_at_all_widths() == []
+
+
+def test_the_check_of_layouts_finds_what_overflows(browser, tmp_path):
+    wide = '<div style="width: 500px">ratio</div>'
+    page = f'<meta name="viewport" content="width=device-width">{wide}<div class="scroll" style="overflow: auto">{wide}'
+    (tmp_path / "page.html").write_text(page)
+    browser.open(tmp_path / "page.html")
+    assert browser.layout_faults() == []
+    assert browser.resize(390).layout_faults() == ["the page scrolls sideways", "a table is cut off: ratio"]

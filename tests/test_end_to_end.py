@@ -56,6 +56,7 @@ def test_the_base_package_measures_a_server_outside_the_checkout(tmp_path, paced
 
 @pytest.mark.engine
 @pytest.mark.slow
+@pytest.mark.extended
 def test_quickstart_runs_from_a_wheel_with_only_loopback_and_tries_no_other_address(tmp_path, wheel):
     need_module("vllm")
     subprocess.run([UV, "venv", "--quiet", "--python", sys.executable, tmp_path / "env"], check=True)
@@ -137,6 +138,7 @@ def test_the_startup_example(model, tmp_path):
 
 @pytest.mark.engine
 @pytest.mark.slow
+@pytest.mark.extended
 def test_an_engine_that_fails_to_start_gives_its_own_cause(model, tmp_path):
     need_module("vllm")
     broken = shutil.copytree(model, tmp_path / "model")

@@ -52,6 +52,7 @@ def test_running_server(paced, tmp_path):
 @pytest.mark.engine
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ON_VLLM)
+@pytest.mark.extended
 def test_on_vllm(name, model, tmp_path, browser):
     """With the core inline, which starts fastest. test_vllm.py runs these scenarios in the other modes."""
     need_module("vllm")

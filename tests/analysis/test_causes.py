@@ -97,6 +97,7 @@ def test_a_baseline_is_enough_to_find_the_cause(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_a_lower_capacity_is_put_down_to_slower_steps(tmp_path):
     search = "scenario=capacity", "scenario.slo.ttft=0.3", "scenario.duration_s=3", "scenario.arrival=constant"
     results = stepped(tmp_path, {0: {}, 1: {"step_s": 0.02, "token_s": 0.002}}, *search, *LENGTHS[:2], repeats=2)

@@ -192,6 +192,7 @@ def test_llama_cpp_honours_the_fields_of_its_dialect(model, gguf, tmp_path):
 
 @pytest.mark.engine
 @pytest.mark.slow
+@pytest.mark.extended
 def test_the_example_compares_vllm_with_llama_cpp(model, gguf, tmp_path, monkeypatch):
     need_module("vllm")
     monkeypatch.setenv("GGUF", str(gguf))

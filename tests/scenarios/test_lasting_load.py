@@ -52,6 +52,7 @@ def test_a_slow_tail_shows_in_the_tail_and_not_in_the_throughput(tmp_path, turns
     ],
     ids=["varied", "a slow tail", "batching", "open and varied", "open", "open and batching", "near saturation"],
 )
+@pytest.mark.extended
 def test_taking_turns_gives_the_figures_of_a_long_uncut_run(tmp_path, engine, keys):
     turns = serve(tmp_path / "turns", engine(), *keys, "scenario.num_requests=4000", turns=True)
     uncut = serve(tmp_path / "uncut", engine(), *keys, "scenario.num_requests=4000")

@@ -188,6 +188,7 @@ def test_skips_beside_the_culprit_leave_a_range_and_a_finished_search_is_kept(bi
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_ends_that_are_alike_or_both_broken_end_the_search_at_once(bisect):
     found = bisect({"a": 0.01, "b": 0.02, "c": 0.01})
     assert answer(found)[0].startswith("There is no bad value to find between a and c") and found.suspects == []
@@ -205,12 +206,14 @@ def test_without_the_good_end_no_value_is_called_good(bisect):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_a_smaller_slowdown_before_the_culprit_is_named_too(bisect):
     found = bisect({"a": 0.01, "b": 0.011, "c": 0.02})
     assert found.first_bad == "c" and answer(found)[-1].startswith("That is not all: from a to b, decode_latency is 10")
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_a_value_that_fails_requests_is_found_too(bisect):
     class Failing(VirtualEngine):
         def poll(self, until):

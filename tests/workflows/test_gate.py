@@ -144,6 +144,7 @@ def gate(folder, sides, *overrides, **options):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_a_gate_measures_afresh_and_the_repeats_given_are_its_limit(tmp_path):
     assert gate(tmp_path, "backend.step_ms=20,10", budget_s=60).verdict == "pass"
     earlier = len(list(tmp_path.glob("runs/*")))

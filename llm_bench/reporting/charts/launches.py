@@ -52,6 +52,12 @@ def drawn_points(overview: Overview) -> tuple[list[_Drawn], str]:
     return list(shown), left_out + _cases_left_out(overview)
 
 
+def by_group(drawn: list[_Drawn]) -> list[tuple[str, _Drawn]]:
+    """The cases stand together at each point. Each case has other probes, so those all stand together."""
+    names = point_names([each.sketch.point for each in drawn])
+    return [("probes" if each.sketch.point.is_probe else names[each.sketch.point], each) for each in drawn]
+
+
 def _cases_left_out(overview: Overview) -> str:
     measured = {case.record.variant_id for series in overview.measured for case in series.cases}
     count = len(measured - {sketch.variant_id for sketch in overview.results.sketches})
@@ -59,12 +65,9 @@ def _cases_left_out(overview: Overview) -> str:
 
 
 def distributions(overview: Overview) -> Chart | None:
-    """The cases stand together at each point. Each case has other probes, so those all stand together."""
     drawn, left_out = drawn_points(overview)
-    names = point_names([each.sketch.point for each in drawn])
     panels: dict[tuple[str, str], Panel] = {}
-    for look, name, sketch in drawn:
-        group = "probes" if sketch.point.is_probe else names[sketch.point]
+    for group, (look, name, sketch) in by_group(drawn):
         for metric, quantiles_s in sketch.quantiles.items():
             layout = {"xaxis": parts.from_zero("ms"), "yaxis": parts.axis("% of served requests")}
             trace = look.trace(quantiles_s * 1000, SHARES * 100)

@@ -10,7 +10,7 @@ from llm_bench.analysis.results.overview import Overview, Row, point_names
 from llm_bench.records import Metric, Point
 from llm_bench.reporting.charts import parts
 from llm_bench.reporting.charts.figures import MOST_SERIES, look_of
-from llm_bench.reporting.charts.launches import drawn_points
+from llm_bench.reporting.charts.launches import by_group, drawn_points
 from llm_bench.reporting.charts.parts import Chart, Mark, Panel
 from llm_bench.reporting.numbers import percent, show
 
@@ -80,10 +80,8 @@ def _bars(title: str, rows: dict[Row, dict[Metric, float]]) -> Panel:
 
 def engine_states(overview: Overview) -> Chart | None:
     drawn, left_out = drawn_points(overview)
-    names = point_names([each.sketch.point for each in drawn])
     panels: dict[tuple[str, str], Panel] = {}
-    for look, name, sketch in drawn:
-        group = "probes" if sketch.point.is_probe else names[sketch.point]
+    for group, (look, name, sketch) in by_group(drawn):
         for gauge, curve in sketch.states.items():
             title, unit, factor = _STATES[gauge]
             layout = {"xaxis": parts.from_zero("seconds since the trial began"), "yaxis": parts.from_zero(unit)}

@@ -75,10 +75,10 @@ class BisectPlan:
         items = [each.strip() for each in items_of(typed)]
         self._spellings = items or list(map(value_of, lines))
         parsed = [parsed_override(line).value() for line in lines]
-        self.values = [
-            spelling if items and not is_quoted(spelling) else each if isinstance(each, str) else spelled(each)
-            for spelling, each in zip(self._spellings, parsed, strict=True)
-        ]
+        self.values = [each if isinstance(each, str) else spelled(each) for each in parsed]
+        for place, item in enumerate(items):
+            if not is_quoted(item):
+                self.values[place] = item
         if {"", "..."} & set(self.values):
             raise UsageError(f"bisect needs every value of {self.key} written out, but one is empty or ...")
         if len(self.values) < 2 or min(len(set(self.values)), len(set(lines))) < len(self.values):
